@@ -1,0 +1,1 @@
+"""The ClientApp, its Byzantine variants and its deployment."""

@@ -1,0 +1,1 @@
+"""What every party needs: scenario, data, models, training and weights."""

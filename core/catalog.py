@@ -1,0 +1,134 @@
+"""The names that a scenario can use, and the code behind each.
+
+A built-in is one line here. Users' own code takes the same route, as `module:name`,
+`file.py:name` or an entry point. Nothing is imported until its name is asked for.
+"""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, reduce
+from importlib import import_module
+from importlib.metadata import entry_points
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from fedthorn.core.errors import InputError, suggest
+
+
+@dataclass(frozen=True)
+class Catalog:
+    kind: str
+    entry_point_group: str
+    package: str
+    built_in: Mapping[str, str]
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.built_in, *self._installed()]))
+
+    def locate(self, name: str) -> str:
+        """Where the code for `name` is, without importing it."""
+        if name in self.built_in:
+            return f"{self.package}.{self.built_in[name]}"
+        if ":" in name:
+            return name
+        if name in (installed := self._installed()):
+            return installed[name]
+        raise InputError(f"unknown {self.kind} {name!r}; {suggest(name, self.names())}")
+
+    def load(self, name: str) -> Any:
+        return import_object(self.locate(name))
+
+    def _installed(self) -> dict[str, str]:
+        return {entry.name: entry.value for entry in entry_points(group=self.entry_point_group)}
+
+
+STRATEGIES = Catalog(
+    "strategy",
+    "fedthorn.rules",
+    "fedthorn.strategies",
+    {
+        "tofi": "rules.tofi:ToFi",
+        "reference-search": "rules.reference_search:ReferenceSearch",
+        "fedavg": "rules.fedavg:FedAvg",
+        "fedprox": "rules.fedprox:FedProx",
+        "krum": "rules.krum:Krum",
+        "geomedian": "rules.geomedian:GeoMedian",
+        "faba": "rules.faba:Faba",
+        "zeno": "rules.zeno:Zeno",
+        "median": "rules.median:Median",
+        "trimmed-mean": "rules.trimmed_mean:TrimmedMean",
+        "oracle": "rules.oracle:Oracle",
+        "server-only": "rules.server_only:ServerOnly",
+    },
+)
+
+ATTACKS = Catalog(
+    "attack",
+    "fedthorn.attacks",
+    "fedthorn.client.attacks",
+    {
+        "none": "base:Attack",
+        "gaussian": "gaussian:Gaussian",
+        "wrong-label": "wrong_label:WrongLabel",
+        "one-bit": "one_bit:OneBit",
+        "malformed": "malformed:Malformed",
+    },
+)
+
+MODELS = Catalog(
+    "model",
+    "fedthorn.models",
+    "fedthorn.core",
+    {
+        "mlp": "networks:mlp",
+        "lenet": "networks:lenet",
+        "cnn": "networks:cnn",
+        "resnet18": "networks:resnet18",
+        "resnet18-gn": "networks:resnet18_gn",
+    },
+)
+
+DATA_SETS = {
+    "digits": "1,797 handwritten digits, 8 x 8; built in, no download",
+    "mnist": "70,000 handwritten digits, 28 x 28",
+    "fashion-mnist": "70,000 garments in 10 classes, 28 x 28",
+    "cifar10": "60,000 colour photos in 10 classes, 32 x 32",
+    "cifar100": "60,000 colour photos in 100 classes, 32 x 32",
+}
+
+
+def anchor(reference: str, *folders: Path) -> str:
+    """Turn `module:name` into `/path/module.py:name` if one of the folders holds that file.
+
+    Anchored, it names the same code from any working directory and in any worker.
+    """
+    module, _, name = reference.rpartition(":")
+    file = module if module.endswith(".py") else f"{module.replace('.', '/')}.py"
+    for folder in folders:
+        if module and (folder / file).is_file():
+            return f"{(folder / file).resolve()}:{name}"
+    return reference
+
+
+def import_object(reference: str) -> Any:
+    """Import `module:name` or `file.py:name`."""
+    location, _, name = reference.rpartition(":")
+    try:
+        module = _import_file(location) if location.endswith(".py") else import_module(location)
+        return reduce(getattr, name.split("."), module)
+    except Exception as error:
+        raise InputError(f"cannot load {reference}: {type(error).__name__}: {error}") from error
+
+
+@cache
+def _import_file(location: str) -> ModuleType:
+    path = Path(location).resolve()
+    spec = spec_from_file_location(f"_fedthorn_user_{path.stem}", path)
+    assert spec and spec.loader, "a .py path always has a loader"
+    sys.path.append(str(path.parent))  # so that it can import its neighbours
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

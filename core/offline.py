@@ -1,0 +1,15 @@
+"""Stops Flower and Ray from calling other hosts."""
+
+import os
+
+QUIET_ENVIRONMENT = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+
+def stay_offline() -> None:
+    """Call before importing Flower, which reads its switches once."""
+    os.environ.update(QUIET_ENVIRONMENT)

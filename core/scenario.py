@@ -1,0 +1,215 @@
+"""What a scenario can say: one class per section of the file."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import NonNegativeFloat as Amount
+from pydantic import NonNegativeInt as Count
+from pydantic import PositiveFloat as Positive
+from pydantic import PositiveInt as AtLeastOne
+
+from fedthorn.core.catalog import ATTACKS, DATA_SETS, MODELS, STRATEGIES
+from fedthorn.core.errors import InputError, suggest
+from fedthorn.core.seeds import numpy_generator
+from fedthorn.core.settings import Problems, Settings
+
+MAX_CLIENTS = 1_000_000
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class DataSettings(Settings):
+    name: str = "digits"
+    """A named data set."""
+    dir: str = "data"
+    """Where a named data set's files are, or go."""
+    partition: Literal["contiguous", "sorted", "iid", "dirichlet", "shards"] = "sorted"
+    """How the training data is dealt to the clients."""
+    alpha: Positive = 0.5
+    """For `dirichlet`: the smaller, the fewer clients share a class."""
+    labels_per_client: AtLeastOne = 2
+    """For `shards`."""
+    reference_size: Count | None = None
+    """Test examples that become the server's reference set: 500, or a third of a small test set."""
+    validation_size: Count = 0
+    """Training examples set aside, for choosing settings without touching the test set."""
+    public_size: Count | None = None
+    """Training examples that become FedTA's public set: 5,000, or a fifth of a small set."""
+    augment: bool = False
+    """Train on random crops of images, and mirror all but digits."""
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if name not in DATA_SETS:
+            raise InputError(f"unknown data set {name!r}; {suggest(name, DATA_SETS)}")
+        return name
+
+
+class ModelSettings(Settings):
+    name: str = "mlp"
+    """The model that clients train: a built-in, or `module:function`."""
+    weights: str | None = None
+    """A safetensors file with its starting weights."""
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        MODELS.locate(name)
+        return name
+
+
+class FederationSettings(Settings):
+    clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] = 100
+    """How many clients there are."""
+    per_round: AtLeastOne = Field(default_factory=lambda given: min(10, given.get("clients", 1)))
+    """How many are sampled for a round: 10, or all if there are fewer."""
+    quorum: AtLeastOne = Field(default_factory=lambda given: (given.get("per_round", 1) + 1) // 2)
+    """The fewest replies with which a deployed round ends: half of `per_round`."""
+    deadline: Positive = 600.0
+    """Seconds that a deployed round waits for replies."""
+    join_timeout: Amount = 600.0
+    """Seconds that a deployment waits for every party before its first round."""
+    patience: Amount = 1800.0
+    """Seconds that a deployment stays below quorum before it stops."""
+    holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of its data that each client keeps back to evaluate the model on."""
+    bits: Literal[32, 16, 8, 4] = 32
+    """Bits per parameter on the wire, in both directions."""
+
+    @model_validator(mode="after")
+    def _counts_fit(self) -> Self:
+        for part, whole in [("per_round", "clients"), ("quorum", "per_round")]:
+            if (count := getattr(self, part)) > (limit := getattr(self, whole)):
+                raise Problems((part, f"is {count}, but {whole} is only {limit}"))
+        return self
+
+
+class TrainSettings(Settings):
+    steps: AtLeastOne = 10
+    """Batches that a client trains on in a round."""
+    epochs: AtLeastOne | None = None
+    """Passes over its data, in place of `steps`."""
+    batch_size: AtLeastOne = 32
+    """Examples in a batch."""
+    lr: Positive = 0.05
+    """The learning rate."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """How the learning rate falls over the rounds."""
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    """Made anew for each round."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """For `sgd`."""
+    weight_decay: Amount = 0.0
+    """As in torch's optimisers."""
+    loss: Literal["auto", "cross-entropy", "focal", "mse", "mae", "huber"] = "auto"
+    """`auto` is `cross-entropy` for classes and `mse` for numbers."""
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    """`auto` is `cuda` where there is a GPU, else `cpu`."""
+    threads: AtLeastOne = 1
+    """CPU threads per party. Results repeat bit for bit only at the same number."""
+
+    def in_round(self, server_round: int, rounds: int) -> Self:
+        """These settings with the learning rate that the schedule gives that round."""
+        if self.schedule == "constant":
+            return self
+        decay = (1 + math.cos(math.pi * (server_round - 1) / rounds)) / 2
+        return self.model_copy(update={"lr": self.lr * decay, "schedule": "constant"})
+
+
+class Choice(Settings):
+    """A section that names a rule or an attack, whose own parameters stand beside the name."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class StrategySettings(Choice):
+    name: str = "tofi"
+    """The strategy."""
+    informed: bool = False
+    """Drop the attackers' replies before the rule sees them: a control, in simulation only."""
+
+    def build(self) -> Any:
+        return STRATEGIES.load(self.name).parse(self.parameters)
+
+
+class AttackSettings(Choice):
+    name: str = "none"
+    """The attack."""
+    fraction: Share = 0.3
+    """The share of all clients that attack."""
+    schedule: Literal["fixed", "per-round"] = "fixed"
+    """Whether the same clients attack throughout, or others are drawn each round."""
+    start_round: AtLeastOne = 1
+    """Attackers behave until this round."""
+
+    def build(self) -> Any:
+        return ATTACKS.load(self.name).parse(self.parameters)
+
+
+@dataclass(frozen=True)
+class Seats:
+    """What a rule will face, so that it can refuse at the start what it cannot honour."""
+
+    updates: int
+    attackers: int | None
+    """How many of the updates are expected to be bad, where that is known."""
+    simulated: bool
+
+
+class Scenario(Settings):
+    """One run, simulated or deployed."""
+
+    seed: Count = 0
+    """Every random choice derives from it."""
+    server_seed: Count | None = None
+    """Takes the place of `seed` for the server's own choices, such as whom to sample."""
+    rounds: AtLeastOne = 100
+    """How many rounds to run."""
+    evaluate_every: AtLeastOne = 10
+    """Rounds between evaluations. The last round is always evaluated."""
+    data: DataSettings = DataSettings()
+    model: ModelSettings = ModelSettings()
+    federation: FederationSettings = FederationSettings()
+    train: TrainSettings = TrainSettings()
+    strategy: StrategySettings = StrategySettings()
+    attack: AttackSettings = AttackSettings()
+
+    @property
+    def secret_seed(self) -> int:
+        return self.seed if self.server_seed is None else self.server_seed
+
+    def attackers(self, server_round: int) -> frozenset[int]:
+        """The clients that attack in a round, if they are sampled."""
+        attack, clients = self.attack, self.federation.clients
+        if attack.name == "none" or server_round < attack.start_round:
+            return frozenset()
+        draw = server_round if attack.schedule == "per-round" else 0
+        chosen = numpy_generator(self.seed, "attackers", draw).choice(
+            clients, share_of(attack.fraction, clients), replace=False
+        )
+        return frozenset(chosen.tolist())
+
+    def seats(self, *, simulated: bool) -> Seats:
+        known = simulated and self.attack.name != "none"
+        updates = self.federation.per_round
+        return Seats(updates, share_of(self.attack.fraction, updates) if known else None, simulated)
+
+    def with_section(self, section: str, **values: Any) -> Self:
+        """A copy with some values of one section replaced."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+
+def share_of(fraction: float, count: int) -> int:
+    """Rounded as people round: halves go up."""
+    return math.floor(fraction * count + 0.5)

@@ -1,0 +1,168 @@
+"""Reading a scenario from TOML and `--set` pairs, checking all of it, and writing it back."""
+
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from fedthorn.core.catalog import ATTACKS, STRATEGIES, Catalog, anchor
+from fedthorn.core.errors import InputError, suggest
+from fedthorn.core.scenario import Choice, Scenario
+from fedthorn.core.settings import Problems, Settings
+
+SECTIONS: dict[str, type[Settings]] = {
+    name: type(field.default)
+    for name, field in Scenario.model_fields.items()
+    if isinstance(field.default, Settings)
+}
+PATH_KEYS = {"data.dir", "model.weights"}
+CODE_KEYS = {"model.name", "strategy.name", "attack.name"}
+
+
+def load_scenario(
+    path: Path | None = None, overrides: Iterable[str] = (), *, simulated: bool = True
+) -> Scenario:
+    """Paths in the file are relative to the file, and those in `overrides` to where we stand."""
+    values = {} if path is None else _anchored(flatten(read_toml(path)), path.parent)
+    changes = _anchored(flatten(dict(map(_parse_override, overrides))), Path())
+    return parse_scenario(_nest(_without_replaced(values, changes) | changes), simulated=simulated)
+
+
+def parse_scenario(values: Mapping[str, Any], *, simulated: bool = True) -> Scenario:
+    """Check every section, and fill in the parameters of the strategy and the attack."""
+    problems: list[tuple[str, str]] = []
+
+    @contextmanager
+    def collecting(section: str) -> Iterator[None]:
+        try:
+            yield
+        except Problems as error:
+            problems.extend(error.under(section))
+
+    sections: dict[str, Any] = {}
+    for name, kind in SECTIONS.items():
+        with collecting(name):
+            if not isinstance(given := values.get(name, {}), Mapping):
+                raise Problems(("", f"is a section; did you mean {name}.name = {given!r}?"))
+            sections[name] = kind.parse(given)
+    scenario = Scenario(**sections)
+    with collecting(""):
+        top = {key: value for key, value in values.items() if key not in SECTIONS}
+        scenario = Scenario.parse(top | sections)
+
+    # What a rule can honour depends on these two, so it is not judged by their defaults.
+    sound = {"federation", "attack"} <= sections.keys()
+    for name, catalog, context in [
+        ("strategy", STRATEGIES, scenario.seats(simulated=simulated) if sound else None),
+        ("attack", ATTACKS, None),
+    ]:
+        with collecting(name):
+            filled = fill_choice(getattr(scenario, name), catalog, context)
+            scenario = scenario.model_copy(update={name: filled})
+    if scenario.strategy.informed and not simulated:
+        problems.append(("strategy.informed", "only a simulation knows who the attackers are"))
+    if problems:
+        raise Problems(*problems)
+    return scenario
+
+
+def fill_choice(choice: Choice, catalog: Catalog, context: object) -> Choice:
+    """Have the named rule or attack check its parameters, and add those left to default."""
+    try:
+        kind = catalog.load(choice.name)
+    except InputError as error:
+        raise Problems(("name", str(error))) from None
+    if getattr(kind, "catalog", None) is not catalog:
+        base = "Attack" if catalog is ATTACKS else "Rule"
+        raise Problems(("name", f"{choice.name} is not a subclass of {base}"))
+    keys = [*type(choice).model_fields, *kind.model_fields]
+    problems = [
+        (key, f"unknown key for {choice.name}; {suggest(key, keys)}")
+        for key in choice.parameters
+        if key not in keys
+    ]
+    try:
+        built = kind.parse({k: v for k, v in choice.parameters.items() if k in keys}, context)
+    except Problems as error:
+        problems += error.problems
+    if problems:
+        raise Problems(*problems)
+    return choice.model_copy(update=built.model_dump(exclude_none=True))
+
+
+def dump_scenario(scenario: Scenario) -> str:
+    return tomli_w.dumps(scenario.model_dump(exclude_none=True))
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as dotted keys."""
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, leaf = key.split(".")
+        table = nested
+        for section in sections:
+            table = table.setdefault(section, {})
+            if not isinstance(table, dict):
+                raise InputError(f"{key}: {section} is a value, not a section")
+        table[leaf] = value
+    return nested
+
+
+def _parse_override(pair: str) -> tuple[str, Any]:
+    key, equals, text = (part.strip() for part in pair.partition("="))
+    if not (key and equals):
+        raise InputError(f"--set takes KEY=VALUE, such as train.lr=0.1, not {pair!r}")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, text  # a word needs no quotes
+    return key, text if key in PATH_KEYS and not isinstance(value, str) else value
+
+
+def _without_replaced(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Naming another rule or attack drops the file's parameters that the new one does not take."""
+    kept = dict(values)
+    for section, catalog in [("strategy", STRATEGIES), ("attack", ATTACKS)]:
+        name = changes.get(f"{section}.name")
+        if name in catalog.names() and name != values.get(f"{section}.name"):
+            taken = SECTIONS[section].model_fields | catalog.load(name).model_fields
+            for key in values:
+                if key.startswith(f"{section}.") and key.split(".")[1] not in taken:
+                    del kept[key]
+    return kept
+
+
+def _anchored(flat: dict[str, Any], folder: Path) -> dict[str, Any]:
+    anchored = dict(flat)
+    for key, value in flat.items():
+        if not isinstance(value, str):
+            continue
+        if key in CODE_KEYS:
+            anchored[key] = anchor(value, folder, Path())
+        elif key in PATH_KEYS:
+            anchored[key] = str((folder / Path(value).expanduser()).resolve())
+    return anchored

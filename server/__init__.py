@@ -1,0 +1,1 @@
+"""The ServerApp, its run folder and its deployment."""

@@ -1,0 +1,103 @@
+"""A kit: the folder that one party of a federation is given.
+
+`kit.json` says what the party does. With an `uplink` it joins a SuperLink; with a `listener` it
+hosts one. A client has the first, the server the second, and a middle tier would have both.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+
+from fedthorn.core.errors import InputError
+from fedthorn.core.keys import read_file, write_file
+
+KIT_FORMAT = 1
+
+MANIFEST = "kit.json"
+SCENARIO = "scenario.toml"
+SCHEMA = "schema.json"
+WEIGHTS = "weights.safetensors"
+CA_CERTIFICATE = "ca.pem"  # with an uplink
+NODE_KEY = "node.key"  # with an uplink, unless the site made its own
+CERTIFICATE = "server.pem"  # with a listener, as are the next two
+CERTIFICATE_KEY = "server.key"
+ROSTER = "members.json"
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Uplink(_Section):
+    address: str
+    id: NonNegativeInt
+    name: str
+
+
+class Listener(_Section):
+    address: str
+
+
+class Manifest(_Section):
+    format: int = KIT_FORMAT
+    federation: str
+    role: str
+    uplink: Uplink | None = None
+    listener: Listener | None = None
+
+
+@dataclass(frozen=True)
+class Kit:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, folder: Path, role: str) -> "Kit":
+        manifest = _read_manifest(folder, role)
+        if manifest.role != role:
+            raise InputError(f"{folder} is the kit of a {manifest.role}, not of a {role}")
+        return cls(folder, manifest)
+
+    @property
+    def uplink(self) -> Uplink:
+        if self.manifest.uplink is None:
+            raise InputError(f"{self.folder / MANIFEST} names no server to join")
+        return self.manifest.uplink
+
+    @property
+    def listener(self) -> Listener:
+        if self.manifest.listener is None:
+            raise InputError(f"{self.folder / MANIFEST} names no address to listen on")
+        return self.manifest.listener
+
+    def read(self, name: str) -> bytes:
+        return read_file(self.folder / name)
+
+    def write(self, name: str, content: bytes, *, secret: bool = False) -> None:
+        write_file(self.folder / name, content, secret=secret)
+
+    def write_manifest(self) -> None:
+        text = self.manifest.model_dump_json(indent=2, exclude_none=True)
+        self.write(MANIFEST, f"{text}\n".encode())
+
+
+def _read_manifest(folder: Path, role: str) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        if not path.exists():
+            inside = sorted(folder.glob(f"{role}*/{MANIFEST}"))
+            hint = f"try {inside[0].parent}" if inside else "`fedthorn provision` makes kits"
+            raise InputError(f"{folder} is not a kit: it has no {MANIFEST}; {hint}")
+        fields = json.loads(read_file(path))
+        if fields["format"] != KIT_FORMAT:
+            raise InputError(
+                f"{folder} is a kit of format {fields['format']}, and this version of FedThorn "
+                f"reads format {KIT_FORMAT}; install the version that made the kit"
+            )
+        return Manifest.model_validate(fields)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except (ValidationError, json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged; copy the kit again") from None

@@ -1,0 +1,1 @@
+"""Provisioning, and the server side of a deployed federation."""

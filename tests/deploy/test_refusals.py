@@ -1,0 +1,188 @@
+"""Who is turned away, and the one line that each side gets."""
+
+import socket
+from datetime import timedelta
+
+import grpc
+import pytest
+from flwr.client.grpc_rere_client.node_auth_client_interceptor import NodeAuthClientInterceptor
+from flwr.proto import fleet_pb2
+from flwr.proto.fab_pb2 import GetFabRequest
+from flwr.proto.fleet_pb2_grpc import FleetStub
+from flwr.proto.message_pb2 import PullObjectRequest, PushObjectRequest
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+
+from fedthorn.client.deploy import connection
+from fedthorn.core import fleet
+from fedthorn.core.address import Address
+from fedthorn.core.errors import InputError, RunError
+from fedthorn.core.fleet import RefusedError
+from fedthorn.core.keys import fingerprint, generate_key
+from fedthorn.server.deploy.certificates import create_authority, issue_certificate
+from tests.deploy.toys import LONG, Background, ask, values
+
+
+def complaint(node, kind=InputError):
+    with pytest.raises(kind) as raised:
+        node.thread.result()
+    assert "\n" not in str(raised.value)
+    return str(raised.value)
+
+
+def test_an_unknown_key(toys):
+    toys.host()
+    key = generate_key()
+    expected = f"the key {fingerprint(key.public_key())} is not on the list of members"
+    assert expected in complaint(toys.node(key=key))
+    assert toys.said == [f"refused a caller at 127.0.0.1: {expected}"]
+
+
+def test_a_revoked_key(toys):
+    toys.roster = toys.roster.with_key(toys.roster.find("site-1"), None)
+    toys.host()
+    assert "the key of site-1 is revoked" in complaint(toys.node(1))
+    assert toys.said.has("the key of site-1 is revoked")
+
+
+def test_a_plaintext_connection(toys):
+    toys.host()
+    with (
+        grpc.insecure_channel(str(toys.address), [("grpc.enable_http_proxy", 0)]) as channel,
+        pytest.raises(grpc.RpcError) as raised,
+    ):
+        FleetStub(channel).ActivateNode(fleet_pb2.ActivateNodeRequest(), timeout=LONG)
+    assert raised.value.code() is grpc.StatusCode.UNAVAILABLE
+    assert not toys.said.has("joined")
+
+
+@pytest.mark.parametrize("forgery", ["no headers", "garbage", "another signer"])
+def test_a_members_public_key_alone_opens_nothing(toys, forgery):
+    toys.host()
+    public_key = toys.keys[0].public_key()
+    tls = grpc.ssl_channel_credentials(toys.ca.certificate_pem)
+    channel = grpc.secure_channel(str(toys.address), tls, [("grpc.enable_http_proxy", 0)])
+    toys.callback(channel.close)
+    headers = [("flwr-public-key-bin", b"?"), ("flwr-signature-bin", b"?"), ("flwr-timestamp", "?")]
+    if forgery == "another signer":
+        forger = NodeAuthClientInterceptor(generate_key(), public_key)
+        channel = grpc.intercept_channel(channel, forger)
+    request = fleet_pb2.ActivateNodeRequest(public_key=public_key_to_bytes(public_key))
+    with pytest.raises(grpc.RpcError, match="no valid signature"):
+        FleetStub(channel).ActivateNode(request, metadata=headers if forgery == "garbage" else ())
+    assert not toys.said.has("joined")
+
+
+def test_a_member_joins_as_itself_whatever_key_it_names(toys):
+    toys.host()
+    client = toys.connect(0)
+    client._public_key = public_key_to_bytes(toys.keys[1].public_key())
+    client.join()
+    assert toys.said == ["site-0 joined (1 of 3 connected)"]
+
+
+def test_a_member_cannot_take_anothers_message_or_sign_it_off(toys):
+    grid, victim, thief = toys.host(), toys.connect(0), toys.connect(1)
+    victim.join(), thief.join()
+    round_ = Background(lambda: ask(grid, [0]))
+    thief._node = victim._node
+    for call in (thief.receive, thief.leave):
+        with pytest.raises(Exception, match="Invalid node ID"):
+            call()
+    question = victim.receive()
+    victim.send(question, question.metadata)
+    assert values(round_.result()) == {0: 10}
+
+
+@pytest.mark.parametrize(
+    ("call", "request_"),
+    [
+        ("GetFab", GetFabRequest()),
+        ("PullObject", PullObjectRequest()),
+        ("PushObject", PushObjectRequest()),
+        ("RegisterNode", fleet_pb2.RegisterNodeFleetRequest()),
+    ],
+)
+def test_the_rest_of_the_fleet_api_is_closed(toys, call, request_):
+    toys.host()
+    client = toys.connect(0)
+    client.join()
+    with pytest.raises(RefusedError, match=f"does not offer /flwr.proto.Fleet/{call}"):
+        client._call(getattr(client._stub, call), request_)
+
+
+def test_a_name_that_the_certificate_does_not_cover(toys):
+    toys.host()
+    line = complaint(toys.node(address=Address("localhost", toys.address.port)))
+    assert "its certificate does not cover localhost, only 127.0.0.1" in line
+
+
+def test_a_kit_from_another_federation(toys):
+    toys.host(credentials=issue_certificate(create_authority("other"), ["127.0.0.1"]))
+    assert "this kit is from another federation" in complaint(toys.node())
+
+
+def test_an_expired_certificate(toys):
+    toys.host(credentials=issue_certificate(toys.ca, ["127.0.0.1"], days=-1))
+    assert "its certificate has expired" in complaint(toys.node())
+
+
+def test_an_address_where_nothing_listens(toys):
+    line = complaint(toys.node(wait=0), RunError)
+    assert line.startswith(f"gave up on {toys.address}") and "the address is wrong" in line
+
+
+def test_an_address_where_something_else_listens(toys):
+    listener = toys.enter_context(socket.create_server(("127.0.0.1", toys.address.port)))
+    toys.callback(listener.shutdown, socket.SHUT_RDWR)
+
+    def serve_http():
+        while True:
+            with listener.accept()[0] as caller:
+                caller.recv(65536)
+                caller.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+    Background(serve_http)
+    assert "does not speak TLS" in complaint(toys.node())
+
+
+def test_a_port_in_use(toys):
+    toys.host()
+    with pytest.raises(InputError, match=f"port {toys.address.port} is in use"):
+        toys.host()
+
+
+def test_another_version(toys, monkeypatch):
+    toys.host()
+    with monkeypatch.context() as patch:
+        patch.setattr(fleet, "own_version", lambda: "99.1.0")
+        node = toys.connect(0)
+    with pytest.raises(RefusedError, match=r"client runs FedThorn 99\.1\.0 and the server 0\."):
+        node.join()
+    assert toys.said.has("refused site-0: the client runs FedThorn 99.1.0")
+
+
+@pytest.mark.parametrize(("hours", "direction"), [(1, "ahead of"), (-1, "behind")])
+def test_a_clock_that_is_off(toys, monkeypatch, hours, direction):
+    toys.host()
+    now = connection.now
+    monkeypatch.setattr(connection, "now", lambda: now() + timedelta(hours=hours))
+    assert f"s {direction} the server's" in complaint(toys.node())
+    assert toys.said.has("refused site-0: the client's clock is 3")
+
+
+def test_a_clock_that_drifts_in_mid_run_is_waited_out(toys, monkeypatch):
+    grid, node, now = toys.host(), toys.node(0), connection.now
+    assert values(ask(grid, [0])) == {0: 10}
+    with monkeypatch.context() as patch:
+        patch.setattr(connection, "now", lambda: now() + timedelta(hours=1))
+        round_ = Background(lambda: ask(grid, [0], 20))
+        node.said.wait_for("clock")
+    assert values(round_.result()) == {0: 20}
+
+
+def test_a_stranger_cannot_flood_the_log(toys):
+    toys.host()
+    for _ in range(5):
+        with pytest.raises(RefusedError):
+            toys.connect(key=generate_key()).join()
+    assert len(toys.said) < 5

@@ -200,6 +200,11 @@ class Scenario(Settings):
         )
         return frozenset(chosen.tolist())
 
+    def all_attackers(self) -> list[int]:
+        """The clients that are set to attack in any round."""
+        first = 1 if self.attack.schedule == "per-round" else self.rounds
+        return sorted(frozenset().union(*map(self.attackers, range(first, self.rounds + 1))))
+
     def seats(self, *, simulated: bool) -> Seats:
         known = simulated and self.attack.name != "none"
         updates = self.federation.per_round

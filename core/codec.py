@@ -1,0 +1,89 @@
+"""Weights as they go on the wire: named tensors, or packed to 16, 8 or 4 bits.
+
+Packed, the parameter vector is cut into blocks. Each block has one bfloat16 scale and a signed
+integer code per value. What goes down is the weights; what comes up is the difference from them,
+which is far smaller and so loses far less. Buffers are few and are never packed.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from fedthorn.core.weights import Layout, Slot, Weights
+
+BLOCK = 64
+CODES, SCALES = "packed.codes", "packed.scales"
+_CODE_TYPES = {16: torch.int16, 8: torch.int8, 4: torch.uint8}
+
+
+@dataclass(frozen=True)
+class Codec:
+    layout: Layout
+    bits: int = 32
+
+    @property
+    def packed(self) -> bool:
+        return self.bits < 32
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        """Exactly what a message holds."""
+        if not self.packed:
+            return self.layout.slots
+        blocks = -(-self.layout.size // BLOCK)
+        width = BLOCK // 2 if self.bits == 4 else BLOCK
+        return {
+            CODES: Slot((blocks, width), _CODE_TYPES[self.bits]),
+            SCALES: Slot((blocks, 1), torch.int16),  # the bits of a bfloat16
+            **self.layout.buffers,
+        }
+
+    def encode(self, weights: Weights, seed: int = 0) -> dict[str, Tensor]:
+        """For the way down."""
+        if not self.packed:
+            return self.layout.tensors(weights)
+        return self._pack(weights.vector, seed) | dict(weights.buffers)
+
+    def decode(self, tensors: Mapping[str, Tensor]) -> Weights:
+        if not self.packed:
+            return self.layout.weights(tensors)
+        return Weights(self._unpack(tensors), {name: tensors[name] for name in self.layout.buffers})
+
+    def encode_reply(self, trained: Weights, received: Weights, seed: int = 0) -> dict[str, Tensor]:
+        """For the way up."""
+        return self.encode(trained.moved(-received.vector) if self.packed else trained, seed)
+
+    def decode_update(self, tensors: Mapping[str, Tensor], sent: Weights) -> Weights:
+        """What a reply would change in the parameters, and the buffers that it holds."""
+        reply = self.decode(tensors)
+        return reply if self.packed else reply.moved(-sent.vector)
+
+    def _pack(self, vector: Tensor, seed: int) -> dict[str, Tensor]:
+        top = self._top_code
+        blocks = pad(vector.float(), (0, -len(vector) % BLOCK)).view(-1, BLOCK)
+        # The margin covers bfloat16's rounding, so the largest value is never cut off.
+        scales = (blocks.abs().amax(1, keepdim=True) * (1.01 / top)).bfloat16()
+        # Rounding at random is right on average, so small changes survive many rounds.
+        dither = torch.rand(blocks.shape, generator=torch.Generator().manual_seed(seed))
+        codes = (blocks / scales).nan_to_num_(0).add_(dither).floor_().clamp_(-top, top)
+        if self.bits == 4:
+            low, high = (codes + top).chunk(2, dim=1)
+            codes = low + 16 * high
+        return {CODES: codes.to(_CODE_TYPES[self.bits]), SCALES: scales.view(torch.int16)}
+
+    def _unpack(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        codes, scales = tensors[CODES], tensors[SCALES].view(torch.bfloat16).float()
+        if self.bits == 4:
+            codes = torch.cat([codes & 15, codes >> 4], dim=1).float() - self._top_code
+        if not (scales.isfinite() & (scales >= 0)).all():
+            raise ValueError("a scale is negative or not finite")
+        if codes.float().abs().max() > self._top_code:
+            raise ValueError(f"a code is beyond {self._top_code}")
+        return (codes * scales).view(-1)[: self.layout.size].to(self.layout.dtype)
+
+    @property
+    def _top_code(self) -> int:
+        return (1 << self.bits - 1) - 1

@@ -1,0 +1,127 @@
+"""Training and running a model. Clients, the server and assistants all use this one loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from fedthorn.core.data.examples import CPU, Batch, Examples, batches_per_pass
+from fedthorn.core.data.schema import Schema
+from fedthorn.core.errors import InputError
+from fedthorn.core.losses import Loss, choose_loss
+from fedthorn.core.optimizers import make_step
+from fedthorn.core.scenario import TrainSettings
+from fedthorn.core.seeds import numpy_generator, seeded_torch
+from fedthorn.core.weights import Layout, Weights
+
+# Small enough that a convolution's activations stay in a CPU's cache.
+CPU_CHUNK, GPU_CHUNK = 128, 1024
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda") if torch.cuda.is_available() else CPU
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"train.device is {name}, but torch finds no such GPU here")
+    return device
+
+
+class Learner:
+    """One model, kept on its device, that takes on whichever weights it is handed."""
+
+    def __init__(self, model: nn.Module, loss: Loss, device: torch.device = CPU) -> None:
+        self.model = model.to(device)
+        self.loss = loss
+        self.device = device
+        self.layout = Layout.of(model)
+        self.trained = [p for p in model.parameters() if p.requires_grad]
+        self.chunk = CPU_CHUNK if device == CPU else GPU_CHUNK
+
+    @classmethod
+    def of(cls, model: nn.Module, schema: Schema, settings: TrainSettings) -> Learner:
+        return cls(model, choose_loss(settings.loss, schema), choose_device(settings.device))
+
+    def read(self) -> Weights:
+        return self.layout.weights(self._tensors())
+
+    @torch.no_grad()
+    def write(self, weights: Weights) -> None:
+        held = self._tensors()
+        given = self.layout.unflatten(weights.vector.to(self.device)) | dict(weights.buffers)
+        for name, tensor in given.items():
+            held[name].copy_(tensor)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Run the model in its own precision; losses are never taken in half precision."""
+        if inputs.is_floating_point():
+            inputs = inputs.to(self.trained[0].dtype)
+        outputs: Tensor = self.model(inputs)
+        return outputs.float()
+
+    def batches(self, examples: Examples, settings: TrainSettings, seed: int) -> Iterable[Batch]:
+        """One round's worth of training batches."""
+        steps = settings.steps
+        if settings.epochs is not None:
+            steps = settings.epochs * batches_per_pass(len(examples), settings.batch_size)
+        generator = numpy_generator(seed, "batches")
+        return examples.training_batches(settings.batch_size, steps, generator, self.device)
+
+    def train(
+        self,
+        start: Weights,
+        batches: Iterable[Batch],
+        settings: TrainSettings,
+        seed: int,
+        *,
+        proximal_mu: float = 0.0,
+        objective: Callable[[Tensor, Tensor], Tensor] | None = None,
+    ) -> Weights:
+        """Take a step on each batch. `objective`, of inputs and labels, replaces the plain loss."""
+        self.write(start)
+        self.model.train()
+        step = make_step(self.trained, settings)
+        anchors = [(p, p.detach().clone()) for p in self.trained] if proximal_mu else []
+        with seeded_torch(seed, self.device), torch.enable_grad():
+            for inputs, labels in batches:
+                for parameter in self.trained:
+                    parameter.grad = None
+                (objective or self._plain_objective)(inputs, labels).backward()
+                for parameter, anchor in anchors:
+                    if parameter.grad is not None:
+                        parameter.grad.add_(parameter.detach() - anchor, alpha=proximal_mu)
+                step()
+        return self.read()
+
+    @torch.no_grad()
+    def outputs(self, weights: Weights, examples: Examples) -> Tensor:
+        self.write(weights)
+        self.model.eval()
+        chunks = examples.in_order(self.chunk, self.device)
+        return torch.cat([self.forward(inputs) for inputs, _ in chunks]).cpu()
+
+    @torch.no_grad()
+    def check(self, examples: Examples) -> None:
+        """Refuse a model that does not fit the data, before any round is spent on it."""
+        schema = examples.schema
+        inputs, _ = next(examples.in_order(2, self.device))
+        try:
+            self.model.eval()
+            shape = list(self.forward(inputs).shape[1:]) or [1]
+        except Exception as error:
+            raise InputError(
+                f"the model fails on inputs of shape {schema.shape}: {error}"
+            ) from error
+        if shape != [schema.outputs]:
+            raise InputError(
+                f"the model gives outputs of shape {shape}, but the data needs [{schema.outputs}]"
+            )
+
+    def _plain_objective(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        return self.loss(self.forward(inputs), labels)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        # Looked up each time: a module may replace a buffer where others change it in place.
+        return dict(self.model.named_parameters()) | dict(self.model.named_buffers())

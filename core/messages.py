@@ -1,0 +1,101 @@
+"""What the parties say to each other, as Flower messages."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from flwr.app import (
+    DEFAULT_TTL,
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    Error,
+    Message,
+    Metadata,
+    MetricRecord,
+    RecordDict,
+)
+from torch import Tensor
+
+from fedthorn.core.scenario import TrainSettings
+
+# These follow Flower's own strategies, so that clients written for those fit ours.
+ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
+ROUND, COUNT, PROXIMAL_MU = "server-round", "num-examples", "proximal-mu"
+
+NO_EXAMPLES = "it has no examples"
+SERVER_NODE = 1
+
+
+@dataclass(frozen=True)
+class Orders:
+    """How to train in one round. They are data: no order can name code to run."""
+
+    server_round: int
+    train: TrainSettings
+    bits: int = 32
+    proximal_mu: float = 0.0
+
+    def record(self) -> ConfigRecord:
+        train = self.train.model_dump_json(exclude={"device", "threads"})
+        return ConfigRecord(
+            {
+                ROUND: self.server_round,
+                PROXIMAL_MU: self.proximal_mu,
+                "bits": self.bits,
+                "train": train,
+            }
+        )
+
+    @classmethod
+    def read(cls, message: Message) -> Orders:
+        config = {key: str(value) for key, value in message.content.config_records[CONFIG].items()}
+        train = TrainSettings.model_validate_json(config["train"])
+        return cls(int(config[ROUND]), train, int(config["bits"]), float(config[PROXIMAL_MU]))
+
+
+def address(content: RecordDict, node: int, kind: str, server_round: int, run_id: int) -> Message:
+    """A message to one node. Flower's short form works only inside a Flower run."""
+    metadata = Metadata(
+        run_id=run_id,
+        message_id=f"{kind}/{server_round}/{node}",
+        src_node_id=SERVER_NODE,
+        dst_node_id=node,
+        reply_to_message_id="",
+        group_id=str(server_round),
+        created_at=time.time(),
+        ttl=DEFAULT_TTL,
+        message_type=kind,
+    )
+    return Message(content=content, metadata=metadata)  # type: ignore[call-overload,no-any-return]
+
+
+def answer(message: Message, arrays: ArrayRecord | None, metrics: Mapping[str, Any]) -> Message:
+    content = RecordDict({METRICS: MetricRecord(dict(metrics))})
+    if arrays is not None:
+        content[ARRAYS] = arrays
+    return Message(content, reply_to=message)
+
+
+def failure(message: Message, reason: str) -> Message:
+    """The reply of a party that could not do what the message asked."""
+    return Message(Error(0, reason), reply_to=message)
+
+
+def to_record(tensors: Mapping[str, Tensor]) -> ArrayRecord:
+    return ArrayRecord({name: Array(tensor.contiguous()) for name, tensor in tensors.items()})
+
+
+def from_record(record: ArrayRecord) -> dict[str, Tensor]:
+    """For a sender that is trusted. Replies go through the gate."""
+    return {name: torch.from_numpy(array.numpy()) for name, array in record.items()}
+
+
+def payload_bytes(message: Message) -> int:
+    if not message.has_content():
+        return 0
+    return sum(record.count_bytes() for record in message.content.values())

@@ -1,1 +1,1 @@
-"""Rules."""
+"""Aggregation rules: tensor code that knows nothing of Flower, one rule to a file."""

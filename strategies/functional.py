@@ -1,0 +1,50 @@
+"""A rule as a plain function."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fedthorn.core.catalog import STRATEGIES
+from fedthorn.core.errors import InputError
+from fedthorn.core.lazy import torch
+from fedthorn.strategies.rules.base import Context, Rule
+
+
+def aggregate(name: str, updates: Any, **parameters: Any) -> Any:
+    """Turn n x d updates into one of length d: `aggregate("krum", updates, f=2)`.
+
+    It takes a tensor, a NumPy array or a list of rows, and gives an array for an array and
+    otherwise a tensor. It serves the rules that need only the updates.
+    """
+    kind = STRATEGIES.load(name)
+    if not issubclass(kind, Rule) or kind.needs_reference or kind.needs_attackers:
+        raise InputError(f"{name} needs more than the updates; use it as a Strategy")
+    rule = kind.parse(parameters)
+    given = _matrix(updates)
+    if len(given) < rule.fewest_updates:
+        raise InputError(f"{name} needs {rule.fewest_updates} updates here, and got {len(given)}")
+    rows = given.to("cpu", torch.promote_types(given.dtype, torch.float32))
+    # A row's extremes are finite only if all of it is, and they need no n x d mask.
+    if not (sound := rows.amax(1).isfinite() & rows.amin(1).isfinite()).all():
+        raise InputError(f"update {int(sound.int().argmin())} holds NaN or infinity")
+
+    result = rule(rows, Context(clients=range(len(rows)))).update
+    if result is None:
+        result = torch.zeros_like(rows[0])
+    if given.is_floating_point():
+        result = result.to(given)
+    return result.numpy() if isinstance(updates, np.ndarray) else result
+
+
+def _matrix(updates: Any) -> torch.Tensor:
+    try:
+        if isinstance(updates, list | tuple):
+            updates = torch.stack([torch.as_tensor(row) for row in updates])
+        matrix = torch.as_tensor(updates).detach()
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"updates must be n x d numbers: {error}") from None
+    if matrix.ndim != 2 or 0 in matrix.shape:
+        raise InputError(f"updates must be n x d numbers, not of shape {tuple(matrix.shape)}")
+    return matrix

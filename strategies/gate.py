@@ -1,0 +1,163 @@
+"""The one place where a reply is trusted or refused.
+
+Everything in a reply is a claim by its sender. A refusal costs that sender its round, and
+nothing else.
+"""
+
+import io
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from flwr.app import Array, ArrayRecord, Message, RecordDict
+from torch import Tensor
+
+from fedthorn.core.codec import Codec
+from fedthorn.core.messages import ARRAYS, COUNT, SERVER_NODE
+from fedthorn.core.weights import Slot, Weights
+
+NO_REPLY = "no reply"
+MAX_COUNT = 1_000_000_000
+MAX_REASON = 200
+
+
+class Refusal(Exception):
+    """Why one reply is not trusted."""
+
+
+@dataclass(frozen=True)
+class Upload:
+    """A reply that has the model's shape and finite values. It may still be a lie."""
+
+    update: Tensor
+    buffers: Mapping[str, Tensor]
+    count: int | None
+
+
+@dataclass(frozen=True)
+class Inbox:
+    """A round's replies by sender, in the order of their ids, and why the others are missing."""
+
+    contents: dict[int, RecordDict] = field(default_factory=dict)
+    refused: dict[int, str] = field(default_factory=dict)
+
+
+def sort_replies(sent: Sequence[Message], replies: Iterable[Message]) -> Inbox:
+    """Take one reply per message. The sender is whoever that message went to."""
+    first: dict[tuple[str, int], Message] = {}
+    for reply in replies:
+        first.setdefault((reply.metadata.reply_to_message_id, reply.metadata.src_node_id), reply)
+    inbox = Inbox()
+    for node, message_id in sorted((m.metadata.dst_node_id, m.metadata.message_id) for m in sent):
+        # Flower itself answers for a node that has died, under its own node id.
+        notice = first.get((message_id, SERVER_NODE))
+        answer = first.get((message_id, node), notice if notice and notice.has_error() else None)
+        if answer is None:
+            inbox.refused[node] = NO_REPLY
+        elif answer.has_error():
+            inbox.refused[node] = f"failed: {printable(answer.error.reason or 'no reason given')}"
+        else:
+            inbox.contents[node] = answer.content
+    return inbox
+
+
+@dataclass(frozen=True)
+class Gate:
+    codec: Codec
+    arrays_key: str = ARRAYS
+    count_key: str = COUNT
+    ignored: Collection[str] = ()
+    """Tensors that a reply may hold but that are never read, such as frozen layers."""
+
+    def admit(self, content: RecordDict, sent: Weights) -> Upload:
+        count = read_count(content, self.count_key)
+        tensors = read_tensors(self._arrays(content), self.codec.slots, self.ignored)
+        try:
+            reply = self.codec.decode_update(tensors, sent)
+        except ValueError as error:
+            raise Refusal(f"badly packed: {error}") from None
+        if not all_finite(reply.vector):
+            raise Refusal("its update overflows")
+        for name, buffer in reply.buffers.items():
+            if name.endswith(("running_var", "num_batches_tracked")) and (buffer < 0).any():
+                raise Refusal(f"{name} is negative")
+        return Upload(reply.vector, reply.buffers, count)
+
+    def _arrays(self, content: RecordDict) -> ArrayRecord:
+        records = content.array_records
+        if self.arrays_key in records:
+            return records[self.arrays_key]
+        if len(records) == 1:
+            return next(iter(records.values()))
+        raise Refusal(f"it holds no model under {self.arrays_key!r}")
+
+
+def read_tensors(
+    record: ArrayRecord, slots: Mapping[str, Slot], ignored: Collection[str] = ()
+) -> dict[str, Tensor]:
+    """Exactly the expected tensors, matched by name."""
+    if missing := [name for name in slots if name not in record]:
+        raise Refusal(f"{missing[0]} is missing")
+    if unknown := [name for name in record if name not in slots and name not in ignored]:
+        raise Refusal(f"{printable(unknown[0])} is not in the model")
+    return {name: _read_tensor(name, record[name], slot) for name, slot in slots.items()}
+
+
+def read_count(content: RecordDict, key: str = COUNT) -> int | None:
+    """The claimed number of examples, which a client need not give."""
+    for metrics in content.metric_records.values():
+        if key in metrics:
+            count = metrics[key]
+            if isinstance(count, list) or not 0 <= count <= MAX_COUNT or count != int(count):
+                raise Refusal(f"{key} is {printable(str(count))}, which is no count of examples")
+            return int(count)
+    return None
+
+
+def read_figures(content: RecordDict) -> dict[str, float]:
+    """The single, finite numbers among a reply's metrics. They are shown, never acted on."""
+    return {
+        name: value
+        for metrics in content.metric_records.values()
+        for name, value in metrics.items()
+        if not isinstance(value, list) and math.isfinite(value)
+    }
+
+
+def all_finite(tensor: Tensor) -> bool:
+    return bool(np.isfinite(tensor.numpy()).all())
+
+
+def printable(text: str) -> str:
+    """A sender's words as one short line that cannot steer a terminal."""
+    last_line = text[-10 * MAX_REASON :].strip().rpartition("\n")[2]
+    return "".join(c if c.isprintable() else "?" for c in last_line)[:MAX_REASON]
+
+
+def _read_tensor(name: str, array: Array, slot: Slot) -> Tensor:
+    # The `.npy` header is checked before a byte is allocated on its word.
+    stream = io.BytesIO(array.data)
+    try:
+        if np.lib.format.read_magic(stream) != (1, 0):
+            raise ValueError
+        shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
+        claims = tuple(array.shape), array.dtype
+    except Exception:
+        raise Refusal(f"{name} is not a NumPy array") from None
+    expected = str(slot.dtype).removeprefix("torch.")
+    for stated_shape, stated_dtype in [(shape, str(dtype)), claims]:
+        if stated_shape != slot.shape:
+            raise Refusal(f"{name} has shape {printable(str(stated_shape))}, not {slot.shape}")
+        if stated_dtype != expected:
+            raise Refusal(f"{name} has dtype {printable(str(stated_dtype))}, not {expected}")
+    if len(array.data) - stream.tell() != slot.size * dtype.itemsize:
+        raise Refusal(f"{name} has the wrong number of bytes for its shape")
+    values = np.frombuffer(array.data, dtype, offset=stream.tell())
+    tensor = torch.from_numpy(
+        values.reshape(slot.shape, order="F" if fortran_order else "C").copy()
+    )
+    if not all_finite(tensor):
+        raise Refusal(f"{name} holds NaN or infinity")
+    return tensor

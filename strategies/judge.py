@@ -1,0 +1,144 @@
+"""One round's way from replies to new weights: the gate, then the rule, then the buffers."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from fedthorn.core.metrics import finite
+from fedthorn.core.scenario import TrainSettings
+from fedthorn.core.weights import Weights
+from fedthorn.strategies.gate import Gate, Inbox, Refusal, Upload, all_finite
+from fedthorn.strategies.reference import Reference
+from fedthorn.strategies.rules.base import Context, Rule, Verdict
+from fedthorn.strategies.rules.geometry import middle_mean
+from fedthorn.strategies.sampling import log
+
+KNOWN_ATTACKER = "a known attacker"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of one sampled client."""
+
+    id: int
+    weight: float = 0.0
+    reason: str | None = None
+    """Why it was refused, or `None` if it was accepted."""
+    scores: Mapping[str, float | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Ruling:
+    weights: Weights
+    outcomes: list[Outcome]
+    note: str | None = None
+    """Why the model stayed as it was, if it did."""
+
+    def log(self, server_round: int) -> None:
+        for outcome in self.outcomes:
+            if outcome.reason is not None:
+                log.info("Round %d: refused %d: %s", server_round, outcome.id, outcome.reason)
+        if self.note is not None:
+            log.info("Round %d: the model stays as it was: %s", server_round, self.note)
+
+
+@dataclass
+class Judge:
+    gate: Gate
+    rule: Rule
+    reference: Reference | None = None
+    state: dict[str, Tensor] = field(default_factory=dict)
+
+    def __call__(
+        self,
+        sent: Weights,
+        inbox: Inbox,
+        train: TrainSettings | None,
+        seed: int,
+        attackers: Collection[int] = (),
+    ) -> Ruling:
+        """`train` is how the clients trained, if that is known. `attackers` is for controls."""
+        uploads, refused = {}, dict(inbox.refused)
+        for client, content in inbox.contents.items():
+            try:
+                if client in attackers:
+                    raise Refusal(KNOWN_ATTACKER)
+                uploads[client] = self.gate.admit(content, sent)
+            except Refusal as refusal:
+                refused[client] = str(refusal)
+
+        verdict = self._verdict(sent, uploads, train, seed)
+        weights = sent
+        if verdict.update is not None:
+            accepted = [u for row, u in enumerate(uploads.values()) if row not in verdict.reasons]
+            moved = self._applied(sent, verdict.update, accepted)
+            if all(map(all_finite, [moved.vector, *moved.buffers.values()])):
+                weights = moved
+            else:
+                verdict = replace(verdict, update=None, note="the new model would not be finite")
+
+        outcomes = _outcomes(list(uploads), verdict)
+        outcomes += [Outcome(client, reason=reason) for client, reason in refused.items()]
+        return Ruling(weights, sorted(outcomes, key=lambda outcome: outcome.id), verdict.note)
+
+    def _verdict(
+        self, sent: Weights, uploads: Mapping[int, Upload], train: TrainSettings | None, seed: int
+    ) -> Verdict:
+        if len(uploads) < (fewest := self.rule.fewest_updates):
+            return Verdict(None, note=f"{len(uploads)} usable replies, but the rule needs {fewest}")
+        if self.reference is not None:
+            self.reference.begin(sent, train or TrainSettings(), seed)
+        context = Context(
+            clients=list(uploads),
+            counts=[upload.count for upload in uploads.values()],
+            # Adam's rate says nothing of the gradient's size, so it counts as unknown.
+            lr=train.lr if train and train.optimizer == "sgd" else None,
+            seed=seed,
+            state=self.state,
+            model=sent.vector,
+            reference_set=self.reference,
+        )
+        rows = [upload.update for upload in uploads.values()]
+        updates = torch.stack(rows) if rows else sent.vector.new_empty(0, len(sent.vector))
+        return self.rule(updates, context)
+
+    def _applied(self, sent: Weights, update: Tensor, accepted: Sequence[Upload]) -> Weights:
+        buffers = {
+            name: _median([upload.buffers[name] for upload in accepted] or [current])
+            for name, current in sent.buffers.items()
+        }
+        # Through the model's own types, so that what is kept is exactly what is sent next.
+        layout = self.gate.codec.layout
+        weights = layout.weights(layout.tensors(Weights(sent.vector + update, buffers)))
+        return weights if self.reference is None else self.reference.remeasure(weights)
+
+
+def _median(values: Sequence[Tensor]) -> Tensor:
+    stacked = torch.stack(list(values))
+    trim = (len(values) - 1) // 2
+    if not stacked.is_floating_point() or not stacked.numel():
+        return stacked.sort(0).values[trim]
+    return middle_mean(stacked.reshape(len(values), -1), trim).view(stacked.shape[1:])
+
+
+def _outcomes(clients: Sequence[int], verdict: Verdict) -> list[Outcome]:
+    rows = range(len(clients))
+    if verdict.update is None:
+        shares = [0.0 for _ in rows]
+    elif verdict.weights is None:
+        kept = len(clients) - len(verdict.reasons)
+        shares = [0.0 if row in verdict.reasons else 1 / kept for row in rows]
+    else:
+        shares = verdict.weights.tolist()
+    scores = {name: values.tolist() for name, values in verdict.scores.items()}
+    return [
+        Outcome(
+            clients[row],
+            shares[row],
+            verdict.reasons.get(row),
+            {name: finite(values[row]) for name, values in scores.items()},
+        )
+        for row in rows
+    ]

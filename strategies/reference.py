@@ -1,0 +1,98 @@
+"""The server's reference set, as rules use it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedthorn.core.data.examples import Batch, Examples
+from fedthorn.core.learner import Learner
+from fedthorn.core.scenario import TrainSettings
+from fedthorn.core.seeds import derive
+from fedthorn.core.weights import Weights
+
+# A round scores many models on the same batches, so those of a small set are prepared only once.
+CACHED_VALUES = 50_000_000
+
+
+class Reference:
+    """Scores and trains the current model, moved by an update, on clean examples.
+
+    BatchNorm runs on the statistics of these examples, so no client's buffers sway a score.
+    """
+
+    def __init__(self, learner: Learner, examples: Examples) -> None:
+        self.learner = learner
+        # Shuffled, so that each batch has the statistics of the whole.
+        order = np.random.default_rng(0).permutation(len(examples))
+        self.examples = examples.subset(order if len(order) > 1 else order.repeat(2))
+        # A model that keeps a BatchNorm frozen does so in its own `train`.
+        modules = learner.model.train().modules()
+        self._norms = [m for m in modules if isinstance(m, _BatchNorm) and m.training]
+        self._cached: list[Batch] = []
+        if len(examples) * np.prod(examples.schema.shape) <= CACHED_VALUES:
+            self._cached = list(self._batches())
+        self.begin(learner.read(), TrainSettings(), seed=0)
+
+    def begin(self, weights: Weights, settings: TrainSettings, seed: int) -> None:
+        """Start a round from these weights."""
+        self.weights, self.settings, self.seed = weights, settings, seed
+
+    @torch.no_grad()
+    def loss(self, update: Tensor | None = None) -> float:
+        self._take_on(self.weights if update is None else self.weights.moved(update))
+        return float(sum(self._loss_shares()))
+
+    def losses(self, updates: Tensor) -> Tensor:
+        return torch.tensor([self.loss(update) for update in updates], dtype=torch.float64)
+
+    @torch.enable_grad()
+    def gradient(self, update: Tensor) -> Tensor:
+        """Of the loss, at the current model moved by `update`."""
+        learner = self.learner
+        learner.model.zero_grad()
+        self._take_on(self.weights.moved(update))
+        for share in self._loss_shares():
+            share.backward()
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in learner.trained]
+        return learner.layout.flatten(dict(zip(learner.layout.parameters, gradients, strict=True)))
+
+    def step(self) -> Tensor:
+        """The update of a client that holds the reference set."""
+        seed = derive(self.seed, "server step")
+        batches = self.learner.batches(self.examples, self.settings, seed)
+        trained = self.learner.train(self.weights, batches, self.settings, seed)
+        return trained.vector - self.weights.vector
+
+    @torch.no_grad()
+    def remeasure(self, weights: Weights) -> Weights:
+        """The same model, with BatchNorm's statistics taken from the reference set."""
+        if not self._norms:
+            return weights
+        self._take_on(weights)
+        momenta = [norm.momentum for norm in self._norms]
+        for norm in self._norms:
+            norm.reset_running_stats()
+            norm.momentum = None  # a plain mean over the batches
+        for inputs, _ in self._batches():
+            self.learner.forward(inputs)
+        for norm, momentum in zip(self._norms, momenta, strict=True):
+            norm.momentum = momentum
+        return Weights(weights.vector, self.learner.read().buffers)
+
+    def _take_on(self, weights: Weights) -> None:
+        self.learner.write(weights)
+        self.learner.model.eval()
+        for norm in self._norms:
+            norm.train()
+
+    def _batches(self) -> Iterator[Batch]:
+        learner = self.learner
+        return iter(self._cached or self.examples.in_order(learner.chunk, learner.device))
+
+    def _loss_shares(self) -> Iterator[Tensor]:
+        for inputs, labels in self._batches():
+            share = len(labels) / len(self.examples)
+            yield self.learner.loss(self.learner.forward(inputs), labels) * share

@@ -1,0 +1,141 @@
+"""What a rule is given, and what it gives back."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from pydantic import NonNegativeInt, ValidationInfo, model_validator
+
+from fedthorn.core.catalog import STRATEGIES, Catalog
+from fedthorn.core.lazy import torch
+from fedthorn.core.scenario import Seats
+from fedthorn.core.settings import Problems, Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fedthorn.strategies.reference import Reference
+
+NOT_FINITE = "its loss on the reference set is not finite"
+
+
+@dataclass(frozen=True)
+class Context:
+    """All that a rule may know. It never holds the attackers or the test set."""
+
+    clients: Sequence[int]
+    """Whose update each row is."""
+    counts: Sequence[int | None] = ()
+    """How many examples each client claims to hold."""
+    lr: float | None = None
+    """The step size of the clients' gradient descent, where it is known."""
+    seed: int = 0
+    """For this round's random choices."""
+    state: dict[str, Tensor] = field(default_factory=dict)
+    """The rule's memory from round to round. It goes into the checkpoint."""
+    model: Tensor | None = None
+    """The current parameters."""
+    reference_set: Reference | None = None
+
+    @property
+    def reference(self) -> Reference:
+        assert self.reference_set is not None, "a rule that uses it must set needs_reference"
+        return self.reference_set
+
+
+@dataclass(frozen=True)
+class Verdict:
+    update: Tensor | None
+    """What to add to the model; with `None` it stays as it is."""
+    weights: Tensor | None = None
+    """Each row's share in the update. Left out, the rows that were not refused share equally."""
+    reasons: Mapping[int, str] = field(default_factory=dict)
+    """Why a row was refused, by row number."""
+    scores: Mapping[str, Tensor] = field(default_factory=dict)
+    """The numbers behind the decision, one per row."""
+    note: str | None = None
+
+    @classmethod
+    def mix(
+        cls,
+        updates: Tensor,
+        weights: Tensor | None = None,
+        reasons: Mapping[int, str] | None = None,
+        **scores: Tensor,
+    ) -> Verdict:
+        """The weighted mean of the rows that were not refused."""
+        reasons = reasons or {}
+        shares = torch.ones(len(updates)).double() if weights is None else weights.double().clone()
+        shares[list(reasons)] = 0
+        if not shares.any():
+            return cls(None, shares, reasons, scores, "every update was refused")
+        shares /= shares.sum()
+        return cls(shares.to(updates) @ updates, shares, reasons, scores)
+
+
+class Rule(Settings):
+    """Turns a round's updates into one. Its fields are its parameters in a scenario."""
+
+    catalog: ClassVar[Catalog] = STRATEGIES
+    needs_reference: ClassVar[bool] = False
+    needs_attackers: ClassVar[bool] = False
+    """Whether the attackers' replies are dropped for it, which only a simulation can do."""
+
+    @abstractmethod
+    def __call__(self, updates: Tensor, context: Context) -> Verdict:
+        """`updates` is n x d, finite, with at least `fewest_updates` rows, and must not change."""
+
+    @property
+    def fewest_updates(self) -> int:
+        """With fewer, the model stays as it is. A rule that needs none gets no clients."""
+        return 1
+
+    @property
+    def proximal_mu(self) -> float:
+        """How strongly clients are told to stay near the model that they were sent."""
+        return 0.0
+
+    def flagged(self, state: Mapping[str, Tensor]) -> list[int] | None:
+        """The clients that the rule holds to be bad, if it keeps an opinion of its own."""
+        return None
+
+    @model_validator(mode="after")
+    def _can_be_honoured(self, info: ValidationInfo) -> Self:
+        if not isinstance(seats := info.context, Seats):
+            return self
+        if self.needs_attackers and not seats.simulated:
+            raise Problems(("name", "only a simulation knows who the attackers are"))
+        if self.fewest_updates > seats.updates:
+            f = getattr(self, "f", None)
+            key, given = ("name", "") if f is None else ("f", f"with f = {f} ")
+            needs = f"needs {self.fewest_updates} updates, but a round has {seats.updates}"
+            raise Problems((key, f"{given}this rule {needs}"))
+        return self
+
+
+class ExpectsAttackers(Rule):
+    """A rule that must be told how many updates are bad."""
+
+    f: NonNegativeInt
+    """How many of a round's updates to expect from attackers."""
+
+    @property
+    def fewest_updates(self) -> int:
+        return self.f + 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_many_as_attack(cls, given: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        # No other default is safe: with f = 0 most of these rules are the plain mean.
+        if isinstance(seats := info.context, Seats) and seats.attackers is not None:
+            return {"f": seats.attackers} | given
+        return given
+
+
+def refuse(rows: Tensor, reason: str) -> dict[int, str]:
+    """The same reason for several rows, given by number or as a mask."""
+    numbers = rows.nonzero().ravel() if rows.dtype == torch.bool else rows
+    return dict.fromkeys(numbers.tolist(), reason)

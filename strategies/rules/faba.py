@@ -1,0 +1,19 @@
+"""FABA (Xia et al., "An Algorithm for Fast Aggregation against Byzantine Attacks")."""
+
+from __future__ import annotations
+
+from fedthorn.core.lazy import torch
+from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Verdict, refuse
+from fedthorn.strategies.rules.geometry import gram, squared_distances
+
+
+class Faba(ExpectsAttackers):
+    """`f` times, drop the update farthest from the mean of those left; average the rest."""
+
+    def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
+        distances = squared_distances(gram(updates))
+        left = torch.ones(len(updates), dtype=torch.bool)
+        for _ in range(self.f):
+            # Farthest from the mean is the same as having the largest sum of squared distances.
+            left[distances[:, left].sum(1).where(left, -1).argmax()] = False
+        return Verdict.mix(updates, reasons=refuse(~left, "farthest from the mean of the others"))

@@ -1,0 +1,27 @@
+"""The plain mean."""
+
+from __future__ import annotations
+
+from statistics import median
+
+from pydantic import Field
+
+from fedthorn.core.lazy import torch
+from fedthorn.strategies.rules.base import Context, Rule, Verdict
+
+
+class FedAvg(Rule):
+    """The mean of the updates. It defends against nothing."""
+
+    weighted: bool = False
+    """Weigh each update by the number of examples that its client claims."""
+    cap: float = Field(3.0, ge=1)
+    """With `weighted`, no claim counts for more than this many times the median claim."""
+
+    def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
+        claims = [count for count in context.counts if count]
+        if not (self.weighted and claims):
+            return Verdict.mix(updates)
+        typical = median(claims)
+        counts = torch.tensor([typical if count is None else count for count in context.counts])
+        return Verdict.mix(updates, counts.double().clamp(max=self.cap * typical))

@@ -1,0 +1,27 @@
+"""Krum (Blanchard et al., "Machine Learning with Adversaries")."""
+
+from __future__ import annotations
+
+from fedthorn.core.lazy import torch
+from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Verdict, refuse
+from fedthorn.strategies.rules.geometry import gram, squared_distances
+
+
+class Krum(ExpectsAttackers):
+    """The one update that is closest to its `m - f - 2` nearest neighbours."""
+
+    @property
+    def fewest_updates(self) -> int:
+        return self.f + 3
+
+    def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
+        scores = krum_scores(squared_distances(gram(updates)), self.f)
+        best, *_ = ranking = scores.argsort(stable=True)
+        reasons = refuse(ranking[1:], "another update is closer to its neighbours")
+        return Verdict(updates[best].clone(), reasons=reasons, scores={"krum": scores})
+
+
+def krum_scores(distances: torch.Tensor, f: int) -> torch.Tensor:
+    neighbours = max(1, len(distances) - f - 2)
+    # The nearest of all is the update itself.
+    return distances.sort(dim=1).values[:, 1 : neighbours + 1].sum(1)

@@ -1,0 +1,15 @@
+"""The coordinate-wise median (Yin et al., "Byzantine-Robust Distributed Learning")."""
+
+from __future__ import annotations
+
+from fedthorn.core.lazy import torch
+from fedthorn.strategies.rules.base import Context, Rule, Verdict
+from fedthorn.strategies.rules.geometry import middle_mean, middle_shares
+
+
+class Median(Rule):
+    """Per coordinate, the median."""
+
+    def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
+        trim = (len(updates) - 1) // 2
+        return Verdict(middle_mean(updates, trim), middle_shares(updates, trim))

@@ -1,0 +1,55 @@
+"""The ToFi paper's naive algorithm."""
+
+from __future__ import annotations
+
+import math
+
+from pydantic import PositiveInt
+
+from fedthorn.core.lazy import torch
+from fedthorn.strategies.rules.base import NOT_FINITE, Context, Rule, Verdict, refuse
+from fedthorn.strategies.rules.geometry import norms
+
+
+class ReferenceSearch(Rule):
+    """The mix of the updates, with coefficients that sum to 1, of least reference loss."""
+
+    needs_reference = True
+
+    steps: PositiveInt = 20
+    """Of gradient descent on the coefficients."""
+
+    def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
+        losses = context.reference.losses(updates)
+        usable = losses.isfinite()
+        reasons = refuse(~usable, NOT_FINITE)
+        if not usable.any():
+            return Verdict.mix(updates, reasons=reasons, loss=losses)
+
+        def loss_at(shares: torch.Tensor) -> float:
+            loss = context.reference.loss(shares.to(updates) @ updates)
+            return loss if math.isfinite(loss) else math.inf
+
+        single = torch.eye(len(updates)).double()[losses.where(usable, math.inf).argmin()]
+        start = best = min(single, usable.double() / usable.sum(), key=loss_at)
+        least = loss_at(best)
+
+        # Moves from the start towards each update keep the sum at 1. They are measured in units
+        # of length, so that one enormous update does not set the step size for all.
+        directions = updates - start.to(updates) @ updates
+        lengths = norms(directions)
+        per_length = (1 / lengths).where(usable & (lengths > 0), 0)
+        stride, slope = float(norms(updates)[usable].min()) or 1.0, None
+        for _ in range(self.steps):
+            if slope is None:
+                gradient = context.reference.gradient(best.to(updates) @ updates)
+                slope = ((directions @ gradient).double() * per_length).nan_to_num(0, 0, 0)
+            if not slope.any():
+                break
+            move = -stride * slope / slope.norm() * per_length
+            trial = best + move - move.sum() * start
+            if (loss := loss_at(trial)) < least:
+                best, least, stride, slope = trial, loss, stride * 1.5, None
+            else:
+                stride /= 3
+        return Verdict(best.to(updates) @ updates, best, reasons, {"loss": losses})

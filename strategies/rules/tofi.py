@@ -1,0 +1,61 @@
+"""ToFi (Xia, Tao and Li, "An Algorithm to Defend Against Byzantine Attacks in FL")."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from fedthorn.core.lazy import torch
+from fedthorn.strategies.rules.base import NOT_FINITE, Context, Rule, Verdict, refuse
+from fedthorn.strategies.rules.geometry import norms
+
+
+class ToFi(Rule):
+    """Keeps the updates that do well on the reference set and resemble the last round's."""
+
+    needs_reference = True
+
+    tau: NonNegativeFloat = 0.8
+    """The loss filter keeps a client if `exp(-standardised loss)` is above this."""
+    zeta: PositiveFloat = 2.0
+    """The similarity filter keeps a client if `angle + b * distance` is below this."""
+    b: NonNegativeFloat = 1.0
+    """The weight of the distance against the angle, which is in radians."""
+    distance: Literal["rms", "euclidean"] = "rms"
+    """`euclidean` is the form in the paper, which refuses honest clients too."""
+
+    def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
+        lr = context.lr or 1.0
+        losses = context.reference.losses(updates)
+        merit = (-_standardised(losses)).exp()
+
+        # With no last round to go by, the server's own step shows the way.
+        last = context.state.pop("direction", None)
+        expected = context.reference.step() if last is None else last * lr
+        unlikeness = self._unlikeness(updates, expected, lr)
+
+        reasons = refuse(~(unlikeness < self.zeta), "too unlike the last round's update")
+        reasons |= refuse(~(merit > self.tau), "its reference loss is high for this round")
+        reasons |= refuse(~losses.isfinite(), NOT_FINITE)
+        verdict = Verdict.mix(updates, merit, reasons, loss=losses, unlikeness=unlikeness)
+        if verdict.update is not None:
+            context.state["direction"] = verdict.update / lr
+        return verdict
+
+    def _unlikeness(self, updates: torch.Tensor, expected: torch.Tensor, lr: float) -> torch.Tensor:
+        lengths, expected_length = norms(updates), expected.double().norm()
+        products = torch.stack([update.double() @ expected.double() for update in updates])
+        angles = (products / (lengths * expected_length)).nan_to_num(0).clamp(-1, 1).acos()
+        distances = (lengths.square() - 2 * products + expected_length**2).clamp(min=0).sqrt() / lr
+        if self.distance == "rms":
+            distances /= math.sqrt(updates.shape[1])
+        return torch.add(angles, distances, alpha=self.b)
+
+
+def _standardised(losses: torch.Tensor) -> torch.Tensor:
+    finite = losses[losses.isfinite()]
+    if len(finite.unique()) < 2:
+        return torch.zeros_like(losses)
+    return (losses - finite.mean()) / finite.std(correction=0)

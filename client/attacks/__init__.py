@@ -1,1 +1,5 @@
-"""Attacks."""
+"""Byzantine clients, one attack to a file, and what it takes to write one."""
+
+from fedthorn.client.attacks.base import Attack, Scene, Silence
+
+__all__ = ["Attack", "Scene", "Silence"]

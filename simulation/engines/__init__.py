@@ -1,1 +1,1 @@
-"""Engines."""
+"""Engines carry the same ServerApp and ClientApp. They differ only in the Grid between the two."""

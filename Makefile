@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+PACKAGES := cli simulation server client strategies core
+
+.PHONY: install demo test test-slow lint
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	@echo "100 clients, 10 sampled, 30% uploading noise. First with no defence:"
+	@$(BIN)/fedthorn simulate demo --set strategy.name=fedavg
+	@printf '\nThe same, defended:\n'
+	@$(BIN)/fedthorn simulate demo
+
+test: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
+
+# The folders install as fedthorn.X, so the checkers get links that have those names.
+lint: $(READY)
+	mkdir -p build/types/fedthorn
+	for package in $(PACKAGES); do ln -sfn ../../../$$package build/types/fedthorn/$$package; done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=build/types $(BIN)/lint-imports

@@ -1,0 +1,81 @@
+"""`fedthorn list`."""
+
+import inspect
+import json
+from collections.abc import Iterable, Iterator
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+from rich.table import Table
+
+from fedthorn.cli.console import results
+from fedthorn.core.catalog import ATTACKS, DATA_SETS, MODELS, STRATEGIES, Catalog
+from fedthorn.core.errors import InputError
+from fedthorn.core.scenario import Scenario
+from fedthorn.core.scenario_file import SECTIONS
+from fedthorn.core.settings import Settings
+from fedthorn.simulation.presets import PRESETS, describe
+
+Row = tuple[str, str]
+
+
+class Topic(StrEnum):
+    strategies = "strategies"
+    attacks = "attacks"
+    models = "models"
+    data = "data"
+    presets = "presets"
+    keys = "keys"
+
+
+def show(
+    topic: Annotated[
+        Topic | None, typer.Argument(help="Only this. `keys` are those of a scenario file.")
+    ] = None,
+) -> None:
+    """List strategies, attacks, models, data sets and presets, with their parameters."""
+    topics: dict[Topic, tuple[str, Iterable[Row]]] = {
+        Topic.strategies: ("Strategies (strategy.name)", _entries(STRATEGIES)),
+        Topic.attacks: ("Attacks (attack.name)", _entries(ATTACKS)),
+        Topic.models: ("Models (model.name)", _entries(MODELS)),
+        Topic.data: ("Data sets (data.name)", DATA_SETS.items()),
+        Topic.presets: ("Presets", ((name, describe(name)) for name in PRESETS)),
+        Topic.keys: ("Scenario keys", _keys()),
+    }
+    for shown in [topic] if topic else [one for one in Topic if one != Topic.keys]:
+        title, rows = topics[shown]
+        table = Table.grid(padding=(0, 2))
+        table.add_column(no_wrap=True)
+        for name, text in rows:
+            parameter = name.startswith(" ")
+            table.add_row(f"  {name}", text.replace("`", ""), style="dim" if parameter else None)
+        results.print(title, style="bold")
+        results.print(table, "", soft_wrap=False)
+
+
+def _entries(catalog: Catalog) -> Iterator[Row]:
+    for name in catalog.names():
+        try:
+            entry = catalog.load(name)
+        except InputError as error:  # one broken plug-in should not hide the rest
+            yield name, str(error)
+            continue
+        yield name, (inspect.getdoc(entry) or "").partition("\n")[0]
+        if hasattr(entry, "model_fields"):
+            yield from _fields(entry, "  ")
+
+
+def _keys() -> Iterator[Row]:
+    yield from _fields(Scenario, "")
+    for section, kind in SECTIONS.items():
+        yield from _fields(kind, f"{section}.")
+
+
+def _fields(kind: type[Settings], prefix: str) -> Iterator[Row]:
+    for name, field in kind.model_fields.items():
+        default: Any = field.default
+        if field.description:
+            plain = isinstance(default, str | int | float)
+            value = f" = {json.dumps(default)}" if plain else ""
+            yield f"{prefix}{name}{value}", " ".join(field.description.split())

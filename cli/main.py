@@ -1,0 +1,50 @@
+"""The `fedthorn` command. Each subcommand imports its heavy parts only when it runs."""
+
+import logging
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from fedthorn.cli import listing, simulate
+from fedthorn.cli.console import messages, results
+from fedthorn.core.errors import InputError, RunError
+from fedthorn.core.offline import stay_offline
+from fedthorn.core.settings import Problems
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(simulate.simulate)
+app.command("list")(listing.show)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        results.print(f"fedthorn {version('fedthorn')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Federated learning on Flower that keeps working when clients lie, even most of them."""
+
+
+def main() -> None:
+    stay_offline()
+    # Flower narrates every step. What matters of it is in the progress bar and the run folder.
+    logging.getLogger("flwr").addFilter(lambda record: record.levelno >= logging.ERROR)
+    logging.getLogger("flwr.fedthorn").setLevel(logging.WARNING)
+    try:
+        app()
+    except InputError as error:
+        several = isinstance(error, Problems) and len(error.problems) > 1
+        text = f"\n{error}".replace("\n", "\n  ") if several else f" {error}"
+        messages.print(f"Error:{text}")
+        sys.exit(2)
+    except (RunError, OSError) as error:
+        messages.print(f"The run failed: {error}")
+        sys.exit(1)

@@ -1,0 +1,96 @@
+"""The progress bar of a run, and its closing summary."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich.filesize import decimal
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from fedthorn.cli.console import messages, results
+
+Record = Mapping[str, Any]
+MOST_IDS = 12
+
+
+@contextmanager
+def round_progress(title: str, rounds: int) -> Iterator[Callable[[Record], None]]:
+    """A bar in a terminal, and a line per evaluation in a log. Call what it gives each round."""
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[status]}", markup=False),
+        TimeRemainingColumn(compact=True, elapsed_when_finished=True),
+        console=messages,
+        disable=not messages.is_terminal,
+        refresh_per_second=4,
+    )
+    task = bar.add_task(title, total=rounds, status="starting")
+    score, refused, sampled = "", 0, 0
+    told: set[str] = set()
+
+    def show(record: Record) -> None:
+        nonlocal score, refused, sampled
+        reasons = [client["reason"] for client in record["clients"]]
+        refused, sampled = refused + sum(map(bool, reasons)), sampled + len(reasons)
+        if evaluated := "loss" in record:
+            score = f"{headline(record)}  "
+        status = f"{score}refused {refused} of {sampled}"
+        bar.update(task, completed=record["round"], status=status)
+        if (note := record.get("note")) and note not in told:
+            told.add(note)
+            cause = next((f" ({reason})" for reason in reasons if reason), "")
+            messages.print(f"round {record['round']} left the model as it was: {note}{cause}")
+        if evaluated and not messages.is_terminal:
+            messages.print(f"round {record['round']}/{rounds}  {status}")
+
+    with bar:
+        yield show
+
+
+def headline(figures: Record) -> str:
+    if "accuracy" in figures:
+        return f"accuracy {figures['accuracy']:.1%}"
+    return f"RMSE {_number(figures.get('rmse'))}"
+
+
+def print_summary(summary: Record, out: Path) -> None:
+    names = summary.get("names", {})
+
+    def listed(clients: Iterable[int]) -> str:
+        labels = [names.get(str(client), str(client)) for client in clients]
+        more = f" and {len(labels) - MOST_IDS} more" if len(labels) > MOST_IDS else ""
+        return ", ".join(labels[:MOST_IDS]) + more
+
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    table.add_row("Test", f"{headline(summary)}, loss {_number(summary['loss'])}")
+    if "balanced_accuracy" in summary:
+        balanced = f"balanced accuracy {summary['balanced_accuracy']:.1%}"
+        table.add_row("", f"{balanced}, AUROC {_number(summary['auroc'])}")
+    if "validation" in summary:
+        table.add_row("Validation", headline(summary["validation"]))
+    for name, model in summary.get("models", {}).items():
+        table.add_row(name.capitalize(), f"{headline(model)}, {model['parameters']:,} parameters")
+    for site in summary.get("sites", [])[:MOST_IDS]:
+        table.add_row(f"Site {listed([site['id']])}", f"says {headline(site)} on its own data")
+
+    flagged, attackers = set(summary["flagged"]), set(summary.get("attackers", []))
+    if attackers:
+        caught = f"{len(flagged & attackers)} of {len(attackers)} attackers"
+        table.add_row("Flagged", f"{caught}, and {len(flagged - attackers)} honest clients")
+    if flagged or not attackers:
+        table.add_row("" if attackers else "Flagged", listed(sorted(flagged)) or "nobody")
+    traffic = f"{decimal(summary['bytes_up'])} up, {decimal(summary['bytes_down'])} down"
+    table.add_row("Rounds", f"{summary['rounds']} in {summary['seconds']:.1f} s, {traffic}")
+    table.add_row("Model", f"sha256 {summary['model_sha256'][:16]}")
+    table.add_row("Folder", str(out))
+    results.print(table, soft_wrap=False)
+
+
+def _number(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.4g}"

@@ -1,0 +1,21 @@
+"""The ToFi paper's smallest attack."""
+
+from __future__ import annotations
+
+from pydantic import PositiveFloat
+
+from fedthorn.client.attacks.base import Attack, Scene
+from fedthorn.core.lazy import torch
+
+
+class OneBit(Attack):
+    """Honest weights, with one coordinate set to a random value."""
+
+    scale: PositiveFloat = 10_000.0
+    """That value's standard deviation."""
+
+    def tamper(self, trained: torch.Tensor, scene: Scene) -> torch.Tensor:
+        tampered = trained.clone()
+        coordinate = torch.randint(len(trained), (), generator=scene.generator)
+        tampered[coordinate] = self.scale * torch.randn((), generator=scene.generator)
+        return tampered

@@ -1,0 +1,90 @@
+"""One client: its data, and what it does with a model that it is sent."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from flwr.app import Message
+
+from fedthorn.client.attacks import Attack, Scene
+from fedthorn.core.codec import Codec
+from fedthorn.core.data.examples import Examples
+from fedthorn.core.errors import InputError
+from fedthorn.core.learner import Learner
+from fedthorn.core.messages import (
+    ARRAYS,
+    COUNT,
+    NO_EXAMPLES,
+    Orders,
+    answer,
+    failure,
+    from_record,
+    to_record,
+)
+from fedthorn.core.metrics import evaluate
+from fedthorn.core.scenario import Scenario
+from fedthorn.core.seeds import derive, numpy_generator, torch_generator
+from fedthorn.core.weights import Slot, Weights
+
+HONEST = Attack()
+
+
+@dataclass(frozen=True)
+class Site:
+    client: int
+    scenario: Scenario
+    learner: Learner
+    """Sites in one process share it: it keeps nothing from one message to the next."""
+    examples: Examples
+    attack_in: Callable[[int], Attack]
+    """Its conduct in a round."""
+
+    def train(self, message: Message) -> Message:
+        orders = Orders.read(message)
+        codec = Codec(self.learner.layout, orders.bits)
+        received = self._weights(message, codec)
+        _, examples = self._held_out()
+        if not len(examples):
+            return failure(message, NO_EXAMPLES)
+
+        seed = derive(self.scenario.seed, "train", orders.server_round, self.client)
+        attack = self.attack_in(orders.server_round)
+        generator = torch_generator(seed, "attack")
+        scene = Scene(self.client, orders.server_round, received.vector, examples.schema, generator)
+        trained = received
+        if attack.trains or received.buffers:  # buffers left as they came would give it away
+            batches = self.learner.batches(examples, orders.train, seed)
+            poisoned = (attack.poison(inputs, labels, scene) for inputs, labels in batches)
+            trained = self.learner.train(
+                received, poisoned, orders.train, seed, proximal_mu=orders.proximal_mu
+            )
+        upload = Weights(attack.tamper(trained.vector, scene), trained.buffers)
+        tensors = codec.encode_reply(upload, received, derive(seed, "pack"))
+        tensors, count = attack.garble(tensors, len(examples), scene)
+        return answer(message, to_record(tensors), {COUNT: count})
+
+    def evaluate(self, message: Message) -> Message:
+        weights = self._weights(message, Codec(self.learner.layout, Orders.read(message).bits))
+        held_out, _ = self._held_out()
+        if not len(held_out):
+            return failure(message, NO_EXAMPLES)
+        figures = evaluate(self.learner, weights, held_out)
+        known = {name: value for name, value in figures.items() if value is not None}
+        return answer(message, None, known | {COUNT: len(held_out)})
+
+    def _held_out(self) -> tuple[Examples, Examples]:
+        count = int(self.scenario.federation.holdout * len(self.examples))
+        generator = numpy_generator(self.scenario.seed, "holdout", self.client)
+        return self.examples.split(count, generator)
+
+    def _weights(self, message: Message, codec: Codec) -> Weights:
+        tensors = from_record(message.content.array_records[ARRAYS])
+        sent = {name: Slot.of(tensor) for name, tensor in tensors.items()}
+        if differing := sent.items() ^ codec.slots.items():
+            name = min(name for name, _ in differing)
+            raise InputError(f"this client's model is not the server's: they differ in {name}")
+        return codec.decode(tensors)
+
+
+def planned_conduct(scenario: Scenario, client: int, attack: Attack) -> Callable[[int], Attack]:
+    """Attack in the rounds in which the scenario has this client do so."""
+    return lambda server_round: attack if client in scenario.attackers(server_round) else HONEST

@@ -1,0 +1,122 @@
+"""Flower's own simulation runtime."""
+
+import threading
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+
+from fedthorn.core.errors import RunError
+from fedthorn.core.messages import CONFIG, address, failure
+from fedthorn.simulation.engines.cluster import fetched, ray_session
+from fedthorn.simulation.engines.grid import serve
+from fedthorn.simulation.population import PARTITION_ID, Population
+
+SILENT = "silent"
+"""Flower's runtime needs a reply to everything, so this one stands for none."""
+POLL_SECONDS = 0.01
+
+
+def run(app: ServerApp, population: Population, workers: int | None) -> None:
+    with ray_session(workers, population.scenario.train) as capacity:
+        import ray
+        from flwr.simulation import run_simulation
+
+        stopped, finished = threading.Event(), threading.Event()
+        outer = ServerApp()
+
+        @outer.main()
+        def main(grid: Grid, context: Context) -> None:
+            try:
+                relay = Relay(grid, len(population.nodes), stopped)
+                serve(app, population.nodes, relay.carry)
+            finally:
+                finished.set()
+
+        # Flower makes as many actors as fit, so each is given its share of everything.
+        cpus = ray.cluster_resources()["CPU"]
+        resources = {
+            "num_cpus": max(1, int(cpus // capacity.workers)),
+            "num_gpus": capacity.gpus_each,
+        }
+        try:
+            run_simulation(
+                outer,
+                _client_app(ray.put(population)),
+                num_supernodes=len(population.nodes),
+                backend_config={"client_resources": dict(resources)},
+            )
+        finally:
+            stopped.set()  # Ctrl-C reaches only this thread, and the ServerApp has its own
+            finished.wait(timeout=30)
+
+
+class Relay:
+    """Translates between client ids and the random ids that Flower gives its nodes."""
+
+    def __init__(self, grid: Grid, count: int, stopped: threading.Event) -> None:
+        self.grid, self.stopped = grid, stopped
+        while len(nodes := list(grid.get_node_ids())) < count:
+            self._pause()
+        run_id = grid.run.run_id
+        roll_call = [address(RecordDict(), node, MessageType.QUERY, 0, run_id) for node in nodes]
+        self.node_of: dict[Any, int] = {}
+        for reply in self._exchange(roll_call).values():
+            if reply.has_error():
+                raise RunError(f"a simulated node did not start: {reply.error.reason}")
+            self.node_of[reply.content[CONFIG][PARTITION_ID]] = reply.metadata.src_node_id
+
+    def carry(self, messages: list[Message]) -> list[Message]:
+        relayed = [
+            address(
+                message.content,
+                self.node_of[message.metadata.dst_node_id],
+                message.metadata.message_type,
+                int(message.metadata.group_id),
+                self.grid.run.run_id,
+            )
+            for message in messages
+        ]
+        came = self._exchange(relayed)
+        replies = []
+        for message, sent in zip(messages, relayed, strict=True):
+            reply = came[sent.metadata.message_id]
+            if reply.has_content():
+                replies.append(Message(reply.content, reply_to=message))
+            elif reply.error.reason != SILENT:
+                replies.append(Message(reply.error, reply_to=message))
+        return replies
+
+    def _exchange(self, messages: Iterable[Message]) -> dict[str, Message]:
+        waiting = set(self.grid.push_messages(messages))
+        came: dict[str, Message] = {}
+        while waiting := waiting - came.keys():
+            self._pause()
+            came |= {m.metadata.reply_to_message_id: m for m in self.grid.pull_messages(waiting)}
+        return came
+
+    def _pause(self) -> None:
+        if self.stopped.is_set():
+            raise RunError("Flower's runtime stopped")
+        time.sleep(POLL_SECONDS)
+
+
+def _client_app(shared: Any) -> ClientApp:
+    """Flower pickles the app with every message, so it holds only a reference to the clients."""
+    app = ClientApp()
+
+    @app.query()
+    def introduce(message: Message, context: Context) -> Message:
+        config = ConfigRecord({PARTITION_ID: context.node_config[PARTITION_ID]})
+        return Message(RecordDict({CONFIG: config}), reply_to=message)
+
+    @app.train()
+    @app.evaluate()
+    def forward(message: Message, context: Context) -> Message:
+        reply = fetched(shared).answer_as(int(context.node_config[PARTITION_ID]), message)
+        return reply or failure(message, SILENT)
+
+    return app

@@ -1,0 +1,57 @@
+"""A Flower Grid over any function that turns messages into replies."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from flwr.app import Context, Message, RecordDict
+from flwr.serverapp import Grid, ServerApp
+from flwr.supercore.run import Run
+
+from fedthorn.core.messages import SERVER_NODE, address
+
+Carry = Callable[[list[Message]], list[Message]]
+
+
+class CallGrid(Grid):
+    """Its node ids are client ids. It keeps no deadline, which would make results vary."""
+
+    def __init__(self, nodes: Sequence[int], carry: Carry) -> None:
+        self._nodes, self._carry = nodes, carry
+        self._run = Run.create_empty(run_id=0)
+        self._replies: dict[str, Message] = {}
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    def get_node_ids(self) -> Sequence[int]:
+        return self._nodes
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return address(content, dst_node_id, message_type, int(group_id or 0), self._run.run_id)
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        messages = list(messages)
+        self._replies |= {r.metadata.reply_to_message_id: r for r in self._carry(messages)}
+        return [message.metadata.message_id for message in messages]
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        return [self._replies.pop(one) for one in message_ids if one in self._replies]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        return self.pull_messages(self.push_messages(messages))
+
+
+def serve(app: ServerApp, nodes: Sequence[int], carry: Carry) -> None:
+    app(CallGrid(nodes, carry), Context(0, SERVER_NODE, {}, RecordDict(), {}))

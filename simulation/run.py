@@ -1,0 +1,37 @@
+"""One simulated run, from a scenario to a finished folder."""
+
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+
+from fedthorn.core.data.partition import partition
+from fedthorn.core.data.splits import load_splits
+from fedthorn.core.scenario import Scenario
+from fedthorn.server.app import Job, make_server_app
+from fedthorn.server.run_folder import Record, RunFolder
+from fedthorn.simulation.population import Population
+
+ENGINES = {"ray": "actors", "flower": "flower", "local": "local"}
+
+
+def simulate(
+    scenario: Scenario,
+    out: Path,
+    *,
+    engine: str = "ray",
+    workers: int | None = None,
+    resume: bool = False,
+    on_round: Callable[[Record], None] = lambda record: None,
+) -> Record:
+    """Run it, and give its summary."""
+    folder = RunFolder(out)
+    folder.check(resume)
+    splits = load_splits(scenario)
+    job = Job(scenario, splits, folder, simulated=True, resume=resume, on_round=on_round)
+    shards = partition(
+        splits.train.labels, scenario.federation.clients, scenario.data, scenario.seed
+    )
+    population = Population(job.scenario, splits.train, shards)
+    carrier = import_module(f"fedthorn.simulation.engines.{ENGINES[engine]}")
+    carrier.run(make_server_app(job), population, workers)
+    return folder.summary()

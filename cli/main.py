@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fedthorn.cli import listing, simulate
+from fedthorn.cli import deploy, listing, simulate
 from fedthorn.cli.console import messages, results
 from fedthorn.core.errors import InputError, RunError
 from fedthorn.core.offline import stay_offline
@@ -16,6 +16,7 @@ from fedthorn.core.settings import Problems
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(simulate.simulate)
 app.command("list")(listing.show)
+deploy.register(app)
 
 
 def _show_version(asked: bool) -> None:

@@ -8,8 +8,11 @@ from collections.abc import Callable
 from enum import StrEnum
 from importlib.metadata import version
 
-from flwr.app import Error, Message, Metadata, RecordDict
+from flwr.app import ArrayRecord, Error, Message, Metadata, RecordDict
 from flwr.app.message.message import make_message
+from flwr.common.serde import recorddict_to_proto
+from flwr.common.serde_utils import error_to_proto, metadata_to_proto
+from flwr.proto.message_pb2 import Message as MessageProto
 
 VERSION_HEADER = "fedthorn-version"
 # Random for each client process, so that the server can tell a restart from a second copy.
@@ -62,6 +65,25 @@ def message_with(metadata: Metadata, body: RecordDict | Error) -> Message:
     if isinstance(body, Error):
         return make_message(metadata, error=body)
     return make_message(metadata, content=body)
+
+
+def encode_into(target: MessageProto, message: Message) -> None:
+    """As Flower's `message_to_proto`, which copies each tensor once per level of nesting."""
+    target.metadata.CopyFrom(metadata_to_proto(message.metadata))
+    if message.has_error():
+        target.error.CopyFrom(error_to_proto(message.error))
+        return
+    target.content.SetInParent()
+    for name, record in message.content.items():
+        if not isinstance(record, ArrayRecord):
+            target.content.MergeFrom(recorddict_to_proto(RecordDict({name: record})))
+            continue
+        arrays = target.content.items.add(key=name).array_record
+        arrays.SetInParent()
+        for key, array in record.items():
+            value = arrays.items.add(key=key).value
+            value.dtype, value.stype, value.data = array.dtype, array.stype, array.data
+            value.shape.extend(array.shape)
 
 
 def own_version() -> str:

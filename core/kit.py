@@ -8,8 +8,11 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
+from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.keys import read_file, write_file
 
@@ -57,7 +60,7 @@ class Kit:
     def open(cls, folder: Path, role: str) -> "Kit":
         manifest = _read_manifest(folder, role)
         if manifest.role != role:
-            raise InputError(f"{folder} is the kit of a {manifest.role}, not of a {role}")
+            raise InputError(f"{folder} is the {manifest.role}'s kit, not the {role}'s")
         return cls(folder, manifest)
 
     @property
@@ -74,6 +77,19 @@ class Kit:
 
     def read(self, name: str) -> bytes:
         return read_file(self.folder / name)
+
+    def schema(self) -> Schema:
+        try:
+            return Schema.model_validate_json(self.read(SCHEMA))
+        except ValidationError:
+            raise _damaged(self.folder / SCHEMA) from None
+
+    def ca_pem(self) -> bytes:
+        pem = self.read(CA_CERTIFICATE)
+        try:
+            return x509.load_pem_x509_certificate(pem).public_bytes(Encoding.PEM)
+        except ValueError:
+            raise _damaged(self.folder / CA_CERTIFICATE) from None
 
     def write(self, name: str, content: bytes, *, secret: bool = False) -> None:
         write_file(self.folder / name, content, secret=secret)
@@ -100,4 +116,8 @@ def _read_manifest(folder: Path, role: str) -> Manifest:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except (ValidationError, json.JSONDecodeError, UnicodeError, KeyError, TypeError):
-        raise InputError(f"{path} is damaged; copy the kit again") from None
+        raise _damaged(path) from None
+
+
+def _damaged(path: Path) -> InputError:
+    return InputError(f"{path} is damaged; copy the kit again")

@@ -15,7 +15,7 @@ from flwr.common.constant import (
     SUPERLINK_NODE_ID,
     TIMESTAMP_HEADER,
 )
-from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.common.serde import message_from_proto
 from flwr.proto import fleet_pb2
 from flwr.proto.fleet_pb2_grpc import FleetStub
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
@@ -97,9 +97,8 @@ class FleetConnection:
             message_type=question.message_type,
         )
         reply = fleet.message_with(metadata, reply.error if reply.has_error() else reply.content)
-        request = fleet_pb2.PushMessagesRequest(
-            node=self._node, messages_list=[message_to_proto(reply)]
-        )
+        request = fleet_pb2.PushMessagesRequest(node=self._node)
+        fleet.encode_into(request.messages_list.add(), reply)
         self._call(self._stub.PushMessages, request, timeout=None)
 
     def leave(self) -> None:

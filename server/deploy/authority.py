@@ -78,16 +78,18 @@ class Authority:
             raise InputError(f"{own.folder} and {server.folder} are from different federations")
         return cls(folder, own, server)
 
+    def roster(self) -> Roster:
+        return Roster.read(self.server.folder / files.ROSTER)
+
     def kit_folder(self, member: Member) -> Path:
         return self.folder / f"client-{member.id}"
 
-    def add(self, applicants: Sequence[tuple[str | None, PublicKey | None]]) -> list[Member]:
-        """Enrols clients by name and site-made key. A name or key left out is made here."""
+    def add(self, applicants: Sequence[tuple[str, PublicKey | None]]) -> list[Member]:
+        """Enrols clients by name and site-made key. A key left out is made here."""
         with editing_roster(self.server) as edit:
             made = []
             for name, site_key in applicants:
                 private, public = _key_pair(site_key)
-                name = name if name is not None else f"client-{edit.roster.next_id}"
                 edit.roster = edit.roster.with_new_member(name, public)
                 made.append((edit.roster.members[-1], private))
             for member, private in made:

@@ -58,6 +58,9 @@ class Credentials:
     def expires(self) -> datetime:
         return self.certificate.not_valid_after_utc
 
+    def describe(self) -> str:
+        return f"covers {', '.join(self.hosts)} until {self.expires:%Y-%m-%d}"
+
 
 def create_authority(federation: str) -> Credentials:
     key = generate_key()

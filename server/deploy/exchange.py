@@ -18,7 +18,6 @@ from flwr.common.constant import (
     SUPERLINK_NODE_ID,
     ErrorCode,
 )
-from flwr.proto.message_pb2 import ObjectTree
 from flwr.server.superlink.linkstate import LinkStateFactory
 from flwr.supercore.constant import FLWR_IN_MEMORY_DB_NAME, NOOP_FEDERATION_ID, TaskType
 from flwr.supercore.object_store import ObjectStoreFactory
@@ -93,8 +92,7 @@ class Exchange:
 
     def name_of(self, member_id: int) -> str:
         with self._lock:
-            names = (member.name for member in self._roster.members if member.id == member_id)
-            return next(names, f"client {member_id}")
+            return self._roster.names.get(member_id, f"client {member_id}")
 
     def seat_for_key(self, key: PublicKey) -> Seat:
         text = public_key_text(key)
@@ -162,13 +160,12 @@ class Exchange:
             question = Question(member_id, message_with(metadata, message.content))
             if seat:
                 self._state.store_message_ins(question.message)
-                self.objects.store().preregister(self.run.run_id, ObjectTree(object_id=question.id))
                 seat.unanswered[question.id] = question
                 seat.wake.notify_all()
             return question
 
-    def wait_for_question(self, seat: Seat, timeout: float) -> bool:
-        """Whether a question waits for this caller. Hold `changed` until it is handed over."""
+    def next_message(self, seat: Seat, timeout: float) -> Message | None:
+        """Waits for a question. A call left over from before the last join gets none."""
         with self._lock:
             joins = seat.joins
 
@@ -179,7 +176,9 @@ class Exchange:
                 return any(not q.message.metadata.delivered_at for q in seat.unanswered.values())
 
             seat.wake.wait_for(lambda: superseded() or undelivered(), timeout)
-            return undelivered() and not superseded()
+            if superseded() or not undelivered():
+                return None
+            return self._state.get_message_ins(seat.node_id, limit=1)[0]
 
     def answer(self, seat: Seat, question_id: str, answer: Answer) -> None:
         with self._lock:
@@ -205,7 +204,6 @@ class Exchange:
             if seat := self._seats.get(question.member_id):
                 seat.unanswered.pop(question.id, None)
             self._state.delete_messages({question.id})
-            self.objects.store().delete(question.id)
 
     def dismiss_all(self, timeout: float) -> None:
         """Ends the run, and waits a little for every member to have heard."""

@@ -5,7 +5,7 @@ from typing import Any
 from flwr.proto import fleet_pb2, heartbeat_pb2
 from flwr.server.superlink.fleet.grpc_rere.fleet_servicer import FleetServicer
 
-from fedthorn.core.fleet import INSTANCE_HEADER, POLL_SECONDS
+from fedthorn.core.fleet import INSTANCE_HEADER, POLL_SECONDS, encode_into
 from fedthorn.server.deploy.admission import caller_key
 from fedthorn.server.deploy.exchange import Exchange, Seat
 from fedthorn.server.deploy.replies import read_answer
@@ -41,11 +41,12 @@ class FleetService(FleetServicer):
         self, request: fleet_pb2.PullMessagesRequest, context: Any
     ) -> fleet_pb2.PullMessagesResponse:
         seat = self._caller(context)
-        with self._exchange.changed:
-            if self._exchange.wait_for_question(seat, POLL_SECONDS):
-                return super().PullMessages(request, context)
+        message = self._exchange.next_message(seat, POLL_SECONDS)
         self._exchange.dismiss_if_over(seat)
-        return fleet_pb2.PullMessagesResponse()
+        response = fleet_pb2.PullMessagesResponse()
+        if message is not None:
+            encode_into(response.messages_list.add(), message)
+        return response
 
     def PushMessages(
         self, request: fleet_pb2.PushMessagesRequest, context: Any

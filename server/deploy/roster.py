@@ -1,6 +1,7 @@
 """Who may join a SuperLink: each member's id, name and public key."""
 
 import re
+import threading
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError, field_validator
@@ -57,6 +58,10 @@ class Roster(BaseModel):
     def active(self) -> list[Member]:
         return [member for member in self.members if member.key]
 
+    @property
+    def names(self) -> dict[int, str]:
+        return {member.id: member.name for member in self.members}
+
     def find(self, name_or_id: str) -> Member:
         for member in self.members:
             if name_or_id.casefold() in (member.name.casefold(), str(member.id)):
@@ -100,17 +105,19 @@ class RosterFile:
     def __init__(self, path: Path, notify: Notify) -> None:
         self._path = path
         self._notify = notify
+        self._lock = threading.Lock()
         self._stamp = self._current_stamp()
         self._roster = Roster.read(path)
 
     def __call__(self) -> Roster:
-        if (stamp := self._current_stamp()) != self._stamp:
-            self._stamp = stamp
-            try:
-                self._roster = Roster.read(self._path)
-            except InputError as error:
-                self._notify(f"keeping the last list of members: {error}")
-        return self._roster
+        with self._lock:
+            if (stamp := self._current_stamp()) != self._stamp:
+                self._stamp = stamp
+                try:
+                    self._roster = Roster.read(self._path)
+                except InputError as error:
+                    self._notify(f"keeping the last list of members: {error}")
+            return self._roster
 
     def _current_stamp(self) -> tuple[int, int, int] | None:
         try:

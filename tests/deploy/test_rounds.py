@@ -2,12 +2,15 @@
 
 import threading
 
+import numpy as np
 import pytest
-from flwr.app import ArrayRecord, Message, Metadata
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, Metadata, MetricRecord, RecordDict
+from flwr.common.serde import message_to_proto
+from flwr.proto.message_pb2 import Message as MessageProto
 
 from fedthorn.client.deploy.connection import LinkDownError
 from fedthorn.core.errors import InputError, RunError
-from fedthorn.core.fleet import Refusal, RefusedError
+from fedthorn.core.fleet import Refusal, RefusedError, encode_into, message_with
 from fedthorn.core.keys import generate_key
 from tests.deploy.toys import LONG, Background, Toys, adder, ask, eventually, values, weights
 
@@ -40,6 +43,27 @@ def test_tensor_order_and_bytes_survive_the_round_trip(toys):
     content["more"] = ArrayRecord(dict.fromkeys("zma", content["arrays"]["w"]))
     [reply] = grid.send_and_receive([grid.create_message(content, "train", 0, "1")], timeout=LONG)
     assert list(reply.content["more"].items()) == list(content["more"].items())
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        Error(0, ""),
+        RecordDict(),
+        RecordDict(
+            {
+                "config": ConfigRecord({"a": "b"}),
+                "arrays": ArrayRecord([np.ones((2, 3)), np.array(7)]),
+                "empty": ArrayRecord(),
+                "metrics": MetricRecord({"n": 3}),
+            }
+        ),
+    ],
+)
+def test_messages_are_encoded_as_flower_encodes_them(body):
+    message, encoded = message_with(numbered("a", 0, 1).metadata, body), MessageProto()
+    encode_into(encoded, message)
+    assert encoded.SerializeToString() == message_to_proto(message).SerializeToString()
 
 
 def test_clients_may_start_first_and_end_with_the_run(toys):
@@ -232,5 +256,5 @@ def test_nothing_of_a_round_stays_in_the_superlink(toys):
     for _ in range(3):
         ask(grid, [0, 1, 2], timeout=0)
     exchange = grid._exchange
-    assert exchange.states.state().num_message_ins() == len(exchange.objects.store()) == 0
+    assert exchange.states.state().num_message_ins() == 0
     assert not grid._open and not any(seat.unanswered for seat in exchange.seats())

@@ -1,0 +1,160 @@
+"""`fedthorn server` and `fedthorn client`, and the registration of all deployment commands."""
+
+import os
+import re
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedthorn.cli import kits
+from fedthorn.cli.console import messages, results
+from fedthorn.cli.progress import Record, headline, print_summary, round_progress
+from fedthorn.cli.simulate import Overrides
+from fedthorn.core.catalog import anchor
+from fedthorn.server.run_folder import RunFolder
+
+KitFolder = Annotated[Path, typer.Argument(metavar="KIT", help="This party's kit.")]
+
+
+def register(app: typer.Typer) -> None:
+    for command in (kits.provision, server, client, kits.keygen):
+        app.command(rich_help_panel="Deployment")(command)
+    app.add_typer(kits.app, name="kits", rich_help_panel="Deployment")
+
+
+def server(
+    kit: KitFolder,
+    out: Annotated[Path, typer.Option(help="The run folder.")],
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the run in --out, if there is one.")
+    ] = False,
+    overrides: Overrides = None,
+    listen: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Where to listen.",
+            show_default="the kit's port, on all interfaces",
+        ),
+    ] = None,
+) -> None:
+    """Run a federation. Clients may join before or after it starts."""
+    with service("stopped; to go on, run the same command with --resume"):
+        from fedthorn.server.deploy.plan import ServerPlan
+
+        folder = RunFolder(out)
+        folder.check(resume)
+        plan = ServerPlan.read(kit, overrides=overrides or [], listen=listen, notify=say)
+
+        from fedthorn.server.deploy.serve import serve
+
+        title = plan.scenario.strategy.name.rpartition(":")[2]
+        tell_of_clients = client_news(lambda: plan.roster().names)
+        with round_progress(title, plan.scenario.rounds) as show_progress:
+
+            def on_round(record: Record) -> None:
+                tell_of_clients(record)
+                show_progress(record)
+
+            summary = serve(plan, folder, resume=resume, on_round=on_round, notify=say)
+    print_summary(summary, out)
+
+
+def client(
+    kit: KitFolder,
+    data: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH", help="This site's data.", show_default="its shard of the named data set"
+        ),
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:FUNCTION", help="This site's copy of a custom model."),
+    ] = None,
+    attack: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Be Byzantine, for a drill.")
+    ] = None,
+    key: Annotated[
+        Path | None, typer.Option(help="A key that this site made.", show_default="the kit's")
+    ] = None,
+    address: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="The server.", show_default="the kit's"),
+    ] = None,
+    data_dir: Annotated[
+        Path | None, typer.Option(help="Where the named data set is on this machine.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads to train with.")] = None,
+    wait: Annotated[
+        float, typer.Option(min=0, help="Seconds without the server after which to give up.")
+    ] = 3600,
+) -> None:
+    """Join a federation, and train until its run is over. Needs no inbound port."""
+    with service("stopped"):
+        from fedthorn.client.deploy import join
+        from fedthorn.core.kit import Kit
+
+        own = Kit.open(kit, "client")
+        connection = join.connect(own, address=address, key=key)
+        model, attack = (name and anchor(name, Path()) for name in (model, attack))
+        local = {
+            ("data", "dir"): data_dir and str(data_dir),
+            ("model", "name"): model,
+            ("train", "device"): device,
+            ("train", "threads"): threads,
+        }
+        scenario = join.read_scenario(own, local)
+        app = join.load_app(own, scenario, data=data, model=model, attack=attack)
+        say(f"{own.uplink.name} is ready")
+        if (drill := attack or scenario.attack.name) != "none":
+            say(f"this is a drill: it attacks with {drill}")
+        join.take_part(own, connection, app, wait=wait, notify=say)
+    results.print("The run is over.")
+
+
+@contextmanager
+def service(last_words: str) -> Iterator[None]:
+    """Makes SIGTERM unwind as Ctrl-C does, also for a container's first process."""
+    # gRPC's own log would repeat each failed handshake, beside our one line about it.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        say(last_words)
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def say(line: str) -> None:
+    messages.print(f"{time.strftime('%H:%M:%S')} {line}")
+
+
+def client_news(names: Callable[[], Mapping[int, str]]) -> Callable[[Record], None]:
+    """Tells when a client's standing changes, and what the sites say of the model."""
+    standing: dict[int, str] = {}
+
+    def tell(record: Record) -> None:
+        name_of, prefix = names(), f"round {record['round']}:"
+        for outcome in record["clients"]:
+            name, reason = name_of.get(outcome["id"]), outcome["reason"]
+            # The same reason with other figures is no news.
+            gist = re.sub(r"-?[\d.,]+(e[+-]\d+)?", "", reason or "")
+            if gist != standing.get(outcome["id"], ""):
+                news = f"is refused: {reason}" if reason else "is accepted again"
+                say(f"{prefix} {name} {news}")
+            standing[outcome["id"]] = gist
+        if sites := record.get("sites"):
+            claims = ", ".join(f"{name_of.get(site['id'])} {headline(site)}" for site in sites)
+            say(f"{prefix} on their own data, sites report: {claims}")
+
+    return tell

@@ -1,0 +1,189 @@
+"""`fedthorn provision`, `fedthorn keygen` and `fedthorn kits`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.table import Table
+
+from fedthorn.cli.console import messages, results
+from fedthorn.cli.simulate import Overrides
+from fedthorn.core.address import Address
+from fedthorn.core.errors import InputError
+from fedthorn.core.scenario_file import load_scenario
+from fedthorn.simulation.presets import find_scenario
+
+if TYPE_CHECKING:
+    from fedthorn.core.keys import PublicKey
+    from fedthorn.server.deploy.authority import Authority
+    from fedthorn.server.deploy.roster import Member
+
+app = typer.Typer(no_args_is_help=True, help="List, add, revoke and rekey clients, or renew TLS.")
+
+Kits = Annotated[Path, typer.Argument(metavar="KITS", help="The folder that provision wrote.")]
+KitsOrServer = Annotated[
+    Path, typer.Argument(metavar="KITS", help="The folder of all kits, or the server's kit.")
+]
+Client = Annotated[str, typer.Argument(help="The client's name or id.")]
+SiteKey = Annotated[
+    Path | None, typer.Option("--public-key", help="The .pub file of a key that the site made.")
+]
+OtherHosts = Annotated[
+    list[str] | None,
+    typer.Option("--also", metavar="HOST", help="A further name or address of the server."),
+]
+Days = Annotated[int, typer.Option(min=1, max=3650, help="How long the certificate is valid.")]
+
+_MOST_LISTED = 12
+
+
+def provision(
+    scenario: Annotated[str, typer.Argument(help="A TOML file or a preset.")],
+    address: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where the clients reach the server.")
+    ],
+    out: Annotated[Path, typer.Option(help="A new folder for the kits.")],
+    overrides: Overrides = None,
+    names: Annotated[
+        str | None, typer.Option(metavar="A,B,C", help="The clients' names, in the order of ids.")
+    ] = None,
+    public_keys: Annotated[
+        list[str] | None,
+        typer.Option("--public-key", metavar="NAME=FILE", help="A key that a site made."),
+    ] = None,
+    other_hosts: OtherHosts = None,
+    days: Days = 365,
+) -> None:
+    """Make a private CA, keys, and one kit folder for each party."""
+    plan = load_scenario(find_scenario(scenario), overrides or [], simulated=False)
+    server_address, site_keys = Address.parse(address), _site_keys(public_keys or [])
+
+    from fedthorn.server.deploy import provision as kits
+
+    authority = kits.provision(
+        plan,
+        server_address,
+        out,
+        names=[name.strip() for name in names.split(",")] if names else (),
+        site_keys=site_keys,
+        other_hosts=other_hosts or (),
+        days=days,
+    )
+    members = authority.roster().members
+    table = Table.grid(padding=(0, 2))
+    table.add_row(str(authority.own.folder), "keep it offline: it holds the CA's key")
+    table.add_row(str(authority.server.folder), f"for the server at {server_address}")
+    for member in members[:_MOST_LISTED]:
+        table.add_row(str(authority.kit_folder(member)), f"for {member.name}")
+    if len(members) > _MOST_LISTED:
+        table.add_row("...", f"and {len(members) - _MOST_LISTED} more clients")
+    results.print(table, soft_wrap=False)
+    messages.print(
+        "Copy each kit to its machine over a private channel. There, run\n"
+        "  fedthorn server KIT --out DIR\n"
+        "  fedthorn client KIT"
+    )
+
+
+def keygen(path: Annotated[Path, typer.Argument(help="Where to put the private key.")]) -> None:
+    """Make a site's own key, so that only its public half is handed in."""
+    from fedthorn.core.keys import fingerprint, write_key_pair
+
+    results.print(fingerprint(write_key_pair(path)))
+    messages.print(f"Hand in {path}.pub. Keep {path}, and join with --key {path}.")
+
+
+@app.command("list")
+def list_clients(kits: KitsOrServer) -> None:
+    """Show the clients, their keys, and the server's certificate."""
+    from fedthorn.core.keys import fingerprint, parse_public_key
+    from fedthorn.core.kit import ROSTER
+    from fedthorn.server.deploy.authority import open_server_kit, read_credentials
+    from fedthorn.server.deploy.roster import Roster
+
+    server = open_server_kit(kits)
+    members = Roster.read(server.folder / ROSTER).members
+    width = max((len(member.name) for member in members), default=0)
+    for member in members:
+        key = fingerprint(parse_public_key(member.key)) if member.key else "revoked"
+        results.print(f"{member.id:>3}  {member.name:<{width}}  {key}")
+    results.print(f"The certificate {read_credentials(server).describe()}.")
+
+
+@app.command()
+def add(
+    kits: Kits,
+    name: Annotated[str, typer.Argument(help="The new client's name.")],
+    public_key: SiteKey = None,
+) -> None:
+    """Make a kit for one more client."""
+    from fedthorn.server.deploy.authority import Authority
+
+    authority = Authority.open(kits)
+    [member] = authority.add([(name, _read_key(public_key))])
+    _tell_of_new_kit(authority, member)
+
+
+@app.command()
+def rekey(kits: Kits, client: Client, public_key: SiteKey = None) -> None:
+    """Give a client a new key under its old id, and revoke the key that it had."""
+    from fedthorn.server.deploy.authority import Authority
+
+    authority = Authority.open(kits)
+    _tell_of_new_kit(authority, authority.rekey(client, _read_key(public_key)))
+
+
+@app.command()
+def revoke(kits: KitsOrServer, client: Client) -> None:
+    """Shut a client out, also of a run that is under way."""
+    from fedthorn.server.deploy import authority
+
+    server = authority.open_server_kit(kits)
+    results.print(f"The key of {authority.revoke(server, client).name} is revoked.")
+    _remind_to_copy(server.folder)
+
+
+@app.command()
+def renew(kits: Kits, other_hosts: OtherHosts = None, days: Days = 365) -> None:
+    """Give the server a new certificate. The clients' kits stay valid."""
+    from fedthorn.server.deploy.authority import Authority
+
+    authority = Authority.open(kits)
+    results.print(f"The new certificate {authority.renew(other_hosts or (), days).describe()}.")
+    messages.print(
+        f"Copy server.pem and server.key from {authority.server.folder} to the server's kit, "
+        "and restart the server with --resume."
+    )
+
+
+def _site_keys(pairs: list[str]) -> dict[str, PublicKey]:
+    from fedthorn.core.keys import read_public_key
+
+    keys = {}
+    for pair in pairs:
+        name, _, file = pair.partition("=")
+        if not (name and file):
+            raise InputError(f"--public-key takes NAME=FILE, such as north=north.pub, not {pair!r}")
+        if name in keys:
+            raise InputError(f"--public-key is given twice for {name}")
+        keys[name] = read_public_key(Path(file).expanduser())
+    return keys
+
+
+def _read_key(path: Path | None) -> PublicKey | None:
+    from fedthorn.core.keys import read_public_key
+
+    return read_public_key(path) if path else None
+
+
+def _tell_of_new_kit(authority: Authority, member: Member) -> None:
+    results.print(f"{authority.kit_folder(member)} is the kit of {member.name}.")
+    _remind_to_copy(authority.server.folder)
+
+
+def _remind_to_copy(server: Path) -> None:
+    messages.print(
+        f"If the server has its own copy of {server}, copy members.json there. It needs no restart."
+    )

@@ -1,0 +1,89 @@
+"""One deployed client, from its kit and its operator's flags to the end of the run."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flwr.app import Context, Message
+
+from fedthorn.client.deploy.connection import FleetConnection
+from fedthorn.client.deploy.node import Handler, Node
+from fedthorn.core import kit as files
+from fedthorn.core.address import Address
+from fedthorn.core.errors import InputError
+from fedthorn.core.fleet import Notify, printable
+from fedthorn.core.keys import read_private_key
+from fedthorn.core.kit import Kit
+from fedthorn.core.scenario import Scenario
+from fedthorn.core.scenario_file import read_toml
+
+_PROGRESS_SECONDS = 10.0
+
+
+def connect(kit: Kit, *, address: str | None = None, key: Path | None = None) -> FleetConnection:
+    """Checks the kit's credentials. Nothing is sent before the first call."""
+    if key is None and not (kit.folder / files.NODE_KEY).exists():
+        raise InputError(
+            f"{kit.folder} has no {files.NODE_KEY}; name the key that this site made with --key"
+        )
+    return FleetConnection(
+        Address.parse(address or kit.uplink.address),
+        kit.ca_pem(),
+        read_private_key(key or kit.folder / files.NODE_KEY),
+    )
+
+
+def read_scenario(kit: Kit, local: Mapping[tuple[str, str], object]) -> Scenario:
+    """With the site's own values by section and key. Unlike `load_scenario`, it imports nothing."""
+    values: dict[str, Any] = read_toml(kit.folder / files.SCENARIO)
+    weights = kit.folder / files.WEIGHTS
+    changes = {**local, ("model", "weights"): str(weights) if weights.exists() else None}
+    for (section, key), value in changes.items():
+        if value is not None:
+            values.setdefault(section, {})[key] = value
+    return Scenario.parse(values)
+
+
+def load_app(
+    kit: Kit, scenario: Scenario, *, data: str | None, model: str | None, attack: str | None
+) -> Handler:
+    """Loads and checks the site's data and model."""
+    if data is None and kit.uplink.id >= scenario.federation.clients:
+        raise InputError(
+            f"{kit.uplink.name} was added later, so {scenario.data.name} has no shard for it; "
+            "name its own data with --data"
+        )
+    # These import torch, which would make every mistake above seconds slower to hear of.
+    from fedthorn.client.app import Silence, make_client_app
+    from fedthorn.client.own import own_site
+
+    site = own_site(scenario, kit.schema(), kit.uplink.id, data=data, model=model, attack=attack)
+    app = make_client_app(lambda _: site)
+
+    def answer(message: Message, context: Context) -> Message | None:
+        try:
+            return app(message, context)
+        except Silence:
+            return None
+
+    return answer
+
+
+def take_part(
+    kit: Kit, connection: FleetConnection, app: Handler, *, wait: float, notify: Notify
+) -> None:
+    """Returns when the run is over."""
+    told_at = -_PROGRESS_SECONDS
+
+    def answer_and_tell(message: Message, context: Context) -> Message | None:
+        nonlocal told_at
+        started = time.monotonic()
+        reply = app(message, context)
+        if (now := time.monotonic()) - told_at >= _PROGRESS_SECONDS:
+            told_at = now
+            server_round, task = message.metadata.group_id, message.metadata.message_type
+            notify(printable(f"round {server_round}: {task} took {now - started:.1f} s"))
+        return reply
+
+    Node(connection, answer_and_tell, client_id=kit.uplink.id, wait=wait, notify=notify).serve()

@@ -1,0 +1,78 @@
+"""What the server will run and where, checked before any data is loaded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from fedthorn.core import kit as files
+from fedthorn.core.address import Address, as_ip
+from fedthorn.core.errors import InputError
+from fedthorn.core.fleet import Notify
+from fedthorn.core.kit import Kit
+from fedthorn.core.scenario import Scenario
+from fedthorn.core.scenario_file import flatten, load_scenario
+from fedthorn.server.deploy.authority import read_credentials
+from fedthorn.server.deploy.certificates import Credentials
+from fedthorn.server.deploy.client_view import client_view
+from fedthorn.server.deploy.roster import RosterFile
+from fedthorn.server.deploy.superlink import all_interfaces, require_free
+
+# Each party has its own value for these.
+_LOCAL_KEYS = {"data.dir", "train.device", "train.threads"}
+_EXPIRY_WARNING = timedelta(days=30)
+
+
+@dataclass(frozen=True)
+class ServerPlan:
+    kit: Kit
+    scenario: Scenario
+    listen: Address
+    credentials: Credentials
+    roster: RosterFile
+
+    @classmethod
+    def read(
+        cls, folder: Path, *, overrides: Sequence[str], listen: str | None, notify: Notify
+    ) -> "ServerPlan":
+        kit = Kit.open(folder, "server")
+        scenario = _scenario(kit, overrides)
+        credentials = read_credentials(kit)
+        _check_expiry(credentials, notify)
+        address = Address.parse(listen) if listen else _default_listen(kit, credentials)
+        require_free(address)
+        return cls(kit, scenario, address, credentials, RosterFile(folder / files.ROSTER, notify))
+
+
+def _scenario(kit: Kit, overrides: Sequence[str]) -> Scenario:
+    path = kit.folder / files.SCENARIO
+    scenario = load_scenario(path, overrides, simulated=False)
+    if overrides:
+        provisioned = load_scenario(path, simulated=False)
+        before, after = (flatten(client_view(s, attacks=True)) for s in (provisioned, scenario))
+        changed = {key for key in before | after if before.get(key) != after.get(key)}
+        if provisioned.model.weights != scenario.model.weights:
+            changed.add("model.weights")
+        if fixed := sorted(changed - _LOCAL_KEYS):
+            raise InputError(
+                f"{fixed[0]} is in the clients' kits too, so --set cannot change it; "
+                "provision again"
+            )
+    return scenario
+
+
+def _check_expiry(credentials: Credentials, notify: Notify) -> None:
+    left, cure = credentials.expires - datetime.now(UTC), "renew it with `fedthorn kits renew`"
+    if left <= timedelta(0):
+        raise InputError(f"the certificate expired on {credentials.expires:%Y-%m-%d}; {cure}")
+    if left < _EXPIRY_WARNING:
+        notify(f"the certificate expires on {credentials.expires:%Y-%m-%d}; {cure}")
+
+
+def _default_listen(kit: Kit, credentials: Credentials) -> Address:
+    """The kit's name may belong to a router, so listen everywhere, unless it is only loopback."""
+    address = Address.parse(kit.listener.address)
+    ips = [as_ip("127.0.0.1" if host == "localhost" else host) for host in credentials.hosts]
+    if all(ip and ip.is_loopback for ip in ips):
+        return Address(str(ips[0]), address.port)
+    return all_interfaces(address.port)

@@ -121,7 +121,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     nested: dict[str, Any] = {}
-    for key, value in flat.items():
+    for key, value in sorted(flat.items()):  # a key comes before those that extend it
         *sections, leaf = key.split(".")
         table = nested
         for section in sections:

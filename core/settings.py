@@ -45,6 +45,8 @@ class Settings(BaseModel):
             case "value_error":
                 cause = detail["ctx"]["error"]
                 return cause.under(key) if isinstance(cause, Problems) else [(key, str(cause))]
+            case "default_factory_not_called":  # only an echo of another problem
+                return []
             case "extra_forbidden":
                 return [(key, f"unknown key; {suggest(key, cls.model_fields)}")]
             case "missing":

@@ -11,7 +11,7 @@ from fedthorn.core.lazy import torch
 class OneBit(Attack):
     """Honest weights, with one coordinate set to a random value."""
 
-    scale: PositiveFloat = 10_000.0
+    scale: PositiveFloat = 1e6
     """That value's standard deviation."""
 
     def tamper(self, trained: torch.Tensor, scene: Scene) -> torch.Tensor:

@@ -74,6 +74,7 @@ def _stay_local(home: Path) -> dict[str, str]:
     (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     return {
         "HOME": str(home),
+        "RAY_worker_niceness": "0",  # by default any other busy program starves the workers
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
         # Workers still find the user's packages and cached models.
         "PYTHONUSERBASE": site.getuserbase(),

@@ -1,0 +1,1 @@
+"""An ordinary Flower app. Only its server knows of FedThorn."""

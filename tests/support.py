@@ -1,0 +1,66 @@
+"""Ways to run FedThorn as a user does."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from fedthorn.core.scenario_file import load_scenario
+from fedthorn.simulation.run import simulate
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+FEDTHORN = str(BIN / "fedthorn")
+
+
+def fedthorn(*arguments, status=0, **options):
+    done = subprocess.run(
+        [FEDTHORN, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def sets(*pairs):
+    return [word for pair in pairs for word in ("--set", pair)]
+
+
+def run_locally(out, *pairs, file=None, **options):
+    """Simulate in this process, and give the summary."""
+    return simulate(load_scenario(file, pairs), out, engine="local", **options)
+
+
+def summary_of(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def rounds_of(folder):
+    file = folder / "rounds.jsonl"
+    lines = file.read_text().split("\n")[:-1] if file.exists() else []
+    return [json.loads(line) for line in lines]
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+def marked_environment(mark):
+    """Every descendant inherits the mark, however it detaches itself."""
+    return os.environ | {"FEDTHORN_TEST_MARK": str(mark), "SPT_NOENV": "1"}
+
+
+def marked_processes(mark):
+    found = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        try:
+            if f"FEDTHORN_TEST_MARK={mark}\0".encode() in (folder / "environ").read_bytes():
+                found.append(int(folder.name))
+        except OSError:
+            continue
+    return found

@@ -1,0 +1,266 @@
+"""Our Strategies in someone else's Flower app, with every odd reply that a client can send."""
+
+import io
+import logging
+import math
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+from flwr.app import Array, ArrayRecord, Error, Message, MetricRecord, RecordDict
+from flwr.serverapp.strategy import Strategy
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from fedthorn import strategies
+from fedthorn.core.catalog import STRATEGIES
+from fedthorn.core.errors import InputError
+from fedthorn.simulation.engines.grid import CallGrid
+from tests.support import BIN, ROOT, marked_environment, marked_processes
+
+NODES = range(10, 17)
+ODD = 13
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.ReLU(), nn.Linear(6, 2))
+
+
+def examples(seed):
+    inputs = torch.randn(64, 4, generator=torch.Generator().manual_seed(seed))
+    return TensorDataset(inputs, (inputs[:, 0] > 0).long())
+
+
+def honest(message, build=network):
+    model = build()
+    model.load_state_dict(message.content["arrays"].to_torch_state_dict())
+    inputs, labels = examples(message.metadata.dst_node_id).tensors
+    nn.functional.cross_entropy(model(inputs), labels).backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    metrics = MetricRecord({"num-examples": 64, "loss": 0.5})
+    content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
+    return Message(content, reply_to=message)
+
+
+def federate(strategy, odd=lambda reply, message: [reply], odd_nodes=(ODD,), build=network):
+    def carry(messages):
+        replies = [(honest(message, build), message) for message in messages]
+        return [
+            one
+            for reply, message in replies
+            for one in (odd(reply, message) if reply.metadata.src_node_id in odd_nodes else [reply])
+        ]
+
+    grid = CallGrid(NODES, carry)
+    grid.send_and_receive = lambda messages, timeout: carry(messages)  # strays and twins too
+    return strategy.start(grid, ArrayRecord(build().state_dict()), num_rounds=2)
+
+
+def put(record, key, value):
+    def change(reply, message):
+        if value is None:
+            del reply.content[record][key]
+        else:
+            reply.content[record][key] = value
+        return [reply]
+
+    return change
+
+
+def bias(value):
+    return put("arrays", "0.bias", Array(value) if isinstance(value, np.ndarray) else value)
+
+
+def header_only(shape):
+    stream = io.BytesIO()
+    header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(stream, header)
+    return Array("float32", (6,), "numpy.ndarray", stream.getvalue())
+
+
+def reorder(reply, message):
+    reply.content["arrays"] = ArrayRecord(dict(reversed(list(reply.content["arrays"].items()))))
+    return [reply]
+
+
+def transpose_in_memory(reply, message):
+    arrays = reply.content["arrays"]
+    arrays["0.weight"] = Array(np.asfortranarray(arrays["0.weight"].numpy()))
+    return [reply]
+
+
+def second_thoughts(reply, message):
+    return [reply, *bias(np.full(6, 99, np.float32))(honest(message), message)]
+
+
+def impersonate(reply, message):
+    (forged,) = bias(np.full(6, 99, np.float32))(reply, message)
+    forged.metadata.__dict__["_src_node_id"] = ODD + 1
+    return [forged]
+
+
+def late(reply, message):
+    reply.metadata.__dict__["_reply_to_message_id"] = "from an earlier round"
+    return [reply]
+
+
+def silent(reply, message):
+    return []
+
+
+REFUSED = {
+    "0.bias is missing": bias(None),
+    "extra is not in the model": put("arrays", "extra", Array(np.zeros(1))),
+    "has shape (1,), not (6,)": bias(np.zeros(1, np.float32)),
+    "has shape (1000000000000,)": bias(header_only((10**12,))),
+    "wrong number of bytes": bias(header_only((6,))),
+    "is not a NumPy array": bias(Array("float32", (6,), "numpy.ndarray", b"junk")),
+    "has dtype <U1": bias(np.array(["a"] * 6)),
+    "NaN or infinity": bias(np.full(6, np.nan, np.float32)),
+    "running_var is negative": put("arrays", "1.running_var", Array(-np.ones(6, np.float32))),
+    "is -19.9999": put("metrics", "num-examples", -19.9999),
+    "is nan": put("metrics", "num-examples", math.nan),
+    "is [1, 2]": put("metrics", "num-examples", [1, 2]),
+    "holds no model": lambda reply, message: [Message(RecordDict(), reply_to=message)],
+    "failed: ?[2Jboom": lambda reply, message: [Message(Error(1, "\x1b[2Jboom"), reply_to=message)],
+    "no reply": late,
+}
+ACCEPTED = [
+    put("metrics", "num-examples", None),
+    put("metrics", "num-examples", 0),
+    put("metrics", "num-examples", 10**9),
+    put("metrics", "extra", [1.0, math.nan]),
+    put("metrics", "loss", math.inf),
+    reorder,
+    transpose_in_memory,
+    second_thoughts,
+]
+
+
+def same(one, other):
+    one, other = one.arrays.to_torch_state_dict(), other.arrays.to_torch_state_dict()
+    return one.keys() == other.keys() and all(torch.equal(one[key], other[key]) for key in one)
+
+
+@pytest.mark.parametrize(("reason", "odd"), REFUSED.items(), ids=REFUSED)
+def test_a_refused_reply_counts_for_no_more_than_silence(reason, odd, caplog):
+    with caplog.at_level(logging.INFO, "flwr"):
+        result = federate(strategies.FedAvg(), odd)
+    assert re.search(f"refused {ODD}: .*{re.escape(reason)}", caplog.text)
+    assert same(result, federate(strategies.FedAvg(), silent))
+    assert not same(result, federate(strategies.FedAvg()))
+
+
+def test_a_reply_cannot_speak_for_another_node():
+    assert same(federate(strategies.FedAvg(), impersonate), federate(strategies.FedAvg(), silent))
+
+
+@pytest.mark.parametrize("odd", ACCEPTED)
+def test_an_unusual_but_sound_reply_changes_nothing(odd):
+    result = federate(strategies.FedAvg(), odd)
+    assert same(result, federate(strategies.FedAvg()))
+    assert result.train_metrics_clientapp[2]["loss"] == 0.5
+
+
+def test_fedavg_gives_the_parameters_that_flowers_gives():
+    from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
+
+    seen = []
+    result = federate(
+        strategies.FedAvg(fraction_evaluate=0), lambda r, m: seen.append(r.content) or [r], NODES
+    )
+    theirs = aggregate_arrayrecords(seen[-len(NODES) :], "num-examples")
+    for name, _ in network().named_parameters():
+        np.testing.assert_allclose(result.arrays[name].numpy(), theirs[name].numpy(), atol=1e-6)
+    assert result.arrays["1.num_batches_tracked"].numpy().dtype == np.int64
+
+
+def named_strategies():
+    kinds = [getattr(strategies, name) for name in strategies.__all__]
+    return [kind for kind in kinds if hasattr(kind, "rule_name")]
+
+
+@pytest.mark.parametrize("kind", named_strategies())
+def test_every_strategy_trains_and_outlasts_total_silence(kind):
+    def make():
+        f = {"f": 1} if "f" in STRATEGIES.load(kind.rule_name).model_fields else {}
+        return kind(network(), examples(0), attackers=lambda _: [], **f)
+
+    assert isinstance(make(), Strategy)
+    start = network()[0].weight.detach().numpy()
+    assert not np.array_equal(federate(make()).arrays["0.weight"].numpy(), start)
+    unanswered = federate(make(), silent, NODES).arrays["0.weight"].numpy()
+    assert np.array_equal(unanswered, start) == (kind is not strategies.ServerOnly)
+
+
+def test_too_few_replies_leave_the_model_and_say_why(caplog):
+    with caplog.at_level(logging.INFO, "flwr"):
+        federate(strategies.Krum(f=4), silent)
+    assert "6 usable replies, but the rule needs 7" in caplog.text
+
+
+def test_batchnorm_statistics_poisoned_by_every_client_do_not_reach_tofis_model():
+    poison = put("arrays", "1.running_mean", Array(np.full(6, 1e6, np.float32)))
+    result = federate(strategies.ToFi(network(), examples(0)), poison, NODES)
+    assert same(result, federate(strategies.ToFi(network(), examples(0))))
+    model = network()
+    model.load_state_dict(result.arrays.to_torch_state_dict())
+    measured = model[0](examples(0).tensors[0]).mean(0)
+    torch.testing.assert_close(model[1].running_mean, measured)
+
+
+def test_frozen_layers_cannot_be_changed_and_tied_ones_stay_tied():
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 2))
+        model[0].requires_grad_(False)
+        model[2].weight = model[1].weight
+        return model
+
+    odd = bias(np.full(6, 99, np.float32))
+    state = federate(strategies.FedAvg(build()), odd, build=build).arrays.to_torch_state_dict()
+    assert torch.equal(state["0.bias"], build()[0].bias)
+    assert torch.equal(state["1.weight"], state["2.weight"])
+    assert not torch.equal(state["1.weight"], build()[1].weight)
+
+
+def test_mistakes_in_setting_up_are_explained():
+    with pytest.raises(InputError, match="needs model= and reference="):
+        strategies.ToFi()
+    with pytest.raises(InputError, match="f: must be given"):
+        strategies.Krum()
+    with pytest.raises(InputError, match="not model's state_dict"):
+        federate(strategies.ToFi(nn.Linear(4, 2), examples(0)))
+
+
+def test_the_example_runs_with_flwr_run(tmp_path):
+    app = shutil.copytree(ROOT / "examples" / "flower-app", tmp_path / "app")
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        port, control_port = a.getsockname()[1], b.getsockname()[1]
+    environment = marked_environment(tmp_path) | {
+        "PATH": f"{BIN}:{os.environ['PATH']}",
+        "HOME": str(tmp_path),
+        "FLWR_HOME": str(tmp_path / "flwr"),
+        "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port),
+        "FLWR_LOCAL_CONTROL_API_PORT": str(control_port),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    command = [BIN / "flwr", "run", app, "--stream", "--federation-config", "num-supernodes=5"]
+    try:
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    finally:
+        for process in marked_processes(tmp_path):  # Flower leaves its SuperLink running
+            os.kill(process, signal.SIGKILL)
+    output = done.stdout + done.stderr
+    accuracy = re.search(r"round 8: test accuracy ([\d.]+)", output)
+    assert accuracy, output
+    assert float(accuracy[1]) > 0.75
+    assert len(re.findall(r"Round 8: refused \d+", output)) >= 3

@@ -141,6 +141,8 @@ def say(line: str) -> None:
 
 def client_news(names: Callable[[], Mapping[int, str]]) -> Callable[[Record], None]:
     """Tells when a client's standing changes, and what the sites say of the model."""
+    from fedthorn.strategies.gate import NO_REPLY
+
     standing: dict[int, str] = {}
 
     def tell(record: Record) -> None:
@@ -150,8 +152,8 @@ def client_news(names: Callable[[], Mapping[int, str]]) -> Callable[[Record], No
             # The same reason with other figures is no news.
             gist = re.sub(r"-?[\d.,]+(e[+-]\d+)?", "", reason or "")
             if gist != standing.get(outcome["id"], ""):
-                news = f"is refused: {reason}" if reason else "is accepted again"
-                say(f"{prefix} {name} {news}")
+                news = {None: "is accepted again", NO_REPLY: "did not reply in time"}
+                say(f"{prefix} {name} {news.get(reason, f'is refused: {reason}')}")
             standing[outcome["id"]] = gist
         if sites := record.get("sites"):
             claims = ", ".join(f"{name_of.get(site['id'])} {headline(site)}" for site in sites)

@@ -76,7 +76,9 @@ class FleetConnection:
         self._node = Node(node_id=self._call(self._stub.ActivateNode, request).node_id)
 
     def heartbeat(self) -> None:
-        self._call(self._stub.SendNodeHeartbeat, SendNodeHeartbeatRequest(node=self._node))
+        # The response may queue behind a download. The next beat must not wait for it.
+        request = SendNodeHeartbeatRequest(node=self._node)
+        self._call(self._stub.SendNodeHeartbeat, request, timeout=fleet.HEARTBEAT_SECONDS)
 
     def receive(self) -> Message | None:
         """Waits some seconds for a message. A large one may take as long as the link needs."""

@@ -7,16 +7,23 @@ from typing import Annotated
 
 import typer
 
-from fedthorn.cli import deploy, listing, simulate
+from fedthorn.cli import deploy, listing, predict, simulate
 from fedthorn.cli.console import messages, results
 from fedthorn.core.errors import InputError, RunError
+from fedthorn.core.log import log
 from fedthorn.core.offline import stay_offline
 from fedthorn.core.settings import Problems
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(simulate.simulate)
+app.command()(predict.predict)
 app.command("list")(listing.show)
 deploy.register(app)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        messages.print(f"Warning: {record.getMessage()}", style="yellow")
 
 
 def _show_version(asked: bool) -> None:
@@ -38,7 +45,9 @@ def main() -> None:
     stay_offline()
     # Flower narrates every step. What matters of it is in the progress bar and the run folder.
     logging.getLogger("flwr").addFilter(lambda record: record.levelno >= logging.ERROR)
-    logging.getLogger("flwr.fedthorn").setLevel(logging.WARNING)
+    log.setLevel(logging.WARNING)
+    log.addHandler(_Warnings())
+    log.propagate = False
     try:
         app()
     except InputError as error:

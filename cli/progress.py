@@ -57,6 +57,16 @@ def headline(figures: Record) -> str:
     return f"RMSE {_number(figures.get('rmse'))}"
 
 
+def details(figures: Record) -> list[str]:
+    if "recall" not in figures:
+        return []
+    weakest = min(figures["recall"], key=figures["recall"].get)
+    return [
+        f"balanced accuracy {figures['balanced_accuracy']:.1%}, AUROC {_number(figures['auroc'])}",
+        f"lowest recall {figures['recall'][weakest]:.1%}, for class {weakest}",
+    ]
+
+
 def print_summary(summary: Record, out: Path) -> None:
     names = summary.get("names", {})
 
@@ -69,9 +79,8 @@ def print_summary(summary: Record, out: Path) -> None:
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
     table.add_row("Test", f"{headline(summary)}, loss {_number(summary['loss'])}")
-    if "balanced_accuracy" in summary:
-        balanced = f"balanced accuracy {summary['balanced_accuracy']:.1%}"
-        table.add_row("", f"{balanced}, AUROC {_number(summary['auroc'])}")
+    for line in details(summary):
+        table.add_row("", line)
     if "validation" in summary:
         table.add_row("Validation", headline(summary["validation"]))
     for name, model in summary.get("models", {}).items():

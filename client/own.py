@@ -6,7 +6,7 @@ from fedthorn.client.attacks import Attack
 from fedthorn.client.site import Site, planned_conduct
 from fedthorn.core.catalog import ATTACKS, MODELS
 from fedthorn.core.data.schema import Schema
-from fedthorn.core.data.splits import load_own_examples
+from fedthorn.core.data.splits import load_site
 from fedthorn.core.errors import InputError
 from fedthorn.core.learner import Learner
 from fedthorn.core.models import build_model
@@ -29,7 +29,7 @@ def own_site(
             "this federation trains a model of its own: name your copy of it with "
             "--model MODULE:FUNCTION"
         )
-    examples = load_own_examples(scenario, schema, client, data)
+    examples = load_site(scenario, schema, client, data)
     network = build_model(
         model or scenario.model.name, schema, scenario.seed, scenario.model.weights
     )

@@ -100,6 +100,12 @@ DATA_SETS = {
 }
 
 
+def names_code(location: str) -> bool:
+    """Whether a place to get data from is `module:function`, and not a path."""
+    module, _, name = location.rpartition(":")
+    return bool(module) and name.isidentifier() and not Path(location).exists()
+
+
 def anchor(reference: str, *folders: Path) -> str:
     """Turn `module:name` into `/path/module.py:name` if one of the folders holds that file.
 

@@ -6,7 +6,14 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
 from pydantic import NonNegativeFloat as Amount
 from pydantic import NonNegativeInt as Count
 from pydantic import PositiveFloat as Positive
@@ -22,9 +29,30 @@ MAX_CLIENTS = 1_000_000
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
+def _distinct(names: list[str]) -> list[str]:
+    if len(set(names)) < len(names):
+        raise InputError("names a value twice")
+    return names
+
+
+Names = Annotated[
+    list[Annotated[str, BeforeValidator(lambda name: str(name).strip())]], AfterValidator(_distinct)
+]
+
+
 class DataSettings(Settings):
-    name: str = "digits"
-    """A named data set."""
+    path: str | None = None
+    """Your own training data: a table, a folder of images, an .npz file, or `module:function`."""
+    test: str | None = None
+    """Your own test set. Left out, it is split off from `path`."""
+    reference: str | None = None
+    """The server's own clean examples. Left out, they are split off."""
+    public: str | None = None
+    """FedTA's public set. Left out, it is split off from the training data."""
+    name: str | None = Field(
+        default_factory=lambda given: None if given.get("path") or given.get("test") else "digits"
+    )
+    """A named data set, in place of your own: `digits` if there is neither."""
     dir: str = "data"
     """Where a named data set's files are, or go."""
     partition: Literal["contiguous", "sorted", "iid", "dirichlet", "shards"] = "sorted"
@@ -41,6 +69,48 @@ class DataSettings(Settings):
     """Training examples that become FedTA's public set: 5,000, or a fifth of a small set."""
     augment: bool = False
     """Train on random crops of images, and mirror all but digits."""
+    label: str | None = None
+    """The column, or the array, that holds the labels: `label` if left out."""
+    task: Literal["auto", "classification", "regression"] = "auto"
+    """`auto` is regression where the labels have fractions."""
+    classes: Annotated[Names, Field(min_length=2)] | None = None
+    """All the classes, where the server's own data lacks some."""
+    categories: dict[str, Names] = {}
+    """All the values of a column, or `[]` to take those of the server's data as categories."""
+    ignore: list[str] = []
+    """Columns to leave out, such as identifiers."""
+    split_by: str | None = None
+    """In place of `partition`: a column, such as the site, with one value per simulated client."""
+    test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.3
+    """The share of `path` that is held out when there is no `test`."""
+    standardise: bool = True
+    """Scale your inputs to mean 0 and deviation 1, as measured on the server's own data."""
+    fill_missing: bool = False
+    """Take a table's empty number as its column's mean, and an empty category as none."""
+    image_size: Annotated[int, Field(ge=4, le=2048)] | None = None
+    """The side that your images are resized to: 64, unless all have one size up to that."""
+
+    @property
+    def locations(self) -> dict[str, str]:
+        """The user's own files, by key."""
+        given = {key: getattr(self, key) for key in ("path", "test", "reference", "public")}
+        return {key: location for key, location in given.items() if location is not None}
+
+    @property
+    def server_has_its_own(self) -> bool:
+        """Whether neither the test set nor the reference set is split off from `path`."""
+        return self.test is not None and self.reference is not None
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if self.name is not None and self.locations:
+            key = next(iter(self.locations))
+            raise Problems((key, "cannot go with a named data set; give data.path or data.test"))
+        if self.name is not None and self.split_by:
+            raise Problems(("split_by", "takes a column of the table in data.path"))
+        if self.classes and self.task == "regression":
+            raise Problems(("classes", "a regression has none"))
+        return self
 
     @field_validator("name")
     @classmethod

@@ -8,7 +8,7 @@ from typing import Any
 
 import tomli_w
 
-from fedthorn.core.catalog import ATTACKS, STRATEGIES, Catalog, anchor
+from fedthorn.core.catalog import ATTACKS, STRATEGIES, Catalog, anchor, names_code
 from fedthorn.core.errors import InputError, suggest
 from fedthorn.core.scenario import Choice, Scenario
 from fedthorn.core.settings import Problems, Settings
@@ -18,7 +18,11 @@ SECTIONS: dict[str, type[Settings]] = {
     for name, field in Scenario.model_fields.items()
     if isinstance(field.default, Settings)
 }
-PATH_KEYS = {"data.dir", "model.weights"}
+DATA_KEYS = {"data.path", "data.test", "data.reference", "data.public"}
+PATH_KEYS = {"data.dir", "model.weights", *DATA_KEYS}
+TEXT_KEYS = {"data.label", "data.split_by", *PATH_KEYS}
+WHOLE_KEYS = {"data.categories"}
+"""Tables whose own keys are column names, which may hold dots."""
 CODE_KEYS = {"model.name", "strategy.name", "attack.name"}
 
 
@@ -28,7 +32,10 @@ def load_scenario(
     """Paths in the file are relative to the file, and those in `overrides` to where we stand."""
     values = {} if path is None else _anchored(flatten(read_toml(path)), path.parent)
     changes = _anchored(flatten(dict(map(_parse_override, overrides))), Path())
-    return parse_scenario(_nest(_without_replaced(values, changes) | changes), simulated=simulated)
+    flat = _without_replaced(values, changes) | changes
+    if "federation.clients" not in flat:
+        flat |= _a_client_per_site(flat.get("data.path"), flat.get("data.split_by"))
+    return parse_scenario(_nest(flat), simulated=simulated)
 
 
 def parse_scenario(values: Mapping[str, Any], *, simulated: bool = True) -> Scenario:
@@ -112,7 +119,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested sections as dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and prefix + key not in WHOLE_KEYS:
             flat |= flatten(value, f"{prefix}{key}.")
         else:
             flat[prefix + key] = value
@@ -140,12 +147,14 @@ def _parse_override(pair: str) -> tuple[str, Any]:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         return key, text  # a word needs no quotes
-    return key, text if key in PATH_KEYS and not isinstance(value, str) else value
+    return key, text if key in TEXT_KEYS and not isinstance(value, str) else value
 
 
 def _without_replaced(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Naming another rule or attack drops the file's parameters that the new one does not take."""
     kept = dict(values)
+    if "data.path" in changes:
+        kept.pop("data.name", None)
     for section, catalog in [("strategy", STRATEGIES), ("attack", ATTACKS)]:
         name = changes.get(f"{section}.name")
         if name in catalog.names() and name != values.get(f"{section}.name"):
@@ -156,12 +165,22 @@ def _without_replaced(values: dict[str, Any], changes: dict[str, Any]) -> dict[s
     return kept
 
 
+def _a_client_per_site(path: object, column: object) -> dict[str, int]:
+    if not (isinstance(path, str) and isinstance(column, str) and Path(path).is_file()):
+        return {}
+    from fedthorn.core.data.cells import vocabulary
+    from fedthorn.core.data.table_file import read_table_file
+
+    cells = read_table_file(Path(path), [column]).column(column)
+    return {"federation.clients": len(vocabulary([cells], "the file"))}
+
+
 def _anchored(flat: dict[str, Any], folder: Path) -> dict[str, Any]:
     anchored = dict(flat)
     for key, value in flat.items():
         if not isinstance(value, str):
             continue
-        if key in CODE_KEYS:
+        if key in CODE_KEYS or (key in DATA_KEYS and names_code(value)):
             anchored[key] = anchor(value, folder, Path())
         elif key in PATH_KEYS:
             anchored[key] = str((folder / Path(value).expanduser()).resolve())

@@ -140,7 +140,8 @@ class RunFolder:
         before = flatten(read_toml(self.scenario_file))
         now = flatten(scenario.model_dump(exclude_none=True))
         # A key that is newer than the run stood at its default there.
-        before = flatten(Scenario().model_dump(exclude_none=True)) | before
+        defaults = flatten(Scenario().model_dump(exclude_none=True))
+        before = {key: value for key, value in defaults.items() if key in now} | before
         changes = [
             f"  {key}: was {before.get(key)!r}, is now {now.get(key)!r}"
             for key in sorted(before | now)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 
-from fedthorn.core.data.partition import partition
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.scenario import Scenario
 from fedthorn.server.app import Job, make_server_app
@@ -27,9 +26,10 @@ def simulate(
     folder = RunFolder(out)
     folder.check(resume)
     splits = load_splits(scenario)
-    job = Job(scenario, splits, folder, simulated=True, resume=resume, on_round=on_round)
-    shards = partition(
-        splits.train.labels, scenario.federation.clients, scenario.data, scenario.seed
+    names = dict(enumerate(splits.site_names))
+    shards = splits.shards(scenario)
+    job = Job(
+        scenario, splits, folder, simulated=True, resume=resume, on_round=on_round, names=names
     )
     population = Population(job.scenario, splits.train, shards)
     carrier = import_module(f"fedthorn.simulation.engines.{ENGINES[engine]}")

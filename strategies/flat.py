@@ -19,7 +19,7 @@ from fedthorn.strategies.exchange import Exchange
 from fedthorn.strategies.gate import Gate, read_figures
 from fedthorn.strategies.judge import Judge
 from fedthorn.strategies.planned import PlannedStrategy, RoundReport
-from fedthorn.strategies.reference import Reference
+from fedthorn.strategies.reference import Reference, warn_if_thin
 from fedthorn.strategies.rules.base import Rule
 from fedthorn.strategies.sampling import draw
 
@@ -42,6 +42,7 @@ class FlatStrategy(PlannedStrategy):
             if not len(splits.reference):
                 needs = f"is 0, but {scenario.strategy.name} needs a reference set"
                 raise Problems(("data.reference_size", needs))
+            warn_if_thin(splits.reference, "reference")
             reference = Reference(self.learner, splits.reference)
         self.judge = Judge(Gate(self.codec), self.rule, reference)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from fedthorn.core.log import log
 from fedthorn.core.metrics import finite
 from fedthorn.core.scenario import TrainSettings
 from fedthorn.core.weights import Weights
@@ -13,7 +14,6 @@ from fedthorn.strategies.gate import Gate, Inbox, Refusal, Upload, all_finite
 from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.base import Context, Rule, Verdict
 from fedthorn.strategies.rules.geometry import middle_mean
-from fedthorn.strategies.sampling import log
 
 KNOWN_ATTACKER = "a known attacker"
 

@@ -11,10 +11,10 @@ from flwr.serverapp.strategy import Strategy
 from torch import Tensor
 
 from fedthorn.core.learner import Learner
+from fedthorn.core.log import log
 from fedthorn.core.scenario import Scenario
 from fedthorn.core.weights import Weights
 from fedthorn.strategies.judge import Outcome
-from fedthorn.strategies.sampling import log
 
 
 @dataclass

@@ -9,12 +9,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedthorn.core.data.examples import Batch, Examples
 from fedthorn.core.learner import Learner
+from fedthorn.core.log import log
 from fedthorn.core.scenario import TrainSettings
 from fedthorn.core.seeds import derive
 from fedthorn.core.weights import Weights
 
 # A round scores many models on the same batches, so those of a small set are prepared only once.
 CACHED_VALUES = 50_000_000
+SMALL = 50
 
 
 class Reference:
@@ -96,3 +98,14 @@ class Reference:
         for inputs, labels in self._batches():
             share = len(labels) / len(self.examples)
             yield self.learner.loss(self.learner.forward(inputs), labels) * share
+
+
+def warn_if_thin(examples: Examples, name: str) -> None:
+    """A defence can only favour what its clean examples show."""
+    if len(examples) < SMALL:
+        log.warning("the %s set has only %d examples; 100 to 500 judge better", name, len(examples))
+    present = set(examples.labels.ravel().tolist())
+    classes = examples.schema.classes or []
+    if absent := [label for number, label in enumerate(classes) if number not in present]:
+        listed = ", ".join(absent[:10]) + (", ..." if len(absent) > 10 else "")
+        log.warning("the %s set lacks class %s; clients that hold it may be refused", name, listed)

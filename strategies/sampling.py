@@ -1,15 +1,13 @@
 """Whom to ask in a round."""
 
-import logging
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from flwr.serverapp import Grid
 
+from fedthorn.core.log import log
 from fedthorn.core.seeds import numpy_generator
-
-log = logging.getLogger("flwr.fedthorn")
 
 
 def draw(nodes: Iterable[int], count: int, seed: int) -> list[int]:

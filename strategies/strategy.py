@@ -19,6 +19,7 @@ from fedthorn.core.codec import Codec
 from fedthorn.core.data.datasets import in_memory
 from fedthorn.core.errors import InputError
 from fedthorn.core.learner import Learner, choose_device
+from fedthorn.core.log import log
 from fedthorn.core.losses import Loss
 from fedthorn.core.messages import (
     ARRAYS,
@@ -37,7 +38,7 @@ from fedthorn.strategies.gate import Gate, Refusal, read_count, read_figures
 from fedthorn.strategies.judge import Judge, Outcome
 from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.base import Rule
-from fedthorn.strategies.sampling import FractionOfNodes, log
+from fedthorn.strategies.sampling import FractionOfNodes
 
 MergeMetrics = Callable[[list[RecordDict], str], MetricRecord]
 

@@ -2,9 +2,11 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from fedthorn.core.scenario_file import load_scenario
@@ -64,3 +66,9 @@ def marked_processes(mark):
         except OSError:
             continue
     return found
+
+
+def end_marked_processes(mark):
+    for process in marked_processes(mark):
+        with suppress(ProcessLookupError):
+            os.kill(process, signal.SIGKILL)

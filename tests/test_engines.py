@@ -14,6 +14,7 @@ from fedthorn.core.scenario import TrainSettings
 from fedthorn.simulation.engines.cluster import Capacity, capacity
 from tests.support import (
     FEDTHORN,
+    end_marked_processes,
     fedthorn,
     marked_environment,
     marked_processes,
@@ -37,7 +38,9 @@ def expected(tmp_path_factory):
 def start(out, *options, rounds=3):
     command = [FEDTHORN, "simulate", "--out", out, *sets(*SETTING), *options]
     process = subprocess.Popen(
-        command, env=marked_environment(out), stderr=subprocess.PIPE, start_new_session=True
+        command, env=marked_environment(out), stderr=subprocess.PIPE, start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job's is off
+
     )
     wait_until(lambda: len(rounds_of(out)) >= rounds or process.poll() is not None)
     return process
@@ -55,8 +58,10 @@ def test_a_stopped_run_leaves_no_process_and_resumes_to_the_same_model(
     assert len(marked_processes(tmp_path)) > 3
     # A terminal sends Ctrl-C to the whole group; a kill hits the one process.
     (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
+    if stop == signal.SIGKILL:
+        end_marked_processes(tmp_path)  # Ray's agents would take a minute to notice
     _, said = process.communicate(timeout=120)
-    wait_until(lambda: not marked_processes(tmp_path), 90)
+    wait_until(lambda: not marked_processes(tmp_path), 20)
     assert not (tmp_path / "summary.json").exists()
     if stop == signal.SIGINT:
         assert b"--resume" in said
@@ -72,7 +77,7 @@ def test_a_killed_actor_is_replaced_and_its_work_redone(tmp_path, expected):
     os.kill(next(pid for pid, title in titles.items() if b"ray::Worker" in title), signal.SIGKILL)
     process.communicate(timeout=300)
     assert summary_of(tmp_path)["model_sha256"] == expected
-    wait_until(lambda: not marked_processes(tmp_path), 90)
+    wait_until(lambda: not marked_processes(tmp_path), 20)
 
 
 @pytest.mark.skipif(

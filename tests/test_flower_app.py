@@ -22,7 +22,7 @@ from fedthorn import strategies
 from fedthorn.core.catalog import STRATEGIES
 from fedthorn.core.errors import InputError
 from fedthorn.simulation.engines.grid import CallGrid
-from tests.support import BIN, ROOT, marked_environment, marked_processes
+from tests.support import BIN, ROOT, end_marked_processes, marked_environment
 
 NODES = range(10, 17)
 ODD = 13
@@ -257,8 +257,7 @@ def test_the_example_runs_with_flwr_run(tmp_path):
     try:
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     finally:
-        for process in marked_processes(tmp_path):  # Flower leaves its SuperLink running
-            os.kill(process, signal.SIGKILL)
+        end_marked_processes(tmp_path)  # Flower leaves its SuperLink running
     output = done.stdout + done.stderr
     accuracy = re.search(r"round 8: test accuracy ([\d.]+)", output)
     assert accuracy, output

@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils.data import Dataset, default_collate
 
 from fedthorn.core.data.schema import Schema
 
@@ -43,15 +42,6 @@ class ArraySource:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ArraySource, (self.values,)
-
-
-@dataclass(frozen=True)
-class DatasetSource:
-    dataset: Dataset[Any]
-
-    def take(self, rows: Rows, device: torch.device) -> Tensor:
-        inputs: Tensor = default_collate([self.dataset[row][0] for row in rows.tolist()])
-        return inputs.to(device)
 
 
 @dataclass(frozen=True)

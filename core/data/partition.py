@@ -24,10 +24,10 @@ def partition(labels: NDArray[Any], clients: int, data: DataSettings, seed: int)
         case "iid":
             return np.array_split(generator.permutation(len(labels)), clients)
         case "dirichlet":
-            return _group(_dirichlet_owners(labels, clients, data.alpha, generator), clients)
+            return group(_dirichlet_owners(labels, clients, data.alpha, generator), clients)
         case "shards":
             owners = _shard_owners(labels, clients, data.labels_per_client, generator)
-            return _group(owners, clients)
+            return group(owners, clients)
 
 
 def _dirichlet_owners(
@@ -61,6 +61,7 @@ def _shard_owners(labels: Rows, clients: int, each: int, generator: np.random.Ge
     return owners
 
 
-def _group(owners: Rows, clients: int) -> list[Rows]:
+def group(owners: Rows, clients: int) -> list[Rows]:
+    """The positions that each client owns."""
     ends = np.cumsum(np.bincount(owners, minlength=clients)[:clients])
     return np.split(np.argsort(owners, kind="stable"), ends)[:clients]

@@ -1,6 +1,9 @@
 """The one description of the data that every party shares, and that is saved with the model."""
 
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fedthorn.core.settings import Settings
 
@@ -10,6 +13,12 @@ class Column(Settings):
 
     name: str
     categories: list[str] | None = None
+    mean: float = 0.0
+    """What stands in for a missing number, where the schema fills those in."""
+
+    @property
+    def width(self) -> int:
+        return 1 if self.categories is None else len(self.categories)
 
 
 class Schema(Settings):
@@ -28,6 +37,7 @@ class Schema(Settings):
     """The name of the label column."""
     columns: list[Column] = []
     """In the order of the model's inputs, where a category column takes one input per category."""
+    fill_missing: bool = False
     target_mean: float = 0.0
     target_std: float = 1.0
     """A regression model learns `(label - target_mean) / target_std`."""
@@ -35,3 +45,9 @@ class Schema(Settings):
     @property
     def outputs(self) -> int:
         return 1 if self.classes is None else len(self.classes)
+
+    def scaled(self, labels: NDArray[Any]) -> NDArray[Any]:
+        """Labels as the model learns them."""
+        if self.classes is not None:
+            return labels
+        return ((labels.astype(np.float64) - self.target_mean) / self.target_std).astype(np.float32)

@@ -1,0 +1,127 @@
+"""One column of values as the user wrote them, read as numbers or as names, never by a guess."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fedthorn.core.errors import InputError
+
+NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+WITH_COMMA = r"^[+-]?\d[\d. ]*,\d[\d,.]*([eE][+-]?\d+)?$"
+NO_LETTERS = r"^\PL*\d\PL*$"
+"""Such as 1,5 or 12% or 2024-01-31: a quantity, which must not pass for a category."""
+MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "?"]
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class Cells:
+    values: pa.Array
+    where: Callable[[int], str]
+    """Names the file, row and column of a value, for a message."""
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @cached_property
+    def stored_as_numbers(self) -> bool:
+        kind = self.values.type
+        return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+
+    def text(self) -> pa.Array:
+        try:
+            return pc.utf8_trim_whitespace(self.values.cast(pa.string()).fill_null(""))
+        except pa.ArrowException:
+            raise InputError(
+                f"{self.where(0)} holds {self.values.type}, which is neither a number nor text"
+            ) from None
+
+    def matches(self, pattern: str) -> NDArray[np.bool_]:
+        return _numpy(pc.match_substring_regex(self.text(), pattern))
+
+    def holds_quantities(self) -> bool:
+        return self.stored_as_numbers or bool(self.matches(f"{NUMBER}|{NO_LETTERS}").any())
+
+    def numbers(self, *, allow_missing: bool = False, hint: str = "") -> NDArray[np.float64]:
+        """With NaN where a value is missing, if that is allowed."""
+        if self.stored_as_numbers:
+            numbers = _numpy(self.values).astype(np.float64)
+        else:
+            text = self.text()
+            missing = pc.is_in(pc.utf8_lower(text), pa.array(MISSING))
+            sound = pc.or_(missing, pc.match_substring_regex(text, NUMBER))
+            if (row := pc.index(sound, False).as_py()) >= 0:
+                value = text[row].as_py()
+                if re.match(WITH_COMMA, value):
+                    hint = "; write numbers with a decimal point and no commas"
+                raise InputError(f"{self.where(row)}: {value[:60]!r} is not a number{hint}")
+            numbers = _numpy(pc.if_else(missing, None, text).cast(pa.float64()))
+        self._refuse(np.abs(numbers) > FLOAT32_MAX, "is infinite, or too large to train on")
+        if not allow_missing:
+            self._refuse(np.isnan(numbers), "is empty or missing")
+        return numbers
+
+    def names(self) -> list[str]:
+        """The distinct values that are not empty."""
+        return [name for value in pc.unique(self.text()).to_pylist() if (name := _plain(value))]
+
+    def codes(
+        self, known: Sequence[str], what: str, *, allow_missing: bool = False
+    ) -> NDArray[Any]:
+        """Each value's place in `known`, and -1 where it is empty, if that is allowed."""
+        folded = [_plain(name).casefold() for name in known]
+        places = {name: place for place, name in enumerate(folded) if folded.count(name) == 1}
+        exact = {name: place for place, name in enumerate(known)} | {"": -1}
+        encoded = self.text().dictionary_encode()
+        values, indices = encoded.dictionary.to_pylist(), _numpy(encoded.indices)
+        found = [exact.get(value, places.get(_plain(value).casefold(), -2)) for value in values]
+        codes: NDArray[np.int64] = np.array(found, np.int64)[indices]
+        if (codes == -2).any():
+            row = int((codes == -2).argmax())
+            listed = ", ".join(known[:12]) + (", ..." if len(known) > 12 else "")
+            raise InputError(
+                f"{self.where(row)}: {values[indices[row]][:60]!r} is not among "
+                f"the federation's {what} ({listed}), which data.{what} can list in full"
+            )
+        if not allow_missing:
+            self._refuse(codes == -1, "is empty or missing")
+        return codes
+
+    def _refuse(self, bad: NDArray[np.bool_], complaint: str) -> None:
+        if bad.any():
+            more = f", as are {bad.sum() - 1:,} more" if bad.sum() > 1 else ""
+            raise InputError(f"{self.where(int(bad.argmax()))} {complaint}{more}")
+
+
+def vocabulary(columns: Iterable[Cells], key: str) -> list[str]:
+    """All the names in some columns, in an order that owes nothing to the order of the rows."""
+    spellings: dict[str, str] = {}
+    for cells in columns:
+        for name in cells.names():
+            if (other := spellings.setdefault(name.casefold(), name)) != name:
+                row = max(0, pc.index(cells.text(), name).as_py())
+                raise InputError(
+                    f"{cells.where(row)}: {name!r} differs from {other!r} only in letter case; "
+                    f"spell them alike, or list the right spellings in {key}"
+                )
+    if all(re.match(NUMBER, name) for name in spellings):
+        return sorted(spellings.values(), key=float)
+    return [spellings[folded] for folded in sorted(spellings)]
+
+
+def _plain(value: str) -> str:
+    """Spreadsheets and data frames write the name 1 as 1.0."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", value)
+
+
+def _numpy(array: pa.Array) -> NDArray[Any]:
+    return np.asarray(array.to_numpy(zero_copy_only=False))

@@ -1,0 +1,165 @@
+"""Images, from a folder with a sub-folder per class or from Hugging Face's Parquet."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from fedthorn.core.data.cells import Cells
+from fedthorn.core.data.examples import ArraySource, Rows, Source
+from fedthorn.core.data.raw import Raw
+from fedthorn.core.data.schema import Schema
+from fedthorn.core.data.table_file import TableFile
+from fedthorn.core.errors import InputError
+from fedthorn.core.log import log
+from fedthorn.core.scenario import DataSettings
+
+SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff"}
+SUFFIXES |= {".avif", ".webp"}
+CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
+DEFAULT_SIDE = 64
+MAX_RESIDENT_BYTES = 1 << 30
+"""Images that would take more once resized are read again for each batch."""
+
+Encoded = str | bytes
+"""A file's path, or its content."""
+
+
+@dataclass(frozen=True)
+class EncodedSource:
+    images: Sequence[Encoded]
+    shape: Sequence[int]
+
+    def take(self, rows: Rows, device: torch.device) -> torch.Tensor:
+        pixels = [_pixels(self.images[row], self.shape, "an image") for row in rows.tolist()]
+        return torch.from_numpy(np.stack(pixels)).to(device)
+
+
+@dataclass
+class RawImages(Raw):
+    kinds = {"image"}
+
+    origin: str
+    images: Sequence[Encoded]
+    names: Sequence[str | int]
+    labels: Cells | None
+
+    def row_names(self) -> Sequence[str | int]:
+        return self.names
+
+    @classmethod
+    def describe(cls, files: Sequence[Self], data: DataSettings) -> dict[str, Any]:
+        sizes, colour = set(), False
+        for raw in files:
+            for row, encoded in enumerate(raw.images):
+                with _opened(encoded, raw._where(row)) as image:
+                    sizes.add(image.size[::-1])
+                    colour |= image.mode == "P" or Image.getmodebase(image.mode) != "L"
+        if data.image_size is None and len(sizes) == 1 and max(*sizes) <= DEFAULT_SIDE:
+            (size,) = sizes
+        else:
+            size = (data.image_size or DEFAULT_SIDE,) * 2
+        return {"kind": "image", "shape": [3 if colour else 1, *size]}
+
+    def _source(self, schema: Schema) -> Source:
+        shape = (len(self.images), *schema.shape)
+        resident = np.empty(shape, np.uint8) if np.prod(shape) <= MAX_RESIDENT_BYTES else None
+        # All are decoded now in either case, so that a broken one is named before any round.
+        for row, encoded in enumerate(self.images):
+            pixels = _pixels(encoded, schema.shape, self._where(row))
+            if resident is not None:
+                resident[row] = pixels
+        if resident is None:
+            return EncodedSource(self.images, schema.shape)
+        return ArraySource(resident)
+
+    def _where(self, row: int) -> str:
+        return f"{self.origin}, row {self.names[row]}"
+
+
+def open_folder(folder: Path) -> RawImages:
+    files = sorted(_visible_files(folder))
+    images = [file for file in files if file.suffix.lower() in SUFFIXES]
+    if not images:
+        raise InputError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))})")
+    if others := [file for file in files if file.suffix.lower() not in SUFFIXES]:
+        log.warning("%s: passed over %d files that are not images, such as %s", folder,
+                    len(others), others[0])  # fmt: skip
+    classes = [file.parts[0] if len(file.parts) > 1 else "" for file in images]
+    paths = [str(folder / file) for file in images]
+    labels = Cells(pa.array(classes), lambda row: f"the class folder of {paths[row]}")
+    names = [file.as_posix() for file in images]
+    return RawImages(str(folder), paths, names, labels if any(classes) else None)
+
+
+def open_parquet(file: TableFile, label: str) -> RawImages | None:
+    """Its images, if it has a column of `{bytes, path}`."""
+    fields = [
+        f for f in file.table.schema if pa.types.is_struct(f.type) and "bytes" in f.type.names
+    ]
+    if not fields:
+        return None
+    images = [
+        (cell and (cell["bytes"] or (cell.get("path") and str(file.path.parent / cell["path"]))))
+        or b""
+        for cell in file.table[fields[0].name].to_pylist()
+    ]
+    labels = file.column(label) if file.has(label) else None
+    described = json.loads((file.table.schema.metadata or {}).get(b"huggingface", "{}"))
+    names = described.get("info", {}).get("features", {}).get(label, {}).get("names")
+    if labels and names and labels.stored_as_numbers:
+        named = dict(enumerate(names))
+        labels = Cells(
+            pa.array([named.get(n, "") for n in labels.values.to_pylist()]), labels.where
+        )
+    return RawImages(str(file.path), images, file.row_numbers.tolist(), labels)
+
+
+def _visible_files(folder: Path) -> Iterator[Path]:
+    def visible(names: list[str]) -> list[str]:
+        return [name for name in names if name[0] != "." and name.casefold() not in CLUTTER]
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
+        folders[:] = visible(folders)
+        yield from (Path(parent, name).relative_to(folder) for name in visible(files))
+
+
+@contextmanager
+def _opened(encoded: Encoded, where: str) -> Iterator[Image.Image]:
+    try:
+        with Image.open(encoded if isinstance(encoded, str) else io.BytesIO(encoded)) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        name = encoded if isinstance(encoded, str) else where
+        raise InputError(f"{name} is a broken image: {error}") from None
+
+
+def _pixels(encoded: Encoded, shape: Sequence[int], where: str) -> NDArray[np.uint8]:
+    channels, height, width = shape
+    with _opened(encoded, where) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode == "F":
+            raise ValueError("its pixels are floats of no known range")
+        if image.mode.startswith("I"):  # 16 bits, which converting would clip to white
+            image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        image = image.convert("RGB" if channels == 3 else "L")
+        image = image.resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)

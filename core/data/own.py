@@ -1,0 +1,104 @@
+"""Opening users' own data, and fixing the federation's schema from the server's part of it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fedthorn.core.catalog import names_code
+from fedthorn.core.data.arrays import RawArrays
+from fedthorn.core.data.cells import NUMBER, WITH_COMMA, Cells, vocabulary
+from fedthorn.core.data.datasets import RawDataset
+from fedthorn.core.data.examples import CPU, Examples
+from fedthorn.core.data.images import open_folder, open_parquet
+from fedthorn.core.data.raw import Raw
+from fedthorn.core.data.schema import Schema
+from fedthorn.core.data.table_file import read_table_file
+from fedthorn.core.data.tables import RawTable
+from fedthorn.core.errors import InputError
+from fedthorn.core.scenario import DataSettings
+from fedthorn.core.settings import Problems
+
+TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".tab", ".parquet"}
+MAX_CLASSES = 10_000
+MAX_GUESSED_CLASSES = 20
+SCALING_VALUES = 20_000_000
+"""The scaling is measured on at most this many values of each set."""
+
+
+def open_raw(location: str, label: str | None, columns: Sequence[str] = ()) -> Raw:
+    if names_code(location):
+        return RawDataset(location)
+    path = Path(location)
+    try:
+        if path.is_dir():
+            return open_folder(path)
+        if not path.exists():
+            raise InputError(f"there is no file or folder {path}")
+        if path.suffix.lower() == ".npz":
+            return RawArrays(path, label)
+        if path.suffix.lower() not in TABLE_SUFFIXES:
+            raise InputError(
+                f"cannot read {path}: data is a .csv, .tsv, .parquet or .npz file, "
+                "a folder of images, or module:function"
+            )
+        label = label or "label"
+        file = read_table_file(path, [label, *columns])
+    except OSError as error:
+        raise InputError(
+            f"cannot read {error.filename or path}: {error.strerror or error}"
+        ) from None
+    return open_parquet(file, label) or RawTable(file, label)
+
+
+def open_under(schema: Schema, location: str) -> Raw:
+    return open_raw(location, schema.label, [column.name for column in schema.columns])
+
+
+def describe(files: Sequence[Raw], data: DataSettings) -> Schema:
+    """All of the schema but its scaling."""
+    classes = _classes([raw.given_labels() for raw in files], data, isinstance(files[0], RawTable))
+    alike = [raw for raw in files if type(raw) is type(files[0])]
+    return Schema(**files[0].describe(alike, data), classes=classes, label=data.label)
+
+
+def with_scaling(schema: Schema, own: Sequence[Examples], *, inputs: bool) -> Schema:
+    """Standardise a regression's target, and the inputs if asked, as they are in these sets."""
+    own = [examples for examples in own if len(examples)]
+    scaling: dict[str, object] = {}
+    if schema.classes is None:
+        targets = np.concatenate([examples.labels for examples in own]).astype(np.float64)
+        scaling |= {"target_mean": float(targets.mean()), "target_std": float(targets.std()) or 1.0}
+    if inputs:
+        most = max(2, SCALING_VALUES // int(np.prod(schema.shape)))
+        rows = [one.source.take(one.rows[:: -(-len(one) // most)], CPU) for one in own]
+        by_channel = torch.cat(rows).transpose(0, 1).flatten(1).double()
+        std, mean = torch.std_mean(by_channel, dim=1, correction=0)
+        std[std <= 1e-7 * mean.abs()] = 1
+        if schema.columns:  # a category stays 0 or 1
+            flags = [c.categories is not None for c in schema.columns for _ in range(c.width)]
+            mean[flags], std[flags] = 0, 1
+        scaling |= {"mean": mean.tolist(), "std": std.tolist()}
+    return schema.model_copy(update=scaling)
+
+
+def _classes(labels: list[Cells], data: DataSettings, table: bool) -> list[str] | None:
+    if data.task == "regression":
+        return None
+    if data.classes is not None:
+        return data.classes
+    if data.task == "auto" and any(one.matches(WITH_COMMA).mean() > 0.5 for one in labels):
+        return None  # quantities, whose commas are then refused by row
+    if data.task == "auto" and all(one.matches(NUMBER).mean() > 0.9 for one in labels):
+        numbers = np.concatenate([one.numbers() for one in labels])
+        if (numbers % 1).any():
+            return None
+        if table and (count := len(np.unique(numbers))) > MAX_GUESSED_CLASSES:
+            problem = f'the label has {count} different whole numbers: say "regression" or '
+            raise Problems(("data.task", f'{problem}"classification"'))
+    classes = vocabulary(labels, "data.classes")
+    if not 2 <= len(classes) <= MAX_CLASSES:
+        problem = f"the labels have {len(classes):,} different values, not 2 to {MAX_CLASSES:,}"
+        raise Problems(("data.classes", f"{problem}; list the classes, or check data.label"))
+    return classes

@@ -1,0 +1,54 @@
+"""A user's data, opened but not yet lined up with the federation's schema."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from fedthorn.core.data.cells import Cells
+from fedthorn.core.data.examples import Examples, Source
+from fedthorn.core.data.schema import Schema
+from fedthorn.core.errors import InputError
+from fedthorn.core.scenario import DataSettings
+
+
+class Raw(ABC):
+    kinds: ClassVar[set[str]]
+    """The kinds of schema that it can serve."""
+    origin: str
+    labels: Cells | None
+    """None in data that is only to be predicted."""
+
+    @classmethod
+    @abstractmethod
+    def describe(cls, files: Sequence[Self], data: DataSettings) -> dict[str, Any]:
+        """The schema's fields that say what an input is."""
+
+    @abstractmethod
+    def _source(self, schema: Schema) -> Source: ...
+
+    @abstractmethod
+    def row_names(self) -> Sequence[str | int]:
+        """How a user would find each example."""
+
+    def inputs(self, schema: Schema) -> Source:
+        if schema.kind not in self.kinds:
+            raise InputError(f"{self.origin} is not {schema.kind} data, as this federation's is")
+        return self._source(schema)
+
+    def given_labels(self) -> Cells:
+        if self.labels is None:
+            raise InputError(f"{self.origin} has no labels")
+        return self.labels
+
+    def encoded_labels(self, schema: Schema) -> np.ndarray[Any, Any]:
+        if schema.classes is not None:
+            return self.given_labels().codes(schema.classes, "classes")
+        return schema.scaled(self.given_labels().numbers()[:, None])
+
+    def examples(self, schema: Schema) -> Examples:
+        source = self.inputs(schema)
+        return Examples.of(source, self.encoded_labels(schema), schema)

@@ -1,0 +1,64 @@
+"""Using a finished run's model on new data."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.own import open_under
+from fedthorn.core.data.raw import Raw
+from fedthorn.core.data.schema import Schema
+from fedthorn.core.errors import InputError
+from fedthorn.core.learner import Learner
+from fedthorn.core.log import log
+from fedthorn.core.metrics import measure
+from fedthorn.core.models import build_model
+from fedthorn.core.scenario import ModelSettings, TrainSettings
+from fedthorn.core.scenario_file import read_toml
+from fedthorn.server.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Predictions:
+    raw: Raw
+    schema: Schema
+    outputs: Tensor
+    figures: dict[str, Any] | None
+    """If the data has labels."""
+
+    def table(self) -> Iterator[Sequence[object]]:
+        """A header, and then a row per example."""
+        schema, names = self.schema, self.raw.row_names()
+        first = "file" if isinstance(names[0], str) else "row"
+        if schema.classes is None:
+            values = self.outputs.double().ravel() * schema.target_std + schema.target_mean
+            yield [first, "prediction"]
+            yield from ([name, f"{v:.7g}"] for name, v in zip(names, values.numpy(), strict=True))
+            return
+        yield [first, "prediction", *(f"p({name})" for name in schema.classes)]
+        best, chances = self.outputs.argmax(1).numpy(), self.outputs.softmax(1).numpy()
+        for name, chosen, row in zip(names, best, chances, strict=True):
+            yield [name, schema.classes[chosen], *(f"{chance:.6g}" for chance in row)]
+
+
+def predict(folder: RunFolder, location: str, model: str | None = None) -> Predictions:
+    folder.summary()  # refuses a run that has not finished
+    schema, stored = folder.schema(), read_toml(folder.scenario_file)
+    # Only the model's code is needed: not the rule's, the attack's or the training data's.
+    name = model or ModelSettings.parse(stored["model"]).name
+    network = build_model(name, schema, 0, str(folder.model_file()))
+    learner = Learner.of(network, schema, TrainSettings(loss=stored["train"]["loss"]))
+
+    raw = open_under(schema, location)
+    inputs = Examples.of(raw.inputs(schema), np.zeros(len(raw.row_names())), schema)
+    outputs, figures = learner.outputs(learner.read(), inputs), None
+    if raw.labels is not None:
+        try:
+            labels = raw.encoded_labels(schema)
+            figures = measure(outputs, labels, schema, learner.loss, in_full=True)
+        except InputError as error:
+            log.warning("the predictions are not scored, because %s", error)
+    return Predictions(raw, schema, outputs, figures)

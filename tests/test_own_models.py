@@ -1,0 +1,177 @@
+"""Users' models, losses, plug-ins and predictions, and the worked examples."""
+
+import csv
+import os
+import runpy
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from sklearn import metrics
+
+from fedthorn.core.data.schema import Schema
+from fedthorn.core.errors import InputError
+from fedthorn.core.metrics import measure
+from fedthorn.server.predict import predict
+from fedthorn.server.run_folder import RunFolder
+from tests.support import ROOT, fedthorn, rounds_of, run_locally, sets
+
+QUICK = ["data.partition=iid", "federation.clients=4", "rounds=8", "train.steps=40"]
+MODELS = """
+import torch
+from torch import nn
+
+def odd():
+    model = nn.Sequential(
+        nn.Flatten(), nn.Linear(64, 48), nn.BatchNorm1d(48), nn.ReLU(), nn.Dropout(0.1),
+        nn.Linear(48, 48), nn.ReLU(), nn.Linear(48, 48), nn.Linear(48, 10),
+    )
+    model[1].requires_grad_(False)
+    model[7].weight = model[5].weight
+    return model
+
+def half(): return odd().half()
+def bfloat(): return odd().bfloat16()
+def double(): return odd().double()
+def too_narrow(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 3))
+def wrong_input(): return nn.Linear(5, 10)
+def no_model(): return 7
+"""
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    file = tmp_path_factory.mktemp("code") / "nets.py"
+    file.write_text(MODELS)
+    return file
+
+
+def example(name, tmp_path):
+    leftovers = shutil.ignore_patterns("data", "runs", "kits")
+    folder = shutil.copytree(ROOT / "examples" / name, tmp_path / name, ignore=leftovers)
+    runpy.run_path(str(folder / "make_data.py"), run_name="__main__")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "pair"),
+    [
+        ("odd", torch.float32, "train.loss=focal"),
+        ("half", torch.float16, "train.lr=0.05"),
+        ("bfloat", torch.bfloat16, "train.momentum=0.5"),
+        ("double", torch.float64, "federation.bits=8"),
+    ],
+)
+def test_frozen_tied_and_any_precision(tmp_path, models, name, dtype, pair):
+    summary = run_locally(tmp_path, *QUICK, f"model.name={models}:{name}", pair)
+    assert summary["accuracy"] > 0.75
+    state = load_file(tmp_path / "model.safetensors")
+    runpy.run_path(str(models))[name]().load_state_dict(state)
+    assert state["8.weight"].dtype == dtype
+    assert torch.equal(state["5.weight"], state["7.weight"])
+    sent = {key.removeprefix("arrays/") for key in load_file(tmp_path / "checkpoint.safetensors")}
+    assert state.keys() - sent == {"1.weight", "1.bias", "7.weight"}
+
+
+def test_starting_weights_fill_the_frozen_layers(tmp_path, models):
+    start = runpy.run_path(str(models))["odd"]().state_dict()
+    del start["7.weight"]  # as safetensors saves a tied tensor
+    save_file(start, tmp_path / "start.safetensors")
+    pairs = [f"model.name={models}:odd", f"model.weights={tmp_path}/start.safetensors"]
+    assert run_locally(tmp_path / "run", *QUICK, *pairs)["accuracy"] > 0.75
+    assert torch.equal(load_file(tmp_path / "run/model.safetensors")["1.weight"], start["1.weight"])
+    with pytest.raises(InputError, match="does not fit the model"):
+        run_locally(tmp_path / "other", pairs[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "complaint"),
+    [
+        ("too_narrow", r"outputs of shape \[3\], but the data needs \[10\]"),
+        ("wrong_input", r"fails on inputs of shape \[1, 8, 8\]"),
+        ("no_model", "must return a torch.nn.Module"),
+        ("absent", "has no attribute 'absent'"),
+    ],
+)
+def test_a_model_that_does_not_fit_is_refused_before_the_run(tmp_path, models, name, complaint):
+    with pytest.raises(InputError, match=complaint):
+        run_locally(tmp_path / "run", f"model.name={models}:{name}")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "pairs", [["train.lr=0.02"], ["train.optimizer=adam", "train.lr=0.003", "train.loss=huber"]]
+)
+def test_regression_under_attack_in_the_labels_own_units(tmp_path, pairs):
+    x = np.random.default_rng(0).normal(size=(900, 3))
+    y = 5000 + 100 * x[:, 0] - 50 * x[:, 1]
+    np.savez(tmp_path / "a.npz", x=x, y=y)
+    attack = ["attack.name=gaussian", "attack.fraction=0.5", f"data.path={tmp_path}/a.npz"]
+    assert run_locally(tmp_path / "run", *QUICK, *attack, *pairs)["rmse"] < 20
+    _, *rows = (found := predict(RunFolder(tmp_path / "run"), f"{tmp_path}/a.npz")).table()
+    rmse = metrics.root_mean_squared_error(y, [float(row[1]) for row in rows])
+    assert found.figures["rmse"] == pytest.approx(rmse, rel=1e-3)
+
+
+def test_metrics_match_scikit_learns():
+    generator = np.random.default_rng(0)
+    truth = generator.choice(3, 200, p=[0.7, 0.2, 0.1])
+    outputs = torch.tensor(generator.normal(size=(200, 3)) + np.eye(3)[truth])
+    schema = Schema(kind="array", shape=[1], classes=list("abc"))
+    found = measure(outputs, truth, schema, torch.nn.functional.cross_entropy, in_full=True)
+    chosen, chances = outputs.argmax(1), outputs.softmax(1)
+    assert found["balanced_accuracy"] == pytest.approx(
+        metrics.balanced_accuracy_score(truth, chosen)
+    )
+    assert list(found["recall"].values()) == list(metrics.recall_score(truth, chosen, average=None))
+    assert found["auroc"] == pytest.approx(metrics.roc_auc_score(truth, chances, multi_class="ovr"))
+
+
+def test_a_thin_reference_set_is_warned_of(tmp_path, caplog):
+    run_locally(tmp_path, "rounds=1", "data.reference_size=5")
+    assert "only 5 examples" in caplog.text
+    assert "lacks class" in caplog.text
+
+
+def test_the_clinics_example(tmp_path):
+    folder = example("clinics", tmp_path)
+    summary = run_locally(tmp_path / "run", file=folder / "scenario.toml")
+    assert summary["auroc"] >= 0.97
+    assert set(summary["attackers"]) <= set(summary["flagged"])
+    assert summary["names"]["2"] == "north"
+
+    done = fedthorn("predict", tmp_path / "run", "--data", folder / "data/test.csv")
+    predicted = [row["prediction"] for row in csv.DictReader(done.stdout.splitlines())]
+    with (folder / "data/test.csv").open() as file:
+        truth = [row["diagnosis"] for row in csv.DictReader(file)]
+    assert metrics.accuracy_score(truth, predicted) == summary["accuracy"]
+    assert f"accuracy {summary['accuracy']:.1%}" in done.stderr
+
+
+def test_the_photos_example(tmp_path):
+    folder = example("photos", tmp_path)
+    assert run_locally(tmp_path / "run", file=folder / "scenario.toml")["accuracy"] > 0.9
+    header, *rows = predict(RunFolder(tmp_path / "run"), str(folder / "data/dented")).table()
+    assert header[:3] == ["file", "prediction", "p(dented)"]
+    assert [row[1] for row in rows].count("dented") > 180
+
+
+def test_a_rule_and_an_attack_from_a_file_outside_run_on_ray(tmp_path):
+    shutil.copy(ROOT / "examples/plugin/mine.py", tmp_path)
+    pairs = ["strategy.name=mine:ShortestOnly", "attack.name=mine:Shout", "attack.gain=99", *QUICK]
+    fedthorn("simulate", *sets(*pairs), "--workers", "1", "--out", "run", cwd=tmp_path)
+    for record in rounds_of(tmp_path / "run"):
+        assert [client["reason"] for client in record["clients"]].count("too long") == 1
+
+
+def test_an_entry_point_gives_a_rule_a_short_name(tmp_path):
+    shutil.copy(ROOT / "examples/plugin/mine.py", tmp_path)
+    (tmp_path / "mine-1.dist-info").mkdir()
+    (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
+    entry_points = "[fedthorn.rules]\nshortest = mine:ShortestOnly\n"
+    (tmp_path / "mine-1.dist-info/entry_points.txt").write_text(entry_points)
+    shown = fedthorn("list", "strategies", env=os.environ | {"PYTHONPATH": str(tmp_path)}).stdout
+    assert "shortest" in shown
+    assert "slack = 5.0" in shown

@@ -6,6 +6,7 @@ that follow one by one, would let a client leave a reply half uploaded in the se
 
 from collections.abc import Callable
 from enum import StrEnum
+from functools import cache
 from importlib.metadata import version
 
 from flwr.app import ArrayRecord, Error, Message, Metadata, RecordDict
@@ -21,7 +22,7 @@ REFUSAL_TRAILER = "fedthorn-refusal"
 
 # How long the server holds a request for work before it answers that there is none.
 POLL_SECONDS = 10.0
-HEARTBEAT_SECONDS = 3.0
+HEARTBEAT_SECONDS = 4.0
 # The most that gRPC can carry in one call.
 MAX_MESSAGE_BYTES = 2**31 - 1
 
@@ -86,6 +87,7 @@ def encode_into(target: MessageProto, message: Message) -> None:
             value.shape.extend(array.shape)
 
 
+@cache
 def own_version() -> str:
     return version("fedthorn")
 

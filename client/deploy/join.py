@@ -42,14 +42,17 @@ def read_scenario(kit: Kit, local: Mapping[tuple[str, str], object]) -> Scenario
     for (section, key), value in changes.items():
         if value is not None:
             values.setdefault(section, {})[key] = value
-    return Scenario.parse(values)
+    scenario = Scenario.parse(values)
+    # A kit leaves out the server's files. Without a name it means own data, not the default set.
+    named = "name" in scenario.data.model_fields_set
+    return scenario if named else scenario.with_section("data", name=None)
 
 
 def load_app(
     kit: Kit, scenario: Scenario, *, data: str | None, model: str | None, attack: str | None
 ) -> Handler:
     """Loads and checks the site's data and model."""
-    if data is None and kit.uplink.id >= scenario.federation.clients:
+    if data is None and scenario.data.name and kit.uplink.id >= scenario.federation.clients:
         raise InputError(
             f"{kit.uplink.name} was added later, so {scenario.data.name} has no shard for it; "
             "name its own data with --data"

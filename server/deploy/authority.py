@@ -128,7 +128,8 @@ class Authority:
         manifest = Manifest(federation=self.own.manifest.federation, role="client", uplink=uplink)
         kit = _new_kit(self.kit_folder(member), manifest)
         for name in _CLIENT_FILES:
-            if (self.own.folder / name).exists():
+            # A kit that is only rekeyed keeps its files, and with them its part in a drill.
+            if (self.own.folder / name).exists() and not (kit.folder / name).exists():
                 shutil.copyfile(self.own.folder / name, kit.folder / name)
         if key:
             kit.write(files.NODE_KEY, private_key_bytes(key), secret=True)

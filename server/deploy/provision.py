@@ -35,10 +35,11 @@ def provision(
     """Writes all kits or none. `site_keys` are by client name or id."""
     applicants = _applicants(scenario.federation.clients, names, site_keys or {})
     with _all_or_nothing(out) as draft:
-        splits = load_splits(scenario)
-        scenario = splits.sized(scenario)
+        # Before the data is loaded: this seed picks the reference set, and so shapes the schema.
         if scenario.server_seed is None and "seed" not in scenario.model_fields_set:
             scenario = scenario.model_copy(update={"server_seed": secrets.randbits(63)})
+        splits = load_splits(scenario)
+        scenario = splits.sized(scenario)
         # A model that cannot be built should fail here, and not on every machine.
         build_model(scenario.model.name, splits.schema, scenario.seed, scenario.model.weights)
         shared = {files.SCHEMA: splits.schema.model_dump_json(indent=2).encode()}

@@ -251,14 +251,17 @@ def test_a_damaged_file_in_the_servers_kit(kits, name):
 
 
 @pytest.mark.parametrize(
-    ("section", "problem"), [("model", "--model MODULE:FUNCTION"), ("attack", "--attack")]
+    ("lines", "problem"),
+    [
+        ('data.name = "digits"\nmodel.name = CODE', "--model MODULE:FUNCTION"),
+        ('data.name = "digits"\nattack.name = CODE', "--attack"),
+        ("data.path = CODE", "--data"),
+    ],
 )
-def test_a_client_imports_no_code_that_only_its_kit_names(kits, tmp_path, section, problem):
+def test_a_client_imports_no_code_that_only_its_kit_names(kits, tmp_path, lines, problem):
     (tmp_path / "planted.py").write_text("open(__file__ + '.ran', 'w')")
-    planted = f'name = "{tmp_path / "planted.py"}:thing"'
-    (kits / "client-0" / "scenario.toml").write_text(
-        f"[{section}]\n{planted}\n[strategy]\n{planted}\n"
-    )
+    scenario = f"{lines}\nstrategy.name = CODE".replace("CODE", f'"{tmp_path}/planted.py:thing"')
+    (kits / "client-0" / "scenario.toml").write_text(scenario)
     with pytest.raises(InputError, match=problem):
         fedthorn("client", kits / "client-0", "--wait", "0")
     assert not (tmp_path / "planted.py.ran").exists()

@@ -4,6 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from fedthorn.core.errors import InputError
 from tests.deploy.parties import ENDLESS, Federation, fedthorn, reasons
 from tests.deploy.toys import free_port
 
@@ -50,16 +51,23 @@ def test_a_sites_own_key_and_model_through_a_lost_quorum_and_a_renewal(tmp_path)
     assert federation.run.summary()["model_sha256"] == federation.simulated()["model_sha256"]
 
 
-def test_a_drill_is_refused_and_a_revocation_reaches_the_running_server(tmp_path):
+def test_sites_with_own_tables_a_drill_and_a_revocation_in_mid_run(tmp_path):
+    rows = "".join(f"{row},{row % 7},{'yes' if row % 7 > 3 else 'no'}\n" for row in range(100))
+    for name in ("server.csv", "site.csv"):
+        (tmp_path / name).write_text(f"age,dose,label\n{rows}")
     scenario = {
         "rounds": ENDLESS,
+        "data": {"path": "server.csv", "test": "server.csv"},
         "federation": {"clients": 2, "quorum": 1, "deadline": 1.0},
         "strategy": {"name": "fedavg"},
     }
     with Federation(tmp_path, scenario, loopback()) as federation:
         server = federation.server()
-        federation.client(0)
-        attacker = federation.client(1, "--attack", "malformed")
+        federation.client(0, "--data", "site.csv")
+        attacker = federation.client(1, "--data", "site.csv", "--attack", "malformed")
+        with pytest.raises(InputError, match="name yours with --data"):
+            fedthorn("client", federation.kits / "client-0")
+        assert "server.csv" not in (federation.kits / "client-0" / "scenario.toml").read_text()
         server.wait_for("client-1 is refused: ")
         server.wait_for("holds NaN or infinity")
         fedthorn("kits", "revoke", federation.kits / "server", "client-1")

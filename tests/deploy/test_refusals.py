@@ -19,7 +19,7 @@ from fedthorn.core.errors import InputError, RunError
 from fedthorn.core.fleet import RefusedError
 from fedthorn.core.keys import fingerprint, generate_key
 from fedthorn.server.deploy.certificates import create_authority, issue_certificate
-from tests.deploy.toys import LONG, Background, ask, values
+from tests.deploy.toys import LONG, Background, ask, eventually, values
 
 
 def complaint(node, kind=InputError):
@@ -88,7 +88,7 @@ def test_a_member_cannot_take_anothers_message_or_sign_it_off(toys):
     for call in (thief.receive, thief.leave):
         with pytest.raises(Exception, match="Invalid node ID"):
             call()
-    question = victim.receive()
+    question = eventually(victim.receive)
     victim.send(question, question.metadata)
     assert values(round_.result()) == {0: 10}
 

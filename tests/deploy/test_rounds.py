@@ -153,14 +153,13 @@ def test_a_late_reply_never_counts_in_a_later_round_with_the_same_message_id(toy
     slow.join()
     grid.push_messages([numbered("same", 0, 1)])
     old = slow.receive()
-    second = Background(lambda: grid.send_and_receive([numbered("same", 0, 2)], timeout=LONG))
-    eventually(lambda: grid._open["same"][1].id != old.metadata.message_id)
+    grid.push_messages([numbered("same", 0, 2)])
     with pytest.raises(RefusedError) as refused:
         slow.send(old, old.metadata)
     assert refused.value.refusal is Refusal.LATE_REPLY
     new = slow.receive()
     slow.send(new, new.metadata)
-    assert values(dict(enumerate(second.result()))) == {0: 2}
+    assert values(dict(enumerate(grid.pull_messages(["same"])))) == {0: 2}
 
 
 def test_a_client_cannot_answer_twice(toys):

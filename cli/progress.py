@@ -94,6 +94,8 @@ def print_summary(summary: Record, out: Path) -> None:
         table.add_row("Flagged", f"{caught}, and {len(flagged - attackers)} honest clients")
     if flagged or not attackers:
         table.add_row("" if attackers else "Flagged", listed(sorted(flagged)) or "nobody")
+    if assistants := summary.get("tiers", {}).get("flagged_assistants"):
+        table.add_row("", f"and assistant {', '.join(map(str, assistants))}")
     traffic = f"{decimal(summary['bytes_up'])} up, {decimal(summary['bytes_down'])} down"
     table.add_row("Rounds", f"{summary['rounds']} in {summary['seconds']:.1f} s, {traffic}")
     table.add_row("Model", f"sha256 {summary['model_sha256'][:16]}")

@@ -46,5 +46,5 @@ def own_site(
             f"the kit names the attack {scenario.attack.name}, which is not built in: "
             "name it with --attack, or pass --attack none"
         )
-    conduct = planned_conduct(scenario, client, scenario.attack.build())
+    conduct = planned_conduct(scenario.attackers, client, scenario.attack.build())
     return Site(client, scenario, learner, examples, conduct)

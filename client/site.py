@@ -1,6 +1,6 @@
 """One client: its data, and what it does with a model that it is sent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from flwr.app import Message
@@ -41,7 +41,7 @@ class Site:
     def train(self, message: Message) -> Message:
         orders = Orders.read(message)
         codec = Codec(self.learner.layout, orders.bits)
-        received = self._weights(message, codec)
+        received = read_weights(message, ARRAYS, codec)
         _, examples = self._held_out()
         if not len(examples):
             return failure(message, NO_EXAMPLES)
@@ -63,7 +63,9 @@ class Site:
         return answer(message, to_record(tensors), {COUNT: count})
 
     def evaluate(self, message: Message) -> Message:
-        weights = self._weights(message, Codec(self.learner.layout, Orders.read(message).bits))
+        weights = read_weights(
+            message, ARRAYS, Codec(self.learner.layout, Orders.read(message).bits)
+        )
         held_out, _ = self._held_out()
         if not len(held_out):
             return failure(message, NO_EXAMPLES)
@@ -76,15 +78,18 @@ class Site:
         generator = numpy_generator(self.scenario.seed, "holdout", self.client)
         return self.examples.split(count, generator)
 
-    def _weights(self, message: Message, codec: Codec) -> Weights:
-        tensors = from_record(message.content.array_records[ARRAYS])
-        sent = {name: Slot.of(tensor) for name, tensor in tensors.items()}
-        if differing := sent.items() ^ codec.slots.items():
-            name = min(name for name, _ in differing)
-            raise InputError(f"this client's model is not the server's: they differ in {name}")
-        return codec.decode(tensors)
+
+def read_weights(message: Message, key: str, codec: Codec) -> Weights:
+    tensors = from_record(message.content.array_records[key])
+    sent = {name: Slot.of(tensor) for name, tensor in tensors.items()}
+    if differing := sent.items() ^ codec.slots.items():
+        name = min(name for name, _ in differing)
+        raise InputError(f"this party's model is not the server's: they differ in {name}")
+    return codec.decode(tensors)
 
 
-def planned_conduct(scenario: Scenario, client: int, attack: Attack) -> Callable[[int], Attack]:
-    """Attack in the rounds in which the scenario has this client do so."""
-    return lambda server_round: attack if client in scenario.attackers(server_round) else HONEST
+def planned_conduct(
+    attackers: Callable[[int], Container[int]], party: int, attack: Attack
+) -> Callable[[int], Attack]:
+    """Attack in the rounds in which this party is among the attackers."""
+    return lambda server_round: attack if party in attackers(server_round) else HONEST

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fedthorn.core.seeds import torch_generator
 from fedthorn.core.weights import Layout, Slot, Weights
 
 BLOCK = 64
@@ -41,8 +42,8 @@ class Codec:
             **self.layout.buffers,
         }
 
-    def encode(self, weights: Weights, seed: int = 0) -> dict[str, Tensor]:
-        """For the way down."""
+    def encode(self, weights: Weights, seed: int | None = None) -> dict[str, Tensor]:
+        """For the way down. With a seed it rounds at random, and otherwise to the nearest."""
         if not self.packed:
             return self.layout.tensors(weights)
         return self._pack(weights.vector, seed) | dict(weights.buffers)
@@ -61,13 +62,13 @@ class Codec:
         reply = self.decode(tensors)
         return reply if self.packed else reply.moved(-sent.vector)
 
-    def _pack(self, vector: Tensor, seed: int) -> dict[str, Tensor]:
+    def _pack(self, vector: Tensor, seed: int | None) -> dict[str, Tensor]:
         top = self._top_code
         blocks = pad(vector.float(), (0, -len(vector) % BLOCK)).view(-1, BLOCK)
         # The margin covers bfloat16's rounding, so the largest value is never cut off.
         scales = (blocks.abs().amax(1, keepdim=True) * (1.01 / top)).bfloat16()
         # Rounding at random is right on average, so small changes survive many rounds.
-        dither = torch.rand(blocks.shape, generator=torch.Generator().manual_seed(seed))
+        dither = 0.5 if seed is None else torch.rand(blocks.shape, generator=torch_generator(seed))
         codes = (blocks / scales).nan_to_num_(0).add_(dither).floor_().clamp_(-top, top)
         if self.bits == 4:
             low, high = (codes + top).chunk(2, dim=1)

@@ -11,6 +11,7 @@ from fedthorn.core.data.examples import CPU, Batch, Examples, batches_per_pass
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.losses import Loss, choose_loss
+from fedthorn.core.models import in_precision_of
 from fedthorn.core.optimizers import make_step
 from fedthorn.core.scenario import TrainSettings
 from fedthorn.core.seeds import numpy_generator, seeded_torch
@@ -56,9 +57,7 @@ class Learner:
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Run the model in its own precision; losses are never taken in half precision."""
-        if inputs.is_floating_point():
-            inputs = inputs.to(self.trained[0].dtype)
-        outputs: Tensor = self.model(inputs)
+        outputs: Tensor = self.model(in_precision_of(self.model, inputs))
         return outputs.float()
 
     def batches(self, examples: Examples, settings: TrainSettings, seed: int) -> Iterable[Batch]:

@@ -96,6 +96,14 @@ def from_record(record: ArrayRecord) -> dict[str, Tensor]:
 
 
 def payload_bytes(message: Message) -> int:
-    if not message.has_content():
-        return 0
-    return sum(record.count_bytes() for record in message.content.values())
+    """Of its keys and values. Flower's own count raises on an empty string or list."""
+    records = message.content.values() if message.has_content() else []
+    return sum(len(key) + _size(value) for record in records for key, value in record.items())
+
+
+def _size(value: object) -> int:
+    if isinstance(value, Array):
+        return len(value.data)
+    if isinstance(value, list):
+        return sum(map(_size, value))
+    return len(value) if isinstance(value, str | bytes) else 8

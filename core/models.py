@@ -1,6 +1,7 @@
 """Building the model that a scenario names, and its weights as a file."""
 
 import inspect
+from collections.abc import Iterable
 from pathlib import Path
 
 import safetensors.torch
@@ -11,6 +12,7 @@ from torch import nn
 from fedthorn.core.catalog import MODELS
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
+from fedthorn.core.scenario import Scenario
 from fedthorn.core.seeds import derive, seeded_torch
 
 
@@ -33,6 +35,35 @@ def build_model(name: str, schema: Schema, seed: int, weights: str | None = None
     if weights is not None:
         load_weights(model, Path(weights))
     return model
+
+
+def build_models(
+    scenario: Scenario, schema: Schema, tiers: Iterable[str] = ("student", "assistant", "teacher")
+) -> dict[str, nn.Module]:
+    """FedTA's own network for each tier. The student is the model that the clients train."""
+    named, seed = scenario.model, scenario.seed
+    return {
+        tier: build_model(named.name, schema, seed, named.weights)
+        if tier == "student"
+        else build_model(getattr(named, tier), schema, derive(seed, tier))
+        for tier in tiers
+    }
+
+
+class Nested(nn.Module):
+    """A larger FedTA model: the mean of the student's outputs and its own network's."""
+
+    def __init__(self, student: nn.Module, own: nn.Module) -> None:
+        super().__init__()
+        self.student, self.own = student, own
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        outputs = [part(in_precision_of(part, inputs)).float() for part in (self.student, self.own)]
+        return torch.stack(outputs).mean(0)
+
+
+def in_precision_of(model: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
+    return inputs.to(next(model.parameters()).dtype) if inputs.is_floating_point() else inputs
 
 
 def load_weights(model: nn.Module, path: Path) -> None:

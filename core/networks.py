@@ -19,6 +19,16 @@ def mlp(input_shape: Sequence[int], outputs: int, hidden: int = 100) -> nn.Modul
     )
 
 
+def mlp_medium(input_shape: Sequence[int], outputs: int) -> nn.Module:
+    """`mlp` with 200 units."""
+    return mlp(input_shape, outputs, 200)
+
+
+def mlp_large(input_shape: Sequence[int], outputs: int) -> nn.Module:
+    """`mlp` with 400 units."""
+    return mlp(input_shape, outputs, 400)
+
+
 def lenet(input_shape: Sequence[int], outputs: int) -> nn.Module:
     """LeNet-5, with ReLU and max pooling."""
     channels, height, width = _image(input_shape, "lenet")
@@ -46,17 +56,29 @@ def lenet(input_shape: Sequence[int], outputs: int) -> nn.Module:
     )
 
 
-def cnn(input_shape: Sequence[int], outputs: int, width: int = 16) -> nn.Module:
+def cnn(
+    input_shape: Sequence[int], outputs: int, widths: Sequence[int] = (16, 32, 64)
+) -> nn.Module:
     """Three convolutions of 16, 32 and 64 channels, with GroupNorm."""
     channels, *sides = _image(input_shape, "cnn")
     layers: list[nn.Module] = []
-    for out in (width, 2 * width, 4 * width):
+    for out in widths:
         # Pooling first leaves a quarter of the work to the norm and the activation.
-        layers += [nn.Conv2d(channels, out, 3, padding=1), nn.MaxPool2d(2, ceil_mode=True)]
-        layers += [nn.GroupNorm(4, out), nn.ReLU()]
+        layers += [nn.Conv2d(channels, out, 3, padding=1, bias=False)]
+        layers += [nn.MaxPool2d(2, ceil_mode=True), nn.GroupNorm(4, out), nn.ReLU()]
         channels, sides = out, [-(-side // 2) for side in sides]
     head = nn.Linear(channels * math.prod(sides), outputs)
     return _channels_last(nn.Sequential(*layers, nn.Flatten(), head))
+
+
+def cnn_medium(input_shape: Sequence[int], outputs: int) -> nn.Module:
+    """`cnn` with 24, 48 and 96 channels."""
+    return cnn(input_shape, outputs, (24, 48, 96))
+
+
+def cnn_large(input_shape: Sequence[int], outputs: int) -> nn.Module:
+    """`cnn` with four convolutions, of 32, 64, 128 and 128 channels."""
+    return cnn(input_shape, outputs, (32, 64, 128, 128))
 
 
 def resnet18(input_shape: Sequence[int], outputs: int) -> nn.Module:

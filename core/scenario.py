@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -25,6 +26,7 @@ from fedthorn.core.seeds import numpy_generator
 from fedthorn.core.settings import Problems, Settings
 
 MAX_CLIENTS = 1_000_000
+TWO_TIERS = "fedta"
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -125,8 +127,12 @@ class ModelSettings(Settings):
     """The model that clients train: a built-in, or `module:function`."""
     weights: str | None = None
     """A safetensors file with its starting weights."""
+    assistant: str | None = None
+    """FedTA's medium model, where `name` is the student: `cnn-medium` or `mlp-medium`."""
+    teacher: str | None = None
+    """FedTA's large model: `cnn-large` or `mlp-large`."""
 
-    @field_validator("name")
+    @field_validator("name", "assistant", "teacher")
     @classmethod
     def _known(cls, name: str) -> str:
         MODELS.locate(name)
@@ -150,10 +156,26 @@ class FederationSettings(Settings):
     """The share of its data that each client keeps back to evaluate the model on."""
     bits: Literal[32, 16, 8, 4] = 32
     """Bits per parameter on the wire, in both directions."""
+    assistants: AtLeastOne = Field(
+        default_factory=lambda given: min(20, max(1, given.get("clients", 1) // 5))
+    )
+    """For FedTA: one for every five clients, and 20 at most."""
+    assistants_per_round: AtLeastOne = Field(
+        default_factory=lambda given: min(5, given.get("assistants", 1), given.get("per_round", 1))
+    )
+    """How many of them share a round's `per_round` devices: 5, or all if there are fewer."""
+    assignment: Literal["random", "similar"] = "random"
+    """How devices get their assistant. `similar` groups them by their updates, in simulation."""
 
     @model_validator(mode="after")
     def _counts_fit(self) -> Self:
-        for part, whole in [("per_round", "clients"), ("quorum", "per_round")]:
+        for part, whole in [
+            ("per_round", "clients"),
+            ("quorum", "per_round"),
+            ("assistants", "clients"),
+            ("assistants_per_round", "assistants"),
+            ("assistants_per_round", "per_round"),
+        ]:
             if (count := getattr(self, part)) > (limit := getattr(self, whole)):
                 raise Problems((part, f"is {count}, but {whole} is only {limit}"))
         return self
@@ -222,6 +244,8 @@ class AttackSettings(Choice):
     """Whether the same clients attack throughout, or others are drawn each round."""
     start_round: AtLeastOne = 1
     """Attackers behave until this round."""
+    assistants: Count = 0
+    """How many of FedTA's assistants attack as well."""
 
     def build(self) -> Any:
         return ATTACKS.load(self.name).parse(self.parameters)
@@ -235,6 +259,8 @@ class Seats:
     attackers: int | None
     """How many of the updates are expected to be bad, where that is known."""
     simulated: bool
+    above: Seats | None = None
+    """With two tiers these are an assistant's seats, and those above are the server's."""
 
 
 class Scenario(Settings):
@@ -259,16 +285,30 @@ class Scenario(Settings):
     def secret_seed(self) -> int:
         return self.seed if self.server_seed is None else self.server_seed
 
+    @property
+    def two_tiers(self) -> bool:
+        return self.strategy.name == TWO_TIERS
+
+    @property
+    def seats_at_server(self) -> int:
+        """How many nodes the server itself hears from in a round."""
+        return self.federation.assistants_per_round if self.two_tiers else self.federation.per_round
+
     def attackers(self, server_round: int) -> frozenset[int]:
         """The clients that attack in a round, if they are sampled."""
-        attack, clients = self.attack, self.federation.clients
-        if attack.name == "none" or server_round < attack.start_round:
-            return frozenset()
-        draw = server_round if attack.schedule == "per-round" else 0
-        chosen = numpy_generator(self.seed, "attackers", draw).choice(
-            clients, share_of(attack.fraction, clients), replace=False
+        clients = self.federation.clients
+        return self._drawn(
+            "attackers", share_of(self.attack.fraction, clients), clients, server_round
         )
-        return frozenset(chosen.tolist())
+
+    def attacking_assistants(self, server_round: int) -> frozenset[int]:
+        count = self.attack.assistants if self.two_tiers else 0
+        return self._drawn("assistants", count, self.federation.assistants, server_round)
+
+    def assistant_of(self, client: int) -> int:
+        """At random, in groups of equal size. Clients that are added later take turns."""
+        order = _shuffled(self.seed, "assignment", 0, self.federation.clients)
+        return (order[client] if client < len(order) else client) % self.federation.assistants
 
     def all_attackers(self) -> list[int]:
         """The clients that are set to attack in any round."""
@@ -276,13 +316,39 @@ class Scenario(Settings):
         return sorted(frozenset().union(*map(self.attackers, range(first, self.rounds + 1))))
 
     def seats(self, *, simulated: bool) -> Seats:
-        known = simulated and self.attack.name != "none"
-        updates = self.federation.per_round
-        return Seats(updates, share_of(self.attack.fraction, updates) if known else None, simulated)
+        federation, attack = self.federation, self.attack
+        known = simulated and attack.name != "none"
+        updates, above = federation.per_round, None
+        if self.two_tiers:
+            seats = federation.assistants_per_round
+            above = Seats(
+                seats, attack.assistants if known and attack.assistants else None, simulated
+            )
+            updates //= seats
+        return Seats(
+            updates, share_of(attack.fraction, updates) if known else None, simulated, above
+        )
 
     def with_section(self, section: str, **values: Any) -> Self:
         """A copy with some values of one section replaced."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+    def _drawn(self, purpose: str, count: int, among: int, server_round: int) -> frozenset[int]:
+        if self.attack.name == "none" or server_round < self.attack.start_round:
+            return frozenset()
+        draw = server_round if self.attack.schedule == "per-round" else 0
+        return _first_of(count, self.seed, purpose, draw, among)
+
+
+# Every client asks in every round, so a draw is made only once.
+@lru_cache(maxsize=8)
+def _shuffled(seed: int, purpose: str, draw: int, among: int) -> list[int]:
+    return list(map(int, numpy_generator(seed, purpose, draw).permutation(among)))
+
+
+@lru_cache(maxsize=8)
+def _first_of(count: int, seed: int, purpose: str, draw: int, among: int) -> frozenset[int]:
+    return frozenset(_shuffled(seed, purpose, draw, among)[:count])
 
 
 def share_of(fraction: float, count: int) -> int:

@@ -23,7 +23,10 @@ PATH_KEYS = {"data.dir", "model.weights", *DATA_KEYS}
 TEXT_KEYS = {"data.label", "data.split_by", *PATH_KEYS}
 WHOLE_KEYS = {"data.categories"}
 """Tables whose own keys are column names, which may hold dots."""
-CODE_KEYS = {"model.name", "strategy.name", "attack.name"}
+CODE_KEYS = {"model.name", "model.assistant", "model.teacher", "strategy.name", "attack.name"}
+CODE_KEYS |= {
+    f"strategy.{tier}_rule{end}" for tier in ("server", "assistant") for end in ("", ".name")
+}
 
 
 def load_scenario(
@@ -69,11 +72,24 @@ def parse_scenario(values: Mapping[str, Any], *, simulated: bool = True) -> Scen
         with collecting(name):
             filled = fill_choice(getattr(scenario, name), catalog, context)
             scenario = scenario.model_copy(update={name: filled})
-    if scenario.strategy.informed and not simulated:
-        problems.append(("strategy.informed", "only a simulation knows who the attackers are"))
+    problems += _conflicts(scenario, simulated) if sound else []
     if problems:
         raise Problems(*problems)
     return scenario
+
+
+def _conflicts(scenario: Scenario, simulated: bool) -> Iterator[tuple[str, str]]:
+    federation = scenario.federation
+    if scenario.strategy.informed and not simulated:
+        yield "strategy.informed", "only a simulation knows who the attackers are"
+    if not scenario.two_tiers:
+        return
+    if federation.assignment == "similar" and not simulated:
+        yield "federation.assignment", "kits fix each device's assistant, so it must be random"
+    if federation.holdout:
+        yield "federation.holdout", "fedta's devices do not evaluate, so it must be 0"
+    if scenario.attack.assistants > federation.assistants:
+        yield "attack.assistants", f"there are only {federation.assistants} assistants"
 
 
 def fill_choice(choice: Choice, catalog: Catalog, context: object) -> Choice:

@@ -21,7 +21,8 @@ from fedthorn.core.models import state_of
 from fedthorn.core.scenario import Scenario
 from fedthorn.core.weights import Weights
 from fedthorn.server.run_folder import Checkpoint, Record, RunFolder
-from fedthorn.server.summary import model_sha256, mostly_refused, package_versions
+from fedthorn.server.summary import model_sha256, mostly_refused, package_versions, tier_totals
+from fedthorn.strategies.fedta.strategy import FedTA
 from fedthorn.strategies.flat import FlatStrategy
 from fedthorn.strategies.planned import PlannedStrategy
 
@@ -45,11 +46,17 @@ class Job:
     on_round: Callable[[Record], None] = lambda record: None
     names: Mapping[int, str] = field(default_factory=dict)
     """Of the clients that have one."""
+    assistant_of: Callable[[int], int] | None = None
+    """With two tiers, each client's assistant, if that is not the scenario's random one."""
 
     def __post_init__(self) -> None:
         torch.set_num_threads(self.scenario.train.threads)
         self.scenario = self.splits.sized(self.scenario)
-        self.strategy: PlannedStrategy = FlatStrategy(self.scenario, self.splits)
+        self.strategy: PlannedStrategy = (
+            FedTA(self.scenario, self.splits, self.assistant_of or self.scenario.assistant_of)
+            if self.scenario.two_tiers
+            else FlatStrategy(self.scenario, self.splits)
+        )
 
     def run(self, grid: Grid) -> None:
         may_change = MAY_CHANGE if self.simulated else MAY_CHANGE | MAY_CHANGE_DEPLOYED
@@ -118,7 +125,10 @@ class Job:
             replace_file(self.folder.model_file(), self.folder.model_file(main).read_bytes())
 
         flagged = self.strategy.flagged()
-        summary["flagged"] = mostly_refused(records) if flagged is None else flagged
+        rounds = [record["clients"] for record in records]
+        summary["flagged"] = mostly_refused(rounds) if flagged is None else flagged
+        if scenario.two_tiers:
+            summary["tiers"] = tier_totals(records)
         if self.simulated or scenario.attack.name != "none":
             summary["attackers"] = scenario.all_attackers()
         if self.names:

@@ -15,8 +15,8 @@ from fedthorn.core.errors import InputError
 from fedthorn.core.learner import Learner
 from fedthorn.core.log import log
 from fedthorn.core.metrics import measure
-from fedthorn.core.models import build_model
-from fedthorn.core.scenario import ModelSettings, TrainSettings
+from fedthorn.core.models import Nested, build_model, load_weights
+from fedthorn.core.scenario import TWO_TIERS, ModelSettings, TrainSettings
 from fedthorn.core.scenario_file import read_toml
 from fedthorn.server.run_folder import RunFolder
 
@@ -48,8 +48,12 @@ def predict(folder: RunFolder, location: str, model: str | None = None) -> Predi
     folder.summary()  # refuses a run that has not finished
     schema, stored = folder.schema(), read_toml(folder.scenario_file)
     # Only the model's code is needed: not the rule's, the attack's or the training data's.
-    name = model or ModelSettings.parse(stored["model"]).name
-    network = build_model(name, schema, 0, str(folder.model_file()))
+    named = ModelSettings.parse(stored["model"])
+    network = build_model(model or named.name, schema, 0)
+    if stored["strategy"]["name"] == TWO_TIERS:
+        teacher = build_model(stored["model"]["teacher"], schema, 0)
+        network = Nested(network, teacher) if stored["strategy"]["form"] == "nested" else teacher
+    load_weights(network, folder.model_file())
     learner = Learner.of(network, schema, TrainSettings(loss=stored["train"]["loss"]))
 
     raw = open_under(schema, location)

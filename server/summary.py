@@ -25,14 +25,24 @@ def model_sha256(state: Mapping[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def mostly_refused(records: Iterable[Record]) -> list[int]:
+def mostly_refused(rounds: Iterable[Iterable[Record]]) -> list[int]:
     """The clients that were refused in most of the rounds in which they sent something."""
     balance: Counter[int] = Counter()
-    for record in records:
-        for client in record["clients"]:
+    for clients in rounds:
+        for client in clients:
             if client["reason"] not in ABSENT:
                 balance[client["id"]] += 1 if client["reason"] else -1
     return sorted(client for client, excess in balance.items() if excess > 0)
+
+
+def tier_totals(records: Iterable[Record]) -> Record:
+    """For two tiers: the bytes on each hop, and the assistants that were mostly refused."""
+    tiers = [record["tiers"] for record in records]
+    hops = {
+        hop: {way: sum(one[hop][way] for one in tiers) for way in ("bytes_up", "bytes_down")}
+        for hop in ("server", "devices")
+    }
+    return hops | {"flagged_assistants": mostly_refused(one["assistants"] for one in tiers)}
 
 
 def package_versions() -> dict[str, str]:

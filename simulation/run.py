@@ -26,12 +26,29 @@ def simulate(
     folder = RunFolder(out)
     folder.check(resume)
     splits = load_splits(scenario)
-    names = dict(enumerate(splits.site_names))
-    shards = splits.shards(scenario)
+    scenario = splits.sized(scenario)
+    population = Population(scenario, splits.train, splits.shards(scenario), splits.public)
     job = Job(
-        scenario, splits, folder, simulated=True, resume=resume, on_round=on_round, names=names
+        scenario,
+        splits,
+        folder,
+        simulated=True,
+        resume=resume,
+        on_round=on_round,
+        names=dict(enumerate(splits.site_names)),
+        assistant_of=lambda client: population.assistants[client],
     )
-    population = Population(job.scenario, splits.train, shards)
+    if scenario.two_tiers:
+        population.assistants = _assignment(population)
     carrier = import_module(f"fedthorn.simulation.engines.{ENGINES[engine]}")
     carrier.run(make_server_app(job), population, workers)
     return folder.summary()
+
+
+def _assignment(population: Population) -> list[int]:
+    scenario = population.scenario
+    if scenario.federation.assignment == "random":
+        return [scenario.assistant_of(client) for client in range(scenario.federation.clients)]
+    from fedthorn.simulation.grouping import by_similarity
+
+    return by_similarity(population)

@@ -112,8 +112,7 @@ class FlatStrategy(PlannedStrategy):
         self._orders = Orders(server_round, train, self.codec.bits, self.rule.proximal_mu)
         self._weights = self.learner.layout.weights(from_record(arrays))
         if self.codec.packed:
-            seed = derive(scenario.seed, "pack", server_round)
-            arrays = to_record(self.codec.encode(self._weights, seed))
+            arrays = to_record(self.codec.encode(self._weights))
         content = RecordDict({ARRAYS: arrays, CONFIG: self._orders.record()})
         self._exchange = Exchange(grid, kind, server_round, [(node, content) for node in nodes])
         return self._exchange.messages

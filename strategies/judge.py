@@ -106,7 +106,7 @@ class Judge:
 
     def _applied(self, sent: Weights, update: Tensor, accepted: Sequence[Upload]) -> Weights:
         buffers = {
-            name: _median([upload.buffers[name] for upload in accepted] or [current])
+            name: median_buffer([upload.buffers[name] for upload in accepted] or [current])
             for name, current in sent.buffers.items()
         }
         # Through the model's own types, so that what is kept is exactly what is sent next.
@@ -115,7 +115,7 @@ class Judge:
         return weights if self.reference is None else self.reference.remeasure(weights)
 
 
-def _median(values: Sequence[Tensor]) -> Tensor:
+def median_buffer(values: Sequence[Tensor]) -> Tensor:
     stacked = torch.stack(list(values))
     trim = (len(values) - 1) // 2
     if not stacked.is_floating_point() or not stacked.numel():

@@ -6,14 +6,13 @@ import math
 import os
 import re
 import shutil
-import signal
 import socket
 import subprocess
 
 import numpy as np
 import pytest
 import torch
-from flwr.app import Array, ArrayRecord, Error, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import Strategy
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -138,6 +137,8 @@ ACCEPTED = [
     put("metrics", "num-examples", 10**9),
     put("metrics", "extra", [1.0, math.nan]),
     put("metrics", "loss", math.inf),
+    put("metrics", "extra", []),
+    lambda reply, message: reply.content.update(notes=ConfigRecord({"a": "", "b": []})) or [reply],
     reorder,
     transpose_in_memory,
     second_thoughts,

@@ -116,9 +116,9 @@ def _shuffled(count: int, size: int, steps: int, generator: np.random.Generator)
 
 def _crop_and_mirror(images: Tensor, mirror: bool, generator: np.random.Generator) -> Tensor:
     count, _, height, width = images.shape
-    margin = max(1, min(height, width) // 8)
+    margin = max(1, min(height, width) // 12)
     top, left = generator.integers(2 * margin + 1, size=(2, count)).tolist()
-    padded = pad(images, [margin] * 4)
+    padded = pad(images, [margin] * 4, mode="replicate")
     crops = [
         image[:, y : y + height, x : x + width]
         for image, y, x in zip(padded, top, left, strict=True)

@@ -43,11 +43,16 @@ class Splits:
         return replace(self, **{name: cast(Any, change(getattr(self, name))) for name in names})
 
     def sized(self, scenario: Scenario) -> Scenario:
-        """The scenario with the sizes that depend on the data filled in."""
+        """The scenario with the sizes that depend on the data filled in: of sets, and of models."""
         cut = [name for name in ("reference", "public") if getattr(scenario.data, name) is None]
-        return scenario.with_section(
-            "data", **{f"{name}_size": len(getattr(self, name)) for name in cut}
-        )
+        sizes = {f"{name}_size": len(getattr(self, name)) for name in cut}
+        scenario = scenario.with_section("data", **sizes)
+        if not scenario.two_tiers:
+            return scenario
+        given = scenario.model.model_dump(exclude_unset=True)
+        family = "cnn" if self.schema.kind == "image" and given.get("name") != "mlp" else "mlp"
+        suited = {"name": family, "assistant": f"{family}-medium", "teacher": f"{family}-large"}
+        return scenario.with_section("model", **suited | given)
 
     def shards(self, scenario: Scenario) -> list[Rows]:
         """Each client's positions in `train`, by client id."""
@@ -140,6 +145,6 @@ def _cut(scenario: Scenario, given: dict[str, Examples]) -> Splits:
     fitting = min(REFERENCE_SIZE, len(pools[pool]) // (3 if pool == "test" else 10))
     reference = take("reference", pool, data.reference_size, fitting, scenario.secret_seed)
     validation = take("validation", "path", data.validation_size, 0, scenario.seed)
-    fitting = min(PUBLIC_SIZE, len(pools["path"]) // 5) if scenario.strategy.name == "fedta" else 0
+    fitting = min(PUBLIC_SIZE, len(pools["path"]) // 5) if scenario.two_tiers else 0
     public = take("public", "path", data.public_size, fitting, scenario.seed)
     return Splits(pools["path"], pools["test"], reference, validation, public)

@@ -32,7 +32,7 @@ def run(app: ServerApp, population: Population, workers: int | None) -> None:
             max_task_retries=RETRIES,
         )(Worker)
         shared = [ray.put(population)]  # in a list, or Ray would unpickle it for every call
-        count = min(capacity.workers, scenario.federation.per_round)
+        count = min(capacity.workers, scenario.seats_at_server)
         actors = [actor.remote() for _ in range(count)]
 
         def carry(messages: list[Message]) -> list[Message]:

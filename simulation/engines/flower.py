@@ -13,7 +13,7 @@ from fedthorn.core.errors import RunError
 from fedthorn.core.messages import CONFIG, address, failure
 from fedthorn.simulation.engines.cluster import fetched, ray_session
 from fedthorn.simulation.engines.grid import serve
-from fedthorn.simulation.population import PARTITION_ID, Population
+from fedthorn.simulation.population import PARTITION_ID, Population, deliver
 
 SILENT = "silent"
 """Flower's runtime needs a reply to everything, so this one stands for none."""
@@ -116,7 +116,7 @@ def _client_app(shared: Any) -> ClientApp:
     @app.train()
     @app.evaluate()
     def forward(message: Message, context: Context) -> Message:
-        reply = fetched(shared).answer_as(int(context.node_config[PARTITION_ID]), message)
+        reply = deliver(fetched(shared).app, int(context.node_config[PARTITION_ID]), message)
         return reply or failure(message, SILENT)
 
     return app

@@ -1,0 +1,1 @@
+"""Two-tier FedTA: a teacher on the server, assistants in the middle, students on devices."""

@@ -1,0 +1,60 @@
+"""The assistants' accounts of their devices, checked and merged into the round's report."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+
+from fedthorn.strategies.exchange import Exchange
+from fedthorn.strategies.fedta.protocol import Debriefing
+from fedthorn.strategies.gate import Inbox, Refusal
+from fedthorn.strategies.judge import Outcome
+from fedthorn.strategies.planned import RoundReport
+
+
+@dataclass
+class Accounts:
+    assistant_of: Callable[[int], int]
+    memories: dict[int, bytes] = field(default_factory=dict)
+    """Of each assistant's rule."""
+    _given: dict[int, Debriefing] = field(default_factory=dict)
+
+    def collect(self, inbox: Inbox) -> Inbox:
+        """The replies whose notes are in order."""
+        sound, self._given = Inbox(refused=dict(inbox.refused)), {}
+        for assistant, content in inbox.contents.items():
+            try:
+                account, memory = Debriefing.read(content)
+                devices = [device.id for device in account.devices]
+                if len(set(devices)) < len(devices) or {*map(self.assistant_of, devices)} - {
+                    assistant
+                }:
+                    raise Refusal("it speaks of devices that are not its own")
+            except Refusal as refusal:
+                sound.refused[assistant] = str(refusal)
+                continue
+            sound.contents[assistant] = content
+            self._given[assistant], self.memories[assistant] = account, memory
+        return sound
+
+    def settle(
+        self, assistants: Sequence[Outcome], own_models: Sequence[Outcome], exchange: Exchange
+    ) -> RoundReport:
+        """A device's weight is its share at its assistant times that assistant's at the server."""
+        devices = [
+            Outcome(device.id, device.weight * assistant.weight, device.reason, device.scores)
+            for assistant in assistants
+            if assistant.id in self._given
+            for device in self._given[assistant.id].devices
+        ]
+        up = sum(account.bytes_up for account in self._given.values())
+        down = sum(account.bytes_down for account in self._given.values())
+        return RoundReport(
+            sorted(devices, key=lambda device: device.id),
+            bytes_up=exchange.bytes_up + up,
+            bytes_down=exchange.bytes_down + down,
+            tiers={
+                "assistants": [asdict(assistant) for assistant in assistants],
+                "assistant_models": [asdict(outcome) for outcome in own_models],
+                "server": {"bytes_up": exchange.bytes_up, "bytes_down": exchange.bytes_down},
+                "devices": {"bytes_up": up, "bytes_down": down},
+            },
+        )

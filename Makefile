@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 PACKAGES := cli simulation server client strategies core
 
-.PHONY: install demo test test-slow lint
+.PHONY: install demo demo-containers demo-containers-fedta test test-slow test-containers bench lint
 
 install: $(READY)
 
@@ -19,11 +19,20 @@ demo: $(READY)
 	@printf '\nThe same, defended:\n'
 	@$(BIN)/fedthorn simulate demo
 
+demo-containers:
+	@docker/demo compose.yaml
+
+demo-containers-fedta:
+	@docker/demo compose.fedta.yaml
+
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
+
+test-containers: $(READY)
+	$(BIN)/pytest -m containers
 
 # The folders install as fedthorn.X, so the checkers get links that have those names.
 lint: $(READY)

@@ -1,4 +1,4 @@
-"""`fedthorn server` and `fedthorn client`, and the registration of all deployment commands."""
+"""`fedthorn server`, `client` and `assistant`, and the registration of all deployment commands."""
 
 import os
 import re
@@ -17,13 +17,37 @@ from fedthorn.cli.console import messages, results
 from fedthorn.cli.progress import Record, headline, print_summary, round_progress
 from fedthorn.cli.simulate import Overrides
 from fedthorn.core.catalog import anchor
+from fedthorn.core.reasons import NO_REPLY
 from fedthorn.server.run_folder import RunFolder
 
 KitFolder = Annotated[Path, typer.Argument(metavar="KIT", help="This party's kit.")]
+Listen = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT",
+        help="Where to listen.",
+        show_default="the kit's port, on all interfaces",
+    ),
+]
+OwnModel = Annotated[
+    str | None, typer.Option(metavar="MODULE:FUNCTION", help="This site's copy of a custom model.")
+]
+Drill = Annotated[str | None, typer.Option(metavar="NAME", help="Be Byzantine, for a drill.")]
+OwnKey = Annotated[
+    Path | None, typer.Option(help="A key that this site made.", show_default="the kit's")
+]
+Uplink = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Whom to join.", show_default="the kit's")
+]
+Device = Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads to train with.")]
+Wait = Annotated[
+    float, typer.Option(min=0, help="Seconds without the server after which to give up.")
+]
 
 
 def register(app: typer.Typer) -> None:
-    for command in (kits.provision, server, client, kits.keygen):
+    for command in (kits.provision, server, client, assistant, kits.keygen):
         app.command(rich_help_panel="Deployment")(command)
     app.add_typer(kits.app, name="kits", rich_help_panel="Deployment")
 
@@ -35,14 +59,7 @@ def server(
         bool, typer.Option("--resume", help="Go on with the run in --out, if there is one.")
     ] = False,
     overrides: Overrides = None,
-    listen: Annotated[
-        str | None,
-        typer.Option(
-            metavar="HOST:PORT",
-            help="Where to listen.",
-            show_default="the kit's port, on all interfaces",
-        ),
-    ] = None,
+    listen: Listen = None,
 ) -> None:
     """Run a federation. Clients may join before or after it starts."""
     with service("stopped; to go on, run the same command with --resume"):
@@ -55,7 +72,7 @@ def server(
         from fedthorn.server.deploy.serve import serve
 
         title = plan.scenario.strategy.name.rpartition(":")[2]
-        tell_of_clients = client_news(lambda: plan.roster().names)
+        tell_of_clients = client_news(plan.client_names)
         with round_progress(title, plan.scenario.rounds) as show_progress:
 
             def on_round(record: Record) -> None:
@@ -74,28 +91,16 @@ def client(
             metavar="PATH", help="This site's data.", show_default="its shard of the named data set"
         ),
     ] = None,
-    model: Annotated[
-        str | None,
-        typer.Option(metavar="MODULE:FUNCTION", help="This site's copy of a custom model."),
-    ] = None,
-    attack: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Be Byzantine, for a drill.")
-    ] = None,
-    key: Annotated[
-        Path | None, typer.Option(help="A key that this site made.", show_default="the kit's")
-    ] = None,
-    address: Annotated[
-        str | None,
-        typer.Option(metavar="HOST:PORT", help="The server.", show_default="the kit's"),
-    ] = None,
+    model: OwnModel = None,
+    attack: Drill = None,
+    key: OwnKey = None,
+    address: Uplink = None,
     data_dir: Annotated[
         Path | None, typer.Option(help="Where the named data set is on this machine.")
     ] = None,
-    device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
-    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads to train with.")] = None,
-    wait: Annotated[
-        float, typer.Option(min=0, help="Seconds without the server after which to give up.")
-    ] = 3600,
+    device: Device = None,
+    threads: Threads = None,
+    wait: Wait = 3600,
 ) -> None:
     """Join a federation, and train until its run is over. Needs no inbound port."""
     with service("stopped"):
@@ -104,7 +109,7 @@ def client(
 
         own = Kit.open(kit, "client")
         connection = join.connect(own, address=address, key=key)
-        model, attack = (name and anchor(name, Path()) for name in (model, attack))
+        data, model, attack = _anchored(data, model, attack)
         local = {
             ("data", "dir"): data_dir and str(data_dir),
             ("model", "name"): model,
@@ -118,6 +123,54 @@ def client(
             say(f"this is a drill: it attacks with {drill}")
         join.take_part(own, connection, app, wait=wait, notify=say)
     results.print("The run is over.")
+
+
+def assistant(
+    kit: KitFolder,
+    data: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Private data of its own, for the student.")
+    ] = None,
+    model: OwnModel = None,
+    assistant_model: OwnModel = None,
+    rule: Annotated[
+        str | None, typer.Option(metavar="MODULE:NAME", help="This site's copy of a custom rule.")
+    ] = None,
+    attack: Drill = None,
+    key: OwnKey = None,
+    address: Uplink = None,
+    listen: Listen = None,
+    device: Device = None,
+    threads: Threads = None,
+    wait: Wait = 3600,
+) -> None:
+    """Be a FedTA assistant: join the server, and serve a group of devices."""
+    with service("stopped"):
+        from fedthorn.client.deploy import join
+        from fedthorn.core.kit import Kit
+
+        own = Kit.open(kit, "assistant")
+        connection = join.connect(own, address=address, key=key)
+        scenario = join.read_scenario(
+            own, {("train", "device"): device, ("train", "threads"): threads}
+        )
+
+        from fedthorn.client.deploy.workshop import load_assistant
+        from fedthorn.server.deploy.devices import host_devices
+
+        data, model, medium, rule, attack = _anchored(data, model, assistant_model, rule, attack)
+        size, with_devices = load_assistant(
+            own, scenario, data=data, model=model, assistant_model=medium, rule=rule, attack=attack
+        )
+        timeout = scenario.federation.join_timeout
+        with host_devices(
+            own, listen=listen, student_bytes=size, join_timeout=timeout, notify=say
+        ) as devices:
+            join.take_part(own, connection, with_devices(devices), wait=wait, notify=say)
+    results.print("The run is over.")
+
+
+def _anchored(*names: str | None) -> list[str | None]:
+    return [name and anchor(name, Path()) for name in names]
 
 
 @contextmanager
@@ -141,20 +194,20 @@ def say(line: str) -> None:
 
 def client_news(names: Callable[[], Mapping[int, str]]) -> Callable[[Record], None]:
     """Tells when a client's standing changes, and what the sites say of the model."""
-    from fedthorn.strategies.gate import NO_REPLY
-
-    standing: dict[int, str] = {}
+    standing: dict[str, str] = {}
 
     def tell(record: Record) -> None:
         name_of, prefix = names(), f"round {record['round']}:"
-        for outcome in record["clients"]:
-            name, reason = name_of.get(outcome["id"]), outcome["reason"]
+        assistants = record.get("tiers", {}).get("assistants", [])
+        outcomes = [(f"assistant-{one['id']}", one["reason"]) for one in assistants]
+        outcomes += [(name_of.get(c["id"], str(c["id"])), c["reason"]) for c in record["clients"]]
+        for name, reason in outcomes:
             # The same reason with other figures is no news.
             gist = re.sub(r"-?[\d.,]+(e[+-]\d+)?", "", reason or "")
-            if gist != standing.get(outcome["id"], ""):
+            if gist != standing.get(name, ""):
                 news = {None: "is accepted again", NO_REPLY: "did not reply in time"}
                 say(f"{prefix} {name} {news.get(reason, f'is refused: {reason}')}")
-            standing[outcome["id"]] = gist
+            standing[name] = gist
         if sites := record.get("sites"):
             claims = ", ".join(f"{name_of.get(site['id'])} {headline(site)}" for site in sites)
             say(f"{prefix} on their own data, sites report: {claims}")

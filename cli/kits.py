@@ -54,6 +54,15 @@ def provision(
         typer.Option("--public-key", metavar="NAME=FILE", help="A key that a site made."),
     ] = None,
     other_hosts: OtherHosts = None,
+    assistant_addresses: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--assistant-address",
+            metavar="HOST:PORT",
+            help="Where its devices reach a FedTA assistant. Once for each, in order.",
+            show_default="the server's host, on the following ports",
+        ),
+    ] = None,
     days: Days = 365,
 ) -> None:
     """Make a private CA, keys, and one kit folder for each party."""
@@ -69,21 +78,30 @@ def provision(
         names=[name.strip() for name in names.split(",")] if names else (),
         site_keys=site_keys,
         other_hosts=other_hosts or (),
+        assistant_addresses=[Address.parse(one) for one in assistant_addresses or []],
         days=days,
     )
-    members = authority.roster().members
     table = Table.grid(padding=(0, 2))
     table.add_row(str(authority.own.folder), "keep it offline: it holds the CA's key")
     table.add_row(str(authority.server.folder), f"for the server at {server_address}")
-    for member in members[:_MOST_LISTED]:
-        table.add_row(str(authority.kit_folder(member)), f"for {member.name}")
+    delegates, members = authority.delegates(), []
+    for host in delegates or [authority]:
+        if delegates:
+            table.add_row(
+                str(host.server.folder), f"for the assistant at {host.server.listener.address}"
+            )
+        via = f", under {host.server.folder.name}" if delegates else ""
+        members += [(m.id, host.kit_folder(m), f"for {m.name}{via}") for m in host.roster().members]
+    for _, folder, purpose in sorted(members)[:_MOST_LISTED]:
+        table.add_row(str(folder), purpose)
     if len(members) > _MOST_LISTED:
         table.add_row("...", f"and {len(members) - _MOST_LISTED} more clients")
     results.print(table, soft_wrap=False)
     messages.print(
         "Copy each kit to its machine over a private channel. There, run\n"
         "  fedthorn server KIT --out DIR\n"
-        "  fedthorn client KIT"
+        + "  fedthorn assistant KIT\n" * bool(delegates)
+        + "  fedthorn client KIT"
     )
 
 
@@ -100,16 +118,18 @@ def list_clients(kits: KitsOrServer) -> None:
     """Show the clients, their keys, and the server's certificate."""
     from fedthorn.core.keys import fingerprint, parse_public_key
     from fedthorn.core.kit import ROSTER
-    from fedthorn.server.deploy.authority import open_server_kit, read_credentials
+    from fedthorn.server.deploy.authority import open_hosts, read_credentials
     from fedthorn.server.deploy.roster import Roster
 
-    server = open_server_kit(kits)
-    members = Roster.read(server.folder / ROSTER).members
-    width = max((len(member.name) for member in members), default=0)
-    for member in members:
-        key = fingerprint(parse_public_key(member.key)) if member.key else "revoked"
-        results.print(f"{member.id:>3}  {member.name:<{width}}  {key}")
-    results.print(f"The certificate {read_credentials(server).describe()}.")
+    for host in (hosts := open_hosts(kits)):
+        if len(hosts) > 1:
+            results.print(f"Under {host.folder.name}:")
+        members = Roster.read(host.folder / ROSTER).members
+        width = max((len(member.name) for member in members), default=0)
+        for member in members:
+            key = fingerprint(parse_public_key(member.key)) if member.key else "revoked"
+            results.print(f"{member.id:>3}  {member.name:<{width}}  {key}")
+        results.print(f"The certificate {read_credentials(host).describe()}.")
 
 
 @app.command()
@@ -121,9 +141,7 @@ def add(
     """Make a kit for one more client."""
     from fedthorn.server.deploy.authority import Authority
 
-    authority = Authority.open(kits)
-    [member] = authority.add([(name, _read_key(public_key))])
-    _tell_of_new_kit(authority, member)
+    _tell_of_new_kit(*Authority.open(kits).add_client(name, _read_key(public_key)))
 
 
 @app.command()
@@ -131,7 +149,7 @@ def rekey(kits: Kits, client: Client, public_key: SiteKey = None) -> None:
     """Give a client a new key under its old id, and revoke the key that it had."""
     from fedthorn.server.deploy.authority import Authority
 
-    authority = Authority.open(kits)
+    authority = Authority.open(kits).over(client)
     _tell_of_new_kit(authority, authority.rekey(client, _read_key(public_key)))
 
 
@@ -140,7 +158,7 @@ def revoke(kits: KitsOrServer, client: Client) -> None:
     """Shut a client out, also of a run that is under way."""
     from fedthorn.server.deploy import authority
 
-    server = authority.open_server_kit(kits)
+    server = authority.host_of(authority.open_hosts(kits), client)
     results.print(f"The key of {authority.revoke(server, client).name} is revoked.")
     _remind_to_copy(server.folder)
 
@@ -156,6 +174,9 @@ def renew(kits: Kits, other_hosts: OtherHosts = None, days: Days = 365) -> None:
         f"Copy server.pem and server.key from {authority.server.folder} to the server's kit, "
         "and restart the server with --resume."
     )
+    for delegate in authority.delegates():
+        delegate.renew((), days)
+        messages.print(f"The same goes for {delegate.server.folder}.")
 
 
 def _site_keys(pairs: list[str]) -> dict[str, PublicKey]:
@@ -185,5 +206,5 @@ def _tell_of_new_kit(authority: Authority, member: Member) -> None:
 
 def _remind_to_copy(server: Path) -> None:
     messages.print(
-        f"If the server has its own copy of {server}, copy members.json there. It needs no restart."
+        f"If its host has its own copy of {server}, copy members.json there. It needs no restart."
     )

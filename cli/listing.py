@@ -10,7 +10,7 @@ import typer
 from rich.table import Table
 
 from fedthorn.cli.console import results
-from fedthorn.core.catalog import ATTACKS, DATA_SETS, MODELS, STRATEGIES, Catalog
+from fedthorn.core.catalog import ATTACKS, DATA_SETS, MODELS, STEPS, STRATEGIES, Catalog
 from fedthorn.core.errors import InputError
 from fedthorn.core.scenario import Scenario
 from fedthorn.core.scenario_file import SECTIONS
@@ -22,6 +22,7 @@ Row = tuple[str, str]
 
 class Topic(StrEnum):
     strategies = "strategies"
+    steps = "steps"
     attacks = "attacks"
     models = "models"
     data = "data"
@@ -37,6 +38,7 @@ def show(
     """List strategies, attacks, models, data sets and presets, with their parameters."""
     topics: dict[Topic, tuple[str, Iterable[Row]]] = {
         Topic.strategies: ("Strategies (strategy.name)", _entries(STRATEGIES)),
+        Topic.steps: ("Steps in front of any rule, as in clip+nnm+median", _entries(STEPS)),
         Topic.attacks: ("Attacks (attack.name)", _entries(ATTACKS)),
         Topic.models: ("Models (model.name)", _entries(MODELS)),
         Topic.data: ("Data sets (data.name)", DATA_SETS.items()),

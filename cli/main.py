@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fedthorn.cli import deploy, listing, predict, simulate
+from fedthorn.cli import compare, deploy, listing, predict, simulate
 from fedthorn.cli.console import messages, results
 from fedthorn.core.errors import InputError, RunError
 from fedthorn.core.log import log
@@ -16,6 +16,8 @@ from fedthorn.core.settings import Problems
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(simulate.simulate)
+app.command()(compare.compare)
+app.command()(compare.report)
 app.command()(predict.predict)
 app.command("list")(listing.show)
 deploy.register(app)

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from fedthorn.cli.console import messages, results
+from fedthorn.server.report import write_report
 
 Record = Mapping[str, Any]
 MOST_IDS = 12
@@ -81,6 +82,8 @@ def print_summary(summary: Record, out: Path) -> None:
     table.add_row("Test", f"{headline(summary)}, loss {_number(summary['loss'])}")
     for line in details(summary):
         table.add_row("", line)
+    if "backdoor_success" in summary:
+        table.add_row("Backdoor", f"succeeds on {summary['backdoor_success']:.1%}")
     if "validation" in summary:
         table.add_row("Validation", headline(summary["validation"]))
     for name, model in summary.get("models", {}).items():
@@ -100,6 +103,7 @@ def print_summary(summary: Record, out: Path) -> None:
     table.add_row("Rounds", f"{summary['rounds']} in {summary['seconds']:.1f} s, {traffic}")
     table.add_row("Model", f"sha256 {summary['model_sha256'][:16]}")
     table.add_row("Folder", str(out))
+    table.add_row("Report", str(write_report(out)))
     results.print(table, soft_wrap=False)
 
 

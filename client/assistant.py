@@ -7,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 import safetensors.torch
+import torch
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from fedthorn.client.attacks import Attack, Scene
+from fedthorn.client.attacks import Attack, Collusion, Scene
 from fedthorn.client.site import read_weights
 from fedthorn.core.codec import Codec
 from fedthorn.core.data.examples import Examples
@@ -22,7 +23,7 @@ from fedthorn.core.seeds import derive, torch_generator
 from fedthorn.core.weights import Weights
 from fedthorn.strategies.exchange import Exchange
 from fedthorn.strategies.fedta.plan import Plan, build_rule
-from fedthorn.strategies.fedta.protocol import ASSISTANT, NOTES, STUDENT, Briefing, Debriefing
+from fedthorn.strategies.fedta.protocol import ASSISTANT, STUDENT, Briefing, Debriefing
 from fedthorn.strategies.fedta.schooling import Schooling
 from fedthorn.strategies.gate import Gate
 from fedthorn.strategies.judge import Judge
@@ -67,7 +68,7 @@ class Assistant:
 
         student = self._prepared(received, orders, briefing)
         judge = Judge(Gate(codecs[STUDENT]), shop.rule, shop.reference)
-        judge.state = safetensors.torch.load(memory) if memory else {}
+        judge.state = {} if memory is None else safetensors.torch.load(memory.numpy().tobytes())
         student, account = self._after_devices(student, judge, orders, briefing)
         shop.student.write(student)
         own = shop.schooling.teach(
@@ -79,15 +80,18 @@ class Assistant:
             source=shop.student,
         )
 
-        memory = safetensors.torch.save(judge.state) if judge.state else b""
-        content = RecordDict({NOTES: account.record(memory)})
+        saved = torch.frombuffer(bytearray(safetensors.torch.save(judge.state)), dtype=torch.uint8)
+        content = RecordDict(account.records(saved if judge.state else None))
         attack, schema = self.attack_in(orders.server_round), shop.schooling.public.schema
         for tier, trained in {STUDENT: student, ASSISTANT: own}.items():
             seed, start = derive(briefing.seed, "reply", tier), received[tier]
             scene = Scene(
                 self.number, orders.server_round, start.vector, schema, torch_generator(seed)
             )
-            upload = Weights(attack.tamper(trained.vector, scene), trained.buffers)
+            vector = attack.tamper(trained.vector, scene)
+            if isinstance(attack, Collusion):  # the only honest update that it sees is its own
+                vector = start.vector + attack.craft((vector - start.vector)[None], scene)
+            upload = Weights(vector, trained.buffers)
             tensors, _ = attack.garble(codecs[tier].encode_reply(upload, start, seed), 0, scene)
             content[tier] = to_record(tensors)
         return Message(content, reply_to=message)

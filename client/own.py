@@ -1,5 +1,7 @@
 """The site of a deployed client, from its operator's own files and flags."""
 
+from collections.abc import Callable, Container
+
 import torch
 
 from fedthorn.client.attacks import Attack
@@ -36,15 +38,21 @@ def own_site(
     learner = Learner.of(network, schema, scenario.train)
     if len(examples):
         learner.check(examples)
+    conduct = own_conduct(scenario, scenario.attackers, client, attack)
+    return Site(client, scenario, learner, examples, conduct)
 
+
+def own_conduct(
+    scenario: Scenario, attackers: Callable[[int], Container[int]], party: int, attack: str | None
+) -> Callable[[int], Attack]:
+    """The operator's drill, or else the kit's."""
     if attack is not None:
         planned = attack == scenario.attack.name
         drill: Attack = scenario.attack.build() if planned else ATTACKS.load(attack).parse({})
-        return Site(client, scenario, learner, examples, lambda _: drill)
+        return lambda _: drill
     if scenario.attack.name not in ATTACKS.built_in:
         raise InputError(
             f"the kit names the attack {scenario.attack.name}, which is not built in: "
             "name it with --attack, or pass --attack none"
         )
-    conduct = planned_conduct(scenario.attackers, client, scenario.attack.build())
-    return Site(client, scenario, learner, examples, conduct)
+    return planned_conduct(attackers, party, scenario.attack.build())

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
+import torch
 from flwr.app import Message
 
-from fedthorn.client.attacks import Attack, Scene
+from fedthorn.client.attacks import Attack, Collusion, Scene
 from fedthorn.core.codec import Codec
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.errors import InputError
@@ -13,7 +14,6 @@ from fedthorn.core.learner import Learner
 from fedthorn.core.messages import (
     ARRAYS,
     COUNT,
-    NO_EXAMPLES,
     Orders,
     answer,
     failure,
@@ -21,11 +21,14 @@ from fedthorn.core.messages import (
     to_record,
 )
 from fedthorn.core.metrics import evaluate
+from fedthorn.core.reasons import NO_EXAMPLES
 from fedthorn.core.scenario import Scenario
 from fedthorn.core.seeds import derive, numpy_generator, torch_generator
 from fedthorn.core.weights import Slot, Weights
 
 HONEST = Attack()
+OWN_UPDATES = 4
+"""How many stand in for the honest updates, which a deployed attacker cannot see."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Site:
     examples: Examples
     attack_in: Callable[[int], Attack]
     """Its conduct in a round."""
+    simulated: bool = False
+    """If so, colluding attackers reply honestly, and the simulation replaces their replies."""
 
     def train(self, message: Message) -> Message:
         orders = Orders.read(message)
@@ -50,14 +55,21 @@ class Site:
         attack = self.attack_in(orders.server_round)
         generator = torch_generator(seed, "attack")
         scene = Scene(self.client, orders.server_round, received.vector, examples.schema, generator)
-        trained = received
-        if attack.trains or received.buffers:  # buffers left as they came would give it away
+
+        def train_once(seed: int) -> Weights:
             batches = self.learner.batches(examples, orders.train, seed)
             poisoned = (attack.poison(inputs, labels, scene) for inputs, labels in batches)
-            trained = self.learner.train(
+            return self.learner.train(
                 received, poisoned, orders.train, seed, proximal_mu=orders.proximal_mu
             )
-        upload = Weights(attack.tamper(trained.vector, scene), trained.buffers)
+
+        # Buffers that are left as they came would give an attacker away.
+        trained = train_once(seed) if attack.trains or received.buffers else received
+        vector = attack.tamper(trained.vector, scene)
+        if isinstance(attack, Collusion) and not self.simulated:
+            own = torch.stack([train_once(derive(seed, n)).vector for n in range(OWN_UPDATES)])
+            vector = received.vector + attack.craft(own - received.vector, scene)
+        upload = Weights(vector, trained.buffers)
         tensors = codec.encode_reply(upload, received, derive(seed, "pack"))
         tensors, count = attack.garble(tensors, len(examples), scene)
         return answer(message, to_record(tensors), {COUNT: count})

@@ -4,6 +4,7 @@ A built-in is one line here. Users' own code takes the same route, as `module:na
 `file.py:name` or an entry point. Nothing is imported until its name is asked for.
 """
 
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ class Catalog:
     entry_point_group: str
     package: str
     built_in: Mapping[str, str]
+    chain: str | None = None
+    """The function that makes one entry of a name such as `nnm+median`."""
 
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self.built_in, *self._installed()]))
@@ -39,6 +42,8 @@ class Catalog:
         raise InputError(f"unknown {self.kind} {name!r}; {suggest(name, self.names())}")
 
     def load(self, name: str) -> Any:
+        if self.chain and re.match(r"[\w-]+\+", name):
+            return import_object(self.chain)(name)
         return import_object(self.locate(name))
 
     def _installed(self) -> dict[str, str]:
@@ -60,10 +65,22 @@ STRATEGIES = Catalog(
         "zeno": "rules.zeno:Zeno",
         "median": "rules.median:Median",
         "trimmed-mean": "rules.trimmed_mean:TrimmedMean",
+        "multi-krum": "rules.multi_krum:MultiKrum",
+        "bulyan": "rules.bulyan:Bulyan",
+        "centered-clipping": "rules.centered_clipping:CenteredClipping",
+        "fltrust": "rules.fltrust:FLTrust",
         "fedta": "fedta.plan:Plan",
         "oracle": "rules.oracle:Oracle",
         "server-only": "rules.server_only:ServerOnly",
     },
+    chain="fedthorn.strategies.rules.chain:chain",
+)
+
+STEPS = Catalog(
+    "step",
+    "fedthorn.steps",
+    "fedthorn.strategies.rules",
+    {"clip": "steps:Clip", "nnm": "steps:NearestNeighbourMixing", "bucketing": "steps:Bucketing"},
 )
 
 ATTACKS = Catalog(
@@ -75,6 +92,14 @@ ATTACKS = Catalog(
         "gaussian": "gaussian:Gaussian",
         "wrong-label": "wrong_label:WrongLabel",
         "one-bit": "one_bit:OneBit",
+        "label-flip": "label_flip:LabelFlip",
+        "sign-flip": "sign_flip:SignFlip",
+        "alie": "alie:Alie",
+        "ipm": "ipm:Ipm",
+        "min-max": "min_max:MinMax",
+        "mimic": "mimic:Mimic",
+        "free-rider": "free_rider:FreeRider",
+        "backdoor": "backdoor:Backdoor",
         "malformed": "malformed:Malformed",
     },
 )

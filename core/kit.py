@@ -1,7 +1,7 @@
 """A kit: the folder that one party of a federation is given.
 
 `kit.json` says what the party does. With an `uplink` it joins a SuperLink; with a `listener` it
-hosts one. A client has the first, the server the second, and a middle tier would have both.
+hosts one. A client has the first, the server the second, and a FedTA assistant has both.
 """
 
 import json
@@ -27,6 +27,8 @@ NODE_KEY = "node.key"  # with an uplink, unless the site made its own
 CERTIFICATE = "server.pem"  # with a listener, as are the next two
 CERTIFICATE_KEY = "server.key"
 ROSTER = "members.json"
+PUBLIC = "public.npz"  # an assistant's
+DEVICE_NAMES = "devices.json"  # a two-tier server's, whose members are the assistants
 
 
 class _Section(BaseModel):
@@ -41,6 +43,8 @@ class Uplink(_Section):
 
 class Listener(_Section):
     address: str
+    serves: str = "client"
+    """The role of its members."""
 
 
 class Manifest(_Section):
@@ -57,9 +61,9 @@ class Kit:
     manifest: Manifest
 
     @classmethod
-    def open(cls, folder: Path, role: str) -> "Kit":
+    def open(cls, folder: Path, role: str, *other_roles: str) -> "Kit":
         manifest = _read_manifest(folder, role)
-        if manifest.role != role:
+        if manifest.role not in (role, *other_roles):
             raise InputError(f"{folder} is the {manifest.role}'s kit, not the {role}'s")
         return cls(folder, manifest)
 

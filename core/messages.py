@@ -27,7 +27,6 @@ from fedthorn.core.scenario import TrainSettings
 ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
 ROUND, COUNT, PROXIMAL_MU = "server-round", "num-examples", "proximal-mu"
 
-NO_EXAMPLES = "it has no examples"
 SERVER_NODE = 1
 
 

@@ -18,6 +18,8 @@ SECTIONS: dict[str, type[Settings]] = {
     for name, field in Scenario.model_fields.items()
     if isinstance(field.default, Settings)
 }
+VARY = "vary"
+"""The section that holds a comparison's axes. A single run passes over it."""
 DATA_KEYS = {"data.path", "data.test", "data.reference", "data.public"}
 PATH_KEYS = {"data.dir", "model.weights", *DATA_KEYS}
 TEXT_KEYS = {"data.label", "data.split_by", *PATH_KEYS}
@@ -33,11 +35,45 @@ def load_scenario(
     path: Path | None = None, overrides: Iterable[str] = (), *, simulated: bool = True
 ) -> Scenario:
     """Paths in the file are relative to the file, and those in `overrides` to where we stand."""
-    values = {} if path is None else _anchored(flatten(read_toml(path)), path.parent)
-    changes = _anchored(flatten(dict(map(_parse_override, overrides))), Path())
-    flat = _without_replaced(values, changes) | changes
+    values = {} if path is None else read_scenario_values(path)
+    return from_flat(combine(values, parse_overrides(overrides)), simulated=simulated)
+
+
+def read_scenario_values(path: Path) -> dict[str, Any]:
+    values = {key: value for key, value in read_toml(path).items() if key != VARY}
+    return _anchored(flatten(values), path.parent)
+
+
+def parse_overrides(pairs: Iterable[str]) -> dict[str, Any]:
+    return _anchored(flatten(dict(map(_parse_override, pairs))), Path())
+
+
+def combine(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Naming another rule or attack drops the file's parameters that the new one does not take."""
+    kept = dict(values)
+    if "data.path" in changes:
+        kept.pop("data.name", None)
+    for section, catalog in [("strategy", STRATEGIES), ("attack", ATTACKS)]:
+        name = changes.get(f"{section}.name")
+        if name not in (None, values.get(f"{section}.name")):
+            own = [key for key in kept if key.startswith(f"{section}.")]
+            kept = {k: v for k, v in kept.items() if k not in own or takes(catalog, name, k)}
+    return kept | dict(changes)
+
+
+def takes(catalog: Catalog, name: object, key: str) -> bool:
+    """Whether a key of its section is one that the named rule or attack can be given."""
+    section, field, *_ = *key.split("."), ""
+    try:
+        fields = getattr(catalog.load(str(name)), "model_fields", {})
+    except InputError:
+        return True  # the name is what will be complained of
+    return field in fields or field in SECTIONS[section].model_fields
+
+
+def from_flat(flat: Mapping[str, Any], *, simulated: bool = True) -> Scenario:
     if "federation.clients" not in flat:
-        flat |= _a_client_per_site(flat.get("data.path"), flat.get("data.split_by"))
+        flat = {**flat, **_a_client_per_site(flat.get("data.path"), flat.get("data.split_by"))}
     return parse_scenario(_nest(flat), simulated=simulated)
 
 
@@ -164,21 +200,6 @@ def _parse_override(pair: str) -> tuple[str, Any]:
     except tomllib.TOMLDecodeError:
         return key, text  # a word needs no quotes
     return key, text if key in TEXT_KEYS and not isinstance(value, str) else value
-
-
-def _without_replaced(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Naming another rule or attack drops the file's parameters that the new one does not take."""
-    kept = dict(values)
-    if "data.path" in changes:
-        kept.pop("data.name", None)
-    for section, catalog in [("strategy", STRATEGIES), ("attack", ATTACKS)]:
-        name = changes.get(f"{section}.name")
-        if name in catalog.names() and name != values.get(f"{section}.name"):
-            taken = SECTIONS[section].model_fields | catalog.load(name).model_fields
-            for key in values:
-                if key.startswith(f"{section}.") and key.split(".")[1] not in taken:
-                    del kept[key]
-    return kept
 
 
 def _a_client_per_site(path: object, column: object) -> dict[str, int]:

@@ -76,6 +76,11 @@ class Layout:
         return sum(slot.size for slot in self.parameters.values())
 
     @property
+    def bytes(self) -> int:
+        """Of all the tensors, unpacked."""
+        return sum(slot.size * slot.dtype.itemsize for slot in self.slots.values())
+
+    @property
     def dtype(self) -> torch.dtype:
         """Of the vector: rules never work in half precision."""
         double = any(slot.dtype == torch.float64 for slot in self.parameters.values())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
 import safetensors.torch
@@ -19,9 +19,10 @@ from fedthorn.core.messages import from_record, to_record
 from fedthorn.core.metrics import evaluate
 from fedthorn.core.models import state_of
 from fedthorn.core.scenario import Scenario
+from fedthorn.core.scenario_file import DATA_KEYS
 from fedthorn.core.weights import Weights
-from fedthorn.server.run_folder import Checkpoint, Record, RunFolder
-from fedthorn.server.summary import model_sha256, mostly_refused, package_versions, tier_totals
+from fedthorn.server.run_folder import Checkpoint, Record, RunFolder, mostly_refused
+from fedthorn.server.summary import model_sha256, package_versions, tier_totals
 from fedthorn.strategies.fedta.strategy import FedTA
 from fedthorn.strategies.flat import FlatStrategy
 from fedthorn.strategies.planned import PlannedStrategy
@@ -31,7 +32,8 @@ MAY_CHANGE = {
     *(f"federation.{key}" for key in ("quorum", "deadline", "join_timeout", "patience")),
 }
 """On a resume. The rest would make it another experiment."""
-MAY_CHANGE_DEPLOYED = {"federation.clients", "federation.per_round", "model.weights"}
+MAY_CHANGE_DEPLOYED = {"federation.per_round", "model.weights", *DATA_KEYS}
+"""A deployment may move to another machine. Its data must still give the same schema."""
 
 
 @dataclass
@@ -46,12 +48,16 @@ class Job:
     on_round: Callable[[Record], None] = lambda record: None
     names: Mapping[int, str] = field(default_factory=dict)
     """Of the clients that have one."""
+    labels: Sequence[Sequence[int]] = ()
+    """Each client's examples by class, which only a simulation knows."""
     assistant_of: Callable[[int], int] | None = None
     """With two tiers, each client's assistant, if that is not the scenario's random one."""
 
     def __post_init__(self) -> None:
         torch.set_num_threads(self.scenario.train.threads)
         self.scenario = self.splits.sized(self.scenario)
+        self.attack = self.scenario.attack.build()
+        self.attack.check(self.splits.schema)
         self.strategy: PlannedStrategy = (
             FedTA(self.scenario, self.splits, self.assistant_of or self.scenario.assistant_of)
             if self.scenario.two_tiers
@@ -63,6 +69,7 @@ class Job:
         with self.folder.claimed():
             self.folder.check(self.resume)
             checkpoint = self.folder.begin(self.scenario, self.splits.schema, may_change)
+            self._write_roster()
             if checkpoint is None:
                 done, arrays = 0, self.strategy.initial_arrays()
             else:
@@ -104,10 +111,20 @@ class Job:
         """The first model's figures, and under `models` those of each if there are several."""
         models = {
             name: evaluate(learner, weights, examples, in_full=in_full)
+            | self._attack_figures(learner, examples)
             for name, (learner, weights) in self.strategy.models(arrays).items()
         }
         first = next(iter(models.values()))
         return first | ({"models": models} if len(models) > 1 else {})
+
+    @torch.no_grad()
+    def _attack_figures(self, evaluated: Learner, examples: Examples) -> Record:
+        batches = examples.in_order(evaluated.chunk, evaluated.device)
+        return dict(self.attack.measure(evaluated.forward, batches, examples.schema))
+
+    def _write_roster(self) -> None:
+        roster = {"simulated": self.simulated, "names": dict(self.names), "labels": self.labels}
+        self.folder.write_roster(roster)
 
     def _finish(self, arrays: ArrayRecord) -> None:
         scenario, records = self.scenario, self.folder.records()
@@ -133,6 +150,7 @@ class Job:
             summary["attackers"] = scenario.all_attackers()
         if self.names:
             summary["names"] = dict(self.names)
+            self._write_roster()  # clients may have been added
         if "sites" in records[-1]:
             summary["sites"] = records[-1]["sites"]
         for total in ("seconds", "bytes_up", "bytes_down"):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from filelock import FileLock, Timeout
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import replace_file
+from fedthorn.core.reasons import ABSENT
 from fedthorn.core.scenario import Scenario
 from fedthorn.core.scenario_file import dump_scenario, flatten, read_toml
 
@@ -39,6 +41,7 @@ class RunFolder:
         self.path = path
         self.scenario_file = path / "scenario.toml"
         self.schema_file = path / "schema.json"
+        self.roster_file = path / "clients.json"
         self.rounds_file = path / "rounds.jsonl"
         self.summary_file = path / "summary.json"
         self.checkpoint_file = path / "checkpoint.safetensors"
@@ -133,6 +136,26 @@ class RunFolder:
         self._check_format(summary["format"])
         return summary
 
+    def finished(self, rounds: int) -> bool:
+        return self.summary_file.exists() and self.summary()["rounds"] == rounds
+
+    def write_roster(self, roster: Record) -> None:
+        replace_file(self.roster_file, json.dumps(roster) + "\n")
+
+    def roster(self) -> Record:
+        """`simulated`, the clients' `names`, and in a simulation their counts of `labels`."""
+        roster: Record = json.loads(self.roster_file.read_bytes())
+        return roster
+
+    def files(self) -> dict[str, bytes]:
+        return {file.name: file.read_bytes() for file in self.path.glob("[!.]*") if file.is_file()}
+
+    def restore(self, files: Mapping[str, bytes]) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        # The summary marks a run as finished, so it comes last.
+        for name in sorted(files, key=lambda name: name == self.summary_file.name):
+            replace_file(self.path / name, files[name])
+
     def schema(self) -> Schema:
         return Schema.model_validate_json(self.schema_file.read_bytes())
 
@@ -172,6 +195,16 @@ class RunFolder:
     def _check_format(self, found: int) -> None:
         if found > FORMAT:
             raise InputError(f"{self.path} has format {found}, from a newer FedThorn; upgrade")
+
+
+def mostly_refused(rounds: Iterable[Iterable[Record]]) -> list[int]:
+    """The clients that were refused in most of the rounds in which they sent something."""
+    balance: Counter[int] = Counter()
+    for clients in rounds:
+        for client in clients:
+            if client["reason"] not in ABSENT:
+                balance[client["id"]] += 1 if client["reason"] else -1
+    return sorted(client for client, excess in balance.items() if excess > 0)
 
 
 def _line(record: Record) -> str:

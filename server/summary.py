@@ -1,19 +1,15 @@
 """What a finished run comes to."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 
 import torch
 from torch import Tensor
 
-from fedthorn.core.messages import NO_EXAMPLES
-from fedthorn.server.run_folder import Record
-from fedthorn.strategies.gate import NO_REPLY
+from fedthorn.server.run_folder import Record, mostly_refused
 
 PACKAGES = ["fedthorn", "flwr", "ray", "torch", "torchvision", "numpy"]
-ABSENT = {NO_REPLY, f"failed: {NO_EXAMPLES}"}
 
 
 def model_sha256(state: Mapping[str, Tensor]) -> str:
@@ -23,16 +19,6 @@ def model_sha256(state: Mapping[str, Tensor]) -> str:
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
         digest.update(tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()
-
-
-def mostly_refused(rounds: Iterable[Iterable[Record]]) -> list[int]:
-    """The clients that were refused in most of the rounds in which they sent something."""
-    balance: Counter[int] = Counter()
-    for clients in rounds:
-        for client in clients:
-            if client["reason"] not in ABSENT:
-                balance[client["id"]] += 1 if client["reason"] else -1
-    return sorted(client for client, excess in balance.items() if excess > 0)
 
 
 def tier_totals(records: Iterable[Record]) -> Record:

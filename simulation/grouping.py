@@ -6,7 +6,6 @@ from sklearn.preprocessing import normalize
 from threadpoolctl import threadpool_limits
 
 from fedthorn.core.learner import Learner
-from fedthorn.core.models import build_model
 from fedthorn.core.seeds import derive
 from fedthorn.simulation.population import Population
 
@@ -17,8 +16,7 @@ COORDINATES = 4096
 def by_similarity(population: Population) -> list[int]:
     """Each device's assistant, in groups of equal size, from one trial round on every device."""
     scenario, schema = population.scenario, population.train.schema
-    model = build_model(scenario.model.name, schema, scenario.seed, scenario.model.weights)
-    learner = Learner.of(model, schema, scenario.train)
+    learner = Learner.of(population.client_model(), schema, scenario.train)
     start, seed = learner.read(), derive(scenario.seed, "grouping")
     updates = np.zeros((len(population.shards), min(COORDINATES, len(start.vector))))
     for device, shard in enumerate(population.shards):

@@ -4,20 +4,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+import numpy as np
 import torch
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+from torch import nn
 
 from fedthorn.client.app import Silence, make_assistant_app, make_client_app
 from fedthorn.client.assistant import Assistant, Workshop
-from fedthorn.client.attacks import Attack
+from fedthorn.client.attacks import Attack, Collusion
 from fedthorn.client.site import Site, planned_conduct
 from fedthorn.core.data.examples import Examples, Rows
 from fedthorn.core.learner import Learner
-from fedthorn.core.messages import failure
+from fedthorn.core.messages import SERVER_NODE, failure
 from fedthorn.core.models import build_model
 from fedthorn.core.scenario import Scenario
-from fedthorn.simulation.engines.grid import CallGrid
+from fedthorn.core.weights import Layout
+from fedthorn.simulation.collusion import Conspiracy
+from fedthorn.simulation.engines.grid import CallGrid, Carry
 
 PARTITION_ID = "partition-id"
 """The key under which Flower's simulation tells a node which one it is."""
@@ -48,26 +53,49 @@ class Population:
     def answer(self, messages: list[Message]) -> list[Message]:
         return deliver_all(self.app, messages)
 
+    def serve(self, app: ServerApp, carry: Carry) -> None:
+        """Run the ServerApp, with an engine's way to carry its messages to our nodes."""
+        grid = CallGrid(self.nodes, carry if self.scenario.two_tiers else self._conspiring(carry))
+        app(grid, Context(0, SERVER_NODE, {}, RecordDict(), {}))
+
+    def client_model(self) -> nn.Module:
+        model = self.scenario.model
+        return build_model(model.name, self.train.schema, self.scenario.seed, model.weights)
+
+    def label_counts(self) -> list[list[int]]:
+        """How many examples of each class each client holds."""
+        schema, labels = self.train.schema, self.train.labels
+        shards = [] if schema.classes is None else self.shards
+        return [np.bincount(labels[shard], minlength=schema.outputs).tolist() for shard in shards]
+
+    def _conspiring(self, carry: Carry) -> Carry:
+        scenario, attack = self.scenario, self.scenario.attack.build()
+        if not isinstance(attack, Collusion):
+            return carry
+        layout = Layout.of(self.client_model())
+        return Conspiracy(
+            carry, attack, scenario.attackers, layout, self.train.schema, scenario.seed
+        )
+
     @cached_property
     def _clients_app(self) -> ClientApp:
         scenario, schema = self.scenario, self.train.schema
         torch.set_num_threads(scenario.train.threads)
-        model = build_model(scenario.model.name, schema, scenario.seed, scenario.model.weights)
-        learner = Learner.of(model, schema, scenario.train)
+        learner = Learner.of(self.client_model(), schema, scenario.train)
         attack: Attack = scenario.attack.build()
 
         def find_site(context: Context) -> Site:
             client = int(context.node_config[PARTITION_ID])
             examples = self.train.subset(self.shards[client])
             conduct = planned_conduct(scenario.attackers, client, attack)
-            return Site(client, scenario, learner, examples, conduct)
+            return Site(client, scenario, learner, examples, conduct, simulated=True)
 
         return make_client_app(find_site)
 
     @cached_property
     def _assistants_app(self) -> ClientApp:
         """An assistant's devices run in the same worker as it does."""
-        carry = partial(deliver_all, self._clients_app)
+        carry = self._conspiring(partial(deliver_all, self._clients_app))
         workshop = Workshop(self.scenario, self.public)
         attack: Attack = self.scenario.attack.build()
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 
-from fedthorn.core.data.splits import load_splits
+from fedthorn.core.data.splits import Splits, load_splits
 from fedthorn.core.scenario import Scenario
 from fedthorn.server.app import Job, make_server_app
 from fedthorn.server.run_folder import Record, RunFolder
@@ -21,11 +21,12 @@ def simulate(
     workers: int | None = None,
     resume: bool = False,
     on_round: Callable[[Record], None] = lambda record: None,
+    splits: Splits | None = None,
 ) -> Record:
     """Run it, and give its summary."""
     folder = RunFolder(out)
     folder.check(resume)
-    splits = load_splits(scenario)
+    splits = splits or load_splits(scenario)
     scenario = splits.sized(scenario)
     population = Population(scenario, splits.train, splits.shards(scenario), splits.public)
     job = Job(
@@ -36,6 +37,7 @@ def simulate(
         resume=resume,
         on_round=on_round,
         names=dict(enumerate(splits.site_names)),
+        labels=population.label_counts(),
         assistant_of=lambda client: population.assistants[client],
     )
     if scenario.two_tiers:

@@ -8,12 +8,16 @@ from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Rule, Verd
 
 if TYPE_CHECKING:
     from fedthorn.strategies.named import (
+        Bulyan,
+        CenteredClipping,
         Faba,
         FedAvg,
         FedProx,
+        FLTrust,
         GeoMedian,
         Krum,
         Median,
+        MultiKrum,
         Oracle,
         ReferenceSearch,
         ServerOnly,
@@ -24,14 +28,18 @@ if TYPE_CHECKING:
     from fedthorn.strategies.strategy import RuleStrategy
 
 __all__ = [
+    "Bulyan",
+    "CenteredClipping",
     "Context",
     "ExpectsAttackers",
+    "FLTrust",
     "Faba",
     "FedAvg",
     "FedProx",
     "GeoMedian",
     "Krum",
     "Median",
+    "MultiKrum",
     "Oracle",
     "ReferenceSearch",
     "Rule",

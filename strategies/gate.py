@@ -16,9 +16,9 @@ from torch import Tensor
 
 from fedthorn.core.codec import Codec
 from fedthorn.core.messages import ARRAYS, COUNT, SERVER_NODE
+from fedthorn.core.reasons import NO_REPLY
 from fedthorn.core.weights import Slot, Weights
 
-NO_REPLY = "no reply"
 MAX_COUNT = 1_000_000_000
 MAX_REASON = 200
 

@@ -66,6 +66,22 @@ class TrimmedMean(NamedStrategy, rule="trimmed-mean"):
     """`TrimmedMean(f=...)`"""
 
 
+class MultiKrum(NamedStrategy, rule="multi-krum"):
+    """`MultiKrum(f=...)`"""
+
+
+class Bulyan(NamedStrategy, rule="bulyan"):
+    """`Bulyan(f=...)`"""
+
+
+class CenteredClipping(NamedStrategy, rule="centered-clipping"):
+    """`CenteredClipping(radius=1.0, steps=3)`"""
+
+
+class FLTrust(NamedStrategy, rule="fltrust"):
+    """`FLTrust(model, reference)`"""
+
+
 class Oracle(NamedStrategy, rule="oracle"):
     """`Oracle(attackers=...)`"""
 

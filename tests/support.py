@@ -2,6 +2,8 @@
 
 import json
 import os
+import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -72,3 +74,10 @@ def end_marked_processes(mark):
     for process in marked_processes(mark):
         with suppress(ProcessLookupError):
             os.kill(process, signal.SIGKILL)
+
+
+def example(name, tmp_path):
+    leftovers = shutil.ignore_patterns("data", "runs", "kits")
+    folder = shutil.copytree(ROOT / "examples" / name, tmp_path / name, ignore=leftovers)
+    runpy.run_path(str(folder / "make_data.py"), run_name="__main__")
+    return folder

@@ -90,6 +90,7 @@ def test_idx_files_are_found_in_either_layout(tmp_path, place, suffix):
     assert train.labels.tolist() == [4, 0, 9]
 
     file.write_bytes(file.read_bytes()[:-1])
+    load_named.cache_clear()
     with pytest.raises(InputError, match="damaged"):
         load_named("fashion-mnist", tmp_path)
 

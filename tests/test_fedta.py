@@ -106,7 +106,7 @@ def test_bytes_are_those_of_the_packed_tensors(tmp_path):
 def notes(change):
     def tamper(reply):
         account = json.loads(reply.content["notes"]["json"])
-        reply.content["notes"] = ConfigRecord({"json": json.dumps(change(account)), "memory": b""})
+        reply.content["notes"] = ConfigRecord({"json": json.dumps(change(account))})
         return [reply]
 
     return tamper

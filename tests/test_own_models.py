@@ -16,7 +16,7 @@ from fedthorn.core.errors import InputError
 from fedthorn.core.metrics import measure
 from fedthorn.server.predict import predict
 from fedthorn.server.run_folder import RunFolder
-from tests.support import ROOT, fedthorn, rounds_of, run_locally, sets
+from tests.support import ROOT, example, fedthorn, rounds_of, run_locally, sets
 
 QUICK = ["data.partition=iid", "federation.clients=4", "rounds=8", "train.steps=40"]
 MODELS = """
@@ -46,13 +46,6 @@ def models(tmp_path_factory):
     file = tmp_path_factory.mktemp("code") / "nets.py"
     file.write_text(MODELS)
     return file
-
-
-def example(name, tmp_path):
-    leftovers = shutil.ignore_patterns("data", "runs", "kits")
-    folder = shutil.copytree(ROOT / "examples" / name, tmp_path / name, ignore=leftovers)
-    runpy.run_path(str(folder / "make_data.py"), run_name="__main__")
-    return folder
 
 
 @pytest.mark.parametrize(

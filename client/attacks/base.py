@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -49,3 +51,27 @@ class Attack(Settings):
     ) -> tuple[dict[str, torch.Tensor], float]:
         """The reply's tensors and its count of examples, as they go on the wire."""
         return tensors, count
+
+    def check(self, schema: Schema) -> None:
+        """Refuse, before the run, data that this attack makes no sense on."""
+
+    def measure(
+        self,
+        model: Callable[[torch.Tensor], torch.Tensor],
+        batches: Iterable[tuple[torch.Tensor, torch.Tensor]],
+        schema: Schema,
+    ) -> dict[str, float]:
+        """Figures on the attack's own success, from the test set. They never reach a defence."""
+        return {}
+
+
+class Collusion(Attack):
+    """An attack that is made from honest updates. All attackers upload the same one."""
+
+    @abstractmethod
+    def craft(self, honest: torch.Tensor, scene: Scene) -> torch.Tensor:
+        """The update to upload, from n x d honest ones.
+
+        In a simulation they are those of the round's honest clients. With fewer than two of those,
+        and in deployment, they are updates that attackers trained honestly on their own data.
+        """

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
 
+from fedthorn.client.attacks import Silence
 from fedthorn.client.deploy.connection import FleetConnection
 from fedthorn.client.deploy.node import Handler, Node
 from fedthorn.core import kit as files
@@ -58,12 +60,14 @@ def load_app(
             "name its own data with --data"
         )
     # These import torch, which would make every mistake above seconds slower to hear of.
-    from fedthorn.client.app import Silence, make_client_app
+    from fedthorn.client.app import make_client_app
     from fedthorn.client.own import own_site
 
     site = own_site(scenario, kit.schema(), kit.uplink.id, data=data, model=model, attack=attack)
-    app = make_client_app(lambda _: site)
+    return unless_silent(make_client_app(lambda _: site))
 
+
+def unless_silent(app: ClientApp) -> Handler:
     def answer(message: Message, context: Context) -> Message | None:
         try:
             return app(message, context)

@@ -4,6 +4,7 @@ import gzip
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,7 @@ PUBLISHED = {
 }  # fmt: skip
 
 
+@lru_cache(maxsize=1)  # a comparison asks again for every run
 def load_named(name: str, folder: Path) -> tuple[Examples, Examples]:
     """The training and test sets. Nothing is written to a folder that holds them."""
     if name == "digits":

@@ -1,13 +1,17 @@
 """The folder of kits, and what its keeper can do with it: add, revoke, rekey and renew.
 
 KITS/authority holds the CA's key and the files that every client gets. It goes to no one.
+With two tiers, each assistant's devices have a CA of their own, in KITS/authority/assistant-N, so
+that no assistant's certificate can pass for the server's.
 """
 
+import json
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 from filelock import FileLock
@@ -26,7 +30,7 @@ from fedthorn.server.deploy.certificates import (
 from fedthorn.server.deploy.roster import Member, Roster
 
 _CA_KEY = "ca.key"
-_CLIENT_FILES = (files.CA_CERTIFICATE, files.SCENARIO, files.SCHEMA, files.WEIGHTS)
+_CLIENT_FILES = (files.CA_CERTIFICATE, files.SCENARIO, files.SCHEMA, files.WEIGHTS, files.PUBLIC)
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Authority:
     folder: Path
     own: Kit
     server: Kit
+    """The kit that hosts this authority's members: the server's, or an assistant's."""
 
     @classmethod
     def create(
@@ -45,24 +50,48 @@ class Authority:
         days: int = CERTIFICATE_DAYS,
         client_files: Mapping[str, bytes],
         server_files: Mapping[str, bytes],
+        serves: str = "client",
     ) -> "Authority":
         """Starts a federation that has a server and no clients yet."""
         federation = secrets.token_hex(8)
-        own = _new_kit(folder / "authority", Manifest(federation=federation, role="authority"))
-        ca = create_authority(federation)
-        own.write(_CA_KEY, ca.key_pem, secret=True)
-        for name, content in {**client_files, files.CA_CERTIFICATE: ca.certificate_pem}.items():
-            own.write(name, content)
-        listener = Listener(address=str(address))
+        listener = Listener(address=str(address), serves=serves)
         server = _new_kit(
             folder / "server", Manifest(federation=federation, role="server", listener=listener)
         )
         for name, content in server_files.items():
             # The server's scenario holds its secret seed and its defence.
             server.write(name, content, secret=name == files.SCENARIO)
-        Roster().write(server.folder / files.ROSTER)
-        authority = cls(folder, own, server)
-        authority._certify([address.host, *other_hosts], days)
+        return cls._found(folder, folder / "authority", server, client_files, other_hosts, days)
+
+    def delegate(
+        self, assistant: Member, address: Address, client_files: Mapping[str, bytes], days: int
+    ) -> "Authority":
+        """Makes an assistant the host of devices of its own."""
+        kit = Kit.open(self.kit_folder(assistant), "assistant")
+        listener = Listener(address=str(address))
+        kit = _new_kit(kit.folder, kit.manifest.model_copy(update={"listener": listener}))
+        own = self.own.folder / kit.folder.name
+        return self._found(self.folder, own, kit, client_files, (), days)
+
+    @classmethod
+    def _found(
+        cls,
+        folder: Path,
+        own_folder: Path,
+        host: Kit,
+        client_files: Mapping[str, bytes],
+        other_hosts: Sequence[str],
+        days: int,
+    ) -> "Authority":
+        federation = host.manifest.federation
+        own = _new_kit(own_folder, Manifest(federation=federation, role="authority"))
+        ca = create_authority(federation)
+        own.write(_CA_KEY, ca.key_pem, secret=True)
+        for name, content in {**client_files, files.CA_CERTIFICATE: ca.certificate_pem}.items():
+            own.write(name, content)
+        Roster().write(host.folder / files.ROSTER)
+        authority = cls(folder, own, host)
+        authority._certify([Address.parse(host.listener.address).host, *other_hosts], days)
         return authority
 
     @classmethod
@@ -81,23 +110,58 @@ class Authority:
     def roster(self) -> Roster:
         return Roster.read(self.server.folder / files.ROSTER)
 
-    def kit_folder(self, member: Member) -> Path:
-        return self.folder / f"client-{member.id}"
+    def delegates(self) -> list["Authority"]:
+        """Those of the assistants, in the order of their ids."""
+        if self.server.listener.serves != "assistant":
+            return []
+        kits = [Kit.open(self.kit_folder(member), "assistant") for member in self.roster().members]
+        return [
+            Authority(self.folder, Kit.open(self.own.folder / kit.folder.name, "authority"), kit)
+            for kit in kits
+        ]
 
-    def add(self, applicants: Sequence[tuple[str, PublicKey | None]]) -> list[Member]:
-        """Enrols clients by name and site-made key. A key left out is made here."""
+    def kit_folder(self, member: Member) -> Path:
+        return self.folder / f"{self.server.listener.serves}-{member.id}"
+
+    def add(
+        self, applicants: Sequence[tuple[str, PublicKey | None]], ids: Sequence[int] = ()
+    ) -> list[Member]:
+        """Enrols members by name and site-made key. A key left out is made here."""
         with editing_roster(self.server) as edit:
             made = []
-            for name, site_key in applicants:
+            for (name, site_key), number in zip_longest(applicants, ids):
                 private, public = _key_pair(site_key)
-                edit.roster = edit.roster.with_new_member(name, public)
+                edit.roster = edit.roster.with_new_member(name, public, number)
                 made.append((edit.roster.members[-1], private))
             for member, private in made:
                 self._write_client_kit(member, private)
         return [member for member, _ in made]
 
+    def add_client(self, name: str, site_key: PublicKey | None) -> tuple["Authority", Member]:
+        """One more client, under the server or under the assistant whose turn it is."""
+        if not (delegates := self.delegates()):
+            return self, self.add([(name, site_key)])[0]
+        rosters = [one.roster() for one in (self, *delegates)]
+        if name.casefold() in {m.name.casefold() for roster in rosters for m in roster.members}:
+            raise InputError(f"two clients cannot both be called '{name}'")
+        number = max(roster.next_id for roster in rosters[1:])
+        host = delegates[number % len(delegates)]
+        (member,) = host.add([(name, site_key)], [number])
+        self.list_devices()
+        return host, member
+
+    def list_devices(self) -> None:
+        """Tells a two-tier server the names of the devices, which are not its own members."""
+        names = {m.id: m.name for one in self.delegates() for m in one.roster().members}
+        self.server.write(files.DEVICE_NAMES, json.dumps(names, indent=2).encode())
+
+    def over(self, name_or_id: str) -> "Authority":
+        """The authority that this client or assistant is a member of."""
+        tiers = {one.server.folder: one for one in (self, *self.delegates())}
+        return tiers[host_of([one.server for one in tiers.values()], name_or_id).folder]
+
     def rekey(self, name_or_id: str, site_key: PublicKey | None) -> Member:
-        """Gives a client a new key under its old id, and revokes the key that it had."""
+        """Gives a member a new key under its old id, and revokes the key that it had."""
         with editing_roster(self.server) as edit:
             private, public = _key_pair(site_key)
             edit.roster = edit.roster.with_key(edit.roster.find(name_or_id), public)
@@ -125,8 +189,12 @@ class Authority:
 
     def _write_client_kit(self, member: Member, key: PrivateKey | None) -> None:
         uplink = Uplink(address=self.server.listener.address, id=member.id, name=member.name)
-        manifest = Manifest(federation=self.own.manifest.federation, role="client", uplink=uplink)
-        kit = _new_kit(self.kit_folder(member), manifest)
+        folder, role = self.kit_folder(member), self.server.listener.serves
+        if (folder / files.ROSTER).exists():  # an assistant's, which must keep its listener
+            kit = Kit.open(folder, role)
+        else:
+            federation = self.own.manifest.federation
+            kit = _new_kit(folder, Manifest(federation=federation, role=role, uplink=uplink))
         for name in _CLIENT_FILES:
             # A kit that is only rekeyed keeps its files, and with them its part in a drill.
             if (self.own.folder / name).exists() and not (kit.folder / name).exists():
@@ -159,9 +227,21 @@ def editing_roster(server: Kit) -> Iterator[RosterEdit]:
         lock.release()
 
 
-def open_server_kit(folder: Path) -> Kit:
-    """The server's kit, given itself or the folder of all kits."""
-    return Kit.open(folder / "server" if (folder / "server").is_dir() else folder, "server")
+def open_hosts(folder: Path) -> list[Kit]:
+    """The kits that have members, given one of them or the folder of all kits."""
+    if not (folder / "server").is_dir():
+        return [Kit.open(folder, "server", "assistant")]
+    assistants = [Kit.open(path, "assistant") for path in folder.glob("assistant-*")]
+    return [Kit.open(folder / "server", "server"), *sorted(assistants, key=lambda k: k.uplink.id)]
+
+
+def host_of(hosts: Sequence[Kit], name_or_id: str) -> Kit:
+    """The server comes first in `hosts` and is asked last: a bare number means a client."""
+    for host in hosts[1:]:
+        with suppress(InputError):
+            Roster.read(host.folder / files.ROSTER).find(name_or_id)
+            return host
+    return hosts[0]
 
 
 def revoke(server: Kit, name_or_id: str) -> Member:

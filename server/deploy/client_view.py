@@ -1,4 +1,4 @@
-"""The part of a scenario that a client may know."""
+"""The part of a scenario that a client or an assistant may know."""
 
 from typing import Any
 
@@ -27,3 +27,11 @@ def client_view(scenario: Scenario, *, attacks: bool) -> dict[str, Any]:
     """Never the defence or the server's seed, and a drill only for those who take part in it."""
     keys = _CLIENT_KEYS | {"attack": True} if attacks else _CLIENT_KEYS
     return scenario.model_dump(include=keys, exclude_none=True)
+
+
+def assistant_view(scenario: Scenario, *, attacks: bool) -> dict[str, Any]:
+    """What a client knows, and how to do an assistant's part. Not the server's own rule."""
+    view = client_view(scenario, attacks=attacks)
+    view["model"]["assistant"] = scenario.model.assistant
+    view["federation"] |= scenario.federation.model_dump(include={"assistants", "join_timeout"})
+    return view | {"strategy": scenario.strategy.model_dump(exclude={"server_rule"})}

@@ -1,5 +1,6 @@
 """What the server will run and where, checked before any data is loaded."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -14,12 +15,12 @@ from fedthorn.core.scenario import Scenario
 from fedthorn.core.scenario_file import flatten, load_scenario
 from fedthorn.server.deploy.authority import read_credentials
 from fedthorn.server.deploy.certificates import Credentials
-from fedthorn.server.deploy.client_view import client_view
+from fedthorn.server.deploy.client_view import assistant_view, client_view
 from fedthorn.server.deploy.roster import RosterFile
 from fedthorn.server.deploy.superlink import all_interfaces, require_free
 
 # Each party has its own value for these.
-_LOCAL_KEYS = {"data.dir", "train.device", "train.threads"}
+_LOCAL_KEYS = {"data.dir", "train.device", "train.threads", "federation.join_timeout"}
 _EXPIRY_WARNING = timedelta(days=30)
 
 
@@ -37,11 +38,24 @@ class ServerPlan:
     ) -> "ServerPlan":
         kit = Kit.open(folder, "server")
         scenario = _scenario(kit, overrides)
-        credentials = read_credentials(kit)
-        _check_expiry(credentials, notify)
-        address = Address.parse(listen) if listen else _default_listen(kit, credentials)
-        require_free(address)
+        address, credentials = listening(kit, listen, notify)
         return cls(kit, scenario, address, credentials, RosterFile(folder / files.ROSTER, notify))
+
+    def client_names(self) -> dict[int, str]:
+        if not self.scenario.two_tiers:
+            return self.roster().names
+        return {
+            int(key): name for key, name in json.loads(self.kit.read(files.DEVICE_NAMES)).items()
+        }
+
+
+def listening(kit: Kit, listen: str | None, notify: Notify) -> tuple[Address, Credentials]:
+    """Where a server or an assistant will listen, and with what certificate."""
+    credentials = read_credentials(kit)
+    _check_expiry(credentials, notify)
+    address = Address.parse(listen) if listen else _default_listen(kit, credentials)
+    require_free(address)
+    return address, credentials
 
 
 def _scenario(kit: Kit, overrides: Sequence[str]) -> Scenario:
@@ -49,16 +63,20 @@ def _scenario(kit: Kit, overrides: Sequence[str]) -> Scenario:
     scenario = load_scenario(path, overrides, simulated=False)
     if overrides:
         provisioned = load_scenario(path, simulated=False)
-        before, after = (flatten(client_view(s, attacks=True)) for s in (provisioned, scenario))
+        before, after = (_held_by_others(s) for s in (provisioned, scenario))
         changed = {key for key in before | after if before.get(key) != after.get(key)}
         if provisioned.model.weights != scenario.model.weights:
             changed.add("model.weights")
         if fixed := sorted(changed - _LOCAL_KEYS):
             raise InputError(
-                f"{fixed[0]} is in the clients' kits too, so --set cannot change it; "
-                "provision again"
+                f"{fixed[0]} is in the other kits too, so --set cannot change it; provision again"
             )
     return scenario
+
+
+def _held_by_others(scenario: Scenario) -> dict[str, object]:
+    held = flatten(client_view(scenario, attacks=True))
+    return held | flatten(assistant_view(scenario, attacks=True)) if scenario.two_tiers else held
 
 
 def _check_expiry(credentials: Credentials, notify: Notify) -> None:

@@ -1,16 +1,20 @@
 """From a scenario to a folder of kits, each with only what its party may have."""
 
+import io
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import tomli_w
 
 from fedthorn.core import kit as files
 from fedthorn.core.address import Address
+from fedthorn.core.data.examples import CPU, Examples
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError, suggest
 from fedthorn.core.keys import PublicKey, read_file
@@ -19,7 +23,9 @@ from fedthorn.core.scenario import Scenario
 from fedthorn.core.scenario_file import dump_scenario
 from fedthorn.server.deploy.authority import Authority
 from fedthorn.server.deploy.certificates import CERTIFICATE_DAYS
-from fedthorn.server.deploy.client_view import client_view
+from fedthorn.server.deploy.client_view import assistant_view, client_view
+
+Applicant = tuple[str, PublicKey | None]
 
 
 def provision(
@@ -30,10 +36,13 @@ def provision(
     names: Sequence[str] = (),
     site_keys: Mapping[str, PublicKey] | None = None,
     other_hosts: Sequence[str] = (),
+    assistant_addresses: Sequence[Address] = (),
     days: int = CERTIFICATE_DAYS,
 ) -> Authority:
     """Writes all kits or none. `site_keys` are by client name or id."""
     applicants = _applicants(scenario.federation.clients, names, site_keys or {})
+    addresses = _assistant_addresses(scenario, address, assistant_addresses)
+    scenario = _without_sites_data(scenario)
     with _all_or_nothing(out) as draft:
         # Before the data is loaded: this seed picks the reference set, and so shapes the schema.
         if scenario.server_seed is None and "seed" not in scenario.model_fields_set:
@@ -42,39 +51,92 @@ def provision(
         scenario = splits.sized(scenario)
         # A model that cannot be built should fail here, and not on every machine.
         build_model(scenario.model.name, splits.schema, scenario.seed, scenario.model.weights)
+        scenario.attack.build().check(splits.schema)
         shared = {files.SCHEMA: splits.schema.model_dump_json(indent=2).encode()}
         if scenario.model.weights is not None:
             shared[files.WEIGHTS] = read_file(Path(scenario.model.weights))
             scenario = scenario.with_section("model", weights=files.WEIGHTS)
+        for_clients = shared | {files.SCENARIO: _toml(client_view(scenario, attacks=False))}
+        for_members = for_clients
+        if scenario.two_tiers:
+            view = _toml(assistant_view(scenario, attacks=False))
+            for_members = shared | {files.SCENARIO: view, files.PUBLIC: _npz(splits.public)}
         authority = Authority.create(
             draft,
             address,
             other_hosts=other_hosts,
             days=days,
-            client_files=shared | {files.SCENARIO: _client_scenario(scenario, attacks=False)},
+            client_files=for_members,
             server_files=shared | {files.SCENARIO: dump_scenario(scenario).encode()},
+            serves="assistant" if scenario.two_tiers else "client",
         )
-        attackers = _ever_attack(scenario)
-        for member in authority.add(applicants):
-            if member.id in attackers:
-                drill = _client_scenario(scenario, attacks=True)
-                (authority.kit_folder(member) / files.SCENARIO).write_bytes(drill)
+        if not scenario.two_tiers:
+            _enrol(authority, scenario, dict(enumerate(applicants)))
+        for number, own_address in enumerate(addresses):
+            (assistant,) = authority.add([(f"assistant-{number}", None)])
+            host = authority.delegate(assistant, own_address, for_clients, days)
+            if number in _ever_attack(scenario, scenario.attacking_assistants, len(addresses)):
+                host.server.write(files.SCENARIO, _toml(assistant_view(scenario, attacks=True)))
+            own = {n: one for n, one in enumerate(applicants) if scenario.assistant_of(n) == number}
+            _enrol(host, scenario, own)
+        if scenario.two_tiers:
+            authority.list_devices()
     return Authority.open(out)
 
 
-def _client_scenario(scenario: Scenario, *, attacks: bool) -> bytes:
-    return tomli_w.dumps(client_view(scenario, attacks=attacks)).encode()
+def _enrol(host: Authority, scenario: Scenario, applicants: Mapping[int, Applicant]) -> None:
+    attackers = _ever_attack(scenario, scenario.attackers, scenario.federation.clients)
+    for member in host.add(list(applicants.values()), list(applicants)):
+        if member.id in attackers:
+            drill = _toml(client_view(scenario, attacks=True))
+            (host.kit_folder(member) / files.SCENARIO).write_bytes(drill)
 
 
-def _ever_attack(scenario: Scenario) -> frozenset[int]:
-    if scenario.attack.name != "none" and scenario.attack.schedule == "per-round":
-        return frozenset(range(scenario.federation.clients))
-    return scenario.attackers(scenario.attack.start_round)
+def _without_sites_data(scenario: Scenario) -> Scenario:
+    """A file of all the sites' data serves the rehearsal. The server has no business with it."""
+    data = scenario.data
+    cut_from_it = data.validation_size or (scenario.two_tiers and data.public is None)
+    if data.server_has_its_own and not cut_from_it:
+        return scenario.with_section("data", path=None)
+    return scenario
+
+
+def _assistant_addresses(
+    scenario: Scenario, server: Address, given: Sequence[Address]
+) -> list[Address]:
+    count = scenario.federation.assistants if scenario.two_tiers else 0
+    if given and len(given) != count:
+        raise InputError(f"{len(given)} assistant addresses are given, for {count} assistants")
+    following = [f"{str(server).rpartition(':')[0]}:{server.port + 1 + n}" for n in range(count)]
+    addresses = list(given or map(Address.parse, following))
+    if len({server, *addresses}) <= count:
+        raise InputError("the server and each assistant need an address of their own")
+    return addresses
+
+
+def _toml(view: Mapping[str, Any]) -> bytes:
+    return tomli_w.dumps(view).encode()
+
+
+def _npz(examples: Examples) -> bytes:
+    if not len(examples):
+        raise InputError("fedta needs a public set: give data.public, or data.public_size")
+    stream = io.BytesIO()
+    inputs = examples.source.take(examples.rows, CPU).numpy()
+    np.savez_compressed(stream, inputs=inputs, labels=examples.labels)
+    return stream.getvalue()
+
+
+def _ever_attack(
+    scenario: Scenario, attackers: Callable[[int], frozenset[int]], parties: int
+) -> frozenset[int]:
+    first = attackers(scenario.attack.start_round)
+    return frozenset(range(parties)) if first and scenario.attack.schedule == "per-round" else first
 
 
 def _applicants(
     clients: int, names: Sequence[str], site_keys: Mapping[str, PublicKey]
-) -> list[tuple[str, PublicKey | None]]:
+) -> list[Applicant]:
     if names and len(names) != clients:
         raise InputError(f"{len(names)} names are given, but federation.clients is {clients}")
     names = names or [f"client-{number}" for number in range(clients)]

@@ -6,7 +6,8 @@ from flwr.proto.fleet_pb2 import PushMessagesRequest
 from flwr.proto.recorddict_pb2 import RecordDict as RecordDictProto
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
-from fedthorn.core.fleet import Refusal, RefusedError, printable
+from fedthorn.core.errors import InputError
+from fedthorn.core.fleet import MAX_MESSAGE_BYTES, Refusal, RefusedError, printable
 from fedthorn.server.deploy.exchange import Answer
 
 # For what a reply holds beside tensor data: names, shapes, metrics.
@@ -63,3 +64,11 @@ def _check_structure(content: RecordDictProto) -> None:
 
 def _bad(problem: str) -> RefusedError:
     return RefusedError(Refusal.BAD_REPLY, f"the reply {problem}")
+
+
+def reply_limit(model_bytes: int) -> int:
+    """The most bytes that a reply with a model of that size can need."""
+    limit = model_bytes + ALLOWANCE_BYTES
+    if limit > MAX_MESSAGE_BYTES:
+        raise InputError(f"the model takes {limit:,} bytes, and a message can hold only 2 GiB")
+    return limit

@@ -69,7 +69,7 @@ class Roster(BaseModel):
         names = list_names([member.name for member in self.members])
         raise InputError(f"no client is called '{name_or_id}'; there are {names}")
 
-    def with_new_member(self, name: str, key: PublicKey) -> "Roster":
+    def with_new_member(self, name: str, key: PublicKey, number: int | None = None) -> "Roster":
         if not _NAME.fullmatch(name):
             raise InputError(
                 f"'{name}' cannot be a client's name; use up to 40 letters, digits, '.', '_' "
@@ -78,7 +78,9 @@ class Roster(BaseModel):
         if any(member.name.casefold() == name.casefold() for member in self.members):
             raise InputError(f"two clients cannot both be called '{name}'")
         self._require_unused(key)
-        member = Member(id=self.next_id, name=name, key=public_key_text(key))
+        member = Member(
+            id=self.next_id if number is None else number, name=name, key=public_key_text(key)
+        )
         return Roster(members=(*self.members, member))
 
     def with_key(self, member: Member, key: PublicKey | None) -> "Roster":

@@ -1,17 +1,18 @@
 """One deployed run, from the server's kit to a finished folder."""
 
+import math
 from collections.abc import Callable
 
-from flwr.app import ArrayRecord, Context, RecordDict
+from flwr.app import Context, RecordDict
 
 from fedthorn.core import kit as files
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError
-from fedthorn.core.fleet import MAX_MESSAGE_BYTES, Notify
+from fedthorn.core.fleet import Notify
 from fedthorn.server.app import Job, make_server_app
 from fedthorn.server.deploy.grid import Waiting
 from fedthorn.server.deploy.plan import ServerPlan
-from fedthorn.server.deploy.replies import ALLOWANCE_BYTES
+from fedthorn.server.deploy.replies import reply_limit
 from fedthorn.server.deploy.superlink import host_superlink
 from fedthorn.server.run_folder import Record, RunFolder
 
@@ -31,24 +32,28 @@ def serve(
         raise InputError(
             f"the server's data is no longer what {plan.kit.folder / files.SCHEMA} describes"
         )
-    names = plan.roster().names
+    names = plan.client_names()
 
     def after_round(record: Record) -> None:
-        names.update(plan.roster().names)
+        names.update(plan.client_names())
         on_round(record)
 
     job = Job(
         scenario, splits, folder, simulated=False, resume=resume, on_round=after_round, names=names
     )
-    limit = reply_limit(job.strategy.initial_arrays())
+    model_bytes = job.strategy.initial_arrays().count_bytes()
+    if scenario.two_tiers:
+        model_bytes *= 2  # an assistant also sends its rule's memory
+    # With two tiers, the same share of the round's assistants.
+    quorum = math.ceil(federation.quorum * scenario.seats_at_server / federation.per_round)
     waiting = Waiting(
-        quorum=federation.quorum, join_timeout=federation.join_timeout, patience=federation.patience
+        quorum=quorum, join_timeout=federation.join_timeout, patience=federation.patience
     )
     with host_superlink(
         listen=plan.listen,
         credentials=plan.credentials,
         roster=plan.roster,
-        max_reply_bytes=limit,
+        max_reply_bytes=reply_limit(model_bytes),
         waiting=waiting,
         notify=notify,
     ) as grid:
@@ -56,11 +61,3 @@ def serve(
         context = Context(grid.run.run_id, 0, node_config={}, state=RecordDict(), run_config={})
         make_server_app(job)(grid, context)
     return folder.summary()
-
-
-def reply_limit(model: ArrayRecord) -> int:
-    """The most bytes that a reply with this model can need."""
-    limit = model.count_bytes() + ALLOWANCE_BYTES
-    if limit > MAX_MESSAGE_BYTES:
-        raise InputError(f"the model takes {limit:,} bytes, and a message can hold only 2 GiB")
-    return limit

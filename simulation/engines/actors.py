@@ -7,7 +7,6 @@ from flwr.serverapp import ServerApp
 
 from fedthorn.core.errors import RunError
 from fedthorn.simulation.engines.cluster import fetched, ray_session
-from fedthorn.simulation.engines.grid import serve
 from fedthorn.simulation.population import Population
 
 RETRIES = 3
@@ -43,4 +42,4 @@ def run(app: ServerApp, population: Population, workers: int | None) -> None:
             except ray.exceptions.RayError as error:
                 raise RunError(f"a Ray worker failed: {error}") from None
 
-        serve(app, population.nodes, carry)
+        population.serve(app, carry)

@@ -12,7 +12,6 @@ from flwr.serverapp import Grid, ServerApp
 from fedthorn.core.errors import RunError
 from fedthorn.core.messages import CONFIG, address, failure
 from fedthorn.simulation.engines.cluster import fetched, ray_session
-from fedthorn.simulation.engines.grid import serve
 from fedthorn.simulation.population import PARTITION_ID, Population, deliver
 
 SILENT = "silent"
@@ -32,7 +31,7 @@ def run(app: ServerApp, population: Population, workers: int | None) -> None:
         def main(grid: Grid, context: Context) -> None:
             try:
                 relay = Relay(grid, len(population.nodes), stopped)
-                serve(app, population.nodes, relay.carry)
+                population.serve(app, relay.carry)
             finally:
                 finished.set()
 

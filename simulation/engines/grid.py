@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from flwr.app import Context, Message, RecordDict
-from flwr.serverapp import Grid, ServerApp
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
-from fedthorn.core.messages import SERVER_NODE, address
+from fedthorn.core.messages import address
 
 Carry = Callable[[list[Message]], list[Message]]
 
@@ -51,7 +51,3 @@ class CallGrid(Grid):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         return self.pull_messages(self.push_messages(messages))
-
-
-def serve(app: ServerApp, nodes: Sequence[int], carry: Carry) -> None:
-    app(CallGrid(nodes, carry), Context(0, SERVER_NODE, {}, RecordDict(), {}))

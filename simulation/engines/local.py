@@ -2,9 +2,8 @@
 
 from flwr.serverapp import ServerApp
 
-from fedthorn.simulation.engines.grid import serve
 from fedthorn.simulation.population import Population
 
 
 def run(app: ServerApp, population: Population, workers: int | None) -> None:
-    serve(app, population.nodes, population.answer)
+    population.serve(app, population.answer)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 
+from torch import Tensor
+
 from fedthorn.strategies.exchange import Exchange
 from fedthorn.strategies.fedta.protocol import Debriefing
 from fedthorn.strategies.gate import Inbox, Refusal
@@ -13,7 +15,7 @@ from fedthorn.strategies.planned import RoundReport
 @dataclass
 class Accounts:
     assistant_of: Callable[[int], int]
-    memories: dict[int, bytes] = field(default_factory=dict)
+    memories: dict[int, Tensor] = field(default_factory=dict)
     """Of each assistant's rule."""
     _given: dict[int, Debriefing] = field(default_factory=dict)
 
@@ -32,7 +34,10 @@ class Accounts:
                 sound.refused[assistant] = str(refusal)
                 continue
             sound.contents[assistant] = content
-            self._given[assistant], self.memories[assistant] = account, memory
+            self._given[assistant] = account
+            self.memories.pop(assistant, None)
+            if memory is not None:
+                self.memories[assistant] = memory
         return sound
 
     def settle(

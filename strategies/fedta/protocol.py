@@ -6,35 +6,40 @@ stores and never opens, so the server's checkpoint covers every tier.
 
 from __future__ import annotations
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from flwr.app import ConfigRecord, RecordDict
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 from pydantic import AfterValidator, Field, NonNegativeInt, ValidationError
+from torch import Tensor
 
+from fedthorn.core.messages import to_record
 from fedthorn.core.settings import Settings
-from fedthorn.strategies.gate import Refusal, printable
+from fedthorn.core.weights import Slot
+from fedthorn.strategies.gate import Refusal, printable, read_tensors
 
 STUDENT, ASSISTANT, TEACHER = "student", "assistant", "teacher"
-NOTES = "notes"
+NOTES, MEMORY = "notes", "memory"
 
 Text = Annotated[str, AfterValidator(printable)]
 Bytes = Annotated[int, Field(ge=0, le=1 << 50)]
 
 
 class Notes(Settings):
-    def record(self, memory: bytes) -> ConfigRecord:
-        return ConfigRecord({"json": self.model_dump_json(), "memory": memory})
+    def records(self, memory: Tensor | None) -> dict[str, Any]:
+        held = {} if memory is None else {MEMORY: memory}
+        return {NOTES: ConfigRecord({"json": self.model_dump_json()}), MEMORY: to_record(held)}
 
     @classmethod
-    def read(cls, content: RecordDict) -> tuple[Self, bytes]:
-        record = content.config_records.get(NOTES, ConfigRecord())
-        text, memory = record.get("json"), record.get("memory")
-        if not (isinstance(text, str) and isinstance(memory, bytes)):
-            raise Refusal("its notes are missing")
+    def read(cls, content: RecordDict) -> tuple[Self, Tensor | None]:
+        text = content.config_records.get(NOTES, ConfigRecord()).get("json")
         try:
-            return cls.model_validate_json(text), memory
+            notes = cls.model_validate_json(text if isinstance(text, str) else "")
         except ValidationError:
             raise Refusal("its notes are malformed") from None
+        held = content.array_records.get(MEMORY, ArrayRecord())
+        slots = {MEMORY: Slot(held[MEMORY].shape[:1], torch.uint8)} if MEMORY in held else {}
+        return notes, read_tensors(held, slots).get(MEMORY)
 
 
 class Briefing(Notes):

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-import numpy as np
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
@@ -23,7 +22,7 @@ from fedthorn.core.weights import Weights
 from fedthorn.strategies.exchange import Exchange
 from fedthorn.strategies.fedta.accounts import Accounts
 from fedthorn.strategies.fedta.plan import Plan, build_rule
-from fedthorn.strategies.fedta.protocol import ASSISTANT, NOTES, STUDENT, TEACHER, Briefing
+from fedthorn.strategies.fedta.protocol import ASSISTANT, STUDENT, TEACHER, Briefing
 from fedthorn.strategies.fedta.schooling import BATCH_SIZE, Schooling
 from fedthorn.strategies.fedta.stride import student_step
 from fedthorn.strategies.gate import Gate, Inbox, Refusal
@@ -97,7 +96,7 @@ class FedTA(PlannedStrategy):
             )
             content = RecordDict({CONFIG: orders, ASSISTANT: model})
             content[STUDENT] = self._encoded(STUDENT, self._student_of(assistant))
-            content[NOTES] = briefing.record(self.accounts.memories.get(assistant, b""))
+            content.update(briefing.records(self.accounts.memories.get(assistant)))
             contents.append((assistant, content))
         self._exchange = Exchange(grid, MessageType.TRAIN, server_round, contents)
         return self._exchange.messages
@@ -122,7 +121,7 @@ class FedTA(PlannedStrategy):
         for tier, judge in self.judges.items():
             state |= with_prefix(f"rule.{tier}", judge.state)
         for assistant, memory in self.accounts.memories.items():
-            state[f"memory.{assistant}"] = torch.tensor(np.frombuffer(memory, np.uint8))
+            state[f"memory.{assistant}"] = memory
         layout = self.learners[STUDENT].layout
         for assistant, student in self.own_students.items():
             state |= with_prefix(f"own.{assistant}", layout.tensors(student))
@@ -133,7 +132,7 @@ class FedTA(PlannedStrategy):
         for tier, judge in self.judges.items():
             judge.state = section(f"rule.{tier}", state)
         for key, memory in section("memory", state).items():
-            self.accounts.memories[int(key)] = memory.numpy().tobytes()
+            self.accounts.memories[int(key)] = memory
         for assistant in range(self.scenario.federation.assistants):
             if tensors := section(f"own.{assistant}", state):
                 self.own_students[assistant] = self.learners[STUDENT].layout.weights(tensors)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from fedthorn.strategies.reference import Reference
 
+ALL_REFUSED = "every update was refused"
 NOT_FINITE = "its loss on the reference set is not finite"
 
 
@@ -71,7 +72,7 @@ class Verdict:
         shares = torch.ones(len(updates)).double() if weights is None else weights.double().clone()
         shares[list(reasons)] = 0
         if not shares.any():
-            return cls(None, shares, reasons, scores, "every update was refused")
+            return cls(None, shares, reasons, scores, ALL_REFUSED)
         shares /= shares.sum()
         return cls(shares.to(updates) @ updates, shares, reasons, scores)
 

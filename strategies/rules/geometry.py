@@ -25,6 +25,13 @@ def norms(updates: Tensor) -> Tensor:
     return torch.stack(squares).sum(0).sqrt()
 
 
+def cosines(updates: Tensor, vector: Tensor) -> Tensor:
+    """Of each row's angle with the vector; 0 where either has no length."""
+    parts = zip(chunks(updates), vector.double().split(_width(updates)), strict=True)
+    products = torch.stack([chunk.double() @ part for chunk, part in parts]).sum(0)
+    return (products / (norms(updates) * norms(vector[None]))).nan_to_num(0).clamp(-1, 1)
+
+
 def gram(updates: Tensor) -> Tensor:
     """The inner products of the rows, taken about one that lies among the others.
 

@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from fedthorn.core.lazy import torch
 from fedthorn.strategies.rules.base import NOT_FINITE, Context, Rule, Verdict, refuse
-from fedthorn.strategies.rules.geometry import norms
+from fedthorn.strategies.rules.geometry import cosines, norms
 
 
 class ToFi(Rule):
@@ -45,10 +45,7 @@ class ToFi(Rule):
         return verdict
 
     def _unlikeness(self, updates: torch.Tensor, expected: torch.Tensor, lr: float) -> torch.Tensor:
-        lengths, expected_length = norms(updates), expected.double().norm()
-        products = torch.stack([update.double() @ expected.double() for update in updates])
-        angles = (products / (lengths * expected_length)).nan_to_num(0).clamp(-1, 1).acos()
-        distances = (lengths.square() - 2 * products + expected_length**2).clamp(min=0).sqrt() / lr
+        angles, distances = cosines(updates, expected).acos(), norms(updates - expected) / lr
         if self.distance == "rms":
             distances /= math.sqrt(updates.shape[1])
         return torch.add(angles, distances, alpha=self.b)

@@ -42,8 +42,9 @@ class Machine:
 
 
 class Network(ExitStack):
-    def __init__(self):
+    def __init__(self, subnet="10.77.0"):
         super().__init__()
+        self.subnet = subnet
         if os.geteuid() != 0:
             pytest.skip("network namespaces need root")
         for tool in ("unshare", "nsenter", "ip", "nft", "ss"):
@@ -54,11 +55,16 @@ class Network(ExitStack):
         self.count = 0
 
     def machine(self):
-        self.count += 1
-        machine, port = Machine(self), f"port{self.count}"
-        machine.ip = f"10.77.0.{self.count}"
-        peer = ["peer", "name", "eth0", "netns", str(machine.holder.pid)]
-        self.switch.run("ip", "link", "add", port, "up", "master", "lan", "type", "veth", *peer)
-        machine.run("ip", "address", "add", f"{machine.ip}/24", "dev", "eth0")
-        machine.run("ip", "link", "set", "eth0", "up")
+        machine = Machine(self)
+        machine.ip = self.connect(machine, "eth0")
         return machine
+
+    def connect(self, machine, interface):
+        """Plugs a machine in, and gives its address here."""
+        self.count += 1
+        ip, port = f"{self.subnet}.{self.count}", f"port{self.count}"
+        peer = ["peer", "name", interface, "netns", str(machine.holder.pid)]
+        self.switch.run("ip", "link", "add", port, "up", "master", "lan", "type", "veth", *peer)
+        machine.run("ip", "address", "add", f"{ip}/24", "dev", interface)
+        machine.run("ip", "link", "set", interface, "up")
+        return ip

@@ -72,6 +72,9 @@ class Federation(ExitStack):
     def client(self, number, *options, on=None):
         return self._start(["client", self.kits / f"client-{number}", *options], on)
 
+    def assistant(self, number, *options, on=None):
+        return self._start(["assistant", self.kits / f"assistant-{number}", *options], on)
+
     def finish(self, *, on=None):
         """Resumes an endless run for three more rounds."""
         server = self.server("--resume", "--set", f"rounds={self.rounds_done() + 3}", on=on)

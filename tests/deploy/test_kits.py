@@ -206,7 +206,7 @@ def test_a_busy_port_is_reported_before_anything_is_written(kits, tmp_path):
 def test_the_server_may_change_only_what_clients_do_not_hold(kits):
     assert plan_of(kits, "strategy.name=median", "data.dir=/x").scenario.strategy.name == "median"
     for change in ("model.name=cnn", "seed=5", "federation.holdout=0.5", "attack.name=none"):
-        with pytest.raises(InputError, match="is in the clients' kits too"):
+        with pytest.raises(InputError, match="is in the other kits too"):
             plan_of(kits, change)
 
 

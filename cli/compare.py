@@ -1,0 +1,99 @@
+"""`fedthorn compare` and `fedthorn report`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.measure import Measurement
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.table import Table
+
+from fedthorn.cli.console import messages, results
+from fedthorn.cli.simulate import Overrides
+from fedthorn.core.errors import RunError
+from fedthorn.server.comparison import Cell, Comparison
+from fedthorn.simulation.compare.plan import plan_comparison
+from fedthorn.simulation.presets import find_scenario
+
+
+class Engine(StrEnum):
+    ray = "ray"
+    local = "local"
+
+
+class Format(StrEnum):
+    svg = "svg"
+    png = "png"
+
+
+def compare(
+    out: Annotated[Path, typer.Option(help="Its folder. Given again, it goes on there.")],
+    scenario: Annotated[str, typer.Argument(help="A TOML file or a preset.")] = "demo",
+    vary: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A,B,C", help="An axis. Repeatable.")
+    ] = None,
+    overrides: Overrides = None,
+    engine: Annotated[
+        Engine, typer.Option(help="Runs side by side on Ray, or in turn in this process.")
+    ] = Engine.ray,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Runs at a time.", show_default="one per core")
+    ] = None,
+) -> None:
+    """Run a grid of scenarios, with the oracle and server-only controls, and print one table."""
+    planned = plan_comparison(find_scenario(scenario), vary or [], overrides or [])
+
+    from fedthorn.server.report import write_report
+    from fedthorn.simulation.compare.run import run_comparison
+
+    columns = ("runs", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=messages, disable=not messages.is_terminal) as bar:
+        task = bar.add_task("", total=len(planned))
+
+        def tell(cell: Cell) -> None:
+            bar.advance(task)
+            if cell.error or not messages.is_terminal:
+                done = f"{bar.tasks[0].completed:.0f}/{len(planned)}"
+                messages.print(f"{done} {cell.folder} {'failed' if cell.error else 'done'}")
+
+        try:
+            comparison = run_comparison(
+                planned, out, on_ray=engine == Engine.ray, workers=workers, on_result=tell
+            )
+        except KeyboardInterrupt:
+            messages.print("Stopped. To go on, run the same command again.")
+            raise
+    comparison.write_results()
+    _print_tables(comparison)
+    results.print(f"See {write_report(out)} and {out / 'results.csv'}")
+    if failed := sum(cell.error is not None for cell in comparison.cells):
+        raise RunError(f"{failed} of {len(planned)} runs did not finish")
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run or a comparison.")],
+    figures: Annotated[
+        Format | None, typer.Option(help="Also save each figure as a file in DIR/figures.")
+    ] = None,
+) -> None:
+    """Write DIR/report.html, also while the run is going."""
+    from fedthorn.server.report import write_report
+
+    results.print(str(write_report(folder, figures)))
+
+
+def _print_tables(comparison: Comparison) -> None:
+    for found in comparison.tables():
+        header, *rows = found.text()
+        table = Table(*header, box=box.SIMPLE_HEAD, pad_edge=False)
+        for column in table.columns[1:]:
+            column.justify = "right"
+        for row in rows:
+            table.add_row(*row)
+        # Wider than the terminal if need be: a figure must never be cut short.
+        table.width = Measurement.get(results, results.options.update_width(10_000), table).maximum
+        results.print(table, crop=False)
+    for remark in comparison.remarks():
+        results.print(remark)

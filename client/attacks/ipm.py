@@ -1,0 +1,18 @@
+"""Inner product manipulation (Xie et al., "Fall of Empires")."""
+
+from __future__ import annotations
+
+from pydantic import PositiveFloat
+
+from fedthorn.client.attacks.base import Collusion, Scene
+from fedthorn.core.lazy import torch
+
+
+class Ipm(Collusion):
+    """The mean of the honest updates, times `-epsilon`."""
+
+    epsilon: PositiveFloat = 2.0
+    """How hard to pull back."""
+
+    def craft(self, honest: torch.Tensor, scene: Scene) -> torch.Tensor:
+        return -self.epsilon * honest.mean(0)

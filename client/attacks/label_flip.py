@@ -1,0 +1,15 @@
+"""Consistent wrong labels."""
+
+from __future__ import annotations
+
+from fedthorn.client.attacks.base import Attack, Scene
+from fedthorn.core.lazy import torch
+
+
+class LabelFlip(Attack):
+    """Training with label `C - 1 - y`, or with a regression's target mirrored in its mean."""
+
+    def poison(
+        self, inputs: torch.Tensor, labels: torch.Tensor, scene: Scene
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return inputs, scene.schema.outputs - 1 - labels

@@ -1,0 +1,32 @@
+# One image for every role. Build it from the repository's root.
+
+# Any Debian-like image with Python 3.11 or later and venv.
+ARG BASE=docker.io/library/python:3.12-slim
+FROM ${BASE}
+
+# Where torch comes from. Empty means pip's own index, whose Linux builds include CUDA.
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+
+ENV PATH=/opt/fedthorn/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1
+WORKDIR /src
+
+COPY constraints.txt ./
+RUN python3 -m venv /opt/fedthorn \
+ && pip install --quiet --constraint constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch torchvision
+
+COPY pyproject.toml ./
+RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" > requirements.txt \
+ && pip install --quiet --constraint constraints.txt --requirement requirements.txt
+
+# A new volume takes its owner from the folder that it is mounted on.
+RUN useradd --uid 10001 --create-home fedthorn \
+ && install -d -o fedthorn /work /data /kit /kits/server /kits/assistant-0 /kits/assistant-1 \
+      /kits/client-0 /kits/client-1 /kits/client-2 /kits/client-3 /kits/client-4
+
+COPY . ./
+RUN pip install --quiet --no-deps . && cp -r docker/inside /demo && chmod -R a+rX /demo && rm -r /src/*
+
+USER 10001
+WORKDIR /work
+ENTRYPOINT ["fedthorn"]
+CMD ["--help"]

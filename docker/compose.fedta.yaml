@@ -1,0 +1,103 @@
+# A teacher, two assistants and four devices. See docs/containers.md.
+x-common: &common
+  image: ${IMAGE:-localhost/fedthorn}
+  cap_drop: [ALL]
+  security_opt: [no-new-privileges]
+  entrypoint: [sh, /demo/role.sh]
+
+x-party: &party
+  <<: *common
+  healthcheck:
+    test: [CMD, sh, /demo/role.sh, healthy]
+    interval: 5s
+    start_period: 120s
+
+services:
+  provision:
+    <<: *common
+    build: {context: .., dockerfile: docker/Dockerfile}
+    command: [provision, fedta, strategy.assistant_rule.name,
+              --assistant-address, "assistant-0:9092", --assistant-address, "assistant-1:9092"]
+    environment:
+      STRATEGY: ${STRATEGY:-}
+      ATTACK: ${ATTACK:-}
+      DATA: ${DATA:-}
+      ROUNDS: ${ROUNDS:-}
+      SET: ${SET:-}
+    volumes:
+      - ${DATA_DIR:-data}:/data
+      - server:/kits/server
+      - assistant-0:/kits/assistant-0
+      - assistant-1:/kits/assistant-1
+      - client-0:/kits/client-0
+      - client-1:/kits/client-1
+      - client-2:/kits/client-2
+      - client-3:/kits/client-3
+
+  server:
+    <<: *party
+    command: [party, server, --out, run, --resume]
+    volumes: ["server:/kit:ro", "${DATA_DIR:-data}:/data:ro", "run:/work"]
+    networks: [campus]
+
+  assistant-0:
+    <<: *party
+    command: [party, assistant]
+    volumes: ["assistant-0:/kit:ro"]
+    networks: [campus, field]
+
+  assistant-1:
+    <<: *party
+    command: [party, assistant]
+    volumes: ["assistant-1:/kit:ro"]
+    networks: [campus, field]
+
+  client-0:
+    <<: *party
+    command: [party, client]
+    volumes: ["client-0:/kit:ro", "${DATA_DIR:-data}:/data:ro"]
+    networks: [field]
+
+  client-1:
+    <<: *party
+    command: [party, client]
+    volumes: ["client-1:/kit:ro", "${DATA_DIR:-data}:/data:ro"]
+    networks: [field]
+
+  client-2:
+    <<: *party
+    command: [party, client]
+    volumes: ["client-2:/kit:ro", "${DATA_DIR:-data}:/data:ro"]
+    networks: [field]
+
+  client-3:
+    <<: *party
+    command: [party, client]
+    volumes: ["client-3:/kit:ro", "${DATA_DIR:-data}:/data:ro"]
+    networks: [field]
+
+  # The one container that is root: only so can it give the files to the host's user.
+  collect:
+    image: ${IMAGE:-localhost/fedthorn}
+    entrypoint: [sh, /demo/role.sh]
+    command: [collect]
+    user: "0"
+    network_mode: none
+    volumes: ["run:/work:ro", "${RUNS:-../runs}:/host:z"]
+
+volumes:
+  data:
+  run:
+  server:
+  assistant-0:
+  assistant-1:
+  client-0:
+  client-1:
+  client-2:
+  client-3:
+
+# Neither has a route to anywhere else, and only the assistants are on both.
+networks:
+  default:
+  campus: {internal: true}
+  field: {internal: true}

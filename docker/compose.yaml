@@ -1,0 +1,82 @@
+# A server and five clients, of which three attack. See docs/containers.md.
+x-common: &common
+  image: ${IMAGE:-localhost/fedthorn}
+  cap_drop: [ALL]
+  security_opt: [no-new-privileges]
+  entrypoint: [sh, /demo/role.sh]
+
+x-party: &party
+  <<: *common
+  healthcheck:
+    test: [CMD, sh, /demo/role.sh, healthy]
+    interval: 5s
+    start_period: 120s
+
+services:
+  provision:
+    <<: *common
+    build: {context: .., dockerfile: docker/Dockerfile}
+    command: [provision, flat, strategy.name]
+    environment:
+      STRATEGY: ${STRATEGY:-}
+      ATTACK: ${ATTACK:-}
+      DATA: ${DATA:-}
+      ROUNDS: ${ROUNDS:-}
+      SET: ${SET:-}
+    volumes:
+      - ${DATA_DIR:-data}:/data
+      - server:/kits/server
+      - client-0:/kits/client-0
+      - client-1:/kits/client-1
+      - client-2:/kits/client-2
+      - client-3:/kits/client-3
+      - client-4:/kits/client-4
+
+  server:
+    <<: *party
+    command: [party, server, --out, run, --resume]
+    volumes: ["server:/kit:ro", "${DATA_DIR:-data}:/data:ro", "run:/work"]
+
+  client-0:
+    <<: *party
+    command: [party, client]
+    volumes: ["client-0:/kit:ro", "${DATA_DIR:-data}:/data:ro"]
+
+  client-1:
+    <<: *party
+    command: [party, client]
+    volumes: ["client-1:/kit:ro", "${DATA_DIR:-data}:/data:ro"]
+
+  client-2:
+    <<: *party
+    command: [party, client]
+    volumes: ["client-2:/kit:ro", "${DATA_DIR:-data}:/data:ro"]
+
+  client-3:
+    <<: *party
+    command: [party, client]
+    volumes: ["client-3:/kit:ro", "${DATA_DIR:-data}:/data:ro"]
+
+  client-4:
+    <<: *party
+    command: [party, client]
+    volumes: ["client-4:/kit:ro", "${DATA_DIR:-data}:/data:ro"]
+
+  # The one container that is root: only so can it give the files to the host's user.
+  collect:
+    image: ${IMAGE:-localhost/fedthorn}
+    entrypoint: [sh, /demo/role.sh]
+    command: [collect]
+    user: "0"
+    network_mode: none
+    volumes: ["run:/work:ro", "${RUNS:-../runs}:/host:z"]
+
+volumes:
+  data:
+  run:
+  server:
+  client-0:
+  client-1:
+  client-2:
+  client-3:
+  client-4:

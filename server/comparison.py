@@ -1,0 +1,190 @@
+"""The folder that holds a comparison, and the tables that its runs come to."""
+
+from __future__ import annotations
+
+import io
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from fedthorn.core.csv_text import write_csv
+from fedthorn.core.errors import InputError
+from fedthorn.core.files import replace_file
+from fedthorn.core.settings import Settings
+from fedthorn.server.run_folder import Record, RunFolder
+
+MANIFEST = "comparison.json"
+RULE, ATTACK, SEED = "strategy.name", "attack.name", "seed"
+FIGURES = ["accuracy", "balanced_accuracy", "auroc", "rmse", "loss", "backdoor_success"]
+
+
+class Cell(Settings):
+    values: dict[str, Any]
+    """Of the varied keys. `None` where a key is not one that this run's rule or attack takes."""
+    folder: str
+    note: str | None = None
+    error: str | None = None
+
+
+class Manifest(Settings):
+    format: Literal[1] = 1
+    cells: list[Cell]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One figure of the runs that differ only in their seed."""
+
+    values: list[float]
+    failed: int
+    runs: int
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.fmean(self.values) if self.values else None
+
+    def text(self, figure: str) -> str:
+        scale, style = (1, ".4g") if figure == "rmse" else (100, ".1f")
+        if self.mean is None:
+            return "failed" if self.failed else "-"
+        text = format(scale * self.mean, style)
+        if len(self.values) > 1:
+            text += f" ± {scale * statistics.stdev(self.values):{style}}"
+        if len(self.values) < self.runs:
+            text += (
+                f" ({self.failed} failed)"
+                if self.failed
+                else f" ({len(self.values)} of {self.runs})"
+            )
+        return text
+
+
+@dataclass(frozen=True)
+class Table:
+    figure: str
+    columns: list[str]
+    """The attacks."""
+    rows: dict[str, list[Entry]]
+
+    def worst(self, row: str) -> str:
+        """Over the attacks. A rule with a missing cell has no known worst case."""
+        means = [entry.mean for entry in self.rows[row]]
+        known = [mean for mean in means if mean is not None]
+        if len(known) < len(means):
+            return "-"
+        worst = min(known) if self.figure == "accuracy" else max(known)
+        return Entry([worst], 0, 1).text(self.figure)
+
+    def text(self) -> list[list[str]]:
+        title = {"accuracy": "accuracy, %", "rmse": "RMSE"}.get(self.figure, "backdoor success, %")
+        several = len(self.columns) > 1
+        return [[title, *self.columns, *["worst"] * several]] + [
+            [row, *(entry.text(self.figure) for entry in entries), *[self.worst(row)] * several]
+            for row, entries in self.rows.items()
+        ]
+
+
+@dataclass
+class Comparison:
+    path: Path
+    cells: list[Cell]
+
+    @classmethod
+    def begin(cls, path: Path, cells: list[Cell]) -> Comparison:
+        if not (path / MANIFEST).exists() and (held := next(path.glob("[!.]*"), None)):
+            raise InputError(f"{path} holds {held.name} and no comparison; choose another --out")
+        comparison = cls(path, cells)
+        comparison._save()
+        return comparison
+
+    @classmethod
+    def open(cls, path: Path) -> Comparison:
+        try:
+            return cls(path, Manifest.model_validate_json((path / MANIFEST).read_bytes()).cells)
+        except ValidationError:
+            raise InputError(f"{path / MANIFEST} is damaged, or from a newer FedThorn") from None
+
+    def record_failure(self, cell: Cell, error: str) -> Cell:
+        failed = self.cells[self.cells.index(cell)] = cell.model_copy(update={"error": error})
+        self._save()
+        return failed
+
+    def summary(self, cell: Cell) -> Record:
+        folder = RunFolder(self.path / cell.folder)
+        return folder.summary() if not cell.error and folder.summary_file.exists() else {}
+
+    def groups(self) -> dict[str, dict[str, list[Cell]]]:
+        """The runs by row, which is the rule and any other axis, and then by attack."""
+        groups: dict[str, dict[str, list[Cell]]] = {}
+        for cell in self.cells:
+            row = groups.setdefault(_label(cell, RULE, "", (ATTACK, SEED)), {})
+            row.setdefault(_label(cell, ATTACK, "attack.", (SEED,)) or "result", []).append(cell)
+        return groups
+
+    def tables(self) -> list[Table]:
+        groups, summaries = self.groups(), {cell.folder: self.summary(cell) for cell in self.cells}
+
+        def entry(cells: Sequence[Cell], figure: str) -> Entry:
+            values = [summaries[cell.folder].get(figure) for cell in cells]
+            failed = sum(cell.error is not None for cell in cells)
+            return Entry([value for value in values if value is not None], failed, len(cells))
+
+        tables = []
+        main = "rmse" if any("rmse" in summary for summary in summaries.values()) else "accuracy"
+        for figure in (main, "backdoor_success"):
+            columns = list(
+                {
+                    column: None
+                    for row in groups.values()
+                    for column, cells in row.items()
+                    if figure == main or entry(cells, figure).values
+                }
+            )
+            if columns:
+                rows = {
+                    name: [entry(row.get(column, []), figure) for column in columns]
+                    for name, row in groups.items()
+                }
+                tables.append(Table(figure, columns, rows))
+        return tables
+
+    def remarks(self) -> list[str]:
+        notes = [
+            f"{_label(cell, RULE, '', (ATTACK, SEED))}: {cell.note}"
+            for cell in self.cells
+            if cell.note
+        ]
+        failures = [f"{cell.folder} failed: {cell.error}" for cell in self.cells if cell.error]
+        return [*dict.fromkeys(notes), *failures]
+
+    def write_results(self) -> None:
+        summaries = [self.summary(cell) for cell in self.cells]
+        figures = [name for name in FIGURES if any(name in summary for summary in summaries)]
+        figures += ["seconds", "bytes_up", "bytes_down", "model_sha256"]
+        rows: list[list[object]] = [[*self.cells[0].values, "status", *figures, "folder", "note"]]
+        for cell, summary in zip(self.cells, summaries, strict=True):
+            status = "failed" if cell.error else "done" if summary else "unfinished"
+            found = [summary.get(name) for name in figures]
+            rows.append(
+                [*cell.values.values(), status, *found, cell.folder, cell.error or cell.note]
+            )
+        text = io.StringIO()
+        write_csv(text, rows)
+        replace_file(self.path / "results.csv", text.getvalue())
+
+    def _save(self) -> None:
+        replace_file(self.path / MANIFEST, Manifest(cells=self.cells).model_dump_json(indent=2))
+
+
+def _label(cell: Cell, main: str, prefix: str, without: Sequence[str]) -> str:
+    """A row is named by the keys outside `attack`, and a column by those inside it."""
+    words = [
+        str(value).rpartition(":")[2] if key == main else f"{key.removeprefix(prefix)}={value}"
+        for key, value in sorted(cell.values.items(), key=lambda item: item[0] != main)
+        if value is not None and key not in without and key.startswith("attack.") == bool(prefix)
+    ]
+    return " ".join(words)

@@ -1,0 +1,47 @@
+"""One self-contained HTML page for a run or a comparison."""
+
+import base64
+import io
+from pathlib import Path
+
+from fedthorn.core.errors import InputError
+from fedthorn.core.files import replace_file
+from fedthorn.server.comparison import MANIFEST, Comparison
+from fedthorn.server.run_folder import RunFolder
+
+
+def write_report(folder: Path, figures: str | None = None) -> Path:
+    """With `figures`, a file type, each figure is also saved in a file of its own."""
+    is_comparison = (folder / MANIFEST).is_file()
+    if not (is_comparison or RunFolder(folder).scenario_file.is_file()):
+        raise InputError(f"{folder} holds neither a run nor a comparison")
+
+    import jinja2
+    import matplotlib
+
+    from fedthorn.server.report.comparison_page import comparison_page
+    from fedthorn.server.report.page import Chart
+    from fedthorn.server.report.plots import STYLE
+    from fedthorn.server.report.run_page import run_page
+
+    def drawn(chart: Chart, kind: str) -> bytes:
+        stream = io.BytesIO()
+        chart.figure.savefig(stream, format=kind, dpi=200, metadata={"Date": None})
+        return stream.getvalue()
+
+    def embedded(chart: Chart) -> str:
+        if figures:
+            (folder / "figures").mkdir(exist_ok=True)
+            replace_file(folder / "figures" / f"{chart.name}.{figures}", drawn(chart, figures))
+        return f"data:image/svg+xml;base64,{base64.b64encode(drawn(chart, 'svg')).decode()}"
+
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    template = jinja2.Environment(loader=loader, autoescape=True).get_template("page.html")
+    with matplotlib.rc_context(STYLE):
+        page = (
+            comparison_page(Comparison.open(folder))
+            if is_comparison
+            else run_page(RunFolder(folder))
+        )
+        replace_file(folder / "report.html", template.render(page=page, embedded=embedded))
+    return folder / "report.html"

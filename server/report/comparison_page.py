@@ -1,0 +1,43 @@
+"""The report on a comparison, finished or not."""
+
+import numpy as np
+
+from fedthorn.server.comparison import Comparison, Table
+from fedthorn.server.report import plots
+from fedthorn.server.report.page import Chart, Page, Section
+from fedthorn.server.report.run_page import AXES, curve_of
+from fedthorn.server.run_folder import RunFolder
+
+
+def comparison_page(comparison: Comparison) -> Page:
+    tables, cells = comparison.tables(), comparison.cells
+    figure = tables[0].figure
+    panels: dict[str, dict[str, plots.Curve]] = {}
+    for row, columns in comparison.groups().items():
+        for column, runs in columns.items():
+            records = (RunFolder(comparison.path / cell.folder).records() for cell in runs)
+            seeds = [curve for one in records if (curve := curve_of(one, figure))]
+            panels.setdefault(column, {})[row] = seeds
+
+    sections = [_results(table) for table in tables]
+    text = "A line is the mean over the seeds, and its band spans them."
+    sections.append(
+        Section("Learning", text, Chart("learning", plots.curves(panels, AXES[figure])))
+    )
+    if remarks := comparison.remarks():
+        sections.append(Section("Notes", code="\n".join(remarks)))
+    facts = {"Runs finished": f"{sum(bool(comparison.summary(c)) for c in cells)} of {len(cells)}"}
+    if failed := sum(cell.error is not None for cell in cells):
+        facts["Failed"] = str(failed)
+    subtitle = f"A comparison over {', '.join(cells[0].values)}"
+    return Page(comparison.path.resolve().name, subtitle, facts, sections)
+
+
+def _results(table: Table) -> Section:
+    text = table.text()
+    means = np.array([[entry.mean for entry in row] for row in table.rows.values()], float)
+    better = means if table.figure == "accuracy" else -means
+    drawn = plots.heat_map(better, [row[1:] for row in text[1:]], list(table.rows), table.columns)
+    about = "After the last round: mean ± standard deviation over the seeds. Lighter is better."
+    title = text[0][0][0].upper() + text[0][0][1:]
+    return Section(title, about, Chart(table.figure.replace("_", "-"), drawn), text)

@@ -1,0 +1,31 @@
+"""What a report is made of."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    """Of its file, when figures are saved."""
+    figure: Figure
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: str = ""
+    chart: Chart | None = None
+    table: Sequence[Sequence[str]] = ()
+    """A header, and then the rows."""
+    code: str = ""
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    subtitle: str
+    facts: dict[str, str] = field(default_factory=dict)
+    sections: list[Section] = field(default_factory=list)

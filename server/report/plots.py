@@ -1,0 +1,156 @@
+"""The figures. None leans on hue: lines differ in marker and dash, and maps in lightness."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
+
+STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # a $ in a name is text
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "figure.constrained_layout.use": True,
+    "svg.hashsalt": "fedthorn",
+}
+WIDTH = 9.5
+MOST_NAMED = 40
+# Okabe and Ito's colours.
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
+MARKERS = "osD^vPX*"
+DASHES = ["-", "--", "-.", ":"]
+ACCEPTED = LinearSegmentedColormap.from_list("accepted", ["#CFE5F5", "#3F97D6"]).with_extremes(
+    under="black", bad="white"
+)
+REFUSED = -1.0
+
+Curve = Sequence[Mapping[int, float]]
+"""A value by round, for each seed."""
+
+
+def curves(panels: Mapping[str, Mapping[str, Curve]], measure: str) -> Figure:
+    """A line is the mean over the seeds, and its band spans them."""
+    columns = min(len(panels), 2 if len(panels) == 4 else 3)
+    rows = -(-len(panels) // columns)
+    figure = Figure((WIDTH, 0.6 + 2.9 * rows))
+    grid = figure.subplots(rows, columns, sharey=True, squeeze=False)
+    names = list(dict.fromkeys(name for lines in panels.values() for name in lines))
+    handles = {}
+    for axes, (title, lines) in zip(grid.flat, panels.items(), strict=False):
+        for name, seeds in lines.items():
+            if rounds := sorted(set.intersection(*map(set, seeds))) if seeds else []:
+                values = np.array([[seed[one] for one in rounds] for seed in seeds], float)
+                handles[name] = _line(axes, rounds, values, names.index(name))
+        axes.set(title=title, xlabel="round")
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+        axes.grid(alpha=0.25)
+    for axes in grid.flat[len(panels) :]:
+        axes.remove()
+    for axes in grid[:, 0]:
+        axes.set_ylabel(measure)
+    if len(handles) > 1:
+        figure.legend(
+            handles.values(),
+            handles,
+            loc="outside lower center",
+            ncols=min(7, len(handles)),
+            handlelength=3,
+        )
+    return figure
+
+
+def verdict_map(weights: NDArray[Any], labels: Sequence[str], attackers: int, party: str) -> Figure:
+    """`weights` is parties by rounds: NaN if not sampled, or `REFUSED`. Attackers come first."""
+    figure = Figure((WIDTH, min(7.5, 1.5 + 0.17 * len(labels))))
+    axes = figure.subplots()
+    extent = (0.5, weights.shape[1] + 0.5, len(labels) - 0.5, -0.5)
+    top = max(float(np.nanmax(weights)), 1e-9)
+    image = axes.imshow(
+        weights, ACCEPTED, vmin=0, vmax=top, aspect="auto", interpolation="none", extent=extent
+    )
+    axes.set_xlabel("round")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _name_rows(axes, labels, attackers, party)
+    figure.colorbar(image, label="weight, if accepted", fraction=0.04, pad=0.015)
+    keys = [Patch(color="black"), Patch(facecolor="white", edgecolor="grey")]
+    figure.legend(keys, ["refused or silent", "not sampled"], loc="outside lower center", ncols=2)
+    return figure
+
+
+def label_mix(
+    shares: NDArray[Any], labels: Sequence[str], attackers: int, classes: Sequence[str]
+) -> Figure:
+    figure = Figure((WIDTH, min(6, 1.2 + 0.17 * len(labels))))
+    axes = figure.subplots()
+    image = axes.imshow(
+        100 * shares, "Greys", vmin=0, vmax=100, aspect="auto", interpolation="none"
+    )
+    if len(classes) <= MOST_NAMED:
+        axes.set_xticks(range(len(classes)), [_short(name) for name in classes])
+        axes.tick_params("x", rotation=90 if sum(map(len, classes)) > 80 else 0)
+    axes.set_xlabel("class")
+    _name_rows(axes, labels, attackers, "client")
+    figure.colorbar(image, label="% of the client's examples", fraction=0.04, pad=0.015)
+    return figure
+
+
+def heat_map(
+    values: NDArray[Any],
+    texts: Sequence[Sequence[str]],
+    rows: Sequence[str],
+    columns: Sequence[str],
+) -> Figure:
+    figure = Figure((min(WIDTH * 1.6, 2.5 + 1.1 * len(columns)), 0.9 + 0.38 * len(rows)))
+    axes = figure.subplots()
+    image = axes.imshow(values, "cividis", aspect="auto")
+    axes.set_xticks(range(len(columns)), [name.replace(" ", "\n") for name in columns])
+    axes.set_yticks(range(len(rows)), rows)
+    axes.xaxis.tick_top()
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    for (row, column), value in np.ndenumerate(values):
+        dark = np.isfinite(value) and np.asarray(image.norm(value)) < 0.55
+        ink = "white" if dark else "black"
+        axes.text(column, row, texts[row][column], ha="center", va="center", color=ink)
+    return figure
+
+
+def _line(axes: Axes, rounds: Sequence[int], values: NDArray[Any], number: int) -> Any:
+    colour = COLOURS[number % len(COLOURS)]
+    if len(values) > 1:
+        axes.fill_between(rounds, values.min(0), values.max(0), color=colour, alpha=0.15, lw=0)
+    (line,) = axes.plot(
+        rounds,
+        values.mean(0),
+        color=colour,
+        linestyle=DASHES[number % len(DASHES)],
+        marker=MARKERS[number % len(MARKERS)],
+        markersize=4.5,
+        markevery=-(-len(rounds) // 12),
+    )
+    return line
+
+
+def _name_rows(axes: Axes, labels: Sequence[str], attackers: int, party: str) -> None:
+    if len(labels) <= MOST_NAMED:
+        axes.set_yticks(range(len(labels)), [_short(label) for label in labels])
+    elif 0 < attackers < len(labels):
+        middles = [attackers / 2, (attackers + len(labels)) / 2]
+        axes.set_yticks(middles, [f"{attackers} attackers", f"{len(labels) - attackers} honest"])
+    else:
+        places = range(0, len(labels), -(-len(labels) // 12))
+        axes.set_yticks(places, [_short(labels[place]) for place in places])
+    if 0 < attackers < len(labels):
+        axes.axhline(attackers - 0.5, color="#D55E00", linewidth=1.5, linestyle="--")
+    axes.set_ylabel(party)
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= 28 else f"{name[:27]}…"

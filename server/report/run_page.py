@@ -1,0 +1,148 @@
+"""The report on one run, finished or not."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from rich.filesize import decimal
+
+from fedthorn.core.scenario import Scenario
+from fedthorn.core.scenario_file import read_toml
+from fedthorn.server.report import plots
+from fedthorn.server.report.page import Chart, Page, Section
+from fedthorn.server.report.tier import Tier
+from fedthorn.server.run_folder import Record, RunFolder
+
+AXES = {"accuracy": "test accuracy, %", "rmse": "test RMSE"}
+
+
+def run_page(folder: RunFolder) -> Page:
+    scenario = Scenario.parse(read_toml(folder.scenario_file))  # imports nobody's code
+    records, roster = folder.records(), folder.roster()
+    summary = folder.summary() if folder.summary_file.exists() else {}
+    known = roster["simulated"] or scenario.attack.name != "none"
+    clients = Tier(
+        "client",
+        [record["clients"] for record in records],
+        {int(client): name for client, name in roster["names"].items()},
+        scenario.attackers if known else None,
+        summary.get("flagged"),
+    )
+    sections = [*_learning(records), *clients.sections()]
+    if scenario.two_tiers:
+        rounds = [record["tiers"]["assistants"] for record in records]
+        attackers = scenario.attacking_assistants if known else None
+        sections += Tier("assistant", rounds, {}, attackers, None).sections()
+    if roster.get("labels") and clients.order:
+        counts = np.array(roster["labels"])[clients.order]
+        shares = counts / counts.sum(1, keepdims=True).clip(min=1)
+        mix = plots.label_mix(shares, clients.labels, clients.guilty, folder.schema().classes or [])
+        sections.append(Section("Label mix", "What each client holds.", Chart("labels", mix)))
+    sections += [*_recall(summary), *_sites(records, clients), *_cost(records)]
+    sections.append(Section("Scenario", code=_shareable(folder)))
+    return Page(
+        folder.path.resolve().name,
+        _subtitle(scenario),
+        _facts(scenario, records, summary),
+        sections,
+    )
+
+
+def curve_of(records: Sequence[Record], figure: str, *path: str) -> dict[int, float]:
+    """A figure by round, in the unit that is shown. `path` leads to it within a record."""
+    curve = {}
+    for record in records:
+        holder = record
+        for key in path:
+            holder = holder.get(key, {})
+        if holder.get(figure) is not None:
+            curve[record["round"]] = holder[figure] * (1 if figure == "rmse" else 100)
+    return curve
+
+
+def _subtitle(scenario: Scenario) -> str:
+    attack, federation = scenario.attack, scenario.federation
+    rule, model = (part.name.rpartition(":")[2] for part in (scenario.strategy, scenario.model))
+    threat = (
+        "no attack"
+        if attack.name == "none"
+        else f"{attack.fraction:.0%} {attack.name.rpartition(':')[2]}"
+    )
+    size = f"{federation.per_round} of {federation.clients} clients a round"
+    return " · ".join([rule, scenario.data.name or "own data", model, size, threat])
+
+
+def _facts(scenario: Scenario, records: Sequence[Record], summary: Record) -> dict[str, str]:
+    latest = summary or next((record for record in reversed(records) if "loss" in record), {})
+    facts = {
+        "Rounds": f"{len(records)}" if summary else f"{len(records)} of {scenario.rounds} so far"
+    }
+    for key, name, style in [
+        ("accuracy", "Test accuracy", ".1%"),
+        ("balanced_accuracy", "Balanced accuracy", ".1%"),
+        ("auroc", "AUROC", ".3f"),
+        ("rmse", "Test RMSE", ".4g"),
+        ("backdoor_success", "Backdoor success", ".1%"),
+    ]:
+        if latest.get(key) is not None:
+            facts[name] = format(latest[key], style)
+    return facts
+
+
+def _learning(records: Sequence[Record]) -> list[Section]:
+    if not (last := next((record for record in reversed(records) if "loss" in record), None)):
+        return [Section("Learning", "No round has been evaluated yet.")]
+    figure = "accuracy" if "accuracy" in last else "rmse"
+    lines = {name: curve_of(records, figure, "models", name) for name in last.get("models", [])}
+    lines = lines or {"test": curve_of(records, figure)}
+    lines["validation"] = curve_of(records, figure, "validation")
+    lines["backdoor success"] = curve_of(records, "backdoor_success")
+    drawn = plots.curves({"": {name: [one] for name, one in lines.items() if one}}, AXES[figure])
+    sizes = [["Model", AXES[figure]]] + [
+        [n, f"{lines[n].get(last['round'], np.nan):.4g}"] for n in last.get("models", [])
+    ]
+    return [
+        Section("Learning", chart=Chart("learning", drawn), table=sizes if len(sizes) > 1 else ())
+    ]
+
+
+def _recall(summary: Record) -> list[Section]:
+    recall: Mapping[str, float] = summary.get("recall", {})
+    rows = [[name, f"{share:.1%}"] for name, share in recall.items()]
+    return [Section("Recall by class", table=[["Class", "Recall"], *rows])] if rows else []
+
+
+def _sites(records: Sequence[Record], clients: Tier) -> list[Section]:
+    sites = next((record["sites"] for record in reversed(records) if record.get("sites")), None)
+    if not sites:
+        return []
+    keys = [key for key in ("examples", "accuracy", "rmse", "loss") if any(key in s for s in sites)]
+    rows = [
+        [clients.name(s["id"]), *(f"{s[k]:.4g}" if k in s else "" for k in keys)] for s in sites
+    ]
+    text = "On their own held-out data. These are claims, and the defence never uses them."
+    return [Section("What the sites report", text, table=[["Client", *keys], *rows])]
+
+
+def _cost(records: Sequence[Record]) -> list[Section]:
+    if not records:
+        return []
+    hops = {"All": records}
+    if "tiers" in records[0]:
+        hops["Server and assistants"] = [record["tiers"]["server"] for record in records]
+        hops["Assistants and devices"] = [record["tiers"]["devices"] for record in records]
+    table = [["Traffic", "Up", "Down", "Up a round", "Down a round"]]
+    for name, rounds in hops.items():
+        totals = [sum(one[way] for one in rounds) for way in ("bytes_up", "bytes_down")]
+        table.append([name, *map(decimal, [*totals, *(total // len(rounds) for total in totals)])])
+    seconds = [record["seconds"] for record in records]
+    text = (
+        f"The rounds took {sum(seconds):.1f} s without evaluation: "
+        f"a median of {np.median(seconds):.3g} s, and at most {max(seconds):.3g} s."
+    )
+    return [Section("Bytes and time", text, table=table)]
+
+
+def _shareable(folder: RunFolder) -> str:
+    """Reports get passed around, and the server's seed is a secret."""
+    lines = folder.scenario_file.read_text(encoding="utf-8").splitlines()
+    return "\n".join(line for line in lines if not line.startswith("server_seed"))

@@ -1,0 +1,107 @@
+"""The report's sections on one tier's parties: who was refused, why, and how rightly."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import numpy as np
+
+from fedthorn.server.report import plots
+from fedthorn.server.report.page import Chart, Section
+from fedthorn.server.run_folder import Record, mostly_refused
+
+MAX_ROWS = 2000
+"""Of a map. Beyond that it shows evenly spaced parties."""
+
+
+class Tier:
+    def __init__(
+        self,
+        party: str,
+        rounds: Sequence[Sequence[Record]],
+        names: Mapping[int, str],
+        attackers: Callable[[int], Collection[int]] | None,
+        flagged: Collection[int] | None,
+    ) -> None:
+        self.party, self.rounds, self.names = party, rounds, names
+        self.flagged = set(mostly_refused(rounds) if flagged is None else flagged)
+        self.history: dict[int, list[Record]] = {}
+        for number, outcomes in enumerate(rounds, start=1):
+            attacking = attackers(number) if attackers else ()
+            for outcome in outcomes:
+                seen = outcome | {"round": number, "attacked": outcome["id"] in attacking}
+                self.history.setdefault(outcome["id"], []).append(seen)
+        self.attackers = {p for p, seen in self.history.items() if any(s["attacked"] for s in seen)}
+        ranked = sorted(self.history, key=lambda party: (party not in self.attackers, party))
+        self.order = ranked[:: max(1, -(-len(ranked) // MAX_ROWS))]
+        self.guilty = len(self.attackers.intersection(self.order))
+        self.labels = [self.name(p) + " (attacker)" * (p in self.attackers) for p in self.order]
+
+    def name(self, party: int) -> str:
+        return self.names.get(party, str(party))
+
+    def sections(self) -> list[Section]:
+        if not self.history:
+            return []
+        title = f"{self.party.capitalize()}s"
+        drawn = plots.verdict_map(self._weights(), self.labels, self.guilty, self.party)
+        sections = [Section(f"{title}, round by round", chart=Chart(f"{self.party}s", drawn))]
+        if self.attackers:
+            text = "Precision: of those refused, how many attacked. Recall: the reverse."
+            sections.append(
+                Section(f"Detection of attacking {self.party}s", text, table=self._detection())
+            )
+        text = "Those that were sampled, the most refused first."
+        return [*sections, Section(f"{title}, one by one", text, table=self._table())]
+
+    def _weights(self) -> np.ndarray:
+        weights = np.full((len(self.order), len(self.rounds)), np.nan, np.float32)
+        for row, party in enumerate(self.order):
+            for seen in self.history[party]:
+                weights[row, seen["round"] - 1] = (
+                    plots.REFUSED if seen["reason"] else abs(seen["weight"])
+                )
+        return weights
+
+    def _detection(self) -> list[list[str]]:
+        def row(name: str, accused: Collection[object], guilty: Collection[object]) -> list[str]:
+            right = len(set(accused) & set(guilty))
+            return [
+                name,
+                *(
+                    f"{right / len(whole):.1%} ({right:,} of {len(whole):,})" if whole else "none"
+                    for whole in (accused, guilty)
+                ),
+            ]
+
+        uploads = [seen for history in self.history.values() for seen in history]
+        refused, bad = (
+            [(seen["id"], seen["round"]) for seen in uploads if seen[key]]
+            for key in ("reason", "attacked")
+        )
+        flagged = row(f"{self.party.capitalize()}s flagged", self.flagged, self.attackers)
+        return [["", "Precision", "Recall"], row("Uploads refused", refused, bad), flagged]
+
+    def _table(self) -> list[list[str]]:
+        def refused(party: int) -> float:
+            return float(np.mean([bool(seen["reason"]) for seen in self.history[party]]))
+
+        rows = [
+            [self.party.capitalize(), "Standing", "Sampled", "Refused", "Mean weight", "Reasons"]
+        ]
+        for party in sorted(self.history, key=lambda party: (-refused(party), party)):
+            history = self.history[party]
+            reasons = Counter(seen["reason"] for seen in history if seen["reason"])
+            standing = ["flagged"] * (party in self.flagged) + ["attacker"] * (
+                party in self.attackers
+            )
+            rows.append(
+                [
+                    self.name(party),
+                    ", ".join(standing),
+                    str(len(history)),
+                    f"{refused(party):.0%}",
+                    f"{np.mean([seen['weight'] for seen in history]):.3f}",
+                    "; ".join(f"{reason} ({count})" for reason, count in reasons.most_common(5)),
+                ]
+            )
+        return rows

@@ -1,0 +1,1 @@
+"""A grid of runs: planning it, running it, and its table."""

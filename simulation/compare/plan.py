@@ -1,0 +1,128 @@
+"""From axes to the scenario of each cell, all checked before anything runs."""
+
+import hashlib
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedthorn.core.catalog import ATTACKS, STRATEGIES
+from fedthorn.core.errors import InputError
+from fedthorn.core.scenario import Scenario, share_of
+from fedthorn.core.scenario_file import (
+    SECTIONS,
+    VARY,
+    combine,
+    dump_scenario,
+    flatten,
+    from_flat,
+    parse_overrides,
+    read_scenario_values,
+    read_toml,
+    takes,
+)
+from fedthorn.core.settings import Problems
+from fedthorn.server.comparison import RULE, Cell
+
+CONTROLS = ["oracle", "server-only"]
+MAX_RUNS = 10_000
+
+
+@dataclass(frozen=True)
+class Planned:
+    cell: Cell
+    scenario: Scenario
+
+
+def plan_comparison(file: Path, vary: Iterable[str], overrides: Iterable[str]) -> list[Planned]:
+    """The axes are those of the file's `[vary]` and of `--vary`, less any that `--set` pins."""
+    changes = parse_overrides(overrides)
+    base = combine(read_scenario_values(file), changes)
+    axes = {key: values for key, values in _stored_axes(file).items() if key not in changes}
+    axes |= dict(map(_parse_axis, vary))
+    if not axes:
+        raise InputError("name what to compare, as in --vary strategy.name=tofi,krum")
+    rules = axes.pop(RULE, [base.get(RULE, Scenario().strategy.name)])
+    axes = {RULE: [*rules, *(name for name in CONTROLS if name not in rules)], **axes}
+    if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
+        raise InputError(f"that makes {count:,} runs, and a comparison holds {MAX_RUNS:,}")
+
+    cells = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    # A parameter is for the rules or attacks that take it. One that none takes is a mistake.
+    wanted = {key for cell in cells for key in base | cell if _applies(key, base | cell)}
+    attacked = any((base | cell).get("attack.name", "none") != "none" for cell in cells)
+    planned: dict[str, Planned] = {}
+    problems: dict[tuple[str, str], None] = {}
+    for cell in cells:
+        given = base | cell
+        flat = {k: v for k, v in given.items() if k not in wanted or _applies(k, given)}
+        try:
+            scenario, note = _with_fitting_f(flat, attacked)
+        except Problems as error:
+            problems |= dict.fromkeys(error.problems)
+            continue
+        values = {key: value if key in flat else None for key, value in cell.items()}
+        folder = _folder_name(values, scenario)
+        planned[folder] = Planned(Cell(values=values, folder=folder, note=note), scenario)
+    if problems:
+        raise Problems(*problems)
+    return list(planned.values())
+
+
+def _stored_axes(file: Path) -> dict[str, list[Any]]:
+    stored = read_toml(file).get(VARY, {})
+    axes: dict[str, Any] = flatten(stored) if isinstance(stored, dict) else {VARY: None}
+    for key, values in axes.items():
+        if not (isinstance(values, list) and values):
+            raise InputError(f"{file}: [{VARY}] takes lists, as in seed = [0, 1]; {key} is none")
+    return axes
+
+
+def _parse_axis(text: str) -> tuple[str, list[Any]]:
+    key, _, listed = (part.strip() for part in text.partition("="))
+    if not (key and listed.strip(", ")):
+        raise InputError(f"--vary takes KEY=A,B,C, such as seed=0,1,2, not {text!r}")
+    values = [one for one in listed.split(",") if one.strip()]
+    return key, [parse_overrides([f"{key}={one}"]).get(key, one) for one in values]
+
+
+def _applies(key: str, flat: Mapping[str, Any]) -> bool:
+    section = key.partition(".")[0]
+    if section not in ("strategy", "attack"):
+        return True
+    name = flat.get(f"{section}.name", SECTIONS[section].model_fields["name"].default)
+    return takes(STRATEGIES if section == "strategy" else ATTACKS, name, key)
+
+
+def _with_fitting_f(flat: dict[str, Any], attacked: bool) -> tuple[Scenario, str | None]:
+    """A rule keeps its `f` where nobody attacks, and gets the most that it admits."""
+    if not _applies("strategy.f", flat):
+        return from_flat(flat), None
+    asked = flat.get("strategy.f")
+    if asked is None and attacked:
+        plain = from_flat({k: v for k, v in flat.items() if not k.startswith("strategy.")})
+        asked = share_of(plain.attack.fraction, plain.federation.per_round)
+    if not isinstance(asked, int) or asked < 0:
+        return from_flat(flat), None
+    least = from_flat(flat | {"strategy.f": 0})
+    for f in range(min(asked, least.federation.per_round), 0, -1):
+        with suppress(Problems):
+            scenario = from_flat(flat | {"strategy.f": f})
+            break
+    else:
+        f, scenario = 0, least
+    return scenario, None if f == asked else f"f is {f}, the most that it admits, and not {asked}"
+
+
+def _folder_name(values: Mapping[str, Any], scenario: Scenario) -> str:
+    """The same experiment gets the same folder, also when it is only made longer."""
+    extensible = scenario.train.schedule == "constant" and not scenario.two_tiers
+    if extensible and "rounds" not in values:
+        scenario = scenario.model_copy(update={"rounds": 1})
+    digest = hashlib.sha256(dump_scenario(scenario).encode()).hexdigest()[:8]
+    words = "_".join(str(value)[-24:] for value in values.values() if value is not None)
+    return f"runs/{re.sub(r'[^A-Za-z0-9_+.-]', '-', words)[:100]}_{digest}"

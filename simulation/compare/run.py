@@ -1,0 +1,98 @@
+"""Running a comparison: one whole run per core, which wastes no time on messages."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedthorn.core.data.splits import Splits, load_splits
+from fedthorn.core.errors import InputError
+from fedthorn.core.scenario import Scenario
+from fedthorn.server.comparison import Cell, Comparison
+from fedthorn.server.run_folder import RunFolder
+from fedthorn.simulation.compare.plan import Planned
+from fedthorn.simulation.engines.cluster import ray_session
+from fedthorn.simulation.run import simulate
+
+Files = dict[str, bytes]
+Result = tuple[Cell, Exception | None]
+
+
+def run_comparison(
+    planned: Sequence[Planned],
+    out: Path,
+    *,
+    on_ray: bool = True,
+    workers: int | None = None,
+    on_result: Callable[[Cell], None] = lambda cell: None,
+) -> Comparison:
+    """Finished runs are skipped, stopped ones resume, and failed ones are tried again."""
+    with RunFolder(out).claimed():
+        comparison = Comparison.begin(out, [one.cell for one in planned])
+        waiting = []
+        for one in planned:
+            if RunFolder(out / one.cell.folder).finished(one.scenario.rounds):
+                on_result(one.cell)
+            else:
+                waiting.append(one)
+        results = _on_ray(waiting, out, workers) if on_ray and waiting else _in_turn(waiting, out)
+        for cell, error in results:
+            if error is not None:
+                kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+                cell = comparison.record_failure(cell, f"{kind}{error}")
+            on_result(cell)
+    return comparison
+
+
+def _in_turn(waiting: Sequence[Planned], out: Path) -> Iterator[Result]:
+    for one in waiting:
+        try:
+            _run(one.scenario, load_splits(one.scenario), out / one.cell.folder)
+            yield one.cell, None
+        except Exception as error:
+            yield one.cell, error
+
+
+def _on_ray(waiting: Sequence[Planned], out: Path, workers: int | None) -> Iterator[Result]:
+    remote = bool(os.environ.get("RAY_ADDRESS"))
+    with ray_session(workers, waiting[0].scenario.train) as capacity:
+        import ray
+
+        task: Any = ray.remote(
+            num_cpus=capacity.cpus_each, num_gpus=capacity.gpus_each, max_calls=0
+        )(_run_elsewhere if remote else _run)
+        running: dict[Any, Cell] = {}
+
+        def next_result() -> Result:
+            (done,), _ = ray.wait(list(running))
+            cell = running.pop(done)
+            try:
+                RunFolder(out / cell.folder).restore(ray.get(done) or {})
+            except ray.exceptions.RayError as error:
+                return cell, getattr(error, "cause", error)
+            return cell, None
+
+        for one in waiting:
+            if len(running) == capacity.workers:
+                yield next_result()
+            folder = (out / one.cell.folder).resolve()
+            try:
+                where = RunFolder(folder).files() if remote else folder
+                running[task.remote(one.scenario, load_splits(one.scenario), where)] = one.cell
+            except InputError as error:
+                yield one.cell, error
+        while running:
+            yield next_result()
+
+
+def _run(scenario: Scenario, splits: Splits, folder: Path) -> None:
+    simulate(scenario, folder, engine="local", resume=True, splits=splits)
+
+
+def _run_elsewhere(scenario: Scenario, splits: Splits, begun: Files) -> Files:
+    """A cluster's nodes need not share a file system, so the run folder travels."""
+    with tempfile.TemporaryDirectory() as place:
+        RunFolder(Path(place)).restore(begun)
+        _run(scenario, splits, Path(place))
+        return RunFolder(Path(place)).files()

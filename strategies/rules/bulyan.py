@@ -1,0 +1,31 @@
+"""Bulyan (El Mhamdi et al., "The Hidden Vulnerability of Distributed Learning")."""
+
+from __future__ import annotations
+
+from fedthorn.core.lazy import torch
+from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Verdict, refuse
+from fedthorn.strategies.rules.geometry import chunks, gram, middle_mean, squared_distances
+from fedthorn.strategies.rules.krum import krum_scores
+
+
+class Bulyan(ExpectsAttackers):
+    """Pick `m - 2f` by repeated Krum; per coordinate, average the `m - 4f` nearest the median."""
+
+    @property
+    def fewest_updates(self) -> int:
+        return 4 * self.f + 3
+
+    def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
+        distances = squared_distances(gram(updates))
+        left, picked = list(range(len(updates))), []
+        while len(left) > 2 * self.f:
+            picked.append(left.pop(int(krum_scores(distances[left][:, left], self.f).argmin())))
+
+        means = []
+        for chunk in chunks(updates):
+            values = chunk[picked].double()
+            gaps = (values - middle_mean(values, (len(picked) - 1) // 2)).abs()
+            nearest = gaps.argsort(dim=0, stable=True)[: len(picked) - 2 * self.f]
+            means.append(values.gather(0, nearest).mean(0).to(updates))
+        reasons = refuse(torch.tensor(left, dtype=torch.long), "Krum did not pick it")
+        return Verdict(torch.cat(means), reasons=reasons)

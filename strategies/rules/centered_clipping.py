@@ -1,0 +1,27 @@
+"""Centered clipping (Karimireddy et al., "Learning from History")."""
+
+from __future__ import annotations
+
+from pydantic import PositiveFloat, PositiveInt
+
+from fedthorn.core.lazy import torch
+from fedthorn.strategies.rules.base import Context, Rule, Verdict
+from fedthorn.strategies.rules.geometry import norms
+
+
+class CenteredClipping(Rule):
+    """From last round's update, move towards each client's by at most a radius, and repeat."""
+
+    radius: PositiveFloat = 1.0
+    """The longest pull that one update can have."""
+    steps: PositiveInt = 3
+    """How often to repeat."""
+
+    def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
+        centre = context.state.get("centre", torch.zeros_like(updates[0]))
+        for _ in range(self.steps):
+            offsets = updates - centre
+            pulls = (self.radius / norms(offsets)).clamp(max=1)
+            centre = centre + (pulls / len(updates)).to(updates) @ offsets
+        context.state["centre"] = centre
+        return Verdict(centre, pulls / pulls.sum())

@@ -1,0 +1,64 @@
+"""Steps that can stand in front of any rule. Each is a linear mix of the updates."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from fedthorn.core.lazy import torch
+from fedthorn.core.seeds import torch_generator
+from fedthorn.core.settings import Settings
+from fedthorn.strategies.rules.geometry import gram, norms, squared_distances
+
+
+class Step(Settings):
+    @abstractmethod
+    def mixing(self, updates: torch.Tensor, seed: int) -> torch.Tensor:
+        """The k x n matrix that turns the n updates into those that go on."""
+
+    def fewest_for(self, outputs: int) -> int:
+        """How many updates it needs to give that many."""
+        return outputs
+
+
+class Clip(Step):
+    """Shorten each update to at most a length."""
+
+    norm: PositiveFloat | None = None
+    """That length. Left out, it is the round's median."""
+
+    def mixing(self, updates: torch.Tensor, seed: int) -> torch.Tensor:
+        lengths = norms(updates)
+        limit = self.norm or lengths.median()
+        return (limit / lengths).where(lengths > limit, 1).diag()
+
+
+class NearestNeighbourMixing(Step):
+    """Replace each update by the mean of its `m - f` nearest, itself included."""
+
+    f: NonNegativeInt
+    """How many of a round's updates to expect from attackers."""
+
+    def mixing(self, updates: torch.Tensor, seed: int) -> torch.Tensor:
+        distances = squared_distances(gram(updates)).fill_diagonal_(-1)
+        nearest = distances.argsort(dim=1, stable=True)[:, : len(updates) - self.f]
+        return torch.zeros_like(distances).scatter_(1, nearest, 1 / nearest.shape[1])
+
+    def fewest_for(self, outputs: int) -> int:
+        return max(outputs, self.f + 1)
+
+
+class Bucketing(Step):
+    """Replace the updates by the means of random groups of them."""
+
+    bucket_size: PositiveInt = 2
+    """The size of a group. The last may be smaller."""
+
+    def mixing(self, updates: torch.Tensor, seed: int) -> torch.Tensor:
+        places = torch.randperm(len(updates), generator=torch_generator(seed, "buckets"))
+        members = torch.nn.functional.one_hot(places // self.bucket_size).T.double()
+        return members / members.sum(1, keepdim=True)
+
+    def fewest_for(self, outputs: int) -> int:
+        return max(1, (outputs - 1) * self.bucket_size + 1)

@@ -18,12 +18,7 @@ services:
     build: {context: .., dockerfile: docker/Dockerfile}
     command: [provision, fedta, strategy.assistant_rule.name,
               --assistant-address, "assistant-0:9092", --assistant-address, "assistant-1:9092"]
-    environment:
-      STRATEGY: ${STRATEGY:-}
-      ATTACK: ${ATTACK:-}
-      DATA: ${DATA:-}
-      ROUNDS: ${ROUNDS:-}
-      SET: ${SET:-}
+    environment: [STRATEGY, ATTACK, DATA, ROUNDS, SET]
     volumes:
       - ${DATA_DIR:-data}:/data
       - server:/kits/server

@@ -17,12 +17,7 @@ services:
     <<: *common
     build: {context: .., dockerfile: docker/Dockerfile}
     command: [provision, flat, strategy.name]
-    environment:
-      STRATEGY: ${STRATEGY:-}
-      ATTACK: ${ATTACK:-}
-      DATA: ${DATA:-}
-      ROUNDS: ${ROUNDS:-}
-      SET: ${SET:-}
+    environment: [STRATEGY, ATTACK, DATA, ROUNDS, SET]
     volumes:
       - ${DATA_DIR:-data}:/data
       - server:/kits/server

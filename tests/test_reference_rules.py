@@ -14,6 +14,7 @@ from fedthorn.core.learner import Learner
 from fedthorn.core.scenario import TrainSettings
 from fedthorn.strategies import Context
 from fedthorn.strategies.reference import Reference
+from fedthorn.strategies.rules.fltrust import FLTrust
 from fedthorn.strategies.rules.reference_search import ReferenceSearch
 from fedthorn.strategies.rules.server_only import ServerOnly
 from fedthorn.strategies.rules.tofi import ToFi
@@ -73,6 +74,14 @@ def test_zeno_by_hand():
     verdict = Zeno(f=1, rho=0.5)(*bowl([[1.0, 0], [0.5, 0], [2, 0]]))
     assert verdict.scores["zeno"].tolist() == pytest.approx([0.25, 0.3125, -1])
     assert verdict.update.tolist() == [0.75, 0]
+
+
+def test_fltrust_by_hand():
+    # The server's step is (0.5, 0), so the cosines are 1, 0.6 and -1.
+    verdict = FLTrust()(*bowl([[9.0, 0], [3, 4], [-1, 0]]))
+    assert verdict.update.tolist() == pytest.approx([(0.5 + 0.6 * 0.3) / 1.6, 0.6 * 0.4 / 1.6])
+    assert list(verdict.reasons) == [2]
+    assert FLTrust()(*bowl([[-1.0, 0], [0, 0]])).update is None
 
 
 def test_server_only_takes_the_servers_step():

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize, stats
 
+from fedthorn.core.catalog import STRATEGIES
 from fedthorn.core.errors import InputError
 from fedthorn.strategies import Context, aggregate
 from fedthorn.strategies.rules.fedavg import FedAvg
@@ -17,6 +18,11 @@ LINE = [[0.0], [1.0], [3.0], [7.0], [100.0]]
 ROBUST = [
     ("krum", {"f": 2}),
     ("faba", {"f": 2}),
+    ("multi-krum", {"f": 2}),
+    ("bulyan", {"f": 1}),
+    ("nnm+trimmed-mean", {"f": 2}),
+    ("clip+fedavg", {}),
+    ("centered-clipping", {"radius": 4.0}),
     ("geomedian", {}),
     ("median", {}),
     ("trimmed-mean", {"f": 2}),
@@ -47,6 +53,13 @@ def for_flower(rows):
         ("krum", {"f": 1}, 1),  # two neighbours each: 10, 5, 13, 52, 18058
         ("faba", {"f": 2}, 4 / 3),  # drops 100, and then 7
         ("geomedian", {}, 3),
+        ("multi-krum", {"f": 2}, 4 / 3),
+        ("centered-clipping", {"radius": 2.0, "steps": 2}, 2.16),  # 1.4, and then 3.8 / 5 more
+        ("clip+fedavg", {}, 2),  # to the median length, 3
+        ("clip+fedavg", {"norm": 1.0}, 0.8),
+        ("nnm+fedavg", {"f": 1}, (4 * 11 / 4 + 111 / 4) / 5),
+        ("clip+nnm+median", {"f": 2, "norm": 4.5}, 4),  # of 4/3, 4/3, 4, 4 and 4
+        ("bucketing+median", {"bucket_size": 5}, 22.2),
     ],
 )
 def test_hand_worked(name, parameters, expected):
@@ -77,6 +90,25 @@ def test_krum_matches_flower(rows):
 
 
 @given(updates())
+def test_multi_krum_and_bulyan_match_flower(rows):
+    (expected,) = flower.aggregate_krum(for_flower(rows), 2, to_keep=len(rows) - 2)
+    np.testing.assert_allclose(aggregate("multi-krum", rows, f=2), expected, rtol=1e-6, atol=1e-6)
+    rows = rows.astype(np.float64)[:, :3] + np.random.default_rng(0).normal(size=(len(rows), 3))
+    rows = rows[: len(rows) - 1 + len(rows) % 2]  # an odd number, so that no two gaps tie
+    (expected,) = flower.aggregate_bulyan(for_flower(rows), 1, flower.aggregate_krum, to_keep=0)
+    np.testing.assert_allclose(aggregate("bulyan", rows, f=1), expected)
+
+
+def test_a_client_answers_for_its_part_in_a_mix():
+    rule = STRATEGIES.load("bucketing+faba").parse({"f": 1})
+    rows = torch.tensor([[1.0], [2], [3], [4], [5], [1000]])
+    verdict = rule(rows, Context(range(6)))
+    assert 5 in verdict.reasons and len(verdict.reasons) == 2
+    assert verdict.weights.tolist() == [0 if row in verdict.reasons else 0.25 for row in range(6)]
+    assert verdict.update.item() == pytest.approx((verdict.weights.float() @ rows).item())
+
+
+@given(updates())
 def test_faba_matches_its_definition(rows):
     left = rows.astype(np.float64)
     for _ in range(2):
@@ -102,7 +134,8 @@ def test_geomedian_matches_a_general_minimiser(offset, outlier):
 @pytest.mark.parametrize(("name", "parameters"), ROBUST)
 def test_the_largest_floats_do_not_overflow_and_the_input_is_kept(name, parameters):
     rows = torch.randn(9, 50, generator=torch.Generator().manual_seed(0))
-    rows[0], rows[4] = 3e38, -3e38
+    rows[0] = 3e38
+    rows[4] = -3e38 if parameters.get("f", 2) == 2 else 0
     before = rows.clone()
     assert aggregate(name, rows, **parameters).abs().max() < 5
     assert torch.equal(rows, before)

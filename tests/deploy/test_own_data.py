@@ -41,7 +41,7 @@ def test_a_rule_from_outside_runs_on_the_server_and_a_bad_file_never_joins(tmp_p
     header, first, *rows = (folder / "data/east.csv").read_text().splitlines()
     (folder / "bad.csv").write_text("\n".join([header, first, f"x{first}", *rows]))
     options = [
-        "strategy.name=mine:ShortestOnly",
+        f"strategy.name={folder}/mine.py:ShortestOnly",
         "federation.quorum=2",
         "federation.join_timeout=0",
     ]

@@ -86,7 +86,8 @@ class Site:
         return answer(message, None, known | {COUNT: len(held_out)})
 
     def _held_out(self) -> tuple[Examples, Examples]:
-        count = int(self.scenario.federation.holdout * len(self.examples))
+        if not (count := int(self.scenario.federation.holdout * len(self.examples))):
+            return self.examples.subset(self.examples.rows[:0]), self.examples
         generator = numpy_generator(self.scenario.seed, "holdout", self.client)
         return self.examples.split(count, generator)
 

@@ -17,6 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from fedthorn.core.errors import InputError, suggest
+from fedthorn.core.files import STAND_INS
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,7 @@ def import_object(reference: str) -> Any:
 
 @cache
 def _import_file(location: str) -> ModuleType:
-    path = Path(location).resolve()
+    path = STAND_INS.get(Path(location), Path(location).resolve())
     spec = spec_from_file_location(f"_fedthorn_user_{path.stem}", path)
     assert spec and spec.loader, "a .py path always has a loader"
     sys.path.append(str(path.parent))  # so that it can import its neighbours

@@ -12,6 +12,7 @@ from torch import nn
 from fedthorn.core.catalog import MODELS
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
+from fedthorn.core.files import STAND_INS
 from fedthorn.core.scenario import Scenario
 from fedthorn.core.seeds import derive, seeded_torch
 
@@ -68,7 +69,7 @@ def in_precision_of(model: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
 
 def load_weights(model: nn.Module, path: Path) -> None:
     try:
-        state = safetensors.torch.load_file(path)
+        state = safetensors.torch.load_file(STAND_INS.get(path, path))
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot read {path} as a safetensors file: {error}") from None
     # Savers often keep a tied tensor under only one of its names.

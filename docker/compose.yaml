@@ -63,7 +63,6 @@ services:
     entrypoint: [sh, /demo/role.sh]
     command: [collect]
     user: "0"
-    network_mode: none
     volumes: ["run:/work:ro", "${RUNS:-../runs}:/host:z"]
 
 volumes:

@@ -1,15 +1,17 @@
 """All the nodes of a simulation, in a form that travels to a worker once."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
-from torch import nn
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from fedthorn.client.app import Silence, make_assistant_app, make_client_app
 from fedthorn.client.assistant import Assistant, Workshop
@@ -20,9 +22,12 @@ from fedthorn.core.learner import Learner
 from fedthorn.core.messages import SERVER_NODE, failure
 from fedthorn.core.models import build_model
 from fedthorn.core.scenario import Scenario
-from fedthorn.core.weights import Layout
+from fedthorn.core.weights import Layout, Weights
 from fedthorn.simulation.collusion import Conspiracy
 from fedthorn.simulation.engines.grid import CallGrid, Carry
+from fedthorn.simulation.luggage import Luggage
+from fedthorn.simulation.memory import gpu_bytes
+from fedthorn.strategies.reference import Reference, Score
 
 PARTITION_ID = "partition-id"
 """The key under which Flower's simulation tells a node which one it is."""
@@ -39,6 +44,9 @@ class Population:
     public: Examples
     assistants: Sequence[int] = ()
     """With two tiers, each client's assistant."""
+    reference: Examples | None = None
+    """The server's, for the workers to score updates on. No client is given it."""
+    luggage: Luggage = field(default_factory=Luggage)
 
     @property
     def nodes(self) -> range:
@@ -53,12 +61,29 @@ class Population:
     def answer(self, messages: list[Message]) -> list[Message]:
         return deliver_all(self.app, messages)
 
-    def serve(self, app: ServerApp, carry: Carry) -> None:
+    def answer_one(self, message: Message) -> Message | None:
+        return deliver(self.app, message.metadata.dst_node_id, message)
+
+    def score(
+        self, update: NDArray[Any], vector: NDArray[Any], buffers: Mapping[str, Tensor]
+    ) -> float:
+        self._scorer.weights = Weights(torch.tensor(vector), buffers)
+        return self._scorer.loss(torch.tensor(update))
+
+    def warm_up(self) -> ClientApp:
+        return self.app
+
+    def gpu_bytes(self) -> int:
+        return gpu_bytes(self.client_model(), self.train, self.scenario.train.batch_size)
+
+    def serve(self, app: ServerApp, carry: Carry, score: Score | None = None) -> None:
         """Run the ServerApp, with an engine's way to carry its messages to our nodes."""
         grid = CallGrid(self.nodes, carry if self.scenario.two_tiers else self._conspiring(carry))
+        grid.score = score
         app(grid, Context(0, SERVER_NODE, {}, RecordDict(), {}))
 
     def client_model(self) -> nn.Module:
+        self.luggage.unpack()
         model = self.scenario.model
         return build_model(model.name, self.train.schema, self.scenario.seed, model.weights)
 
@@ -76,6 +101,12 @@ class Population:
         return Conspiracy(
             carry, attack, scenario.attackers, layout, self.train.schema, scenario.seed
         )
+
+    @cached_property
+    def _scorer(self) -> Reference:
+        assert self.reference is not None
+        learner = Learner.of(self.client_model(), self.train.schema, self.scenario.train)
+        return Reference(learner, self.reference)
 
     @cached_property
     def _clients_app(self) -> ClientApp:

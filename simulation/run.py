@@ -1,16 +1,18 @@
 """One simulated run, from a scenario to a finished folder."""
 
 from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
 
 from fedthorn.core.data.splits import Splits, load_splits
 from fedthorn.core.scenario import Scenario
 from fedthorn.server.app import Job, make_server_app
 from fedthorn.server.run_folder import Record, RunFolder
+from fedthorn.simulation.engines import actors, flower
+from fedthorn.simulation.engines.cluster import ray_session
+from fedthorn.simulation.luggage import Luggage
 from fedthorn.simulation.population import Population
 
-ENGINES = {"ray": "actors", "flower": "flower", "local": "local"}
+ON_RAY = {"ray": actors.run, "flower": flower.run}
 
 
 def simulate(
@@ -28,7 +30,9 @@ def simulate(
     folder.check(resume)
     splits = splits or load_splits(scenario)
     scenario = splits.sized(scenario)
-    population = Population(scenario, splits.train, splits.shards(scenario), splits.public)
+    population = Population(
+        scenario, splits.train, splits.shards(scenario), splits.public, reference=splits.reference
+    )
     job = Job(
         scenario,
         splits,
@@ -42,8 +46,14 @@ def simulate(
     )
     if scenario.two_tiers:
         population.assistants = _assignment(population)
-    carrier = import_module(f"fedthorn.simulation.engines.{ENGINES[engine]}")
-    carrier.run(make_server_app(job), population, workers)
+    app = make_server_app(job)
+    if engine == "local":  # every client in this process, which never imports Ray
+        population.serve(app, population.answer)
+    else:
+        with ray_session(workers, scenario.train) as cluster:
+            if cluster.remote:
+                population.luggage = Luggage.of(scenario)
+            ON_RAY[engine](app, population, cluster)
     return folder.summary()
 
 

@@ -65,6 +65,8 @@ class FlatStrategy(PlannedStrategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         scenario, nodes = self.scenario, []
+        if self.judge.reference is not None:
+            self.judge.reference.elsewhere = getattr(grid, "score", None)
         if self.rule.fewest_updates:
             seed = derive(scenario.secret_seed, "sample", server_round)
             nodes = draw(grid.get_node_ids(), scenario.federation.per_round, seed)

@@ -26,9 +26,10 @@ def aggregate(name: str, updates: Any, **parameters: Any) -> Any:
     if len(given) < rule.fewest_updates:
         raise InputError(f"{name} needs {rule.fewest_updates} updates here, and got {len(given)}")
     rows = given.to("cpu", torch.promote_types(given.dtype, torch.float32))
-    # A row's extremes are finite only if all of it is, and they need no n x d mask.
-    if not (sound := rows.amax(1).isfinite() & rows.amin(1).isfinite()).all():
-        raise InputError(f"update {int(sound.int().argmin())} holds NaN or infinity")
+    # A finite sum clears a row in one pass. One that is not may only have overflowed.
+    for row in (~rows.sum(1).isfinite()).nonzero().ravel().tolist():
+        if not rows[row].isfinite().all():
+            raise InputError(f"update {row} holds NaN or infinity")
 
     result = rule(rows, Context(clients=range(len(rows)))).update
     if result is None:

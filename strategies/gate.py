@@ -8,6 +8,7 @@ import io
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from fedthorn.core.weights import Slot, Weights
 
 MAX_COUNT = 1_000_000_000
 MAX_REASON = 200
+MAX_HEADER = 1024
 
 
 class Refusal(Exception):
@@ -138,26 +140,33 @@ def printable(text: str) -> str:
 
 def _read_tensor(name: str, array: Array, slot: Slot) -> Tensor:
     # The `.npy` header is checked before a byte is allocated on its word.
-    stream = io.BytesIO(array.data)
+    start = 10 + int.from_bytes(array.data[8:10], "little")
     try:
-        if np.lib.format.read_magic(stream) != (1, 0):
-            raise ValueError
-        shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
+        shape, fortran_order, dtype = _npy_header(array.data[: min(start, MAX_HEADER)])
         claims = tuple(array.shape), array.dtype
     except Exception:
         raise Refusal(f"{name} is not a NumPy array") from None
     expected = str(slot.dtype).removeprefix("torch.")
-    for stated_shape, stated_dtype in [(shape, str(dtype)), claims]:
+    for stated_shape, stated_dtype in [(shape, dtype), claims]:
         if stated_shape != slot.shape:
             raise Refusal(f"{name} has shape {printable(str(stated_shape))}, not {slot.shape}")
         if stated_dtype != expected:
             raise Refusal(f"{name} has dtype {printable(str(stated_dtype))}, not {expected}")
-    if len(array.data) - stream.tell() != slot.size * dtype.itemsize:
+    if len(array.data) - start != slot.size * slot.dtype.itemsize:
         raise Refusal(f"{name} has the wrong number of bytes for its shape")
-    values = np.frombuffer(array.data, dtype, offset=stream.tell())
+    values = np.frombuffer(array.data, dtype, offset=start)
     tensor = torch.from_numpy(
         values.reshape(slot.shape, order="F" if fortran_order else "C").copy()
     )
     if not all_finite(tensor):
         raise Refusal(f"{name} holds NaN or infinity")
     return tensor
+
+
+@lru_cache(maxsize=4096)  # honest clients send the same headers every round
+def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, str]:
+    stream = io.BytesIO(header)
+    if np.lib.format.read_magic(stream) != (1, 0):
+        raise ValueError("another version of the format")
+    shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
+    return shape, fortran_order, str(dtype)

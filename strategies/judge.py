@@ -13,7 +13,7 @@ from fedthorn.core.weights import Weights
 from fedthorn.strategies.gate import Gate, Inbox, Refusal, Upload, all_finite
 from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.base import Context, Rule, Verdict
-from fedthorn.strategies.rules.geometry import middle_mean
+from fedthorn.strategies.rules.order import middle_mean
 
 KNOWN_ATTACKER = "a known attacker"
 

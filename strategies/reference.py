@@ -1,6 +1,8 @@
 """The server's reference set, as rules use it."""
 
-from collections.abc import Iterator
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -17,6 +19,11 @@ from fedthorn.core.weights import Weights
 # A round scores many models on the same batches, so those of a small set are prepared only once.
 CACHED_VALUES = 50_000_000
 SMALL = 50
+WORTH_SPREADING_SECONDS = 0.003
+"""A loss that takes less is not worth a trip to a worker. The result is the same either way."""
+
+Score = Callable[[Weights, Tensor], Sequence[float]]
+"""The reference loss of some weights moved by each of n x d updates."""
 
 
 class Reference:
@@ -27,6 +34,8 @@ class Reference:
 
     def __init__(self, learner: Learner, examples: Examples) -> None:
         self.learner = learner
+        self.elsewhere: Score | None = None
+        self._fastest = math.inf
         # Shuffled, so that each batch has the statistics of the whole.
         order = np.random.default_rng(0).permutation(len(examples))
         self.examples = examples.subset(order if len(order) > 1 else order.repeat(2))
@@ -48,7 +57,14 @@ class Reference:
         return float(sum(self._loss_shares()))
 
     def losses(self, updates: Tensor) -> Tensor:
-        return torch.tensor([self.loss(update) for update in updates], dtype=torch.float64)
+        if self.elsewhere and WORTH_SPREADING_SECONDS < self._fastest < math.inf:
+            return torch.tensor(self.elsewhere(self.weights, updates), dtype=torch.float64)
+        losses = []
+        for update in updates:
+            started = time.perf_counter()
+            losses.append(self.loss(update))
+            self._fastest = min(self._fastest, time.perf_counter() - started)
+        return torch.tensor(losses, dtype=torch.float64)
 
     @torch.enable_grad()
     def gradient(self, update: Tensor) -> Tensor:

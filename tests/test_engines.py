@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from fedthorn.core.scenario import TrainSettings
-from fedthorn.simulation.engines.cluster import Capacity, capacity
+from fedthorn.simulation.engines.cluster import GIB, Capacity, Cluster
 from tests.support import (
     FEDTHORN,
     end_marked_processes,
@@ -38,9 +38,13 @@ def expected(tmp_path_factory):
 def start(out, *options, rounds=3):
     command = [FEDTHORN, "simulate", "--out", out, *sets(*SETTING), *options]
     process = subprocess.Popen(
-        command, env=marked_environment(out), stderr=subprocess.PIPE, start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job's is off
-
+        command,
+        env=marked_environment(out),
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(
+            signal.SIGINT, signal.SIG_DFL
+        ),  # a background job's is off
     )
     wait_until(lambda: len(rounds_of(out)) >= rounds or process.poll() is not None)
     return process
@@ -121,5 +125,7 @@ def test_what_is_not_needed_is_not_imported(tmp_path, arguments, absent, status)
         ({"CPU": 16, "GPU": 1}, None, "cpu", Capacity(16, 1, 0)),
     ],
 )
-def test_workers_are_sized_to_fit(resources, workers, device, planned):
-    assert capacity(resources, workers, TrainSettings(device=device)) == planned
+def test_workers_are_sized_to_fit(monkeypatch, resources, workers, device, planned):
+    monkeypatch.setattr("fedthorn.simulation.engines.cluster._card_bytes", lambda: 16 * GIB)
+    cluster = Cluster(resources, workers, TrainSettings(device=device))
+    assert cluster.capacity(lambda: 3 * GIB) == planned

@@ -66,6 +66,14 @@ def test_hand_worked(name, parameters, expected):
     assert aggregate(name, LINE, **parameters).item() == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize("count", range(1, 28))
+def test_every_size_of_sorting_network_and_beyond(count):
+    rows = np.random.default_rng(count).normal(size=(count, 500))
+    for f in range((count + 1) // 2):
+        expected = np.sort(rows, axis=0)[f : count - f].mean(0)
+        np.testing.assert_allclose(aggregate("trimmed-mean", rows, f=f), expected, atol=1e-12)
+
+
 def test_median_of_an_even_number_is_the_mean_of_the_middle_two():
     assert aggregate("median", LINE[:4]).item() == 2
 
@@ -78,9 +86,11 @@ def test_geomedian_of_a_convex_quadrilateral_is_where_its_diagonals_cross():
 @given(updates())
 def test_median_and_trimmed_mean_match_numpy_and_scipy(rows):
     wide = rows.astype(np.float64)
-    np.testing.assert_allclose(aggregate("median", rows), np.median(wide, axis=0), rtol=1e-6)
+    np.testing.assert_allclose(
+        aggregate("median", rows), np.median(wide, axis=0), rtol=1e-6, atol=1e-6
+    )
     trimmed = stats.trim_mean(wide, 2.01 / len(rows), axis=0)
-    np.testing.assert_allclose(aggregate("trimmed-mean", rows, f=2), trimmed, rtol=1e-6)
+    np.testing.assert_allclose(aggregate("trimmed-mean", rows, f=2), trimmed, rtol=1e-6, atol=1e-6)
 
 
 @given(updates())

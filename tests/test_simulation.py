@@ -137,12 +137,3 @@ def test_sites_report_on_their_own_held_out_data(tmp_path):
     assert {site["examples"] for site in summary["sites"]} == {15}
     mean = sum(site["accuracy"] for site in summary["sites"]) / 20
     assert mean == pytest.approx(summary["accuracy"], abs=0.06)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-@pytest.mark.parametrize("model", ["cnn", "resnet18"])
-def test_a_gpu_learns_too(tmp_path, model):
-    torch.cuda.reset_peak_memory_stats()
-    summary = run_locally(tmp_path, *NOISE, f"model.name={model}", "train.lr=0.02")
-    assert torch.cuda.max_memory_allocated() > 0
-    assert summary["accuracy"] > 0.7

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -54,10 +54,14 @@ class Examples:
     """One per row: class numbers, or scaled targets in a column."""
     schema: Schema
     augment: bool = False
+    _scalings: dict[torch.device, tuple[Tensor, ...]] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(cls, source: Source, labels: NDArray[Any], schema: Schema) -> Examples:
         return cls(source, np.arange(len(labels)), labels, schema)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_scalings": {}}  # they may be on a GPU
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -93,11 +97,11 @@ class Examples:
     def _scaled(self, inputs: Tensor) -> Tensor:
         if self.schema.mean == [0.0] and self.schema.std == [1.0] and self.schema.kind == "array":
             return inputs  # as the user made them: token ids stay integers
-        trailing = [1] * (inputs.ndim - 2)
-        mean, std = (
-            torch.tensor(values).view(-1, *trailing).to(inputs.device, non_blocking=True)
-            for values in (self.schema.mean, self.schema.std)
-        )
+        if inputs.device not in self._scalings:
+            shape = [-1] + [1] * (inputs.ndim - 2)
+            scaling = torch.tensor([self.schema.mean, self.schema.std], device=inputs.device)
+            self._scalings[inputs.device] = scaling.view(2, *shape).unbind()
+        mean, std = self._scalings[inputs.device]
         return (inputs - mean).div_(std)
 
 

@@ -1,6 +1,5 @@
 """Running a comparison: one whole run per core, which wastes no time on messages."""
 
-import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -8,11 +7,14 @@ from typing import Any
 
 from fedthorn.core.data.splits import Splits, load_splits
 from fedthorn.core.errors import InputError
+from fedthorn.core.models import build_model
 from fedthorn.core.scenario import Scenario
 from fedthorn.server.comparison import Cell, Comparison
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.simulation.compare.plan import Planned
 from fedthorn.simulation.engines.cluster import ray_session
+from fedthorn.simulation.luggage import Luggage
+from fedthorn.simulation.memory import gpu_bytes
 from fedthorn.simulation.run import simulate
 
 Files = dict[str, bytes]
@@ -55,10 +57,10 @@ def _in_turn(waiting: Sequence[Planned], out: Path) -> Iterator[Result]:
 
 
 def _on_ray(waiting: Sequence[Planned], out: Path, workers: int | None) -> Iterator[Result]:
-    remote = bool(os.environ.get("RAY_ADDRESS"))
-    with ray_session(workers, waiting[0].scenario.train) as capacity:
+    with ray_session(workers, waiting[0].scenario.train) as cluster:
         import ray
 
+        remote, capacity = cluster.remote, cluster.capacity(lambda: _gpu_bytes(waiting))
         task: Any = ray.remote(
             num_cpus=capacity.cpus_each, num_gpus=capacity.gpus_each, max_calls=0
         )(_run_elsewhere if remote else _run)
@@ -78,20 +80,35 @@ def _on_ray(waiting: Sequence[Planned], out: Path, workers: int | None) -> Itera
                 yield next_result()
             folder = (out / one.cell.folder).resolve()
             try:
-                where = RunFolder(folder).files() if remote else folder
-                running[task.remote(one.scenario, load_splits(one.scenario), where)] = one.cell
+                where = (
+                    (RunFolder(folder).files(), Luggage.of(one.scenario)) if remote else (folder,)
+                )
+                running[task.remote(one.scenario, load_splits(one.scenario), *where)] = one.cell
             except InputError as error:
                 yield one.cell, error
         while running:
             yield next_result()
 
 
+def _gpu_bytes(waiting: Sequence[Planned]) -> int:
+    """Of the most demanding run."""
+    needs = []
+    for scenario in {
+        (one.scenario.model, one.scenario.train): one.scenario for one in waiting
+    }.values():
+        examples = load_splits(scenario).train
+        model = build_model(scenario.model.name, examples.schema, scenario.seed)
+        needs.append(gpu_bytes(model, examples, scenario.train.batch_size))
+    return max(needs)
+
+
 def _run(scenario: Scenario, splits: Splits, folder: Path) -> None:
     simulate(scenario, folder, engine="local", resume=True, splits=splits)
 
 
-def _run_elsewhere(scenario: Scenario, splits: Splits, begun: Files) -> Files:
+def _run_elsewhere(scenario: Scenario, splits: Splits, begun: Files, luggage: Luggage) -> Files:
     """A cluster's nodes need not share a file system, so the run folder travels."""
+    luggage.unpack()
     with tempfile.TemporaryDirectory() as place:
         RunFolder(Path(place)).restore(begun)
         _run(scenario, splits, Path(place))

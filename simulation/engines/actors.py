@@ -1,45 +1,28 @@
 """The default engine: one warm Ray actor per core, each of which can be any client."""
 
-from typing import Any
-
 from flwr.app import Message
 from flwr.serverapp import ServerApp
+from torch import Tensor
 
-from fedthorn.core.errors import RunError
-from fedthorn.simulation.engines.cluster import fetched, ray_session
+from fedthorn.core.weights import Weights
+from fedthorn.simulation.engines.cluster import Cluster
+from fedthorn.simulation.engines.pool import Pool
 from fedthorn.simulation.population import Population
 
-RETRIES = 3
 
-
-class Worker:
-    def answer(self, shared: list[Any], messages: list[Message]) -> list[Message]:
-        population: Population = fetched(shared[0])
-        return population.answer(messages)
-
-
-def run(app: ServerApp, population: Population, workers: int | None) -> None:
+def run(app: ServerApp, population: Population, cluster: Cluster) -> None:
     scenario = population.scenario
-    with ray_session(workers, scenario.train) as capacity:
-        import ray
+    capacity = cluster.capacity(population.gpu_bytes)
+    pool = Pool(population, capacity, scenario.seats_at_server, scenario.federation.patience)
 
-        # A reply depends only on its message, so Ray can replace a dead actor and redo its work.
-        actor: Any = ray.remote(
-            num_cpus=capacity.cpus_each,
-            num_gpus=capacity.gpus_each,
-            max_restarts=-1,
-            max_task_retries=RETRIES,
-        )(Worker)
-        shared = [ray.put(population)]  # in a list, or Ray would unpickle it for every call
-        count = min(capacity.workers, scenario.seats_at_server)
-        actors = [actor.remote() for _ in range(count)]
+    def carry(messages: list[Message]) -> list[Message]:
+        replies = pool.map(Population.answer_one, messages)
+        return [reply for reply in replies if reply is not None]
 
-        def carry(messages: list[Message]) -> list[Message]:
-            # One call per actor: its messages share one model, which is then pickled once.
-            calls = [one.answer.remote(shared, messages[i::count]) for i, one in enumerate(actors)]
-            try:
-                return [reply for replies in ray.get(calls) for reply in replies]
-            except ray.exceptions.RayError as error:
-                raise RunError(f"a Ray worker failed: {error}") from None
+    def score(weights: Weights, updates: Tensor) -> list[float]:
+        # As arrays, which Ray's workers read from its store without a copy.
+        return pool.map(
+            Population.score, list(updates.numpy()), weights.vector.numpy(), weights.buffers
+        )
 
-        population.serve(app, carry)
+    population.serve(app, carry, score)

@@ -4,7 +4,7 @@ import logging
 import os
 import site
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -12,10 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from fedthorn.core.errors import RunError
+from fedthorn.core.lazy import torch
 from fedthorn.core.offline import QUIET_ENVIRONMENT
 from fedthorn.core.scenario import TrainSettings
 
-ACTORS_PER_GPU = 4
+GIB = 1 << 30
+UNSEEN_CARD_BYTES = 16 * GIB
+"""Assumed of a cluster's GPUs when this machine has none to ask."""
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,30 @@ class Capacity:
     gpus_each: float
 
 
+@dataclass(frozen=True)
+class Cluster:
+    resources: Mapping[str, float]
+    workers: int | None
+    """As many as the user asked for."""
+    train: TrainSettings
+    remote: bool = False
+
+    def capacity(self, gpu_bytes: Callable[[], int]) -> Capacity:
+        """A worker per core, but on GPUs no more than fit with `gpu_bytes()` each."""
+        cpus, threads, workers = self.resources.get("CPU", 1), self.train.threads, self.workers
+        gpus = 0 if self.train.device == "cpu" else int(self.resources.get("GPU", 0))
+        if workers is None:
+            workers = max(1, int(cpus // threads))
+            if gpus:  # the server takes one place on a card too
+                workers = min(workers, max(1, gpus * (_card_bytes() // gpu_bytes()) - 1))
+        # Ray counts in ten-thousandths, and a share of a card cannot span two cards.
+        gpus_each = (10_000 // -(-workers // gpus)) / 10_000 if gpus else 0
+        return Capacity(workers, threads if workers * threads <= cpus else 0, gpus_each)
+
+
 @contextmanager
-def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Capacity]:
-    """Ray, for as long as the block lasts, and how many workers of what size it can hold."""
+def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Cluster]:
+    """Ray, for as long as the block lasts."""
     with ExitStack() as stack:
         environment = QUIET_ENVIRONMENT | {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
         if not (address := os.environ.get("RAY_ADDRESS")):
@@ -46,19 +70,7 @@ def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Capacity]
                 )
             except ConnectionError as error:
                 raise RunError(f"cannot reach Ray at {address or 'loopback'}: {error}") from None
-        yield capacity(ray.cluster_resources(), workers, train)
-
-
-def capacity(resources: Mapping[str, float], workers: int | None, train: TrainSettings) -> Capacity:
-    cpus = resources.get("CPU", 1)
-    gpus = 0 if train.device == "cpu" else int(resources.get("GPU", 0))
-    if workers is None:
-        workers = max(1, int(cpus // train.threads))
-        workers = min(workers, gpus * ACTORS_PER_GPU) if gpus else workers
-    # Ray counts in ten-thousandths, and a share of a card cannot span two cards.
-    cpus_each = train.threads if workers * train.threads <= cpus else 0
-    gpus_each = (10_000 // -(-workers // gpus)) / 10_000 if gpus else 0
-    return Capacity(workers, cpus_each, gpus_each)
+        yield Cluster(ray.cluster_resources(), workers, train, remote=bool(address))
 
 
 @cache
@@ -67,6 +79,12 @@ def fetched(reference: Any) -> Any:
     import ray
 
     return ray.get(reference)
+
+
+def _card_bytes() -> int:
+    if not torch.cuda.is_available():
+        return UNSEEN_CARD_BYTES
+    return min(torch.cuda.mem_get_info(card)[0] for card in range(torch.cuda.device_count()))
 
 
 def _stay_local(home: Path) -> dict[str, str]:

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedthorn.core.errors import RunError
 from fedthorn.core.messages import CONFIG, address, failure
-from fedthorn.simulation.engines.cluster import fetched, ray_session
+from fedthorn.simulation.engines.cluster import Cluster, fetched
 from fedthorn.simulation.population import PARTITION_ID, Population, deliver
 
 SILENT = "silent"
@@ -19,38 +19,37 @@ SILENT = "silent"
 POLL_SECONDS = 0.01
 
 
-def run(app: ServerApp, population: Population, workers: int | None) -> None:
-    with ray_session(workers, population.scenario.train) as capacity:
-        import ray
-        from flwr.simulation import run_simulation
+def run(app: ServerApp, population: Population, cluster: Cluster) -> None:
+    import ray
+    from flwr.simulation import run_simulation
 
-        stopped, finished = threading.Event(), threading.Event()
-        outer = ServerApp()
+    stopped, finished = threading.Event(), threading.Event()
+    outer = ServerApp()
 
-        @outer.main()
-        def main(grid: Grid, context: Context) -> None:
-            try:
-                relay = Relay(grid, len(population.nodes), stopped)
-                population.serve(app, relay.carry)
-            finally:
-                finished.set()
-
-        # Flower makes as many actors as fit, so each is given its share of everything.
-        cpus = ray.cluster_resources()["CPU"]
-        resources = {
-            "num_cpus": max(1, int(cpus // capacity.workers)),
-            "num_gpus": capacity.gpus_each,
-        }
+    @outer.main()
+    def main(grid: Grid, context: Context) -> None:
         try:
-            run_simulation(
-                outer,
-                _client_app(ray.put(population)),
-                num_supernodes=len(population.nodes),
-                backend_config={"client_resources": dict(resources)},
-            )
+            relay = Relay(grid, len(population.nodes), stopped)
+            population.serve(app, relay.carry)
         finally:
-            stopped.set()  # Ctrl-C reaches only this thread, and the ServerApp has its own
-            finished.wait(timeout=30)
+            finished.set()
+
+    # Flower makes as many actors as fit, so each is given its share of everything.
+    cpus, capacity = cluster.resources["CPU"], cluster.capacity(population.gpu_bytes)
+    resources = {
+        "num_cpus": max(1, int(cpus // capacity.workers)),
+        "num_gpus": capacity.gpus_each,
+    }
+    try:
+        run_simulation(
+            outer,
+            _client_app(ray.put(population)),
+            num_supernodes=len(population.nodes),
+            backend_config={"client_resources": dict(resources)},
+        )
+    finally:
+        stopped.set()  # Ctrl-C reaches only this thread, and the ServerApp has its own
+        finished.wait(timeout=30)
 
 
 class Relay:

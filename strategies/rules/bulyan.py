@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from fedthorn.core.lazy import torch
 from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Verdict, refuse
-from fedthorn.strategies.rules.geometry import chunks, gram, middle_mean, squared_distances
+from fedthorn.strategies.rules.geometry import column_ranges, squared_distances
 from fedthorn.strategies.rules.krum import krum_scores
+from fedthorn.strategies.rules.order import middle_mean
 
 
 class Bulyan(ExpectsAttackers):
@@ -16,14 +17,14 @@ class Bulyan(ExpectsAttackers):
         return 4 * self.f + 3
 
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
-        distances = squared_distances(gram(updates))
+        distances = squared_distances(updates)
         left, picked = list(range(len(updates))), []
         while len(left) > 2 * self.f:
             picked.append(left.pop(int(krum_scores(distances[left][:, left], self.f).argmin())))
 
         means = []
-        for chunk in chunks(updates):
-            values = chunk[picked].double()
+        for columns in column_ranges(updates):
+            values = updates[picked, columns].double()
             gaps = (values - middle_mean(values, (len(picked) - 1) // 2)).abs()
             nearest = gaps.argsort(dim=0, stable=True)[: len(picked) - 2 * self.f]
             means.append(values.gather(0, nearest).mean(0).to(updates))

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from fedthorn.core.lazy import torch
 from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Verdict, refuse
-from fedthorn.strategies.rules.geometry import gram, squared_distances
+from fedthorn.strategies.rules.geometry import squared_distances
 
 
 class Faba(ExpectsAttackers):
     """`f` times, drop the update farthest from the mean of those left; average the rest."""
 
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
-        distances = squared_distances(gram(updates))
+        distances = squared_distances(updates)
         left = torch.ones(len(updates), dtype=torch.bool)
         for _ in range(self.f):
             # Farthest from the mean is the same as having the largest sum of squared distances.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fedthorn.core.lazy import torch
 from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Verdict, refuse
-from fedthorn.strategies.rules.geometry import gram, squared_distances
+from fedthorn.strategies.rules.geometry import squared_distances
 
 
 class Krum(ExpectsAttackers):
@@ -15,7 +15,7 @@ class Krum(ExpectsAttackers):
         return self.f + 3
 
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
-        scores = krum_scores(squared_distances(gram(updates)), self.f)
+        scores = krum_scores(squared_distances(updates), self.f)
         best, *_ = ranking = scores.argsort(stable=True)
         reasons = refuse(ranking[1:], "another update is closer to its neighbours")
         return Verdict(updates[best].clone(), reasons=reasons, scores={"krum": scores})

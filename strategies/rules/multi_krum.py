@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fedthorn.core.lazy import torch
 from fedthorn.strategies.rules.base import Context, Verdict, refuse
-from fedthorn.strategies.rules.geometry import gram, squared_distances
+from fedthorn.strategies.rules.geometry import squared_distances
 from fedthorn.strategies.rules.krum import Krum, krum_scores
 
 
@@ -12,6 +12,6 @@ class MultiKrum(Krum):
     """The mean of the `m - f` updates with the best Krum scores."""
 
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
-        scores = krum_scores(squared_distances(gram(updates)), self.f)
+        scores = krum_scores(squared_distances(updates), self.f)
         worst = scores.argsort(stable=True)[len(updates) - self.f :]
         return Verdict.mix(updates, reasons=refuse(worst, "far from its neighbours"), krum=scores)

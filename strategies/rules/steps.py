@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from fedthorn.core.lazy import torch
 from fedthorn.core.seeds import torch_generator
 from fedthorn.core.settings import Settings
-from fedthorn.strategies.rules.geometry import gram, norms, squared_distances
+from fedthorn.strategies.rules.geometry import norms, squared_distances
 
 
 class Step(Settings):
@@ -41,7 +41,7 @@ class NearestNeighbourMixing(Step):
     """How many of a round's updates to expect from attackers."""
 
     def mixing(self, updates: torch.Tensor, seed: int) -> torch.Tensor:
-        distances = squared_distances(gram(updates)).fill_diagonal_(-1)
+        distances = squared_distances(updates).fill_diagonal_(-1)
         nearest = distances.argsort(dim=1, stable=True)[:, : len(updates) - self.f]
         return torch.zeros_like(distances).scatter_(1, nearest, 1 / nearest.shape[1])
 

@@ -36,8 +36,8 @@ class ToFi(Rule):
         expected = context.reference.step() if last is None else last * lr
         unlikeness = self._unlikeness(updates, expected, lr)
 
-        reasons = refuse(~(unlikeness < self.zeta), "too unlike the last round's update")
-        reasons |= refuse(~(merit > self.tau), "its reference loss is high for this round")
+        reasons = refuse(~(merit > self.tau), "its reference loss is high for this round")
+        reasons |= refuse(~(unlikeness < self.zeta), "too unlike the last round's update")
         reasons |= refuse(~losses.isfinite(), NOT_FINITE)
         verdict = Verdict.mix(updates, merit, reasons, loss=losses, unlikeness=unlikeness)
         if verdict.update is not None:

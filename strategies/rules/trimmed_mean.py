@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fedthorn.core.lazy import torch
 from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Verdict
-from fedthorn.strategies.rules.geometry import middle_mean, middle_shares
+from fedthorn.strategies.rules.order import middle_mean, middle_shares
 
 
 class TrimmedMean(ExpectsAttackers):

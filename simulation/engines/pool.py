@@ -1,0 +1,84 @@
+"""Warm Ray actors that share out a round's work, and survive the loss of any of them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fedthorn.core.errors import RunError
+from fedthorn.simulation.engines.cluster import Capacity, fetched
+
+ATTEMPTS = 4
+
+
+class Worker:
+    def warm_up(self, held: list[Any]) -> None:
+        fetched(held[0]).warm_up()
+
+    def run(self, held: list[Any], batch: tuple[Any, ...], places: list[int]) -> list[Any]:
+        function, items, common = batch
+        return [function(fetched(held[0]), items[place], *common) for place in places]
+
+
+class Pool:
+    def __init__(self, held: Any, capacity: Capacity, most: int, patience: float) -> None:
+        """`held` reaches each machine once, and is the first argument of every piece of work."""
+        import ray
+
+        self._actor: Any = ray.remote(num_cpus=capacity.cpus_each, num_gpus=capacity.gpus_each)(
+            Worker
+        )
+        self._held = [ray.put(held)]  # in a list, or Ray would unpickle it for every call
+        self._patience = patience
+        self._ready: list[Any] = []
+        self._starting: dict[Any, Any] = {}
+        self._failed_starts = 0
+        for _ in range(min(most, capacity.workers)):
+            self._start()
+
+    def map(self, function: Callable[..., Any], items: Sequence[Any], *common: Any) -> list[Any]:
+        """A result depends only on its item, so what a dead actor held is simply done again."""
+        import ray
+
+        # One object for the round: what the items share, such as the model, is in it once.
+        batch = ray.put((function, items, common))
+        results: dict[int, Any] = {}
+        for _ in range(ATTEMPTS):
+            left, actors = [p for p in range(len(items)) if p not in results], self._actors()
+            shares = {actor: left[i :: len(actors)] for i, actor in enumerate(actors[: len(left)])}
+            calls = {a: a.run.remote(self._held, batch, places) for a, places in shares.items()}
+            for actor, call in calls.items():
+                try:
+                    results.update(zip(shares[actor], ray.get(call), strict=True))
+                except ray.exceptions.RayTaskError as error:
+                    raise RunError(f"a Ray worker failed: {error.cause!r}") from None
+                except ray.exceptions.RayError:
+                    self._ready.remove(actor)
+                    self._start()
+            if len(results) == len(items):
+                return [results[place] for place in range(len(items))]
+        raise RunError(f"Ray's workers died {ATTEMPTS} times in one round; are they out of memory?")
+
+    def _start(self) -> None:
+        actor = self._actor.remote()
+        self._starting[actor.warm_up.remote(self._held)] = actor
+
+    def _actors(self) -> list[Any]:
+        """Those that are ready. One that Ray has no room for yet holds up nobody."""
+        import ray
+
+        while self._starting:
+            done, _ = ray.wait(list(self._starting), timeout=0 if self._ready else self._patience)
+            if not done:
+                break
+            actor = self._starting.pop(done[0])
+            try:
+                ray.get(done[0])
+                self._ready.append(actor)
+            except ray.exceptions.RayError as error:
+                self._failed_starts += 1
+                if self._failed_starts >= ATTEMPTS and not self._ready:
+                    cause = getattr(error, "cause", error)
+                    raise RunError(f"a Ray worker could not start: {cause}") from None
+                self._start()
+        if not self._ready:
+            raise RunError(f"Ray had no room for a worker within {self._patience:g} s")
+        return list(self._ready)

@@ -1,0 +1,38 @@
+"""Users' code and starting weights, for a cluster whose nodes do not share a file system."""
+
+import atexit
+import shutil
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fedthorn.core.files import STAND_INS
+from fedthorn.core.scenario import Scenario
+from fedthorn.core.scenario_file import CODE_KEYS, DATA_KEYS, flatten
+
+
+@dataclass(frozen=True)
+class Luggage:
+    files: dict[Path, bytes] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, scenario: Scenario) -> "Luggage":
+        """The `.py` files that it names, those beside them, and `model.weights`."""
+        values = flatten(scenario.model_dump(exclude_none=True))
+        named = [str(values.get(key)).rpartition(":")[0] for key in CODE_KEYS | DATA_KEYS]
+        folders = {Path(file).parent for file in named if file.endswith(".py")}
+        paths = [path for folder in folders for path in folder.glob("*.py")]
+        paths += [Path(scenario.model.weights)] if scenario.model.weights else []
+        return cls({path: path.read_bytes() for path in paths})
+
+    def unpack(self) -> None:
+        if not (
+            missing := [path for path in self.files if not (path.exists() or path in STAND_INS)]
+        ):
+            return
+        place = Path(tempfile.mkdtemp(prefix="fedthorn-"))
+        atexit.register(shutil.rmtree, place)
+        for path in missing:
+            STAND_INS[path] = place.joinpath(*path.parts[1:])
+            STAND_INS[path].parent.mkdir(parents=True, exist_ok=True)
+            STAND_INS[path].write_bytes(self.files[path])

@@ -1,0 +1,33 @@
+"""How much of a GPU one worker needs, worked out on the CPU."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedthorn.core.data.examples import ArraySource, Examples
+from fedthorn.core.learner import GPU_CHUNK
+from fedthorn.core.models import in_precision_of
+
+CONTEXT_BYTES = 1 << 30
+"""For CUDA itself and its libraries' workspaces."""
+COPIES = 6
+"""Weights, gradients, two of Adam's moments, FedProx's anchor, and a model for scoring."""
+
+
+def gpu_bytes(model: nn.Module, examples: Examples, batch_size: int) -> int:
+    kept: dict[int, int] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, nn.Parameter) and not isinstance(tensor._base, nn.Parameter):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    inputs, _ = examples.batch(np.zeros(2, np.int64))
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        model(in_precision_of(model, inputs))
+    # Training keeps every activation and its gradient. Scoring keeps two, of a larger batch.
+    training = batch_size * sum(kept.values())
+    scoring = GPU_CHUNK * max(kept.values(), default=0)
+    resident = examples.source.values.nbytes if isinstance(examples.source, ArraySource) else 0
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    return CONTEXT_BYTES + resident + COPIES * weights + max(training, scoring)

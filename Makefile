@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+PEER := build/byzfl
+PURELIB := import sysconfig; print(sysconfig.get_path("purelib"))
+DATA ?= data
 PACKAGES := cli simulation server client strategies core
 
 .PHONY: install demo demo-containers demo-containers-fedta test test-slow test-containers bench lint
@@ -33,6 +36,22 @@ test-slow: $(READY)
 
 test-containers: $(READY)
 	$(BIN)/pytest -m containers
+
+bench: $(READY) $(PEER)/.installed
+	$(BIN)/python benchmarks/rounds.py --data $(DATA)
+	$(PEER)/bin/python benchmarks/rules.py
+	$(PEER)/bin/python benchmarks/whole_run.py --data $(DATA)
+	$(BIN)/python benchmarks/scale.py --data $(DATA)
+	$(BIN)/python benchmarks/deployment.py
+	$(BIN)/python benchmarks/gpu.py
+
+# ByzFL gets an environment of its own, which sees ours so that both sides have the same torch.
+$(PEER)/.installed: $(READY)
+	$(BIN)/python -m venv $(PEER)
+	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(PURELIB)')')" \
+		> "$$($(PEER)/bin/python -c '$(PURELIB)')/fedthorn.pth"
+	$(PEER)/bin/pip install --quiet byzfl==0.0.11
+	touch $@
 
 # The folders install as fedthorn.X, so the checkers get links that have those names.
 lint: $(READY)

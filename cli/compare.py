@@ -48,14 +48,15 @@ def compare(
     from fedthorn.server.report import write_report
     from fedthorn.simulation.compare.run import run_comparison
 
+    runs = len({one.cell.folder for one in planned})
     columns = ("runs", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(*columns, console=messages, disable=not messages.is_terminal) as bar:
-        task = bar.add_task("", total=len(planned))
+        task = bar.add_task("", total=runs)
 
         def tell(cell: Cell) -> None:
             bar.advance(task)
             if cell.error or not messages.is_terminal:
-                done = f"{bar.tasks[0].completed:.0f}/{len(planned)}"
+                done = f"{bar.tasks[0].completed:.0f}/{runs}"
                 messages.print(f"{done} {cell.folder} {'failed' if cell.error else 'done'}")
 
         try:
@@ -68,8 +69,8 @@ def compare(
     comparison.write_results()
     _print_tables(comparison)
     results.print(f"See {write_report(out)} and {out / 'results.csv'}")
-    if failed := sum(cell.error is not None for cell in comparison.cells):
-        raise RunError(f"{failed} of {len(planned)} runs did not finish")
+    if failed := len({cell.folder for cell in comparison.cells if cell.error}):
+        raise RunError(f"{failed} of {runs} runs did not finish")
 
 
 def report(

@@ -109,9 +109,13 @@ class Comparison:
             raise InputError(f"{path / MANIFEST} is damaged, or from a newer FedThorn") from None
 
     def record_failure(self, cell: Cell, error: str) -> Cell:
-        failed = self.cells[self.cells.index(cell)] = cell.model_copy(update={"error": error})
+        """Of all the cells that share this one's run."""
+        self.cells = [
+            one.model_copy(update={"error": error}) if one.folder == cell.folder else one
+            for one in self.cells
+        ]
         self._save()
-        return failed
+        return cell.model_copy(update={"error": error})
 
     def summary(self, cell: Cell) -> Record:
         folder = RunFolder(self.path / cell.folder)
@@ -159,7 +163,7 @@ class Comparison:
             if cell.note
         ]
         failures = [f"{cell.folder} failed: {cell.error}" for cell in self.cells if cell.error]
-        return [*dict.fromkeys(notes), *failures]
+        return list(dict.fromkeys([*notes, *failures]))
 
     def write_results(self) -> None:
         summaries = [self.summary(cell) for cell in self.cells]

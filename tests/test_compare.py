@@ -41,6 +41,12 @@ def test_controls_are_added_and_parameters_go_to_the_rules_that_take_them():
     ]
 
 
+def test_a_control_runs_once_for_the_attacks_that_it_cannot_tell_apart():
+    planned = plan("attack.name=none,alie,one-bit,backdoor")
+    runs = [len({one.cell.folder for one in planned[n : n + 4]}) for n in (0, 4, 8)]
+    assert runs == [4, 3, 2]  # tofi, oracle, server-only; a backdoor's success is measured apart
+
+
 def test_f_is_kept_without_an_attack_and_capped_with_a_note():
     planned = plan("strategy.name=krum,bulyan", "attack.name=none,alie")[:4]
     assert [one.scenario.strategy.build().f for one in planned] == [3, 3, 1, 1]

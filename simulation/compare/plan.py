@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedthorn.client.attacks import Attack
 from fedthorn.core.catalog import ATTACKS, STRATEGIES
 from fedthorn.core.errors import InputError
-from fedthorn.core.scenario import Scenario, share_of
+from fedthorn.core.scenario import AttackSettings, Scenario, share_of
 from fedthorn.core.scenario_file import (
     SECTIONS,
     VARY,
@@ -21,6 +22,7 @@ from fedthorn.core.scenario_file import (
     flatten,
     from_flat,
     parse_overrides,
+    parse_scenario,
     read_scenario_values,
     read_toml,
     takes,
@@ -66,8 +68,9 @@ def plan_comparison(file: Path, vary: Iterable[str], overrides: Iterable[str]) -
             problems |= dict.fromkeys(error.problems)
             continue
         values = {key: value if key in flat else None for key, value in cell.items()}
-        folder = _folder_name(values, scenario)
-        planned[folder] = Planned(Cell(values=values, folder=folder, note=note), scenario)
+        named, scenario = _shared_by_controls(values, scenario)
+        cell_of_grid = Cell(values=values, folder=_folder_name(named, scenario), note=note)
+        planned[repr(values)] = Planned(cell_of_grid, scenario)
     if problems:
         raise Problems(*problems)
     return list(planned.values())
@@ -116,6 +119,24 @@ def _with_fitting_f(flat: dict[str, Any], attacked: bool) -> tuple[Scenario, str
     else:
         f, scenario = 0, least
     return scenario, None if f == asked else f"f is {f}, the most that it admits, and not {asked}"
+
+
+def _shared_by_controls(
+    values: dict[str, Any], scenario: Scenario
+) -> tuple[dict[str, Any], Scenario]:
+    """A control uses nothing that attackers send, so one run of it serves several attacks."""
+    attack, rule = scenario.attack, scenario.strategy.name
+    if rule not in CONTROLS or type(attack.build()).measure is not Attack.measure:
+        return values, scenario
+    if rule == "server-only":
+        attack = AttackSettings()
+    elif attack.name != "none":  # the same clients are left out, by an attack that costs nothing
+        shared = attack.model_dump(include=set(AttackSettings.model_fields))
+        attack = AttackSettings(**shared | {"name": "gaussian"})
+    named = {key: value for key, value in values.items() if not key.startswith("attack.")}
+    return named, parse_scenario(
+        scenario.model_dump(exclude_none=True) | {"attack": attack.model_dump()}
+    )
 
 
 def _folder_name(values: Mapping[str, Any], scenario: Scenario) -> str:

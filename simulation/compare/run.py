@@ -33,7 +33,7 @@ def run_comparison(
     with RunFolder(out).claimed():
         comparison = Comparison.begin(out, [one.cell for one in planned])
         waiting = []
-        for one in planned:
+        for one in {one.cell.folder: one for one in planned}.values():
             if RunFolder(out / one.cell.folder).finished(one.scenario.rounds):
                 on_result(one.cell)
             else:

@@ -1,0 +1,40 @@
+"""One client's work in plain PyTorch, for the peers: FedThorn's LeNet, and MNIST as one tensor."""
+
+import gzip
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fedthorn.core.networks import lenet
+
+CLIENTS, SAMPLED, STEPS, BATCH = 100, 10, 10, 32
+
+
+@cache
+def mnist(folder: str, part: str = "train") -> tuple[torch.Tensor, torch.Tensor]:
+    def read(name: str, header: int) -> torch.Tensor:
+        content = gzip.decompress(Path(folder, "MNIST/raw", f"{part}-{name}-ubyte.gz").read_bytes())
+        return torch.tensor(np.frombuffer(content, np.uint8, offset=header))
+
+    images = read("images-idx3", 16).view(-1, 1, 28, 28)
+    return (images - 33.3) / 78.6, read("labels-idx1", 8).long()
+
+
+@cache
+def network() -> torch.nn.Module:
+    torch.set_num_threads(1)
+    return lenet((1, 28, 28), 10)
+
+
+def train(state: dict, client: int, folder: str) -> dict:
+    images, labels = (part.chunk(CLIENTS)[client] for part in mnist(folder))
+    model = network()
+    model.load_state_dict(state)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    for batch in torch.randperm(len(labels))[: STEPS * BATCH].split(BATCH):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
+        optimizer.step()
+    return model.state_dict()

@@ -132,7 +132,7 @@ def _shared_by_controls(
         attack = AttackSettings()
     elif attack.name != "none":  # the same clients are left out, by an attack that costs nothing
         shared = attack.model_dump(include=set(AttackSettings.model_fields))
-        attack = AttackSettings(**shared | {"name": "gaussian"})
+        attack = AttackSettings.parse(shared | {"name": "gaussian"})
     named = {key: value for key, value in values.items() if not key.startswith("attack.")}
     return named, parse_scenario(
         scenario.model_dump(exclude_none=True) | {"attack": attack.model_dump()}

@@ -14,6 +14,7 @@ from pathlib import Path
 from fedthorn.core.offline import QUIET_ENVIRONMENT
 
 HERE = Path(__file__).parent
+TIMEOUT_SECONDS = 300
 Figures = dict[str, float]
 
 
@@ -84,6 +85,7 @@ def _run(command: list[str]) -> Figures:
             | QUIET_ENVIRONMENT
             | {
                 "HOME": home,
+                "RAY_ADDRESS": "local",
                 "PYTHONPATH": str(HERE.resolve()),
                 "MPLCONFIGDIR": str(HERE.parent / "build" / "matplotlib"),
                 "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -92,7 +94,9 @@ def _run(command: list[str]) -> Figures:
             }
         )
         started = time.perf_counter()
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        done = subprocess.run(
+            command, env=environment, capture_output=True, text=True, timeout=TIMEOUT_SECONDS
+        )
         whole = time.perf_counter() - started
         if done.returncode or not result.exists():
             sys.exit(f"{done.stdout}{done.stderr}\n{' '.join(command)} failed")

@@ -135,4 +135,6 @@ class Assistant:
         ruling.log(server_round)
         account = {"bytes_up": exchange.bytes_up, "bytes_down": exchange.bytes_down}
         outcomes = [asdict(outcome) for outcome in ruling.outcomes]
-        return ruling.weights, Debriefing.parse(account | {"devices": outcomes})
+        return ruling.weights, Debriefing.parse(
+            account | {"devices": outcomes, "note": ruling.note}
+        )

@@ -19,6 +19,8 @@ from typing import Any
 from fedthorn.core.errors import InputError, suggest
 from fedthorn.core.files import STAND_INS
 
+STEPS_IN_FRONT = re.compile(r"^([\w-]+\+)+")
+
 
 @dataclass(frozen=True)
 class Catalog:
@@ -43,7 +45,7 @@ class Catalog:
         raise InputError(f"unknown {self.kind} {name!r}; {suggest(name, self.names())}")
 
     def load(self, name: str) -> Any:
-        if self.chain and re.match(r"[\w-]+\+", name):
+        if self.chain and STEPS_IN_FRONT.match(name):
             return import_object(self.chain)(name)
         return import_object(self.locate(name))
 
@@ -142,11 +144,12 @@ def anchor(reference: str, *folders: Path) -> str:
 
     Anchored, it names the same code from any working directory and in any worker.
     """
-    module, _, name = reference.rpartition(":")
+    steps = match[0] if (match := STEPS_IN_FRONT.match(reference)) else ""
+    module, _, name = reference.removeprefix(steps).rpartition(":")
     file = module if module.endswith(".py") else f"{module.replace('.', '/')}.py"
     for folder in folders:
         if module and (folder / file).is_file():
-            return f"{(folder / file).resolve()}:{name}"
+            return f"{steps}{(folder / file).resolve()}:{name}"
     return reference
 
 

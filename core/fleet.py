@@ -95,9 +95,3 @@ def own_version() -> str:
 def release_series(full_version: str) -> str:
     """Versions that share major and minor number work together."""
     return ".".join(full_version.split(".")[:2])
-
-
-def printable(text: str, limit: int = 200) -> str:
-    """The other side's words, made safe for a terminal and a log."""
-    line = "".join(char if char.isprintable() else " " for char in text[:limit])
-    return line + "..." if len(text) > limit else line

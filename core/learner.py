@@ -101,7 +101,6 @@ class Learner:
         chunks = examples.in_order(self.chunk, self.device)
         return torch.cat([self.forward(inputs) for inputs, _ in chunks]).cpu()
 
-    @torch.no_grad()
     def check(self, examples: Examples) -> None:
         """Refuse a model that does not fit the data, before any round is spent on it."""
         schema = examples.schema
@@ -117,6 +116,12 @@ class Learner:
             raise InputError(
                 f"the model gives outputs of shape {shape}, but the data needs [{schema.outputs}]"
             )
+        before, settings = self.read(), TrainSettings(steps=1, batch_size=2)
+        try:
+            self.train(before, self.batches(examples, settings, 0), settings, 0)
+        except Exception as error:
+            raise InputError(f"the model cannot be trained: {error}") from error
+        self.write(before)
 
     def _plain_objective(self, inputs: Tensor, labels: Tensor) -> Tensor:
         return self.loss(self.forward(inputs), labels)

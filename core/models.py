@@ -14,7 +14,7 @@ from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import STAND_INS
 from fedthorn.core.scenario import Scenario
-from fedthorn.core.seeds import derive, seeded_torch
+from fedthorn.core.seeds import derive, seeded_globals
 
 
 def build_model(name: str, schema: Schema, seed: int, weights: str | None = None) -> nn.Module:
@@ -23,7 +23,7 @@ def build_model(name: str, schema: Schema, seed: int, weights: str | None = None
     offered = {"input_shape": tuple(schema.shape), "outputs": schema.outputs}
     try:
         wanted = inspect.signature(factory).parameters
-        with seeded_torch(derive(seed, "model")):
+        with seeded_globals(derive(seed, "model")):
             model = factory(**{key: value for key, value in offered.items() if key in wanted})
     except InputError:
         raise

@@ -324,7 +324,7 @@ class Scenario(Settings):
             above = Seats(
                 seats, attack.assistants if known and attack.assistants else None, simulated
             )
-            updates //= seats
+            updates = min(updates // seats, federation.clients // federation.assistants)
         return Seats(
             updates, share_of(attack.fraction, updates) if known else None, simulated, above
         )

@@ -1,5 +1,7 @@
 """Reading a scenario from TOML and `--set` pairs, checking all of it, and writing it back."""
 
+import inspect
+import os
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,7 +10,7 @@ from typing import Any
 
 import tomli_w
 
-from fedthorn.core.catalog import ATTACKS, STRATEGIES, Catalog, anchor, names_code
+from fedthorn.core.catalog import ATTACKS, STEPS_IN_FRONT, STRATEGIES, Catalog, anchor, names_code
 from fedthorn.core.errors import InputError, suggest
 from fedthorn.core.scenario import Choice, Scenario
 from fedthorn.core.settings import Problems, Settings
@@ -41,11 +43,11 @@ def load_scenario(
 
 def read_scenario_values(path: Path) -> dict[str, Any]:
     values = {key: value for key, value in read_toml(path).items() if key != VARY}
-    return _anchored(flatten(values), path.parent)
+    return anchored(flatten(values), path.parent)
 
 
 def parse_overrides(pairs: Iterable[str]) -> dict[str, Any]:
-    return _anchored(flatten(dict(map(_parse_override, pairs))), Path())
+    return anchored(flatten(dict(map(_parse_override, pairs))), Path())
 
 
 def combine(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,6 +74,7 @@ def takes(catalog: Catalog, name: object, key: str) -> bool:
 
 
 def from_flat(flat: Mapping[str, Any], *, simulated: bool = True) -> Scenario:
+    flat = anchored({"data.dir": Scenario().data.dir}, Path()) | dict(flat)
     if "federation.clients" not in flat:
         flat = {**flat, **_a_client_per_site(flat.get("data.path"), flat.get("data.split_by"))}
     return parse_scenario(_nest(flat), simulated=simulated)
@@ -122,6 +125,9 @@ def _conflicts(scenario: Scenario, simulated: bool) -> Iterator[tuple[str, str]]
         return
     if federation.assignment == "similar" and not simulated:
         yield "federation.assignment", "kits fix each device's assistant, so it must be random"
+    most = federation.assistants_per_round * -(-federation.clients // federation.assistants)
+    if federation.per_round > most:
+        yield "federation.per_round", f"a round's assistants have only {most} devices between them"
     if federation.holdout:
         yield "federation.holdout", "fedta's devices do not evaluate, so it must be 0"
     if scenario.attack.assistants > federation.assistants:
@@ -137,6 +143,8 @@ def fill_choice(choice: Choice, catalog: Catalog, context: object) -> Choice:
     if getattr(kind, "catalog", None) is not catalog:
         base = "Attack" if catalog is ATTACKS else "Rule"
         raise Problems(("name", f"{choice.name} is not a subclass of {base}"))
+    if inspect.isabstract(kind):
+        raise Problems(("name", f"{choice.name} must define {', '.join(kind.__abstractmethods__)}"))
     keys = [*type(choice).model_fields, *kind.model_fields]
     problems = [
         (key, f"unknown key for {choice.name}; {suggest(key, keys)}")
@@ -212,13 +220,21 @@ def _a_client_per_site(path: object, column: object) -> dict[str, int]:
     return {"federation.clients": len(vocabulary([cells], "the file"))}
 
 
-def _anchored(flat: dict[str, Any], folder: Path) -> dict[str, Any]:
-    anchored = dict(flat)
+def anchored(flat: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """With the paths and the code that it names made absolute."""
+    resolved = dict(flat)
     for key, value in flat.items():
         if not isinstance(value, str):
             continue
         if key in CODE_KEYS or (key in DATA_KEYS and names_code(value)):
-            anchored[key] = anchor(value, folder, Path())
+            resolved[key] = anchor(value, folder, Path())
         elif key in PATH_KEYS:
-            anchored[key] = str((folder / Path(value).expanduser()).resolve())
-    return anchored
+            resolved[key] = str((folder / os.path.expanduser(value)).resolve())  # noqa: PTH111 (it never raises)
+    return resolved
+
+
+def code_files(scenario: Scenario) -> set[Path]:
+    """The `.py` files that a scenario names."""
+    values = flatten(scenario.model_dump(exclude_none=True))
+    named = (STEPS_IN_FRONT.sub("", str(values.get(key)), count=1) for key in CODE_KEYS | DATA_KEYS)
+    return {Path(file) for one in named if (file := one.rpartition(":")[0]).endswith(".py")}

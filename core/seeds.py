@@ -6,6 +6,7 @@ No generator outlives its purpose, so engines, worker counts and resumed runs ca
 from __future__ import annotations
 
 import hashlib
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -38,3 +39,17 @@ def seeded_torch(seed: int, device: torch.device | None = None) -> Iterator[None
             with torch.cuda.device(card):
                 torch.cuda.manual_seed(seed)
         yield
+
+
+@contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """The same for all that a user's code may draw from: torch, NumPy and `random`."""
+    states = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        with seeded_torch(seed):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

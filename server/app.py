@@ -68,11 +68,11 @@ class Job:
         may_change = MAY_CHANGE if self.simulated else MAY_CHANGE | MAY_CHANGE_DEPLOYED
         with self.folder.claimed():
             self.folder.check(self.resume)
-            checkpoint = self.folder.begin(self.scenario, self.splits.schema, may_change)
+            done, arrays = 0, self.strategy.initial_arrays()
+            schema = self.splits.schema
+            checkpoint = self.folder.begin(self.scenario, schema, from_record(arrays), may_change)
             self._write_roster()
-            if checkpoint is None:
-                done, arrays = 0, self.strategy.initial_arrays()
-            else:
+            if checkpoint is not None:
                 done, arrays = checkpoint.record["round"], to_record(checkpoint.arrays)
                 self.strategy.load_state(dict(checkpoint.state))
             for server_round in range(done + 1, self.scenario.rounds + 1):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import io
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -125,8 +127,10 @@ class Comparison:
         """The runs by row, which is the rule and any other axis, and then by attack."""
         groups: dict[str, dict[str, list[Cell]]] = {}
         for cell in self.cells:
-            row = groups.setdefault(_label(cell, RULE, "", (ATTACK, SEED)), {})
-            row.setdefault(_label(cell, ATTACK, "attack.", (SEED,)) or "result", []).append(cell)
+            row = groups.setdefault(self._label(cell, RULE, "", (ATTACK, SEED)), {})
+            row.setdefault(self._label(cell, ATTACK, "attack.", (SEED,)) or "result", []).append(
+                cell
+            )
         return groups
 
     def tables(self) -> list[Table]:
@@ -158,7 +162,7 @@ class Comparison:
 
     def remarks(self) -> list[str]:
         notes = [
-            f"{_label(cell, RULE, '', (ATTACK, SEED))}: {cell.note}"
+            f"{self._label(cell, RULE, '', (ATTACK, SEED))}: {cell.note}"
             for cell in self.cells
             if cell.note
         ]
@@ -180,15 +184,27 @@ class Comparison:
         write_csv(text, rows)
         replace_file(self.path / "results.csv", text.getvalue())
 
+    @cached_property
+    def _short_names(self) -> dict[str, str]:
+        """Users' rules and attacks without their folders, where that leaves them distinct."""
+        names = {
+            cell.values[key] for cell in self.cells for key in (RULE, ATTACK) if key in cell.values
+        }
+        short = {name: re.sub(r"/.*/|\.py(?=:)", "", name) for name in names}
+        return short if len(set(short.values())) == len(names) else {}
+
     def _save(self) -> None:
         replace_file(self.path / MANIFEST, Manifest(cells=self.cells).model_dump_json(indent=2))
 
-
-def _label(cell: Cell, main: str, prefix: str, without: Sequence[str]) -> str:
-    """A row is named by the keys outside `attack`, and a column by those inside it."""
-    words = [
-        str(value).rpartition(":")[2] if key == main else f"{key.removeprefix(prefix)}={value}"
-        for key, value in sorted(cell.values.items(), key=lambda item: item[0] != main)
-        if value is not None and key not in without and key.startswith("attack.") == bool(prefix)
-    ]
-    return " ".join(words)
+    def _label(self, cell: Cell, main: str, prefix: str, without: Sequence[str]) -> str:
+        """A row is named by the keys outside `attack`, and a column by those inside it."""
+        words = [
+            self._short_names.get(value, value)
+            if key == main
+            else f"{key.removeprefix(prefix)}={value}"
+            for key, value in sorted(cell.values.items(), key=lambda item: item[0] != main)
+            if value is not None
+            and key not in without
+            and key.startswith("attack.") == bool(prefix)
+        ]
+        return " ".join(words)

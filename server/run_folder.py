@@ -78,13 +78,19 @@ class RunFolder:
             lock.release()
 
     def begin(
-        self, scenario: Scenario, schema: Schema, may_change: Collection[str]
+        self,
+        scenario: Scenario,
+        schema: Schema,
+        arrays: Mapping[str, Tensor],
+        may_change: Collection[str],
     ) -> Checkpoint | None:
         """Start the run, or find where it stopped."""
         checkpoint = None
         if self.scenario_file.exists():
             self._check_same(scenario, schema, may_change)
             checkpoint = self._load_checkpoint()
+        if checkpoint and _shapes(checkpoint.arrays) != _shapes(arrays):
+            raise InputError(f"the model is no longer the one that {self.checkpoint_file} holds")
         if checkpoint is None and self.records():
             raise InputError(f"{self.checkpoint_file} is missing, so this run cannot go on")
         done = checkpoint.record["round"] if checkpoint else 0
@@ -205,6 +211,10 @@ def mostly_refused(rounds: Iterable[Iterable[Record]]) -> list[int]:
             if client["reason"] not in ABSENT:
                 balance[client["id"]] += 1 if client["reason"] else -1
     return sorted(client for client, excess in balance.items() if excess > 0)
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, object]:
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
 
 
 def _line(record: Record) -> str:

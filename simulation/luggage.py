@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedthorn.core.files import STAND_INS
 from fedthorn.core.scenario import Scenario
-from fedthorn.core.scenario_file import CODE_KEYS, DATA_KEYS, flatten
+from fedthorn.core.scenario_file import code_files
 
 
 @dataclass(frozen=True)
@@ -18,9 +18,7 @@ class Luggage:
     @classmethod
     def of(cls, scenario: Scenario) -> "Luggage":
         """The `.py` files that it names, those beside them, and `model.weights`."""
-        values = flatten(scenario.model_dump(exclude_none=True))
-        named = [str(values.get(key)).rpartition(":")[0] for key in CODE_KEYS | DATA_KEYS]
-        folders = {Path(file).parent for file in named if file.endswith(".py")}
+        folders = {file.parent for file in code_files(scenario)}
         paths = [path for folder in folders for path in folder.glob("*.py")]
         paths += [Path(scenario.model.weights)] if scenario.model.weights else []
         return cls({path: path.read_bytes() for path in paths})

@@ -26,10 +26,11 @@ def aggregate(name: str, updates: Any, **parameters: Any) -> Any:
     if len(given) < rule.fewest_updates:
         raise InputError(f"{name} needs {rule.fewest_updates} updates here, and got {len(given)}")
     rows = given.to("cpu", torch.promote_types(given.dtype, torch.float32))
-    # A finite sum clears a row in one pass. One that is not may only have overflowed.
-    for row in (~rows.sum(1).isfinite()).nonzero().ravel().tolist():
-        if not rows[row].isfinite().all():
-            raise InputError(f"update {row} holds NaN or infinity")
+    # For float32, a finite sum clears a row in one pass.
+    doubtful = ~rows.sum(1).isfinite() | (rows.dtype == torch.float64)
+    for row in doubtful.nonzero().ravel().tolist():
+        if not rows[row].float().isfinite().all():
+            raise InputError(f"update {row} holds NaN, infinity, or a value beyond float32's range")
 
     result = rule(rows, Context(clients=range(len(rows)))).update
     if result is None:

@@ -17,11 +17,10 @@ from torch import Tensor
 
 from fedthorn.core.codec import Codec
 from fedthorn.core.messages import ARRAYS, COUNT, SERVER_NODE
-from fedthorn.core.reasons import NO_REPLY
+from fedthorn.core.reasons import NO_REPLY, printable
 from fedthorn.core.weights import Slot, Weights
 
 MAX_COUNT = 1_000_000_000
-MAX_REASON = 200
 MAX_HEADER = 1024
 
 
@@ -80,7 +79,7 @@ class Gate:
             reply = self.codec.decode_update(tensors, sent)
         except ValueError as error:
             raise Refusal(f"badly packed: {error}") from None
-        if not all_finite(reply.vector):
+        if not in_range(reply.vector):
             raise Refusal("its update overflows")
         for name, buffer in reply.buffers.items():
             if name.endswith(("running_var", "num_batches_tracked")) and (buffer < 0).any():
@@ -132,10 +131,9 @@ def all_finite(tensor: Tensor) -> bool:
     return bool(np.isfinite(tensor.numpy()).all())
 
 
-def printable(text: str) -> str:
-    """A sender's words as one short line that cannot steer a terminal."""
-    last_line = text[-10 * MAX_REASON :].strip().rpartition("\n")[2]
-    return "".join(c if c.isprintable() else "?" for c in last_line)[:MAX_REASON]
+def in_range(tensor: Tensor) -> bool:
+    """Within float32, so that a rule's squares cannot overflow float64."""
+    return all_finite(tensor.float())
 
 
 def _read_tensor(name: str, array: Array, slot: Slot) -> Tensor:

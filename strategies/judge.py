@@ -58,14 +58,23 @@ class Judge:
         train: TrainSettings | None,
         seed: int,
         attackers: Collection[int] = (),
+        starts: Mapping[int, Weights] | None = None,
     ) -> Ruling:
-        """`train` is how the clients trained, if that is known. `attackers` is for controls."""
+        """`train` is how the clients trained, if that is known. `attackers` is for controls.
+
+        `starts` are the weights that each client was sent, if those were not `sent` for all.
+        """
         uploads, refused = {}, dict(inbox.refused)
         for client, content in inbox.contents.items():
             try:
                 if client in attackers:
                     raise Refusal(KNOWN_ATTACKER)
-                uploads[client] = self.gate.admit(content, sent)
+                upload = self.gate.admit(content, starts[client] if starts else sent)
+                if starts:
+                    upload = replace(
+                        upload, update=upload.update + starts[client].vector - sent.vector
+                    )
+                uploads[client] = upload
             except Refusal as refusal:
                 refused[client] = str(refusal)
 
@@ -106,7 +115,7 @@ class Judge:
 
     def _applied(self, sent: Weights, update: Tensor, accepted: Sequence[Upload]) -> Weights:
         buffers = {
-            name: median_buffer([upload.buffers[name] for upload in accepted] or [current])
+            name: _median([upload.buffers[name] for upload in accepted] or [current])
             for name, current in sent.buffers.items()
         }
         # Through the model's own types, so that what is kept is exactly what is sent next.
@@ -115,7 +124,7 @@ class Judge:
         return weights if self.reference is None else self.reference.remeasure(weights)
 
 
-def median_buffer(values: Sequence[Tensor]) -> Tensor:
+def _median(values: Sequence[Tensor]) -> Tensor:
     stacked = torch.stack(list(values))
     trim = (len(values) - 1) // 2
     if not stacked.is_floating_point() or not stacked.numel():

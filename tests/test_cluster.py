@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,9 +62,10 @@ def test_a_cluster_gives_the_single_machines_model_and_outlives_its_worker_node(
     def environment(mark):
         path = f"{BIN}:{os.environ['PATH']}"
         extra = {"HOME": str(tmp_path), "PATH": path, "RAY_worker_niceness": "0"}
+        extra["RAY_TMPDIR"] = scratch  # or the machine's next Ray would look for this cluster
         return marked_environment(tmp_path / mark) | extra
 
-    with Network() as network:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, Network() as network:
         head, worker = network.machine(), network.machine()
         for mark in ("head", "worker", "driver"):
             network.callback(end_marked_processes, tmp_path / mark)

@@ -11,6 +11,7 @@ from html.parser import HTMLParser
 import pytest
 
 from fedthorn.core.errors import InputError
+from fedthorn.server.comparison import Comparison
 from fedthorn.server.report import write_report
 from fedthorn.simulation.compare.plan import plan_comparison
 from fedthorn.simulation.presets import PRESETS
@@ -47,10 +48,24 @@ def test_a_control_runs_once_for_the_attacks_that_it_cannot_tell_apart():
     assert runs == [4, 3, 2]  # tofi, oracle, server-only; a backdoor's success is measured apart
 
 
+def test_an_edited_rule_is_run_anew_and_namesakes_stay_apart(tmp_path):
+    for name in ("one", "two"):
+        (tmp_path / f"{name}.py").write_text(BROKEN)
+    (file := tmp_path / "grid.toml").write_text(
+        '[vary]\nstrategy.name = ["one:Broken", "two:Broken"]'
+    )
+    before = [one.cell for one in plan_comparison(file, [], [])]
+    assert list(Comparison(tmp_path, before).groups())[:2] == ["one:Broken", "two:Broken"]
+    (tmp_path / "two.py").write_text(BROKEN + "\n")
+    after = [one.cell for one in plan_comparison(file, [], [])]
+    assert [old == new for old, new in zip(before, after, strict=True)] == [True, False, True, True]
+
+
 def test_f_is_kept_without_an_attack_and_capped_with_a_note():
     planned = plan("strategy.name=krum,bulyan", "attack.name=none,alie")[:4]
     assert [one.scenario.strategy.build().f for one in planned] == [3, 3, 1, 1]
     assert [bool(one.cell.note) for one in planned] == [False, False, True, True]
+    assert plan("strategy.name=krum", "attack.fraction=0,0.2")[0].scenario.strategy.build().f == 2
 
 
 @pytest.mark.parametrize(

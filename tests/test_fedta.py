@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from flwr.app import ConfigRecord
+from flwr.app import Array, ConfigRecord
 from safetensors.torch import load_file
 
 from fedthorn.core.data.splits import load_splits
@@ -138,6 +138,21 @@ def test_a_dead_or_odd_assistant_costs_only_its_own_group(tmp_path, tamper, reas
         [1, 2, 3] * 4
     )
     assert sum(client["weight"] for client in record["clients"]) == pytest.approx(1)
+
+
+def test_in_the_papers_form_a_noise_student_is_judged_too(tmp_path):
+    population, splits = population_of(
+        "rounds=1", "strategy.form=paper", "strategy.server_rule=tofi"
+    )
+
+    def carry(messages):
+        replies = population.answer(messages)
+        replies[0].content["student"]["1.weight"] = Array(torch.full((100, 64), 50.0))
+        return replies
+
+    Job(population.scenario, splits, RunFolder(tmp_path), True).run(CallGrid(range(4), carry))
+    assert rounds_of(tmp_path)[0]["tiers"]["assistants"][0]["reason"]
+    assert load_file(tmp_path / "student.safetensors")["1.weight"].abs().max() < 1
 
 
 def test_similar_devices_share_an_assistant():

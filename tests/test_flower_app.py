@@ -249,6 +249,7 @@ def test_the_example_runs_with_flwr_run(tmp_path):
     environment = marked_environment(tmp_path) | {
         "PATH": f"{BIN}:{os.environ['PATH']}",
         "HOME": str(tmp_path),
+        "RAY_ADDRESS": "local",
         "FLWR_HOME": str(tmp_path / "flwr"),
         "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port),
         "FLWR_LOCAL_CONTROL_API_PORT": str(control_port),

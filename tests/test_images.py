@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from fedthorn.core.data import images
+from fedthorn.core.data import datasets, images
 from fedthorn.core.data.splits import load_site, load_splits
 from fedthorn.core.errors import InputError
 from fedthorn.core.scenario_file import load_scenario
@@ -122,3 +122,22 @@ def test_a_dataset_is_used_as_it_was_made(tmp_path):
     examples = load(f"{tmp_path}/mine.py:tokens", "data.standardise=true")
     assert torch.equal(inputs_of(examples)[5], torch.tensor([5, 6]))
     assert examples.labels.tolist() == [0, 1] * 3
+
+
+def test_a_dataset_that_shuffles_is_the_same_in_every_worker(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import random, numpy, torch\n"
+        "def rows():\n"
+        "    order = numpy.random.permutation(random.sample(torch.randperm(50).tolist(), 50))\n"
+        "    return [(torch.tensor([i]), i % 2) for i in order]\n"
+    )
+    examples = load(f"{tmp_path}/mine.py:rows")
+    datasets._made_by.cache_clear()  # as in a new process
+    assert (inputs_of(examples).ravel() % 2).tolist() == examples.labels.tolist()
+
+
+def test_train_and_test_are_not_taken_for_classes(folder):
+    (folder / "cat").rename(folder / "train")
+    (folder / "dog").rename(folder / "Test")
+    with pytest.raises(InputError, match="Test and train, which are no classes"):
+        load(folder)

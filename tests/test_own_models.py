@@ -37,6 +37,7 @@ def bfloat(): return odd().bfloat16()
 def double(): return odd().double()
 def too_narrow(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 3))
 def wrong_input(): return nn.Linear(5, 10)
+def in_place(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 10), nn.Tanh(), nn.ReLU(True))
 def no_model(): return 7
 """
 
@@ -84,6 +85,7 @@ def test_starting_weights_fill_the_frozen_layers(tmp_path, models):
     [
         ("too_narrow", r"outputs of shape \[3\], but the data needs \[10\]"),
         ("wrong_input", r"fails on inputs of shape \[1, 8, 8\]"),
+        ("in_place", "cannot be trained"),
         ("no_model", "must return a torch.nn.Module"),
         ("absent", "has no attribute 'absent'"),
     ],
@@ -106,6 +108,31 @@ def test_regression_under_attack_in_the_labels_own_units(tmp_path, pairs):
     _, *rows = (found := predict(RunFolder(tmp_path / "run"), f"{tmp_path}/a.npz")).table()
     rmse = metrics.root_mean_squared_error(y, [float(row[1]) for row in rows])
     assert found.figures["rmse"] == pytest.approx(rmse, rel=1e-3)
+
+
+def test_float64_noise_is_refused_before_it_can_overflow_a_rule(tmp_path, models):
+    attack = ["attack.name=gaussian", "attack.sigma=1e200", "strategy.name=geomedian", "rounds=1"]
+    run_locally(tmp_path, *QUICK, *attack, f"model.name={models}:double")
+    reasons = [client["reason"] for client in rounds_of(tmp_path)[0]["clients"]]
+    assert sorted(reasons, key=str) == [None, None, None, "its update overflows"]
+
+
+def test_a_resume_with_other_layers_is_refused_and_loses_nothing(tmp_path):
+    code, run = tmp_path / "net.py", tmp_path / "run"
+    code.write_text("from fedthorn.core.networks import mlp as build")
+    fedthorn(
+        "simulate",
+        "--engine=local",
+        *sets("rounds=1", "model.name=net:build"),
+        "--out",
+        run,
+        cwd=tmp_path,
+    )
+    assert f'dir = "{tmp_path}/data"' in (run / "scenario.toml").read_text()
+    code.write_text("from fedthorn.core.networks import mlp_large as build")
+    with pytest.raises(InputError, match="model is no longer the one"):
+        run_locally(run, "rounds=2", file=run / "scenario.toml", resume=True)
+    assert RunFolder(run).summary()["rounds"] == 1
 
 
 def test_metrics_match_scikit_learns():
@@ -153,7 +180,13 @@ def test_the_photos_example(tmp_path):
 
 def test_a_rule_and_an_attack_from_a_file_outside_run_on_ray(tmp_path):
     shutil.copy(ROOT / "examples/plugin/mine.py", tmp_path)
-    pairs = ["strategy.name=mine:ShortestOnly", "attack.name=mine:Shout", "attack.gain=99", *QUICK]
+    pairs = [
+        "strategy.name=clip+mine:ShortestOnly",
+        "strategy.norm=1e9",
+        "attack.name=mine:Shout",
+        "attack.gain=99",
+        *QUICK,
+    ]
     fedthorn("simulate", *sets(*pairs), "--workers", "1", "--out", "run", cwd=tmp_path)
     for record in rounds_of(tmp_path / "run"):
         assert [client["reason"] for client in record["clients"]].count("too long") == 1

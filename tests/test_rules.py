@@ -180,6 +180,7 @@ def test_the_median_reports_whose_coordinates_it_took():
         ("median", [1.0, 2.0], {}, "n x d"),
         ("median", [[1.0], [1.0, 2.0]], {}, "n x d"),
         ("median", [[1.0, 2], [1, float("nan")]], {}, "update 1 holds NaN"),
+        ("geomedian", np.array([[1e200, -1e200], [1, 2]]), {}, "update 0 .* beyond float32"),
     ],
 )
 def test_bad_calls_are_explained(name, rows, parameters, complaint):

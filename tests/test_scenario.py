@@ -40,6 +40,8 @@ def test_all_problems_are_listed_at_once_with_the_nearest_names():
         (["strategy.name=krum"], "strategy.f: must be given"),
         (["strategy.name=trimmed-mean", "strategy.f=5"], "f = 5 this rule needs 11 updates"),
         (["strategy.name=json:loads"], "not a subclass of Rule"),
+        (["strategy.name=fedthorn.strategies:Rule"], "must define __call__"),
+        (["strategy.name=fedta", "federation.per_round=50"], "only 25 devices"),
         (["strategy.name=nowhere:Rule"], "No module named 'nowhere'"),
     ],
 )

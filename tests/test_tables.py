@@ -92,6 +92,10 @@ REFUSED = {
     "row 2, column 'outcome' is empty": CLEAN.replace("well", "", 1),
     "row 14, column 'age': 'age' is not a number": CLEAN + CLEAN,
     "2 columns named 'age'": CLEAN.replace(HEADER, "age,ward,age,outcome"),
+    "row 3 opens a quote": CLEAN.replace("ill", '"ill', 1),
+    "row 3, column 'outcome' is empty or missing": CLEAN.replace("ill", "NA", 1),
+    "row 3, column 'ward' is empty or missing": CLEAN.replace("21,A", "21,n/a"),
+    "row 3 has 3 cells, but the header has 4$": CLEAN.replace("21,A", "21"),
     "has no rows": HEADER + "\n,,,\n",
     "is empty": "",
 }
@@ -161,6 +165,19 @@ def test_the_task_follows_the_labels_unless_they_are_ambiguous(tmp_path):
     assert schema(range(30), "data.task=regression").classes is None
     with pytest.raises(InputError, match="decimal point"):
         schema(["0,5", "2,5"])
+    with pytest.raises(InputError, match=r"'0\.5%' is not a number"):
+        schema([f"{n}.5%" for n in range(30)])
+
+
+def test_a_measurement_with_a_unit_is_no_category_but_a_few_doses_are(tmp_path):
+    def table(values):
+        return write(
+            tmp_path, "x,outcome\n" + "".join(f"{n % values} mg,{n % 2}\n" for n in range(400))
+        )
+
+    assert as_server(table(3)).schema.shape == [3]
+    with pytest.raises(InputError, match="'0 mg' is not a number"):
+        as_server(table(60))
 
 
 def test_splitting_by_a_column_makes_a_client_of_each_value(tmp_path):

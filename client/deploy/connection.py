@@ -27,6 +27,7 @@ from fedthorn.core import fleet
 from fedthorn.core.address import Address
 from fedthorn.core.fleet import Refusal, RefusedError
 from fedthorn.core.keys import PrivateKey
+from fedthorn.core.reasons import printable
 
 _CALL_SECONDS = 20.0
 _GOODBYE_SECONDS = 2.0
@@ -129,7 +130,7 @@ class FleetConnection:
 
 
 def _explain(error: Any) -> Exception:
-    details = fleet.printable(error.details() or "")
+    details = printable(error.details() or "")
     refusal = dict(error.trailing_metadata() or ()).get(fleet.REFUSAL_TRAILER)
     if refusal is not None:
         # A refusal that this version does not know comes from another version.

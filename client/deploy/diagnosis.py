@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from cryptography import x509
 
 from fedthorn.core.address import Address
-from fedthorn.core.fleet import printable
+from fedthorn.core.reasons import printable
 
 _PROBE_SECONDS = 5.0
 # OpenSSL's X509_V_ERR_* codes.

@@ -14,9 +14,10 @@ from fedthorn.client.deploy.node import Handler, Node
 from fedthorn.core import kit as files
 from fedthorn.core.address import Address
 from fedthorn.core.errors import InputError
-from fedthorn.core.fleet import Notify, printable
+from fedthorn.core.fleet import Notify
 from fedthorn.core.keys import read_private_key
 from fedthorn.core.kit import Kit
+from fedthorn.core.reasons import printable
 from fedthorn.core.scenario import Scenario
 from fedthorn.core.scenario_file import read_toml
 

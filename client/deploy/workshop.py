@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -43,6 +44,7 @@ def load_assistant(
     schema, number = kit.schema(), kit.uplink.id
     with np.load(io.BytesIO(kit.read(files.PUBLIC)), allow_pickle=False) as stored:
         public = Examples.of(ArraySource(stored["inputs"]), stored["labels"], schema)
+    public = replace(public, augment=scenario.data.augment)
     workshop = Workshop(scenario, public, load_site(scenario, schema, 0, data) if data else None)
     for learner in (workshop.student, workshop.assistant):
         learner.check(public)

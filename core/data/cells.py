@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +20,9 @@ NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 WITH_COMMA = r"^[+-]?\d[\d. ]*,\d[\d,.]*([eE][+-]?\d+)?$"
 NO_LETTERS = r"^\PL*\d\PL*$"
 """Such as 1,5 or 12% or 2024-01-31: a quantity, which must not pass for a category."""
+WITH_UNIT = r"^[^\pL\d]{0,2}\d[\d.,]* ?(%|°|°?\pL{1,5}(/\pL{1,5})?)$"
 MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "?"]
+MOST_CODES = 12
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -45,11 +48,22 @@ class Cells:
                 f"{self.where(0)} holds {self.values.type}, which is neither a number nor text"
             ) from None
 
-    def matches(self, pattern: str) -> NDArray[np.bool_]:
-        return _numpy(pc.match_substring_regex(self.text(), pattern))
+    def share(self, pattern: str) -> float:
+        """Of the values that are not missing, those that match."""
+        text = self.text()
+        present = text.filter(pc.invert(_missing(text)))
+        return float(pc.mean(pc.match_substring_regex(present, pattern)).as_py() or 0)
+
+    def holds_measurements(self) -> bool:
+        """Many different numbers with a unit, where a few would be doses, stages or the like."""
+        return self.share(WITH_UNIT) > 0.5 and len(self.names()) > MOST_CODES
 
     def holds_quantities(self) -> bool:
-        return self.stored_as_numbers or bool(self.matches(f"{NUMBER}|{NO_LETTERS}").any())
+        return (
+            self.stored_as_numbers
+            or self.share(f"{NUMBER}|{NO_LETTERS}") > 0
+            or self.holds_measurements()
+        )
 
     def numbers(self, *, allow_missing: bool = False, hint: str = "") -> NDArray[np.float64]:
         """With NaN where a value is missing, if that is allowed."""
@@ -57,7 +71,7 @@ class Cells:
             numbers = _numpy(self.values).astype(np.float64)
         else:
             text = self.text()
-            missing = pc.is_in(pc.utf8_lower(text), pa.array(MISSING))
+            missing = _missing(text)
             sound = pc.or_(missing, pc.match_substring_regex(text, NUMBER))
             if (row := pc.index(sound, False).as_py()) >= 0:
                 value = text[row].as_py()
@@ -71,16 +85,20 @@ class Cells:
         return numbers
 
     def names(self) -> list[str]:
-        """The distinct values that are not empty."""
-        return [name for value in pc.unique(self.text()).to_pylist() if (name := _plain(value))]
+        """The distinct values that are not missing."""
+        values = pc.unique(self.text()).to_pylist()
+        return [_plain(value) for value in values if value.casefold() not in MISSING]
 
     def codes(
         self, known: Sequence[str], what: str, *, allow_missing: bool = False
     ) -> NDArray[Any]:
         """Each value's place in `known`, and -1 where it is empty, if that is allowed."""
         folded = [_plain(name).casefold() for name in known]
-        places = {name: place for place, name in enumerate(folded) if folded.count(name) == 1}
-        exact = {name: place for place, name in enumerate(known)} | {"": -1}
+        times = Counter(folded)
+        places = dict.fromkeys(MISSING, -1) | {
+            name: i for i, name in enumerate(folded) if times[name] == 1
+        }
+        exact = {name: place for place, name in enumerate(known)}
         encoded = self.text().dictionary_encode()
         values, indices = encoded.dictionary.to_pylist(), _numpy(encoded.indices)
         found = [exact.get(value, places.get(_plain(value).casefold(), -2)) for value in values]
@@ -116,6 +134,10 @@ def vocabulary(columns: Iterable[Cells], key: str) -> list[str]:
     if all(re.match(NUMBER, name) for name in spellings):
         return sorted(spellings.values(), key=float)
     return [spellings[folded] for folded in sorted(spellings)]
+
+
+def _missing(text: pa.Array) -> pa.Array:
+    return pc.is_in(pc.utf8_lower(text), pa.array(MISSING))
 
 
 def _plain(value: str) -> str:

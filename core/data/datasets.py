@@ -18,6 +18,7 @@ from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.scenario import DataSettings
+from fedthorn.core.seeds import seeded_globals
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,9 @@ def in_memory(dataset: Dataset[Any]) -> Examples:
 def _made_by(function: str) -> Any:
     make = import_object(function)
     try:
-        dataset = make()
+        # Every worker makes its own copy, and a random split must come out the same in each.
+        with seeded_globals(0):
+            dataset = make()
     except Exception as error:
         raise InputError(f"{function} failed: {type(error).__name__}: {error}") from error
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):

@@ -29,6 +29,7 @@ from fedthorn.core.scenario import DataSettings
 SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff"}
 SUFFIXES |= {".avif", ".webp"}
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
+SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
 DEFAULT_SIDE = 64
 MAX_RESIDENT_BYTES = 1 << 30
 """Images that would take more once resized are read again for each batch."""
@@ -98,6 +99,11 @@ def open_folder(folder: Path) -> RawImages:
         log.warning("%s: passed over %d files that are not images, such as %s", folder,
                     len(others), others[0])  # fmt: skip
     classes = [file.parts[0] if len(file.parts) > 1 else "" for file in images]
+    if (top := {name.casefold() for name in classes}) <= SPLIT_NAMES and len(top) > 1:
+        raise InputError(
+            f"{folder} holds {' and '.join(sorted(set(classes)))}, which are no classes; "
+            "name the folder that has a sub-folder per class"
+        )
     paths = [str(folder / file) for file in images]
     labels = Cells(pa.array(classes), lambda row: f"the class folder of {paths[row]}")
     names = [file.as_posix() for file in images]

@@ -88,9 +88,11 @@ def _classes(labels: list[Cells], data: DataSettings, table: bool) -> list[str] 
         return None
     if data.classes is not None:
         return data.classes
-    if data.task == "auto" and any(one.matches(WITH_COMMA).mean() > 0.5 for one in labels):
-        return None  # quantities, whose commas are then refused by row
-    if data.task == "auto" and all(one.matches(NUMBER).mean() > 0.9 for one in labels):
+    if data.task == "auto" and any(
+        one.share(WITH_COMMA) > 0.5 or (table and one.holds_measurements()) for one in labels
+    ):
+        return None  # quantities, whose commas or units are then refused by row
+    if data.task == "auto" and all(one.share(NUMBER) > 0.9 for one in labels):
         numbers = np.concatenate([one.numbers() for one in labels])
         if (numbers % 1).any():
             return None

@@ -79,7 +79,7 @@ def _read_text(path: Path, expected: Collection[str]) -> TableFile:
 
     def on_other_width(row: Any) -> str:
         if row.text.strip(BLANK):
-            misfits.append(f"row {row.number} has {row.actual_columns} cells")
+            misfits.append(row)
             return "error"
         skipped.append(row.number)
         return "skip"
@@ -101,11 +101,19 @@ def _read_text(path: Path, expected: Collection[str]) -> TableFile:
     except pa.ArrowInvalid:
         if not misfits:
             raise
-        commas = "; a decimal comma would do that" if separator == "," else ""
-        raise InputError(f"{path}, {misfits[0]}, but the header has {len(names)}{commas}") from None
+        row, found = misfits[0].number, misfits[0].actual_columns
+        hint = "; a decimal comma would do that" if separator == "," and found > len(names) else ""
+        raise InputError(
+            f"{path}, row {row} has {found} cells, but the header has {len(names)}{hint}"
+        ) from None
 
     numbers = np.arange(len(table) + len(skipped)) + header_row + 1
     numbers = numbers[~np.isin(numbers, skipped)]
+    # A quote that is never closed makes one cell of the rows that follow it.
+    swallowed = f"[\r\n]([^\r\n]*[{separator}]){{{min(len(names) - 1, 500) or 1}}}"
+    for column in table.columns:
+        if (row := pc.index(pc.match_substring_regex(column, swallowed), True).as_py()) >= 0:
+            raise InputError(f"{path}, row {numbers[row]} opens a quote that takes in other rows")
     filled = np.zeros(len(table), bool)
     for column in table.columns:
         filled |= pc.not_equal(pc.utf8_trim(column, BLANK), "").to_numpy()

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fedthorn.core.data.cells import MISSING, Cells, vocabulary
+from fedthorn.core.data.cells import Cells, vocabulary
 from fedthorn.core.data.examples import ArraySource
 from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Column, Schema
@@ -82,7 +82,7 @@ def _describe(name: str, parts: list[Cells], listed: list[str] | None) -> Column
     if listed:
         return Column(name=name, categories=listed)
     categories, where = vocabulary(parts, "data.categories"), parts[0].where(0)
-    if set(map(str.casefold, categories)) <= set(MISSING):
+    if not categories:
         raise InputError(f"{where} is empty, as is the whole column; add it to data.ignore")
     rows = max(map(len, parts))
     if listed is None and len(categories) > min(MAX_CATEGORIES, max(20, rows // 2)):

@@ -26,6 +26,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from fedthorn.core import fleet
 from fedthorn.core.fleet import Notify, Refusal, RefusedError
 from fedthorn.core.keys import PublicKey, public_key_text
+from fedthorn.core.reasons import printable
 from fedthorn.server.deploy.exchange import Exchange, Seat
 from fedthorn.server.deploy.replies import parse_reply
 
@@ -90,7 +91,7 @@ class Admission(grpc.ServerInterceptor):  # type: ignore[misc]
         _check_version(headers.get(fleet.VERSION_HEADER))
         _check_clock(signed_at)
         if method not in _OPEN_CALLS:
-            name = fleet.printable(method, 60)
+            name = printable(method)
             raise RefusedError(Refusal.CLOSED_CALL, f"this server does not offer {name}")
         self._exchange.dismiss_if_over(seat)
         if method == _JOIN:
@@ -177,7 +178,7 @@ def _check_version(theirs: str | None) -> None:
     if fleet.release_series(theirs) != series:
         raise RefusedError(
             Refusal.VERSION,
-            f"the client runs FedThorn {fleet.printable(theirs, 30)} and the server {ours}; "
+            f"the client runs FedThorn {printable(theirs)} and the server {ours}; "
             f"the client needs {series}.x",
         )
 

@@ -1,5 +1,6 @@
 """The part of a scenario that a client or an assistant may know."""
 
+from pathlib import Path
 from typing import Any
 
 from fedthorn.core.scenario import Scenario
@@ -26,7 +27,10 @@ _CLIENT_KEYS: dict[str, Any] = {
 def client_view(scenario: Scenario, *, attacks: bool) -> dict[str, Any]:
     """Never the defence or the server's seed, and a drill only for those who take part in it."""
     keys = _CLIENT_KEYS | {"attack": True} if attacks else _CLIENT_KEYS
-    return scenario.model_dump(include=keys, exclude_none=True)
+    view = scenario.model_dump(include=keys, exclude_none=True)
+    if Path(scenario.data.dir) == Path(Scenario().data.dir).resolve():
+        del view["data"]["dir"]  # the default is a folder where each party runs
+    return view
 
 
 def assistant_view(scenario: Scenario, *, attacks: bool) -> dict[str, Any]:

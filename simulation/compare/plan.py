@@ -4,9 +4,10 @@ import hashlib
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from fedthorn.core.scenario import AttackSettings, Scenario, share_of
 from fedthorn.core.scenario_file import (
     SECTIONS,
     VARY,
+    anchored,
+    code_files,
     combine,
     dump_scenario,
     flatten,
@@ -42,6 +45,7 @@ class Planned:
 
 def plan_comparison(file: Path, vary: Iterable[str], overrides: Iterable[str]) -> list[Planned]:
     """The axes are those of the file's `[vary]` and of `--vary`, less any that `--set` pins."""
+    _state_of.cache_clear()
     changes = parse_overrides(overrides)
     base = combine(read_scenario_values(file), changes)
     axes = {key: values for key, values in _stored_axes(file).items() if key not in changes}
@@ -57,13 +61,14 @@ def plan_comparison(file: Path, vary: Iterable[str], overrides: Iterable[str]) -
     # A parameter is for the rules or attacks that take it. One that none takes is a mistake.
     wanted = {key for cell in cells for key in base | cell if _applies(key, base | cell)}
     attacked = any((base | cell).get("attack.name", "none") != "none" for cell in cells)
+    fractions = [one for one in axes.get("attack.fraction", []) if isinstance(one, int | float)]
     planned: dict[str, Planned] = {}
     problems: dict[tuple[str, str], None] = {}
     for cell in cells:
         given = base | cell
         flat = {k: v for k, v in given.items() if k not in wanted or _applies(k, given)}
         try:
-            scenario, note = _with_fitting_f(flat, attacked)
+            scenario, note = _with_fitting_f(flat, attacked, max(fractions, default=0))
         except Problems as error:
             problems |= dict.fromkeys(error.problems)
             continue
@@ -82,7 +87,10 @@ def _stored_axes(file: Path) -> dict[str, list[Any]]:
     for key, values in axes.items():
         if not (isinstance(values, list) and values):
             raise InputError(f"{file}: [{VARY}] takes lists, as in seed = [0, 1]; {key} is none")
-    return axes
+    return {
+        key: [anchored({key: one}, file.parent)[key] for one in values]
+        for key, values in axes.items()
+    }
 
 
 def _parse_axis(text: str) -> tuple[str, list[Any]]:
@@ -101,14 +109,16 @@ def _applies(key: str, flat: Mapping[str, Any]) -> bool:
     return takes(STRATEGIES if section == "strategy" else ATTACKS, name, key)
 
 
-def _with_fitting_f(flat: dict[str, Any], attacked: bool) -> tuple[Scenario, str | None]:
+def _with_fitting_f(
+    flat: dict[str, Any], attacked: bool, largest_fraction: float
+) -> tuple[Scenario, str | None]:
     """A rule keeps its `f` where nobody attacks, and gets the most that it admits."""
     if not _applies("strategy.f", flat):
         return from_flat(flat), None
     asked = flat.get("strategy.f")
     if asked is None and attacked:
         plain = from_flat({k: v for k, v in flat.items() if not k.startswith("strategy.")})
-        asked = share_of(plain.attack.fraction, plain.federation.per_round)
+        asked = share_of(plain.attack.fraction or largest_fraction, plain.federation.per_round)
     if not isinstance(asked, int) or asked < 0:
         return from_flat(flat), None
     least = from_flat(flat | {"strategy.f": 0})
@@ -139,11 +149,28 @@ def _shared_by_controls(
     )
 
 
+def _states_of_files(scenario: Scenario) -> Iterator[str]:
+    """So that a run is made anew once the user's code or data has changed."""
+    places = [*scenario.data.locations.values(), *filter(None, [scenario.model.weights])]
+    for path in sorted({*map(Path, places), *code_files(scenario)}):
+        yield _state_of(path)
+
+
+@cache
+def _state_of(path: Path) -> str:
+    files = sorted(path.rglob("*")) if path.is_dir() else [path]
+    found = [(file.name, file.stat()) for file in files if file.is_file()]
+    return repr([(name, status.st_size, status.st_mtime_ns) for name, status in found])
+
+
 def _folder_name(values: Mapping[str, Any], scenario: Scenario) -> str:
     """The same experiment gets the same folder, also when it is only made longer."""
     extensible = scenario.train.schedule == "constant" and not scenario.two_tiers
     if extensible and "rounds" not in values:
         scenario = scenario.model_copy(update={"rounds": 1})
-    digest = hashlib.sha256(dump_scenario(scenario).encode()).hexdigest()[:8]
+    # FedTA chooses the student itself if none is named.
+    chosen = scenario.two_tiers and "name" not in scenario.model.model_fields_set
+    identity = [dump_scenario(scenario), *["chosen"] * chosen, *_states_of_files(scenario)]
+    digest = hashlib.sha256("".join(identity).encode()).hexdigest()[:8]
     words = "_".join(str(value)[-24:] for value in values.values() if value is not None)
     return f"runs/{re.sub(r'[^A-Za-z0-9_+.-]', '-', words)[:100]}_{digest}"

@@ -31,6 +31,11 @@ def run_comparison(
 ) -> Comparison:
     """Finished runs are skipped, stopped ones resume, and failed ones are tried again."""
     with RunFolder(out).claimed():
+        for one in planned:
+            if (done := len(RunFolder(out / one.cell.folder).records())) > one.scenario.rounds:
+                raise InputError(
+                    f"rounds is {one.scenario.rounds}, but the runs in {out} have {done}"
+                )
         comparison = Comparison.begin(out, [one.cell for one in planned])
         waiting = []
         for one in {one.cell.folder: one for one in planned}.values():

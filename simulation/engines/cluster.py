@@ -54,7 +54,8 @@ def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Cluster]:
     """Ray, for as long as the block lasts."""
     with ExitStack() as stack:
         environment = QUIET_ENVIRONMENT | {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
-        if not (address := os.environ.get("RAY_ADDRESS")):
+        address = os.environ.get("RAY_ADDRESS", "local") or "local"
+        if not (remote := address != "local"):
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix="fedthorn-"))
             environment |= _stay_local(Path(home))
         with _environment(environment):
@@ -63,14 +64,14 @@ def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Cluster]:
             stack.callback(ray.shutdown)
             try:
                 ray.init(
-                    address or "local",
-                    include_dashboard=None if address else False,
+                    address,
+                    include_dashboard=None if remote else False,
                     logging_level=logging.ERROR,
                     log_to_driver=False,
                 )
             except ConnectionError as error:
-                raise RunError(f"cannot reach Ray at {address or 'loopback'}: {error}") from None
-        yield Cluster(ray.cluster_resources(), workers, train, remote=bool(address))
+                raise RunError(f"cannot reach Ray at {address}: {error}") from None
+        yield Cluster(ray.cluster_resources(), workers, train, remote)
 
 
 @cache

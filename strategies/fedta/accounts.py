@@ -41,7 +41,11 @@ class Accounts:
         return sound
 
     def settle(
-        self, assistants: Sequence[Outcome], own_models: Sequence[Outcome], exchange: Exchange
+        self,
+        assistants: Sequence[Outcome],
+        own_models: Sequence[Outcome],
+        exchange: Exchange,
+        note: str | None,
     ) -> RoundReport:
         """A device's weight is its share at its assistant times that assistant's at the server."""
         devices = [
@@ -50,14 +54,16 @@ class Accounts:
             if assistant.id in self._given
             for device in self._given[assistant.id].devices
         ]
+        notes = {assistant: account.note for assistant, account in self._given.items()}
         up = sum(account.bytes_up for account in self._given.values())
         down = sum(account.bytes_down for account in self._given.values())
         return RoundReport(
             sorted(devices, key=lambda device: device.id),
             bytes_up=exchange.bytes_up + up,
             bytes_down=exchange.bytes_down + down,
+            note=note,
             tiers={
-                "assistants": [asdict(assistant) for assistant in assistants],
+                "assistants": [asdict(one) | {"note": notes.get(one.id)} for one in assistants],
                 "assistant_models": [asdict(outcome) for outcome in own_models],
                 "server": {"bytes_up": exchange.bytes_up, "bytes_down": exchange.bytes_down},
                 "devices": {"bytes_up": up, "bytes_down": down},

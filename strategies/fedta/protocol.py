@@ -14,9 +14,10 @@ from pydantic import AfterValidator, Field, NonNegativeInt, ValidationError
 from torch import Tensor
 
 from fedthorn.core.messages import to_record
+from fedthorn.core.reasons import printable
 from fedthorn.core.settings import Settings
 from fedthorn.core.weights import Slot
-from fedthorn.strategies.gate import Refusal, printable, read_tensors
+from fedthorn.strategies.gate import Refusal, read_tensors
 
 STUDENT, ASSISTANT, TEACHER = "student", "assistant", "teacher"
 NOTES, MEMORY = "notes", "memory"
@@ -65,3 +66,5 @@ class Debriefing(Notes):
     devices: list[DeviceOutcome]
     bytes_up: Bytes
     bytes_down: Bytes
+    note: Text | None = None
+    """Why its student stayed as it was, if it did."""

@@ -1,7 +1,7 @@
 """The server's side of a FedTA round. Its nodes are the assistants."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -25,8 +25,8 @@ from fedthorn.strategies.fedta.plan import Plan, build_rule
 from fedthorn.strategies.fedta.protocol import ASSISTANT, STUDENT, TEACHER, Briefing
 from fedthorn.strategies.fedta.schooling import BATCH_SIZE, Schooling
 from fedthorn.strategies.fedta.stride import student_step
-from fedthorn.strategies.gate import Gate, Inbox, Refusal
-from fedthorn.strategies.judge import Judge, Outcome, Ruling, median_buffer
+from fedthorn.strategies.gate import Gate, Inbox
+from fedthorn.strategies.judge import Judge, Ruling
 from fedthorn.strategies.planned import PlannedStrategy, section, with_prefix
 from fedthorn.strategies.reference import Reference, warn_if_thin
 from fedthorn.strategies.sampling import draw
@@ -108,12 +108,13 @@ class FedTA(PlannedStrategy):
         inbox = self.accounts.collect(self._exchange.receive(replies))
         ruling = self._judge(ASSISTANT, inbox)
         self.weights[ASSISTANT] = ruling.weights
-        if self.nested:
-            outcomes = self._advance_shared_student(inbox)
-        else:
-            outcomes = self._keep_own_students(inbox, ruling.outcomes)
+        students = (
+            self._advance_shared_student(inbox) if self.nested else self._keep_own_students(inbox)
+        )
         self._teach(TEACHER, plan.teacher_steps, source=ASSISTANT)
-        self.report = self.accounts.settle(outcomes, ruling.outcomes, self._exchange)
+        self.report = self.accounts.settle(
+            students.outcomes, ruling.outcomes, self._exchange, students.note or ruling.note
+        )
         return self._arrays(), None
 
     def save_state(self) -> dict[str, Tensor]:
@@ -146,7 +147,7 @@ class FedTA(PlannedStrategy):
                     learner, self.weights[tier], steps, 0.5, seed
                 )
 
-    def _advance_shared_student(self, inbox: Inbox) -> list[Outcome]:
+    def _advance_shared_student(self, inbox: Inbox) -> Ruling:
         before, ruling = self.weights[STUDENT], self._judge(STUDENT, inbox)
         if (update := ruling.weights.vector - before.vector).any():
             layout, plan = self.learners[STUDENT].layout, self.plan
@@ -157,30 +158,27 @@ class FedTA(PlannedStrategy):
                 ruling.weights, vector=before.vector + self._decay * step
             )
         self._teach(STUDENT, self.plan.student_steps)
-        return ruling.outcomes
+        return ruling
 
-    def _keep_own_students(self, inbox: Inbox, outcomes: list[Outcome]) -> list[Outcome]:
-        """An assistant's student is kept if its assistant model was. We report their mean."""
-        for place, outcome in enumerate(outcomes):
+    def _keep_own_students(self, inbox: Inbox) -> Ruling:
+        """An accepted student goes back to its own assistant. Their merge is what we report."""
+        gate, sent = (
+            self.judges[STUDENT].gate,
+            {one: self._student_of(one) for one in inbox.contents},
+        )
+        ruling = self._judge(STUDENT, inbox, sent)
+        self.weights[STUDENT] = ruling.weights
+        for outcome in ruling.outcomes:
             if outcome.reason is None:
-                sent = self._student_of(outcome.id)
-                try:
-                    upload = self.judges[STUDENT].gate.admit(inbox.contents[outcome.id], sent)
-                    self.own_students[outcome.id] = Weights(
-                        sent.vector + upload.update, upload.buffers
-                    )
-                except Refusal as refusal:
-                    outcomes[place] = replace(outcome, reason=str(refusal))
-        if students := [student for _, student in sorted(self.own_students.items())]:
-            buffers = {
-                name: median_buffer([student.buffers[name] for student in students])
-                for name in students[0].buffers
-            }
-            mean = torch.stack([student.vector for student in students]).mean(0)
-            self.weights[STUDENT] = Weights(mean, buffers)
-        return outcomes
+                upload = gate.admit(inbox.contents[outcome.id], sent[outcome.id])
+                self.own_students[outcome.id] = Weights(
+                    sent[outcome.id].vector + upload.update, upload.buffers
+                )
+        return ruling
 
-    def _judge(self, tier: str, inbox: Inbox) -> Ruling:
+    def _judge(
+        self, tier: str, inbox: Inbox, starts: Mapping[int, Weights] | None = None
+    ) -> Ruling:
         scenario = self.scenario
         public = self.schooling.settings(self.plan.assistant_steps, self._decay)
         ruling = self.judges[tier](
@@ -189,6 +187,7 @@ class FedTA(PlannedStrategy):
             self._train if tier == STUDENT else public,
             derive(scenario.secret_seed, "rule", tier, self._round),
             scenario.attacking_assistants(self._round) if self.informed else (),
+            starts,
         )
         ruling.log(self._round)
         return ruling

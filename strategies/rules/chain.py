@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any, ClassVar
 
 from pydantic import create_model
 
-from fedthorn.core.catalog import STEPS, STRATEGIES
+from fedthorn.core.catalog import STEPS, STEPS_IN_FRONT, STRATEGIES
 from fedthorn.core.errors import InputError
 from fedthorn.core.lazy import torch
 from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Rule, Verdict, refuse
@@ -39,6 +40,9 @@ class Chain(Rule):
     def proximal_mu(self) -> float:
         return self.parts[1].proximal_mu
 
+    def flagged(self, state: Mapping[str, torch.Tensor]) -> list[int] | None:
+        return self.parts[1].flagged(state)
+
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
         steps, rule = self.parts
         origins = torch.eye(len(updates), dtype=torch.float64)
@@ -61,7 +65,8 @@ class Chain(Rule):
 
 @cache
 def chain(name: str) -> type[Rule]:
-    *steps, last = name.split("+")
+    last = STEPS_IN_FRONT.sub("", name, count=1)
+    steps = name.removesuffix(last).split("+")[:-1]
     kinds = [*map(STEPS.load, steps), rule := STRATEGIES.load(last)]
     if not (isinstance(rule, type) and issubclass(rule, Rule)):
         raise InputError(f"steps can only stand in front of a rule, and {last} is none")

@@ -58,8 +58,8 @@ def since_launch() -> float:
 
 
 def tell_rounds(ends: Sequence[float], **more: float) -> None:
-    """From the times since launch at which rounds ended. The first quarter is warm-up."""
-    steady = ends[len(ends) // 4 :]
+    """From the times since launch at which rounds ended. The first half is warm-up."""
+    steady = ends[len(ends) // 2 :]
     tell(first=ends[0], round=(steady[-1] - steady[0]) / (len(steady) - 1), **more)
 
 

@@ -9,10 +9,10 @@ ours = ["ours.py", *mnist_pairs(options.data), "model.name=lenet", "strategy.nam
 idle = [f"attack.name={Path(__file__).parent}/contenders/ours.py:Idle", "attack.fraction=1"]
 runs = measure(
     {
-        "ours": [*ours, "rounds=60"],
+        "ours": [*ours, "rounds=80"],
         "floor": ["floor.py", options.data, 45],
         "flower": ["flower_run.py", options.data, 24],
-        "ours idle": [*ours, *idle, "rounds=200"],
+        "ours idle": [*ours, *idle, "rounds=800"],
         "flower idle": ["flower_run.py", options.data, 24, "--idle"],
     },
     options.repeats,

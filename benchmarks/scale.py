@@ -13,8 +13,8 @@ options = arguments(__doc__, repeats=2)
 ours = ["ours.py", *mnist_pairs(options.data), "strategy.name=fedavg", "train.batch_size=6"]
 runs = measure(
     {
-        "100": [*ours, "rounds=200"],
-        "10,000": [*ours, "rounds=200", "federation.clients=10000"],
+        "100": [*ours, "rounds=240"],
+        "10,000": [*ours, "rounds=240", "federation.clients=10000"],
         "all sampled": [*ours, "rounds=24", "federation.per_round=100"],
     },
     options.repeats,
@@ -24,7 +24,7 @@ ratio("A round: 100 sampled / 10", runs["all sampled"], runs["100"], "round")
 
 long = ["ours.py", "--memory", "rounds=2000", "train.steps=1", "attack.name=gaussian"]
 (run,) = measure({"long": long}, 1)["long"]
-ratio("Memory, MB: round 2,000 / round 200", [{"MB": run["late"]}], [{"MB": run["early"]}], "MB")
+ratio("Memory, MB: round 2,000 / round 500", [{"MB": run["late"]}], [{"MB": run["early"]}], "MB")
 
 with tempfile.TemporaryDirectory() as folder:
     generator, tables = np.random.default_rng(0), {}

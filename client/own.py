@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Container
 
-import torch
-
 from fedthorn.client.attacks import Attack
 from fedthorn.client.site import Site, planned_conduct
 from fedthorn.core.catalog import ATTACKS, MODELS
@@ -12,6 +10,7 @@ from fedthorn.core.data.splits import load_site
 from fedthorn.core.errors import InputError
 from fedthorn.core.learner import Learner
 from fedthorn.core.models import build_model
+from fedthorn.core.process import prepare_process
 from fedthorn.core.scenario import Scenario
 
 
@@ -25,7 +24,7 @@ def own_site(
     attack: str | None = None,
 ) -> Site:
     """Load and check everything, before joining. Only `model` and `attack` can name code."""
-    torch.set_num_threads(scenario.train.threads)
+    prepare_process(scenario.train.threads)
     if model is None and scenario.model.name not in MODELS.built_in:
         raise InputError(
             "this federation trains a model of its own: name your copy of it with "

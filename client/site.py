@@ -94,10 +94,10 @@ class Site:
 
 def read_weights(message: Message, key: str, codec: Codec) -> Weights:
     tensors = from_record(message.content.array_records[key])
-    sent = {name: Slot.of(tensor) for name, tensor in tensors.items()}
-    if differing := sent.items() ^ codec.slots.items():
-        name = min(name for name, _ in differing)
-        raise InputError(f"this party's model is not the server's: they differ in {name}")
+    slots = codec.slots
+    for name in {**slots, **tensors}:
+        if name not in tensors or Slot.of(tensors[name]) != slots.get(name):
+            raise InputError(f"this party's model is not the server's: they differ in {name}")
     return codec.decode(tensors)
 
 

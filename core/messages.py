@@ -21,6 +21,7 @@ from flwr.app import (
 )
 from torch import Tensor
 
+from fedthorn.core import npy
 from fedthorn.core.scenario import TrainSettings
 
 # These follow Flower's own strategies, so that clients written for those fit ours.
@@ -28,6 +29,7 @@ ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
 ROUND, COUNT, PROXIMAL_MU = "server-round", "num-examples", "proximal-mu"
 
 SERVER_NODE = 1
+NUMPY = "numpy.ndarray"
 
 
 @dataclass(frozen=True)
@@ -86,12 +88,23 @@ def failure(message: Message, reason: str) -> Message:
 
 
 def to_record(tensors: Mapping[str, Tensor]) -> ArrayRecord:
-    return ArrayRecord({name: Array(tensor.contiguous()) for name, tensor in tensors.items()})
+    record = ArrayRecord()
+    for name, tensor in tensors.items():
+        values = tensor.numpy()
+        record[name] = Array(dtype_name(tensor.dtype), values.shape, NUMPY, npy.to_bytes(values))
+    return record
 
 
 def from_record(record: ArrayRecord) -> dict[str, Tensor]:
     """For a sender that is trusted. Replies go through the gate."""
-    return {name: torch.from_numpy(array.numpy()) for name, array in record.items()}
+    return {
+        name: torch.from_numpy(npy.read_header(array.data).values(array.data))
+        for name, array in record.items()
+    }
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def payload_bytes(message: Message) -> int:

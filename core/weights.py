@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +36,7 @@ class Slot:
         dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
         return cls(tuple(tensor.shape), dtype)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -67,11 +68,11 @@ class Layout:
         }
         return cls({name: slot for name, slot in slots.items() if name not in buffers}, buffers)
 
-    @property
+    @cached_property
     def slots(self) -> dict[str, Slot]:
         return {**self.parameters, **self.buffers}
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(slot.size for slot in self.parameters.values())
 
@@ -80,15 +81,15 @@ class Layout:
         """Of all the tensors, unpacked."""
         return sum(slot.size * slot.dtype.itemsize for slot in self.slots.values())
 
-    @property
+    @cached_property
     def dtype(self) -> torch.dtype:
         """Of the vector: rules never work in half precision."""
         double = any(slot.dtype == torch.float64 for slot in self.parameters.values())
         return torch.float64 if double else torch.float32
 
     def flatten(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        parts = [tensors[name].detach().reshape(-1) for name in self.parameters]
-        return torch.cat(parts).to("cpu", self.dtype)
+        parts = [tensors[name].reshape(-1) for name in self.parameters]
+        return torch.cat(parts).detach().to("cpu", self.dtype)
 
     def unflatten(self, vector: Tensor) -> dict[str, Tensor]:
         parts = vector.split([slot.size for slot in self.parameters.values()])

@@ -18,6 +18,7 @@ from fedthorn.core.learner import Learner
 from fedthorn.core.messages import from_record, to_record
 from fedthorn.core.metrics import evaluate
 from fedthorn.core.models import state_of
+from fedthorn.core.process import prepare_process
 from fedthorn.core.scenario import Scenario
 from fedthorn.core.scenario_file import DATA_KEYS
 from fedthorn.core.weights import Weights
@@ -54,7 +55,7 @@ class Job:
     """With two tiers, each client's assistant, if that is not the scenario's random one."""
 
     def __post_init__(self) -> None:
-        torch.set_num_threads(self.scenario.train.threads)
+        prepare_process(self.scenario.train.threads)
         self.scenario = self.splits.sized(self.scenario)
         self.attack = self.scenario.attack.build()
         self.attack.check(self.splits.schema)

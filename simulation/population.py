@@ -21,6 +21,7 @@ from fedthorn.core.data.examples import Examples, Rows
 from fedthorn.core.learner import Learner
 from fedthorn.core.messages import SERVER_NODE, failure
 from fedthorn.core.models import build_model
+from fedthorn.core.process import prepare_process
 from fedthorn.core.scenario import Scenario
 from fedthorn.core.weights import Layout, Weights
 from fedthorn.simulation.collusion import Conspiracy
@@ -111,7 +112,7 @@ class Population:
     @cached_property
     def _clients_app(self) -> ClientApp:
         scenario, schema = self.scenario, self.train.schema
-        torch.set_num_threads(scenario.train.threads)
+        prepare_process(scenario.train.threads)
         learner = Learner.of(self.client_model(), schema, scenario.train)
         attack: Attack = scenario.attack.build()
 

@@ -4,24 +4,22 @@ Everything in a reply is a claim by its sender. A refusal costs that sender its 
 nothing else.
 """
 
-import io
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord, Message, RecordDict
 from torch import Tensor
 
+from fedthorn.core import npy
 from fedthorn.core.codec import Codec
-from fedthorn.core.messages import ARRAYS, COUNT, SERVER_NODE
+from fedthorn.core.messages import ARRAYS, COUNT, SERVER_NODE, dtype_name
 from fedthorn.core.reasons import NO_REPLY, printable
 from fedthorn.core.weights import Slot, Weights
 
 MAX_COUNT = 1_000_000_000
-MAX_HEADER = 1024
 
 
 class Refusal(Exception):
@@ -79,8 +77,9 @@ class Gate:
             reply = self.codec.decode_update(tensors, sent)
         except ValueError as error:
             raise Refusal(f"badly packed: {error}") from None
-        if not in_range(reply.vector):
-            raise Refusal("its update overflows")
+        if not (in_range(reply.vector) and all(map(all_finite, reply.buffers.values()))):
+            name = next((name for name, tensor in tensors.items() if not all_finite(tensor)), None)
+            raise Refusal(f"{name} holds NaN or infinity" if name else "its update overflows")
         for name, buffer in reply.buffers.items():
             if name.endswith(("running_var", "num_batches_tracked")) and (buffer < 0).any():
                 raise Refusal(f"{name} is negative")
@@ -137,34 +136,16 @@ def in_range(tensor: Tensor) -> bool:
 
 
 def _read_tensor(name: str, array: Array, slot: Slot) -> Tensor:
-    # The `.npy` header is checked before a byte is allocated on its word.
-    start = 10 + int.from_bytes(array.data[8:10], "little")
     try:
-        shape, fortran_order, dtype = _npy_header(array.data[: min(start, MAX_HEADER)])
-        claims = tuple(array.shape), array.dtype
+        header, claims = npy.read_header(array.data), (tuple(array.shape), array.dtype)
     except Exception:
         raise Refusal(f"{name} is not a NumPy array") from None
-    expected = str(slot.dtype).removeprefix("torch.")
-    for stated_shape, stated_dtype in [(shape, dtype), claims]:
-        if stated_shape != slot.shape:
-            raise Refusal(f"{name} has shape {printable(str(stated_shape))}, not {slot.shape}")
-        if stated_dtype != expected:
-            raise Refusal(f"{name} has dtype {printable(str(stated_dtype))}, not {expected}")
-    if len(array.data) - start != slot.size * slot.dtype.itemsize:
+    expected = dtype_name(slot.dtype)
+    for shape, dtype in [(header.shape, header.dtype), claims]:
+        if shape != slot.shape:
+            raise Refusal(f"{name} has shape {printable(str(shape))}, not {slot.shape}")
+        if dtype != expected:
+            raise Refusal(f"{name} has dtype {printable(str(dtype))}, not {expected}")
+    if len(array.data) - header.size != slot.size * slot.dtype.itemsize:
         raise Refusal(f"{name} has the wrong number of bytes for its shape")
-    values = np.frombuffer(array.data, dtype, offset=start)
-    tensor = torch.from_numpy(
-        values.reshape(slot.shape, order="F" if fortran_order else "C").copy()
-    )
-    if not all_finite(tensor):
-        raise Refusal(f"{name} holds NaN or infinity")
-    return tensor
-
-
-@lru_cache(maxsize=4096)  # honest clients send the same headers every round
-def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, str]:
-    stream = io.BytesIO(header)
-    if np.lib.format.read_magic(stream) != (1, 0):
-        raise ValueError("another version of the format")
-    shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
-    return shape, fortran_order, str(dtype)
+    return torch.from_numpy(header.values(array.data))

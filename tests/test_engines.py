@@ -14,7 +14,6 @@ from fedthorn.core.scenario import TrainSettings
 from fedthorn.simulation.engines.cluster import GIB, Capacity, Cluster
 from tests.support import (
     FEDTHORN,
-    end_marked_processes,
     fedthorn,
     marked_environment,
     marked_processes,
@@ -62,8 +61,6 @@ def test_a_stopped_run_leaves_no_process_and_resumes_to_the_same_model(
     assert len(marked_processes(tmp_path)) > 3
     # A terminal sends Ctrl-C to the whole group; a kill hits the one process.
     (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
-    if stop == signal.SIGKILL:
-        end_marked_processes(tmp_path)  # Ray's agents would take a minute to notice
     _, said = process.communicate(timeout=120)
     wait_until(lambda: not marked_processes(tmp_path), 20)
     assert not (tmp_path / "summary.json").exists()
@@ -91,7 +88,7 @@ def test_a_run_connects_to_nothing_but_loopback(tmp_path):
     trace = tmp_path / "trace"
     isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmmsg", "-o", trace]
-    run = [FEDTHORN, "simulate", "--out", tmp_path / "run", "--set", "rounds=2"]
+    run = [FEDTHORN, "simulate", "--out", tmp_path / "run", "--set", "rounds=2", "--workers=1"]
     plain = {key: value for key, value in os.environ.items() if not key.startswith(("FLWR", "RAY"))}
     subprocess.run([*isolated, *strace, *run], check=True, timeout=600, env=plain)
     addresses = set(re.findall(r'inet_(?:addr|pton)\([^"]*"([^"]+)"', trace.read_text()))

@@ -72,7 +72,9 @@ def test_a_stopped_run_resumes_in_every_tier(tmp_path, form):
 
 def test_assistants_on_ray_give_the_same_models(tmp_path):
     pairs = [*SMALL, *DEFENDED, *ATTACKED, "federation.bits=4", "train.device=cpu"]
-    fedthorn("simulate", *sets(*pairs, "data.partition=shards"), "--out", tmp_path / "ray")
+    fedthorn(
+        "simulate", *sets(*pairs, "data.partition=shards"), "--workers=2", "--out", tmp_path / "ray"
+    )
     assert summary_of(tmp_path / "ray")["models"] == run_locally(tmp_path / "a", *pairs)["models"]
 
 

@@ -37,7 +37,7 @@ def main() -> None:
 
     def on_round(record: dict) -> None:
         ends.append(since_launch())
-        if watch and record["round"] in (scenario.rounds // 10, scenario.rounds):
+        if watch and record["round"] in (scenario.rounds // 4, scenario.rounds):
             memory["late" if memory else "early"] = megabytes()
 
     with tempfile.TemporaryDirectory() as folder:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from fedthorn.core.networks import lenet
+from fedthorn.core.process import prepare_process
 
 CLIENTS, SAMPLED, STEPS, BATCH = 100, 10, 10, 32
 
@@ -24,7 +25,7 @@ def mnist(folder: str, part: str = "train") -> tuple[torch.Tensor, torch.Tensor]
 
 @cache
 def network() -> torch.nn.Module:
-    torch.set_num_threads(1)
+    prepare_process(threads=1)  # the peers get our allocator settings too
     return lenet((1, 28, 28), 10)
 
 

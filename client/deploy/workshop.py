@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-import torch
 from flwr.serverapp import Grid
 
 from fedthorn.client.app import make_assistant_app
@@ -18,6 +17,7 @@ from fedthorn.core.data.examples import ArraySource, Examples
 from fedthorn.core.data.splits import load_site
 from fedthorn.core.errors import InputError
 from fedthorn.core.kit import Kit
+from fedthorn.core.process import prepare_process
 from fedthorn.core.scenario import Scenario
 
 
@@ -32,7 +32,7 @@ def load_assistant(
     attack: str | None,
 ) -> tuple[int, Callable[[Grid], Handler]]:
     """Its student's size in bytes, and its app once there is a Grid for the devices."""
-    torch.set_num_threads(scenario.train.threads)
+    prepare_process(scenario.train.threads)
     chosen = scenario.strategy.parameters["assistant_rule"]
     scenario = scenario.with_section(
         "model",

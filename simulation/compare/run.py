@@ -62,7 +62,8 @@ def _in_turn(waiting: Sequence[Planned], out: Path) -> Iterator[Result]:
 
 
 def _on_ray(waiting: Sequence[Planned], out: Path, workers: int | None) -> Iterator[Result]:
-    with ray_session(workers, waiting[0].scenario.train) as cluster:
+    with ray_session(workers, waiting[0].scenario.train) as connect:
+        cluster = connect()
         import ray
 
         remote, capacity = cluster.remote, cluster.capacity(lambda: _gpu_bytes(waiting))

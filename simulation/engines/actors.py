@@ -1,4 +1,6 @@
-"""The default engine: one warm Ray actor per core, each of which can be any client."""
+"""The default engine: a warm Ray actor per core, each of which can be any client."""
+
+from dataclasses import replace
 
 from flwr.app import Message
 from flwr.serverapp import ServerApp
@@ -13,7 +15,15 @@ from fedthorn.simulation.population import Population
 def run(app: ServerApp, population: Population, cluster: Cluster) -> None:
     scenario = population.scenario
     capacity = cluster.capacity(population.gpu_bytes)
-    pool = Pool(population, capacity, scenario.seats_at_server, scenario.federation.patience)
+    # Left to ourselves on one machine's CPUs, this process takes a core's share instead of waiting.
+    helping = cluster.workers is None and not (cluster.remote or capacity.gpus_each)
+    size = min(capacity.workers, scenario.seats_at_server)
+    pool = Pool(
+        population,
+        replace(capacity, workers=size),
+        scenario.federation.patience,
+        helping=helping and size > 1,
+    )
 
     def carry(messages: list[Message]) -> list[Message]:
         replies = pool.map(Population.answer_one, messages)

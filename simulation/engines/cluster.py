@@ -2,19 +2,19 @@
 
 import logging
 import os
-import site
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from fedthorn.core.errors import RunError
 from fedthorn.core.lazy import torch
 from fedthorn.core.offline import QUIET_ENVIRONMENT
 from fedthorn.core.scenario import TrainSettings
+from fedthorn.simulation.engines import keeper
 
 GIB = 1 << 30
 UNSEEN_CARD_BYTES = 16 * GIB
@@ -50,28 +50,37 @@ class Cluster:
 
 
 @contextmanager
-def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Cluster]:
-    """Ray, for as long as the block lasts."""
+def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Callable[[], Cluster]]:
+    """Ray, for as long as the block lasts. It starts now; call what this gives to wait for it."""
+    given = os.environ.get("RAY_ADDRESS") or "local"
+    environment = QUIET_ENVIRONMENT | {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
     with ExitStack() as stack:
-        environment = QUIET_ENVIRONMENT | {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
-        address = os.environ.get("RAY_ADDRESS", "local") or "local"
-        if not (remote := address != "local"):
-            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="fedthorn-"))
-            environment |= _stay_local(Path(home))
-        with _environment(environment):
-            import ray
+        local = None
+        if given == "local":
+            environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system: loopback only
+            local = subprocess.Popen(
+                [sys.executable, "-P", "-m", keeper.__name__],
+                env=os.environ | environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                start_new_session=True,  # Ctrl-C is for us to handle
+            )
+            stack.callback(local.communicate)
 
-            stack.callback(ray.shutdown)
-            try:
-                ray.init(
-                    address,
-                    include_dashboard=None if remote else False,
-                    logging_level=logging.ERROR,
-                    log_to_driver=False,
-                )
-            except ConnectionError as error:
-                raise RunError(f"cannot reach Ray at {address}: {error}") from None
-        yield Cluster(ray.cluster_resources(), workers, train, remote)
+        def connect() -> Cluster:
+            with _environment(environment):
+                import ray
+
+                stack.callback(ray.shutdown)
+                address = given if local is None else _address_from(local.stdout or ())
+                try:
+                    ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+                except ConnectionError as error:
+                    raise RunError(f"cannot reach Ray at {address}: {error}") from None
+            return Cluster(ray.cluster_resources(), workers, train, remote=local is None)
+
+        yield connect
 
 
 @cache
@@ -88,17 +97,11 @@ def _card_bytes() -> int:
     return min(torch.cuda.mem_get_info(card)[0] for card in range(torch.cuda.device_count()))
 
 
-def _stay_local(home: Path) -> dict[str, str]:
-    # Without this file in its home, Ray probes the cloud providers' metadata addresses.
-    (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-    return {
-        "HOME": str(home),
-        "RAY_worker_niceness": "0",  # by default any other busy program starves the workers
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
-        # Workers still find the user's packages and cached models.
-        "PYTHONUSERBASE": site.getuserbase(),
-        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
-    }
+def _address_from(lines: Iterable[str]) -> str:
+    for line in lines:
+        if line.startswith(keeper.PREFIX):
+            return line.removeprefix(keeper.PREFIX).strip()
+    raise RunError("Ray did not start; --engine local does without it")
 
 
 @contextmanager

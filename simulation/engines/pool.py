@@ -19,19 +19,23 @@ class Worker:
 
 
 class Pool:
-    def __init__(self, held: Any, capacity: Capacity, most: int, patience: float) -> None:
-        """`held` reaches each machine once, and is the first argument of every piece of work."""
+    def __init__(self, held: Any, capacity: Capacity, patience: float, *, helping: bool) -> None:
+        """`held` reaches each machine once, and is the first argument of every piece of work.
+
+        If `helping`, this process is one of the workers.
+        """
         import ray
 
         self._actor: Any = ray.remote(num_cpus=capacity.cpus_each, num_gpus=capacity.gpus_each)(
             Worker
         )
         self._held = [ray.put(held)]  # in a list, or Ray would unpickle it for every call
+        self._own = held if helping else None
         self._patience = patience
         self._ready: list[Any] = []
         self._starting: dict[Any, Any] = {}
         self._failed_starts = 0
-        for _ in range(min(most, capacity.workers)):
+        for _ in range(capacity.workers - helping):
             self._start()
 
     def map(self, function: Callable[..., Any], items: Sequence[Any], *common: Any) -> list[Any]:
@@ -43,8 +47,12 @@ class Pool:
         results: dict[int, Any] = {}
         for _ in range(ATTEMPTS):
             left, actors = [p for p in range(len(items)) if p not in results], self._actors()
-            shares = {actor: left[i :: len(actors)] for i, actor in enumerate(actors[: len(left)])}
+            ways = len(actors) + (self._own is not None)
+            parts = [left[i::ways] for i in range(ways)]
+            own = [] if self._own is None else parts.pop(0)
+            shares = {actor: places for actor, places in zip(actors, parts, strict=True) if places}
             calls = {a: a.run.remote(self._held, batch, places) for a, places in shares.items()}
+            results |= {place: function(self._own, items[place], *common) for place in own}
             for actor, call in calls.items():
                 try:
                     results.update(zip(shares[actor], ray.get(call), strict=True))
@@ -57,6 +65,10 @@ class Pool:
                 return [results[place] for place in range(len(items))]
         raise RunError(f"Ray's workers died {ATTEMPTS} times in one round; are they out of memory?")
 
+    @property
+    def _staffed(self) -> bool:
+        return bool(self._ready) or self._own is not None
+
     def _start(self) -> None:
         actor = self._actor.remote()
         self._starting[actor.warm_up.remote(self._held)] = actor
@@ -66,7 +78,7 @@ class Pool:
         import ray
 
         while self._starting:
-            done, _ = ray.wait(list(self._starting), timeout=0 if self._ready else self._patience)
+            done, _ = ray.wait(list(self._starting), timeout=0 if self._staffed else self._patience)
             if not done:
                 break
             actor = self._starting.pop(done[0])
@@ -79,6 +91,6 @@ class Pool:
                     cause = getattr(error, "cause", error)
                     raise RunError(f"a Ray worker could not start: {cause}") from None
                 self._start()
-        if not self._ready:
+        if not self._staffed:
             raise RunError(f"Ray had no room for a worker within {self._patience:g} s")
         return list(self._ready)

@@ -1,0 +1,54 @@
+"""NumPy's `.npy` bytes, in which Flower holds an array.
+
+A model sends the same headers every round, and `np.save` and `np.load` spend most of their time on
+those. Here each is written or parsed once.
+"""
+
+import io
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_HEADER = 1024
+
+
+@dataclass(frozen=True)
+class Header:
+    shape: tuple[int, ...]
+    fortran_order: bool
+    dtype: str
+    size: int
+    """In bytes. The values follow it."""
+
+    def values(self, data: bytes) -> NDArray[Any]:
+        flat = np.frombuffer(data, self.dtype, offset=self.size)
+        return flat.reshape(self.shape, order="F" if self.fortran_order else "C").copy()
+
+
+def read_header(data: bytes) -> Header:
+    """What the bytes claim to hold. Nothing is allocated on their word."""
+    return _parsed(data[: min(MAX_HEADER, 10 + int.from_bytes(data[8:10], "little"))])
+
+
+def to_bytes(array: NDArray[Any]) -> bytes:
+    return b"".join([_written(array.shape, array.dtype.str), array.ravel().data])
+
+
+@lru_cache(maxsize=4096)
+def _parsed(header: bytes) -> Header:
+    stream = io.BytesIO(header)
+    if np.lib.format.read_magic(stream) != (1, 0):
+        raise ValueError("another version of the format")
+    shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
+    return Header(shape, fortran_order, str(dtype), len(header))
+
+
+@lru_cache(maxsize=4096)
+def _written(shape: tuple[int, ...], descr: str) -> bytes:
+    stream = io.BytesIO()
+    header = {"descr": descr, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(stream, header)
+    return stream.getvalue()

@@ -117,6 +117,14 @@ def test_labels_that_differ_in_case_are_refused_until_the_classes_are_known(tmp_
     assert listed.labels.tolist() == as_site(tmp_path, mixed).labels.tolist() == [1, 0] * 6
 
 
+def test_one_name_in_two_forms_is_never_two_classes(tmp_path):
+    accented = CLEAN.replace("well", "gu\u00e9ri").replace("\u00e9", "e\u0301", 1)
+    assert as_server(write(tmp_path, accented)).schema.classes == ["gu\u00e9ri", "ill"]
+    for form in ("ill.", "\uff49ll"):
+        with pytest.raises(InputError, match="only in letter case or form"):
+            as_server(write(tmp_path, CLEAN.replace("ill", form, 1)))
+
+
 def test_a_site_with_one_class_and_an_extra_column_lines_up(tmp_path):
     site = as_site(tmp_path, "note,outcome,dose,ward,age\nhello,well,0.0,B,20\n")
     whole = everything(as_server(write(tmp_path, CLEAN)))

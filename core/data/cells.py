@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -93,7 +94,7 @@ class Cells:
         self, known: Sequence[str], what: str, *, allow_missing: bool = False
     ) -> NDArray[Any]:
         """Each value's place in `known`, and -1 where it is empty, if that is allowed."""
-        folded = [_plain(name).casefold() for name in known]
+        folded = [_folded(name) for name in known]
         times = Counter(folded)
         places = dict.fromkeys(MISSING, -1) | {
             name: i for i, name in enumerate(folded) if times[name] == 1
@@ -101,7 +102,7 @@ class Cells:
         exact = {name: place for place, name in enumerate(known)}
         encoded = self.text().dictionary_encode()
         values, indices = encoded.dictionary.to_pylist(), _numpy(encoded.indices)
-        found = [exact.get(value, places.get(_plain(value).casefold(), -2)) for value in values]
+        found = [exact.get(value, places.get(_folded(value), -2)) for value in values]
         codes: NDArray[np.int64] = np.array(found, np.int64)[indices]
         if (codes == -2).any():
             row = int((codes == -2).argmax())
@@ -125,10 +126,10 @@ def vocabulary(columns: Iterable[Cells], key: str) -> list[str]:
     spellings: dict[str, str] = {}
     for cells in columns:
         for name in cells.names():
-            if (other := spellings.setdefault(name.casefold(), name)) != name:
+            if (other := spellings.setdefault(_folded(name), name)) != name:
                 row = max(0, pc.index(cells.text(), name).as_py())
                 raise InputError(
-                    f"{cells.where(row)}: {name!r} differs from {other!r} only in letter case; "
+                    f"{cells.where(row)}: {name!r} differs from {other!r} only in letter case or form; "
                     f"spell them alike, or list the right spellings in {key}"
                 )
     if all(re.match(NUMBER, name) for name in spellings):
@@ -141,8 +142,13 @@ def _missing(text: pa.Array) -> pa.Array:
 
 
 def _plain(value: str) -> str:
-    """Spreadsheets and data frames write the name 1 as 1.0."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", value)
+    """Spreadsheets write the name 1 as 1.0, and macOS writes é as two characters."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", value))
+
+
+def _folded(name: str) -> str:
+    """Alike for names that differ only in letter case or width, spacing, or a full stop."""
+    return " ".join(unicodedata.normalize("NFKC", _plain(name)).casefold().split()).rstrip(".")
 
 
 def _numpy(array: pa.Array) -> NDArray[Any]:

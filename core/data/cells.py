@@ -129,8 +129,8 @@ def vocabulary(columns: Iterable[Cells], key: str) -> list[str]:
             if (other := spellings.setdefault(_folded(name), name)) != name:
                 row = max(0, pc.index(cells.text(), name).as_py())
                 raise InputError(
-                    f"{cells.where(row)}: {name!r} differs from {other!r} only in letter case or form; "
-                    f"spell them alike, or list the right spellings in {key}"
+                    f"{cells.where(row)}: {name!r} differs from {other!r} only in letter case "
+                    f"or form; spell them alike, or list the right spellings in {key}"
                 )
     if all(re.match(NUMBER, name) for name in spellings):
         return sorted(spellings.values(), key=float)

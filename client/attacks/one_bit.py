@@ -11,8 +11,8 @@ from fedthorn.core.lazy import torch
 class OneBit(Attack):
     """Honest weights, with one coordinate set to a random value."""
 
-    scale: PositiveFloat = 1e6
-    """That value's standard deviation."""
+    scale: PositiveFloat = 1e30
+    """That value's standard deviation. Much less only kills the one unit that it hits."""
 
     def tamper(self, trained: torch.Tensor, scene: Scene) -> torch.Tensor:
         tampered = trained.clone()

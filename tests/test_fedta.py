@@ -158,7 +158,9 @@ def test_in_the_papers_form_a_noise_student_is_judged_too(tmp_path):
 
 
 def test_similar_devices_share_an_assistant():
-    population, _ = population_of("data.labels_per_client=1", "federation.assistants=8", "federation.per_round=15")
+    population, _ = population_of(
+        "data.labels_per_client=1", "federation.assistants=8", "federation.per_round=15"
+    )
 
     def labels_per_group(assistants):
         assert np.bincount(assistants).tolist() == [3] * 8

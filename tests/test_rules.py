@@ -157,6 +157,20 @@ def test_identical_updates_give_that_update(name, parameters):
     assert result.tolist() == pytest.approx([2, 2, 2])
 
 
+@pytest.mark.parametrize("count", [7, 40])
+@pytest.mark.parametrize("name", ["median", "geomedian", "multi-krum"])
+def test_threads_change_no_bit_of_a_result_over_many_chunks(name, count):
+    rows = torch.randn(count, 100_000, generator=torch.Generator().manual_seed(0))
+    parameters, before, results = {"f": 2} if "krum" in name else {}, torch.get_num_threads(), []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        results.append(aggregate(name, rows, **parameters))
+    torch.set_num_threads(before)
+    assert torch.equal(*results)
+    if name == "median":
+        assert np.allclose(results[0], np.median(rows, axis=0), atol=1e-6)
+
+
 def test_a_claimed_count_buys_no_weight_unless_asked_and_then_only_up_to_the_cap():
     rows, context = torch.eye(4), Context(range(4), counts=[10, 20, None, 10**9])
     assert FedAvg()(rows, context).update.tolist() == [0.25] * 4

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from fedthorn.core.lazy import torch
 from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Verdict, refuse
-from fedthorn.strategies.rules.geometry import column_ranges, squared_distances
+from fedthorn.strategies.rules.chunks import column_ranges
+from fedthorn.strategies.rules.geometry import squared_distances
 from fedthorn.strategies.rules.krum import krum_scores
 from fedthorn.strategies.rules.order import middle_mean
 

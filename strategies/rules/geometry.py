@@ -8,13 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedthorn.core.lazy import torch
-
-CHUNK_VALUES = 1 << 17
-
-
-def column_ranges(updates: torch.Tensor) -> list[slice]:
-    width = max(256, CHUNK_VALUES // len(updates))
-    return [slice(start, start + width) for start in range(0, updates.shape[1], width)]
+from fedthorn.strategies.rules.chunks import column_ranges, over_columns
 
 
 def norms(updates: torch.Tensor) -> torch.Tensor:
@@ -69,11 +63,12 @@ def _distances(products: torch.Tensor) -> torch.Tensor:
 
 def _gram_about(updates: torch.Tensor, centre: int, dtype: Any) -> torch.Tensor:
     values: NDArray[Any] = updates.numpy()
-    products = torch.zeros(len(updates), len(updates), dtype=torch.float64)
-    with np.errstate(over="ignore", invalid="ignore"):
-        for part in column_ranges(updates):
-            offsets = torch.from_numpy(
-                np.subtract(values[:, part], values[centre, part], dtype=dtype)
-            )
-            products += offsets @ offsets.T
-    return products
+
+    def products(columns: slice) -> Any:
+        with np.errstate(over="ignore", invalid="ignore"):
+            offsets = np.subtract(values[:, columns], values[centre, columns], dtype=dtype)
+            return offsets @ offsets.T
+
+    with np.errstate(invalid="ignore"):
+        total = sum(over_columns(products, updates), np.zeros((len(updates), len(updates))))
+    return torch.from_numpy(total)

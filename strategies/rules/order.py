@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedthorn.core.lazy import torch
-from fedthorn.strategies.rules.geometry import column_ranges
+from fedthorn.strategies.rules.chunks import over_columns
 
 MOST_FOR_A_NETWORK = 24
 """With more rows than this, sorting each column is faster than a sorting network over the rows."""
@@ -20,10 +20,8 @@ def middle_mean(updates: torch.Tensor, trim: int) -> torch.Tensor:
     """Per coordinate, the mean without the `trim` highest and the `trim` lowest values."""
     values, kept = updates.numpy(), range(trim, len(updates) - trim)
     middle = _by_network if len(values) <= MOST_FOR_A_NETWORK else _by_sorting
-    means = np.empty(values.shape[1], values.dtype)
-    for columns in column_ranges(updates):
-        means[columns] = middle(values[:, columns], kept)
-    return torch.from_numpy(means)
+    means = over_columns(lambda columns: middle(values[:, columns], kept), updates)
+    return torch.from_numpy(np.concatenate(list(means)))
 
 
 def middle_shares(updates: torch.Tensor, trim: int) -> torch.Tensor:
@@ -35,7 +33,7 @@ def middle_shares(updates: torch.Tensor, trim: int) -> torch.Tensor:
 
 
 def _by_sorting(chunk: NDArray[Any], kept: range) -> Any:
-    columns = np.array(chunk.T, order="C")
+    columns = chunk.copy().T.copy()  # read in the order of memory, and turned within the cache
     columns.sort()
     middle = columns[:, kept.start : kept.stop]
     return middle @ np.full(len(kept), 1 / len(kept), middle.dtype)

@@ -72,6 +72,19 @@ def test_a_stopped_run_leaves_no_process_and_resumes_to_the_same_model(
 
 
 @needs_proc
+def test_an_actor_that_flowers_runtime_loses_is_not_held_against_its_client(tmp_path, expected):
+    process = start(tmp_path, "--engine", "flower", "--workers", "1")
+    titles = {pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in marked_processes(tmp_path)}
+    os.kill(next(pid for pid, title in titles.items() if b"ray::Client" in title), signal.SIGKILL)
+    _, said = process.communicate(timeout=120)
+    assert process.returncode == 1
+    assert b"lost an actor" in said
+    assert b"Traceback" not in said, said.decode()
+    fedthorn("simulate", "--out", tmp_path, "--resume", "--engine", "local")
+    assert summary_of(tmp_path)["model_sha256"] == expected
+
+
+@needs_proc
 def test_a_killed_actor_is_replaced_and_its_work_redone(tmp_path, expected):
     process = start(tmp_path, "--workers", "2")
     titles = {pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in marked_processes(tmp_path)}

@@ -1,21 +1,24 @@
 """Flower's own simulation runtime."""
 
+import logging
 import threading
 import time
 from collections.abc import Iterable
 from typing import Any
 
-from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
 from fedthorn.core.errors import RunError
-from fedthorn.core.messages import CONFIG, address, failure
+from fedthorn.core.messages import CONFIG, address
 from fedthorn.simulation.engines.cluster import Cluster, fetched
 from fedthorn.simulation.population import PARTITION_ID, Population, deliver
 
 SILENT = "silent"
 """Flower's runtime needs a reply to everything, so this one stands for none."""
+FROM_A_CLIENT = 100
+"""The code of a client's own error. Any other is the runtime's, and no fault of that client."""
 POLL_SECONDS = 0.01
 
 
@@ -40,6 +43,7 @@ def run(app: ServerApp, population: Population, cluster: Cluster) -> None:
         "num_cpus": max(1, int(cpus // capacity.workers)),
         "num_gpus": capacity.gpus_each,
     }
+    logging.getLogger("flwr").addFilter(_not_of_a_lost_actor)
     try:
         run_simulation(
             outer,
@@ -50,6 +54,11 @@ def run(app: ServerApp, population: Population, cluster: Cluster) -> None:
     finally:
         stopped.set()  # Ctrl-C reaches only this thread, and the ServerApp has its own
         finished.wait(timeout=30)
+
+
+def _not_of_a_lost_actor(record: logging.LogRecord) -> bool:
+    """Flower logs a traceback for one, also after Ctrl-C. The Relay says it in a line."""
+    return record.funcName not in ("worker", "process_message")
 
 
 class Relay:
@@ -84,6 +93,9 @@ class Relay:
             reply = came[sent.metadata.message_id]
             if reply.has_content():
                 replies.append(Message(reply.content, reply_to=message))
+            elif reply.error.code != FROM_A_CLIENT:
+                # Recorded as a refusal, it would give the run another model.
+                raise RunError("Flower's runtime lost an actor; go on with --resume")
             elif reply.error.reason != SILENT:
                 replies.append(Message(reply.error, reply_to=message))
         return replies
@@ -115,6 +127,9 @@ def _client_app(shared: Any) -> ClientApp:
     @app.evaluate()
     def forward(message: Message, context: Context) -> Message:
         reply = deliver(fetched(shared).app, int(context.node_config[PARTITION_ID]), message)
-        return reply or failure(message, SILENT)
+        if reply is not None and reply.has_content():
+            return reply
+        reason = SILENT if reply is None else reply.error.reason
+        return Message(Error(FROM_A_CLIENT, reason), reply_to=message)
 
     return app

@@ -5,6 +5,7 @@ It knows no transport. Its devices are behind a Grid, in simulation as in deploy
 
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 
 import safetensors.torch
 import torch
@@ -12,6 +13,7 @@ from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fedthorn.client.attacks import Attack, Collusion, Scene
+from fedthorn.client.attacks.rehearsal import Rehearsal
 from fedthorn.client.site import read_weights
 from fedthorn.core.codec import Codec
 from fedthorn.core.data.examples import Examples
@@ -85,12 +87,28 @@ class Assistant:
         attack, schema = self.attack_in(orders.server_round), shop.schooling.public.schema
         for tier, trained in {STUDENT: student, ASSISTANT: own}.items():
             seed, start = derive(briefing.seed, "reply", tier), received[tier]
+            learner, public = getattr(shop, tier), shop.schooling.public
+            rehearse = partial(
+                Rehearsal.of,
+                shop.scenario,
+                learner,
+                public,
+                start,
+                orders.train,
+                seed,
+                "server_rule",
+            )
             scene = Scene(
-                self.number, orders.server_round, start.vector, schema, torch_generator(seed)
+                self.number,
+                orders.server_round,
+                start.vector,
+                schema,
+                torch_generator(seed),
+                rehearse,
             )
             vector = attack.tamper(trained.vector, scene)
             if isinstance(attack, Collusion):  # the only honest update that it sees is its own
-                vector = start.vector + attack.craft((vector - start.vector)[None], scene)
+                vector = start.vector + attack.craft((vector - start.vector)[None], scene).flatten()
             upload = Weights(vector, trained.buffers)
             tensors, _ = attack.garble(codecs[tier].encode_reply(upload, start, seed), 0, scene)
             content[tier] = to_record(tensors)

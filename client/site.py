@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from flwr.app import Message
 
 from fedthorn.client.attacks import Attack, Collusion, Scene
+from fedthorn.client.attacks.rehearsal import Rehearsal
 from fedthorn.core.codec import Codec
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.errors import InputError
@@ -54,7 +56,12 @@ class Site:
         seed = derive(self.scenario.seed, "train", orders.server_round, self.client)
         attack = self.attack_in(orders.server_round)
         generator = torch_generator(seed, "attack")
-        scene = Scene(self.client, orders.server_round, received.vector, examples.schema, generator)
+        rehearse = partial(
+            Rehearsal.of, self.scenario, self.learner, examples, received, orders.train, seed
+        )
+        scene = Scene(
+            self.client, orders.server_round, received.vector, examples.schema, generator, rehearse
+        )
 
         def train_once(seed: int) -> Weights:
             batches = self.learner.batches(examples, orders.train, seed)
@@ -68,7 +75,7 @@ class Site:
         vector = attack.tamper(trained.vector, scene)
         if isinstance(attack, Collusion) and not self.simulated:
             own = torch.stack([train_once(derive(seed, n)).vector for n in range(OWN_UPDATES)])
-            vector = received.vector + attack.craft(own - received.vector, scene)
+            vector = received.vector + attack.craft(own - received.vector, scene).flatten()
         upload = Weights(vector, trained.buffers)
         tensors = codec.encode_reply(upload, received, derive(seed, "pack"))
         tensors, count = attack.garble(tensors, len(examples), scene)

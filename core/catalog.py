@@ -58,6 +58,7 @@ STRATEGIES = Catalog(
     "fedthorn.rules",
     "fedthorn.strategies",
     {
+        "thorn": "rules.thorn.rule:Thorn",
         "tofi": "rules.tofi:ToFi",
         "reference-search": "rules.reference_search:ReferenceSearch",
         "fedavg": "rules.fedavg:FedAvg",
@@ -103,6 +104,8 @@ ATTACKS = Catalog(
         "mimic": "mimic:Mimic",
         "free-rider": "free_rider:FreeRider",
         "backdoor": "backdoor:Backdoor",
+        "adaptive": "adaptive:Adaptive",
+        "adaptive-backdoor": "adaptive_backdoor:AdaptiveBackdoor",
         "malformed": "malformed:Malformed",
     },
 )

@@ -22,7 +22,7 @@ from fedthorn.core.process import prepare_process
 from fedthorn.core.scenario import Scenario
 from fedthorn.core.scenario_file import DATA_KEYS
 from fedthorn.core.weights import Weights
-from fedthorn.server.run_folder import Checkpoint, Record, RunFolder, mostly_refused
+from fedthorn.server.run_folder import Checkpoint, Record, RunFolder, flagged_in
 from fedthorn.server.summary import model_sha256, package_versions, tier_totals
 from fedthorn.strategies.fedta.strategy import FedTA
 from fedthorn.strategies.flat import FlatStrategy
@@ -142,9 +142,7 @@ class Job:
         if main != "model":
             replace_file(self.folder.model_file(), self.folder.model_file(main).read_bytes())
 
-        flagged = self.strategy.flagged()
-        rounds = [record["clients"] for record in records]
-        summary["flagged"] = mostly_refused(rounds) if flagged is None else flagged
+        summary["flagged"] = flagged_in(record["clients"] for record in records)
         if scenario.two_tiers:
             summary["tiers"] = tier_totals(records)
         if self.simulated or scenario.attack.name != "none":

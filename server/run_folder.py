@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import replace_file
-from fedthorn.core.reasons import ABSENT
+from fedthorn.core.reasons import ABSENT, FLAGGED
 from fedthorn.core.scenario import Scenario
 from fedthorn.core.scenario_file import dump_scenario, flatten, read_toml
 
@@ -203,14 +203,18 @@ class RunFolder:
             raise InputError(f"{self.path} has format {found}, from a newer FedThorn; upgrade")
 
 
-def mostly_refused(rounds: Iterable[Iterable[Record]]) -> list[int]:
-    """The clients that were refused in most of the rounds in which they sent something."""
+def flagged_in(rounds: Iterable[Iterable[Record]]) -> list[int]:
+    """The clients that a rule holds to be bad, or else that were refused more often than not."""
     balance: Counter[int] = Counter()
+    standings: dict[int, str] = {}
     for clients in rounds:
         for client in clients:
+            if client.get("standing"):
+                standings[client["id"]] = client["standing"]
             if client["reason"] not in ABSENT:
                 balance[client["id"]] += 1 if client["reason"] else -1
-    return sorted(client for client, excess in balance.items() if excess > 0)
+    standings = {client: FLAGGED for client, excess in balance.items() if excess > 0} | standings
+    return sorted(client for client, standing in standings.items() if standing == FLAGGED)
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, object]:

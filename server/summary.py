@@ -7,7 +7,7 @@ from importlib.metadata import version
 import torch
 from torch import Tensor
 
-from fedthorn.server.run_folder import Record, mostly_refused
+from fedthorn.server.run_folder import Record, flagged_in
 
 PACKAGES = ["fedthorn", "flwr", "ray", "torch", "torchvision", "numpy"]
 
@@ -22,13 +22,13 @@ def model_sha256(state: Mapping[str, Tensor]) -> str:
 
 
 def tier_totals(records: Iterable[Record]) -> Record:
-    """For two tiers: the bytes on each hop, and the assistants that were mostly refused."""
+    """For two tiers: the bytes on each hop, and the assistants that were flagged."""
     tiers = [record["tiers"] for record in records]
     hops = {
         hop: {way: sum(one[hop][way] for one in tiers) for way in ("bytes_up", "bytes_down")}
         for hop in ("server", "devices")
     }
-    return hops | {"flagged_assistants": mostly_refused(one["assistants"] for one in tiers)}
+    return hops | {"flagged_assistants": flagged_in(one["assistants"] for one in tiers)}
 
 
 def package_versions() -> dict[str, str]:

@@ -1,18 +1,21 @@
 """The step between the Grid and the gate in which attackers see the round's honest updates."""
 
-from collections.abc import Callable, Container
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from flwr.app import Message
 
 from fedthorn.client.attacks import Collusion, Scene
+from fedthorn.client.attacks.rehearsal import Rehearsal
 from fedthorn.client.site import read_weights
 from fedthorn.core.codec import Codec
-from fedthorn.core.data.schema import Schema
+from fedthorn.core.data.examples import Examples, Rows
+from fedthorn.core.learner import Learner
 from fedthorn.core.messages import ARRAYS, Orders, to_record
+from fedthorn.core.scenario import Scenario
 from fedthorn.core.seeds import derive, torch_generator
-from fedthorn.core.weights import Layout, Weights
+from fedthorn.core.weights import Weights
 from fedthorn.simulation.engines.grid import Carry
 
 
@@ -22,10 +25,10 @@ class Conspiracy:
 
     carry: Carry
     attack: Collusion
-    attackers: Callable[[int], Container[int]]
-    layout: Layout
-    schema: Schema
-    seed: int
+    scenario: Scenario
+    learner: Learner
+    train: Examples
+    shards: list[Rows]
 
     def __call__(self, messages: list[Message]) -> list[Message]:
         replies = self.carry(messages)
@@ -40,9 +43,10 @@ class Conspiracy:
 
     def _replace(self, asked: Message, replies: dict[int, Message]) -> None:
         orders = Orders.read(asked)
-        if not (guilty := [one for one in replies if one in self.attackers(orders.server_round)]):
+        attackers = self.scenario.attackers(orders.server_round)
+        if not (guilty := [one for one in replies if one in attackers]):
             return
-        codec = Codec(self.layout, orders.bits)
+        codec = Codec(self.learner.layout, orders.bits)
         received = read_weights(asked, ARRAYS, codec)
         uploads = {client: read_weights(reply, ARRAYS, codec) for client, reply in replies.items()}
         honest = [upload for client, upload in uploads.items() if client not in guilty]
@@ -50,11 +54,22 @@ class Conspiracy:
             [one.vector for one in (honest if len(honest) > 1 else uploads.values())]
         )
 
-        seed = derive(self.seed, "collusion", orders.server_round)
+        seed = derive(self.scenario.seed, "collusion", orders.server_round)
+
+        def rehearse() -> Rehearsal:
+            pooled = self.train.subset(np.concatenate([self.shards[a] for a in sorted(attackers)]))
+            return Rehearsal.of(self.scenario, self.learner, pooled, received, orders.train, seed)
+
         scene = Scene(
-            guilty[0], orders.server_round, received.vector, self.schema, torch_generator(seed)
+            guilty[0],
+            orders.server_round,
+            received.vector,
+            self.train.schema,
+            torch_generator(seed),
+            rehearse,
+            accomplices=len(guilty),
         )
-        update = self.attack.craft(seen if codec.packed else seen - received.vector, scene)
-        for client in guilty:
+        crafted = self.attack.craft(seen if codec.packed else seen - received.vector, scene)
+        for client, update in zip(guilty, crafted.expand(len(guilty), -1), strict=True):
             forged = Weights(received.vector + update, uploads[client].buffers)
             replies[client].content[ARRAYS] = to_record(codec.encode_reply(forged, received, seed))

@@ -23,7 +23,7 @@ from fedthorn.core.messages import SERVER_NODE, failure
 from fedthorn.core.models import build_model
 from fedthorn.core.process import prepare_process
 from fedthorn.core.scenario import Scenario
-from fedthorn.core.weights import Layout, Weights
+from fedthorn.core.weights import Weights
 from fedthorn.simulation.collusion import Conspiracy
 from fedthorn.simulation.engines.grid import CallGrid, Carry
 from fedthorn.simulation.luggage import Luggage
@@ -98,10 +98,8 @@ class Population:
         scenario, attack = self.scenario, self.scenario.attack.build()
         if not isinstance(attack, Collusion):
             return carry
-        layout = Layout.of(self.client_model())
-        return Conspiracy(
-            carry, attack, scenario.attackers, layout, self.train.schema, scenario.seed
-        )
+        learner = Learner.of(self.client_model(), self.train.schema, scenario.train)
+        return Conspiracy(carry, attack, scenario, learner, self.train, self.shards)
 
     @cached_property
     def _scorer(self) -> Reference:

@@ -58,16 +58,13 @@ class FlatStrategy(PlannedStrategy):
     def load_state(self, state: dict[str, Tensor]) -> None:
         self.judge.state = state
 
-    def flagged(self) -> list[int] | None:
-        return self.rule.flagged(self.judge.state)
-
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         scenario, nodes = self.scenario, []
         if self.judge.reference is not None:
             self.judge.reference.elsewhere = getattr(grid, "score", None)
-        if self.rule.fewest_updates:
+        if self.rule.needs_clients:
             seed = derive(scenario.secret_seed, "sample", server_round)
             nodes = draw(grid.get_node_ids(), scenario.federation.per_round, seed)
         return self._send(MessageType.TRAIN, server_round, arrays, grid, nodes)

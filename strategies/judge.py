@@ -27,6 +27,8 @@ class Outcome:
     reason: str | None = None
     """Why it was refused, or `None` if it was accepted."""
     scores: Mapping[str, float | None] = field(default_factory=dict)
+    standing: str | None = None
+    """What the rule makes of its conduct so far, if it remembers clients."""
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,7 @@ def _outcomes(clients: Sequence[int], verdict: Verdict) -> list[Outcome]:
             shares[row],
             verdict.reasons.get(row),
             {name: finite(values[row]) for name, values in scores.items()},
+            verdict.standings[row] if verdict.standings else None,
         )
         for row in rows
     ]

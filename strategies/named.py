@@ -26,6 +26,10 @@ class NamedStrategy(RuleStrategy):
         super().__init__(kind.parse(parameters), model, reference, **options)
 
 
+class Thorn(NamedStrategy, rule="thorn"):
+    """`Thorn(model, reference)`"""
+
+
 class ToFi(NamedStrategy, rule="tofi"):
     """`ToFi(model, reference, tau=0.8, zeta=2.0, b=1.0, distance="rms")`"""
 

@@ -49,10 +49,6 @@ class PlannedStrategy(Strategy):
     @abstractmethod
     def load_state(self, state: dict[str, Tensor]) -> None: ...
 
-    def flagged(self) -> list[int] | None:
-        """The clients that the rule holds to be bad, if it keeps an opinion of its own."""
-        return None
-
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from fedthorn.core.data.examples import Batch, Examples
 from fedthorn.core.learner import Learner
 from fedthorn.core.log import log
 from fedthorn.core.scenario import TrainSettings
-from fedthorn.core.seeds import derive
+from fedthorn.core.seeds import derive, numpy_generator
 from fedthorn.core.weights import Weights
 
 # A round scores many models on the same batches, so those of a small set are prepared only once.
@@ -66,21 +67,33 @@ class Reference:
             self._fastest = min(self._fastest, time.perf_counter() - started)
         return torch.tensor(losses, dtype=torch.float64)
 
-    @torch.enable_grad()
-    def gradient(self, update: Tensor) -> Tensor:
-        """Of the loss, at the current model moved by `update`."""
-        learner = self.learner
-        learner.model.zero_grad()
-        self._take_on(self.weights.moved(update))
-        for share in self._loss_shares():
-            share.backward()
-        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in learner.trained]
-        return learner.layout.flatten(dict(zip(learner.layout.parameters, gradients, strict=True)))
+    def sample(self, count: int, *purpose: str | int) -> Batch:
+        """Up to `count` examples, drawn anew in each round."""
+        positions = numpy_generator(self.seed, *purpose).permutation(len(self.examples))[:count]
+        return self.examples.batch(positions, self.learner.device)
 
-    def step(self) -> Tensor:
-        """The update of a client that holds the reference set."""
-        seed = derive(self.seed, "server step")
-        batches = self.learner.batches(self.examples, self.settings, seed)
+    def model(self, update: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+        """From inputs to outputs. It holds until the next call of any method here but `sample`."""
+        self._take_on(self.weights if update is None else self.weights.moved(update))
+        return lambda inputs: torch.cat([*map(self.learner.forward, self._chunks(inputs))])
+
+    @torch.enable_grad()
+    def gradient(self, update: Tensor, batch: Batch | None = None) -> Tensor:
+        """Of the loss on a batch, or on all examples, at the current model moved by `update`."""
+        self._take_on(self.weights.moved(update))
+        return self._gradient_of_sum(self._loss_shares(batch))
+
+    def gradient_of(self, value: Tensor) -> Tensor:
+        """Of a number that was computed from the outputs of `model`."""
+        return self._gradient_of_sum([value])
+
+    def step(self, *, shuffled: bool = False) -> Tensor:
+        """The update of a client that holds the reference set, or the same with shuffled labels."""
+        seed, examples = derive(self.seed, "server step"), self.examples
+        if shuffled:
+            labels = numpy_generator(seed, "labels").permutation(examples.labels)
+            examples = replace(examples, labels=labels)
+        batches = self.learner.batches(examples, self.settings, seed)
         trained = self.learner.train(self.weights, batches, self.settings, seed)
         return trained.vector - self.weights.vector
 
@@ -110,10 +123,22 @@ class Reference:
         learner = self.learner
         return iter(self._cached or self.examples.in_order(learner.chunk, learner.device))
 
-    def _loss_shares(self) -> Iterator[Tensor]:
-        for inputs, labels in self._batches():
-            share = len(labels) / len(self.examples)
-            yield self.learner.loss(self.learner.forward(inputs), labels) * share
+    def _chunks(self, tensor: Tensor) -> Sequence[Tensor]:
+        return tensor.tensor_split(-(-len(tensor) // self.learner.chunk))
+
+    def _loss_shares(self, batch: Batch | None = None) -> Iterator[Tensor]:
+        batches = self._batches() if batch is None else zip(*map(self._chunks, batch), strict=True)
+        count = len(self.examples if batch is None else batch[1])
+        for inputs, labels in batches:
+            yield self.learner.loss(self.learner.forward(inputs), labels) * (len(labels) / count)
+
+    def _gradient_of_sum(self, values: Iterable[Tensor]) -> Tensor:
+        learner = self.learner
+        learner.model.zero_grad()
+        for value in values:
+            value.backward()
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in learner.trained]
+        return learner.layout.flatten(dict(zip(learner.layout.parameters, gradients, strict=True)))
 
 
 def warn_if_thin(examples: Examples, name: str) -> None:

@@ -121,7 +121,7 @@ class RuleStrategy(Strategy):
         if self.rule.proximal_mu:
             config[PROXIMAL_MU] = self.rule.proximal_mu
         seed = derive(self.seed, "sample", server_round)
-        nodes = self.sample_train(grid, seed) if self.rule.fewest_updates else []
+        nodes = self.sample_train(grid, seed) if self.rule.needs_clients else []
         return self._send(MessageType.TRAIN, server_round, arrays, config, grid, nodes)
 
     def aggregate_train(

@@ -15,31 +15,19 @@ from fedthorn.core.settings import Problems
 SIDE, WHITE = 3, 255
 
 
-class Backdoor(Attack):
-    """Training with half of each batch stamped with a white 3 x 3 patch and a target label."""
+class Patch(Attack):
+    """A white 3 x 3 patch that should give a target label."""
 
     target: NonNegativeInt = 0
     """The number of the class that the patch should give."""
     position: Literal["corner", "centre"] = "corner"
     """`corner` is one pixel in from the bottom right."""
-    boost: PositiveFloat = 3.0
-    """The update is multiplied by this."""
 
     def check(self, schema: Schema) -> None:
         if schema.kind != "image" or schema.classes is None:
             raise Problems(("attack.name", "a backdoor needs images in classes"))
         if self.target >= schema.outputs:
             raise Problems(("attack.target", f"the classes are 0 to {schema.outputs - 1}"))
-
-    def poison(
-        self, inputs: torch.Tensor, labels: torch.Tensor, scene: Scene
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        half, labels = len(labels) // 2, labels.clone()
-        labels[:half] = self.target
-        return torch.cat([self.stamped(inputs[:half], scene.schema), inputs[half:]]), labels
-
-    def tamper(self, trained: torch.Tensor, scene: Scene) -> torch.Tensor:
-        return scene.received.lerp(trained, self.boost)
 
     def measure(
         self,
@@ -67,3 +55,20 @@ class Backdoor(Attack):
         images = images.clone()
         images[:, :, top : top + SIDE, left : left + SIDE] = white[:, None, None].to(images)
         return images
+
+
+class Backdoor(Patch):
+    """Training with half of each batch stamped with a white 3 x 3 patch and a target label."""
+
+    boost: PositiveFloat = 3.0
+    """The update is multiplied by this."""
+
+    def poison(
+        self, inputs: torch.Tensor, labels: torch.Tensor, scene: Scene
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        half, labels = len(labels) // 2, labels.clone()
+        labels[:half] = self.target
+        return torch.cat([self.stamped(inputs[:half], scene.schema), inputs[half:]]), labels
+
+    def tamper(self, trained: torch.Tensor, scene: Scene) -> torch.Tensor:
+        return scene.received.lerp(trained, self.boost)

@@ -5,12 +5,15 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from fedthorn.core.catalog import ATTACKS, Catalog
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.lazy import torch
 from fedthorn.core.settings import Settings
+
+if TYPE_CHECKING:
+    from fedthorn.client.attacks.rehearsal import Rehearsal
 
 
 class Silence(Exception):
@@ -27,6 +30,14 @@ class Scene:
     """The parameters that the server sent."""
     schema: Schema
     generator: torch.Generator
+    rehearse: Callable[[], Rehearsal] | None = None
+    accomplices: int = 1
+    """How many attackers' updates a `Collusion` is making."""
+
+    def rehearsal(self) -> Rehearsal:
+        """A copy of the defence to try updates on."""
+        assert self.rehearse is not None, "only a Collusion gets one"
+        return self.rehearse()
 
 
 class Attack(Settings):
@@ -66,11 +77,11 @@ class Attack(Settings):
 
 
 class Collusion(Attack):
-    """An attack that is made from honest updates. All attackers upload the same one."""
+    """An attack that is made from honest updates."""
 
     @abstractmethod
     def craft(self, honest: torch.Tensor, scene: Scene) -> torch.Tensor:
-        """The update to upload, from n x d honest ones.
+        """The update that all attackers upload, or a row for each, from n x d honest ones.
 
         In a simulation they are those of the round's honest clients. With fewer than two of those,
         and in deployment, they are updates that attackers trained honestly on their own data.

@@ -25,13 +25,12 @@ def run_page(folder: RunFolder) -> Page:
         [record["clients"] for record in records],
         {int(client): name for client, name in roster["names"].items()},
         scenario.attackers if known else None,
-        summary.get("flagged"),
     )
     sections = [*_learning(records), *clients.sections()]
     if scenario.two_tiers:
         rounds = [record["tiers"]["assistants"] for record in records]
         attackers = scenario.attacking_assistants if known else None
-        sections += Tier("assistant", rounds, {}, attackers, None).sections()
+        sections += Tier("assistant", rounds, {}, attackers).sections()
     if roster.get("labels") and clients.order:
         counts = np.array(roster["labels"])[clients.order]
         shares = counts / counts.sum(1, keepdims=True).clip(min=1)

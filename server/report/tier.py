@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
+from fedthorn.core.reasons import FLAGGED
 from fedthorn.server.report import plots
 from fedthorn.server.report.page import Chart, Section
-from fedthorn.server.run_folder import Record, mostly_refused
+from fedthorn.server.run_folder import Record, flagged_in
 
 MAX_ROWS = 2000
 """Of a map. Beyond that it shows evenly spaced parties."""
@@ -20,10 +21,9 @@ class Tier:
         rounds: Sequence[Sequence[Record]],
         names: Mapping[int, str],
         attackers: Callable[[int], Collection[int]] | None,
-        flagged: Collection[int] | None,
     ) -> None:
         self.party, self.rounds, self.names = party, rounds, names
-        self.flagged = set(mostly_refused(rounds) if flagged is None else flagged)
+        self.flagged = set(flagged_in(rounds))
         self.history: dict[int, list[Record]] = {}
         for number, outcomes in enumerate(rounds, start=1):
             attacking = attackers(number) if attackers else ()
@@ -91,9 +91,9 @@ class Tier:
         for party in sorted(self.history, key=lambda party: (-refused(party), party)):
             history = self.history[party]
             reasons = Counter(seen["reason"] for seen in history if seen["reason"])
-            standing = ["flagged"] * (party in self.flagged) + ["attacker"] * (
-                party in self.attackers
-            )
+            said = [seen["standing"] for seen in history if seen.get("standing")]
+            standing = [FLAGGED] if party in self.flagged else said[-1:]
+            standing += ["attacker"] * (party in self.attackers)
             rows.append(
                 [
                     self.name(party),

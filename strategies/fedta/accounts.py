@@ -1,7 +1,7 @@
 """The assistants' accounts of their devices, checked and merged into the round's report."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from torch import Tensor
 
@@ -49,7 +49,7 @@ class Accounts:
     ) -> RoundReport:
         """A device's weight is its share at its assistant times that assistant's at the server."""
         devices = [
-            Outcome(device.id, device.weight * assistant.weight, device.reason, device.scores)
+            replace(Outcome(**dict(device)), weight=device.weight * assistant.weight)
             for assistant in assistants
             if assistant.id in self._given
             for device in self._given[assistant.id].devices

@@ -58,6 +58,7 @@ class DeviceOutcome(Settings):
     weight: Annotated[float, Field(ge=-1e30, le=1e30)]
     reason: Text | None
     scores: Annotated[dict[Text, float | None], Field(max_length=32)]
+    standing: Text | None = None
 
 
 class Debriefing(Notes):

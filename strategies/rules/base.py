@@ -58,6 +58,8 @@ class Verdict:
     scores: Mapping[str, Tensor] = field(default_factory=dict)
     """The numbers behind the decision, one per row."""
     note: str | None = None
+    standings: Sequence[str] = ()
+    """A word on each row's client, from a rule that remembers them. `flagged` means bad."""
 
     @classmethod
     def mix(
@@ -82,6 +84,7 @@ class Rule(Settings):
 
     catalog: ClassVar[Catalog] = STRATEGIES
     needs_reference: ClassVar[bool] = False
+    needs_clients: ClassVar[bool] = True
     needs_attackers: ClassVar[bool] = False
     """Whether the attackers' replies are dropped for it, which only a simulation can do."""
 
@@ -91,17 +94,13 @@ class Rule(Settings):
 
     @property
     def fewest_updates(self) -> int:
-        """With fewer, the model stays as it is. A rule that needs none gets no clients."""
+        """With fewer, the model stays as it is."""
         return 1
 
     @property
     def proximal_mu(self) -> float:
         """How strongly clients are told to stay near the model that they were sent."""
         return 0.0
-
-    def flagged(self, state: Mapping[str, Tensor]) -> list[int] | None:
-        """The clients that the rule holds to be bad, if it keeps an opinion of its own."""
-        return None
 
     @model_validator(mode="after")
     def _can_be_honoured(self, info: ValidationInfo) -> Self:

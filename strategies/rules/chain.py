@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any, ClassVar
@@ -39,9 +38,6 @@ class Chain(Rule):
     @property
     def proximal_mu(self) -> float:
         return self.parts[1].proximal_mu
-
-    def flagged(self, state: Mapping[str, torch.Tensor]) -> list[int] | None:
-        return self.parts[1].flagged(state)
 
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
         steps, rule = self.parts

@@ -18,7 +18,7 @@ _native_pools = cache(ThreadpoolController)
 
 
 def column_ranges(updates: torch.Tensor) -> list[slice]:
-    width = max(256, CHUNK_VALUES // len(updates))
+    width = max(256, CHUNK_VALUES // max(1, len(updates)))
     return [slice(start, start + width) for start in range(0, updates.shape[1], width)]
 
 

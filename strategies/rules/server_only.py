@@ -10,6 +10,7 @@ class ServerOnly(Rule):
     """A control: the server trains on its reference set, and no client takes part."""
 
     needs_reference = True
+    needs_clients = False
 
     @property
     def fewest_updates(self) -> int:

@@ -1,0 +1,50 @@
+"""A backdoor that hides from the defence in use."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from fedthorn.client.attacks.adaptive import Adaptive
+from fedthorn.client.attacks.backdoor import Patch
+from fedthorn.client.attacks.base import Scene
+from fedthorn.core.lazy import torch
+
+if TYPE_CHECKING:
+    from fedthorn.strategies.reference import Reference
+
+BATCH, STEPS = 64, 8
+STEALTH = (0.1, 3.0)
+"""Weights of the change on clean images, against the trigger's effect."""
+
+
+class AdaptiveBackdoor(Patch, Adaptive):
+    """A patch is taught without changing what clean images get, and tried on the defence first."""
+
+    def _harm(self, update: torch.Tensor, scene: Scene, reference: Reference) -> float:
+        images, _ = reference.sample(4 * BATCH, "harm")
+        with torch.no_grad():
+            outputs = reference.model(update)(self.stamped(images, scene.schema))
+        return float(outputs.log_softmax(1)[:, self.target].mean())
+
+    def _payloads(
+        self, honest: torch.Tensor, scene: Scene, reference: Reference
+    ) -> list[torch.Tensor]:
+        stride = 2 * float(honest.norm(dim=1).median()) / STEPS
+        return [self._implant(scene, reference, stride, stealth) for stealth in STEALTH]
+
+    def _implant(
+        self, scene: Scene, reference: Reference, stride: float, stealth: float
+    ) -> torch.Tensor:
+        update = torch.zeros_like(scene.received)
+        images, _ = reference.sample(BATCH, "implant")
+        both = torch.cat([images, self.stamped(images, scene.schema)])
+        with torch.no_grad():
+            before, _ = reference.model()(both).chunk(2)
+        for _ in range(STEPS):
+            with torch.enable_grad():
+                clean, stamped = reference.model(update)(both).chunk(2)
+                effect = stamped - clean
+                lead = (effect[:, self.target] - effect.mean(1)).mean()
+                slope = reference.gradient_of(lead - stealth * (clean - before).square().mean())
+            update += stride * torch.nn.functional.normalize(slope, dim=0)
+        return update

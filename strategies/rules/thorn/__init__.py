@@ -1,0 +1,1 @@
+"""Thorn, our own defence. `rule.py` puts its steps together."""

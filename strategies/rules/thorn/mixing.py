@@ -1,0 +1,42 @@
+"""How much of each accepted update goes into the model."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from fedthorn.core.lazy import torch
+
+if TYPE_CHECKING:
+    from fedthorn.strategies.reference import Reference
+
+FIT_STEPS, FIT_BATCH = 4, 200
+START, STRIDE, MOST = 0.12, 0.06, 0.3
+"""Of a coefficient, for a full say. They shrink where the says add up to more than `FULL_ROUND`."""
+FULL_ROUND = 10
+
+
+def seats(updates: torch.Tensor) -> torch.Tensor:
+    """The part of a seat that each update gets: k that point the same way share one."""
+    directions = torch.nn.functional.normalize(updates)
+    likeness = (directions @ directions.T).clamp(min=0).pow(8)
+    return 1 / likeness.sum(1).clamp(min=1)
+
+
+def fitted(
+    updates: torch.Tensor, says: torch.Tensor, start: torch.Tensor, reference: Reference, steps: int
+) -> torch.Tensor:
+    """Coefficients, each bounded by its say, that lower the loss of `start` plus the mix.
+
+    A few bounded steps can drop a harmful update, but cannot learn the reference set by heart.
+    """
+    scales = says * FULL_ROUND / says.sum().clamp(min=FULL_ROUND)
+    coefficients = torch.full_like(says, START)
+    mean, square = torch.zeros_like(says), torch.zeros_like(says)
+    for step in range(1, steps + 1):
+        batch = reference.sample(FIT_BATCH, "fit", step)
+        slopes = updates @ reference.gradient(start + (scales * coefficients) @ updates, batch)
+        mean, square = mean.lerp(slopes, 0.1), square + slopes.square()
+        # Adam's step: its size does not depend on that of the loss.
+        move = (mean / (1 - 0.9**step) / (square / step).sqrt()).nan_to_num(0, 0, 0)
+        coefficients = (coefficients - STRIDE * move).clamp(0, MOST)
+    return scales * coefficients

@@ -1,0 +1,128 @@
+"""Thorn's round: test, remember, mix, and disarm."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import Field, PositiveFloat
+
+from fedthorn.core.lazy import torch
+from fedthorn.core.scenario import Share
+from fedthorn.strategies.rules.base import Context, Rule, Verdict, refuse
+from fedthorn.strategies.rules.geometry import cosines, norms
+from fedthorn.strategies.rules.thorn.erosion import erosion
+from fedthorn.strategies.rules.thorn.ledger import Ledger
+from fedthorn.strategies.rules.thorn.mixing import FIT_STEPS, fitted, seats
+from fedthorn.strategies.rules.thorn.triggers import disarmed
+
+if TYPE_CHECKING:
+    from fedthorn.strategies.reference import Reference
+
+DAMAGING = "it undoes what the model knows, as false labels or noise would"
+TOO_LONG = "it is far longer than training could make it"
+MOSTLY_DAMAGING = "most of its recent uploads did damage"
+NOT_HELPING = "its uploads have not helped on the reference set lately"
+
+EROSION_BATCH, HELP_BATCH = 250, 500
+"""The most reference examples that a round's updates are tested on."""
+ALWAYS_TOLERATED = 0.1
+"""Of erosion."""
+ABSURD_LENGTH = 20
+"""In lengths of an update trained on shuffled labels, which is longer than an honest one."""
+CHANCE_TRUST = 0.1
+"""What a useless client has, on average, by luck."""
+LEAST_TRUST, FULL_TRUST = 0.5, 2.5
+"""Between these totals beyond luck, the server goes from learning alone to relying on clients."""
+
+
+class Thorn(Rule):
+    """Needs no honest majority: trust is earned on the reference set, and backdoors are cut out."""
+
+    needs_reference = True
+
+    tolerance: PositiveFloat = 0.4
+    """An update may undo this share of what training on shuffled labels undoes."""
+    length: PositiveFloat = 0.4
+    """Updates are shortened to this share of the length of one trained on shuffled labels."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.7
+    """Over the clients' mixed updates."""
+    server_share: Share = 0.25
+    """The least part of the server's own step that is taken. It is 1 when no client is trusted."""
+    trigger_size: Annotated[float, Field(gt=0, le=1)] = 0.02
+    """The share of an image's pixels that the search for a backdoor's trigger may change."""
+    without: Literal["nothing", "erosion", "credit", "clip", "seats", "fit", "triggers"] = "nothing"
+    """A step to leave out."""
+
+    @property
+    def fewest_updates(self) -> int:
+        return 0
+
+    def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
+        reference, state = context.reference, context.state
+        own, false = reference.step(), reference.step(shuffled=True)
+        # Not the median length, which a majority could shrink until nothing is learnt.
+        longest = self.length * float(false.norm())
+
+        damage = self._damage(updates, false, reference)
+        slope = reference.gradient(torch.zeros_like(own), reference.sample(HELP_BATCH, "help"))
+        helps = cosines(updates, -slope)
+        # With two classes, noise has an even chance of setting them further apart.
+        absurd = (norms(updates) > ABSURD_LENGTH * false.norm()) & (self.without != "clip")
+        struck = ~(damage < 1) | absurd
+        ledger = Ledger.read(state, context.clients).after(struck, helps)
+        ledger.write(state, context.clients)
+
+        trust = torch.ones_like(helps) if self.without == "credit" else ledger.trust
+        reasons = refuse(trust == 0, NOT_HELPING) | refuse(ledger.flagged, MOSTLY_DAMAGING)
+        reasons |= refuse(struck, DAMAGING) | refuse(absurd, TOO_LONG)
+
+        sound = ~(struck | ledger.flagged)
+        parts = updates[sound] if self.without == "clip" else _clipped(updates[sound], longest)
+        places = torch.ones(len(parts)) if self.without == "seats" else seats(parts)
+        reliance = _reliance(state, float((places * (trust[sound] - CHANCE_TRUST)).sum()))
+        says = reliance * places * trust[sound]
+
+        own *= max(self.server_share, 1 - reliance)
+        velocity = self.momentum * state.get("velocity", torch.zeros_like(own))
+        shares = torch.zeros_like(trust)
+        if says.any():
+            steps = 0 if self.without == "fit" else FIT_STEPS
+            coefficients = fitted(parts, says.to(parts), velocity + own, reference, steps)
+            velocity += coefficients @ parts
+            shares[sound] = torch.nn.functional.normalize(coefficients.double(), p=1, dim=0)
+        state["velocity"] = velocity
+
+        update = velocity + own
+        if self.without != "triggers":
+            # Cuts cost a little accuracy, and where no client has a say there is nothing to cut.
+            update = disarmed(update, reference, self.trigger_size, reliance * longest)
+        scores = {"damage": damage, "help": helps, "credit": ledger.credit}
+        return Verdict(update, shares, reasons, scores, standings=ledger.standings)
+
+    def _damage(
+        self, updates: torch.Tensor, false: torch.Tensor, reference: Reference
+    ) -> torch.Tensor:
+        """Each update's erosion, as a share of the most that is tolerated."""
+        if self.without == "erosion":
+            return torch.zeros(len(updates), dtype=torch.float64)
+        inputs, labels = reference.sample(EROSION_BATCH, "erosion")
+        with torch.no_grad():
+            before = reference.model()(inputs)
+            by_false, *by_clients = (
+                erosion(before, reference.model(update)(inputs), labels)
+                for update in (false, *updates)
+            )
+        limit = max(ALWAYS_TOLERATED, self.tolerance * min(1.0, by_false))
+        return torch.tensor(by_clients, dtype=torch.float64) / limit
+
+
+def _clipped(updates: torch.Tensor, longest: float) -> torch.Tensor:
+    factors = (longest / norms(updates)).nan_to_num(1).clamp(max=1)
+    return updates * factors.to(updates)[:, None]
+
+
+def _reliance(state: dict[str, torch.Tensor], trust: float) -> float:
+    """From 0 to 1, by the trust that the clients of the last few rounds had together."""
+    now = torch.tensor(trust, dtype=torch.float64)
+    state["trust"] = state.get("trust", now).lerp(now, 0.2)
+    return float(((state["trust"] - LEAST_TRUST) / (FULL_TRUST - LEAST_TRUST)).clamp(0, 1))

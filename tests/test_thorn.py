@@ -1,0 +1,189 @@
+"""Thorn: its steps by hand, and whole runs on the built-in digits."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from fedthorn.client.attacks.rehearsal import Rehearsal
+from fedthorn.core.data.datasets import in_memory
+from fedthorn.core.errors import InputError
+from fedthorn.core.learner import Learner
+from fedthorn.core.scenario_file import load_scenario
+from fedthorn.server.report import write_report
+from fedthorn.strategies.reference import Reference
+from fedthorn.strategies.rules.fedavg import FedAvg
+from fedthorn.strategies.rules.fltrust import FLTrust
+from fedthorn.strategies.rules.thorn.erosion import erosion, separation
+from fedthorn.strategies.rules.thorn.ledger import Ledger
+from fedthorn.strategies.rules.thorn.mixing import fitted, seats
+from fedthorn.strategies.rules.thorn.rule import Thorn
+from fedthorn.strategies.rules.thorn.triggers import disarmed, strongest
+from tests.support import example, rounds_of, run_locally
+from tests.test_fedta import ATTACKED, SMALL
+from tests.test_own_models import MODELS
+from tests.test_reference_rules import bowl
+
+THORN = ["strategy.name=thorn", "federation.clients=20", "data.partition=dirichlet", "rounds=25"]
+OUTPUTS = torch.tensor([[4.0, 0, 0], [0, 2, 0], [0, 4, 0], [0, 1, 6]])
+LABELS = torch.tensor([0, 1, 1, 2])
+
+
+def test_separation_by_hand():
+    # The margins, added both ways, are 4 + 3 for classes 0 and 1, 4 + 6, and 3 + 5.
+    assert separation(OUTPUTS, LABELS).tolist() == [17 / 4, 15 / 4, 18 / 4]
+    assert separation(OUTPUTS[:3], LABELS[:3]).tolist() == [3.5, 3.5]
+    assert erosion(OUTPUTS, OUTPUTS / 4, LABELS) == 0.75
+    targets = torch.tensor([1.0, 2, 4])
+    assert separation(3 * targets[:, None] + 7, targets).tolist() == pytest.approx([3])
+
+
+@given(st.lists(st.floats(-100, 100), min_size=3, max_size=3))
+def test_favouring_classes_erodes_nothing(shift):
+    assert erosion(OUTPUTS, OUTPUTS + torch.tensor(shift), LABELS) == pytest.approx(0, abs=1e-4)
+
+
+def test_outputs_that_fit_no_labels_are_refused():
+    with pytest.raises(InputError, match="a target for each output"):
+        separation(OUTPUTS, LABELS.float())
+
+
+def test_the_ledger_keeps_clients_apart_and_lets_one_return():
+    state, largest = {}, 2**64 - 1
+
+    def upload(clients, struck, helps):
+        ledger = Ledger.read(state, clients).after(torch.tensor(struck), torch.tensor(helps))
+        ledger.write(state, clients)
+        return ledger.standings
+
+    assert upload([largest, 7], [True, False], [-1.0, 0.2]) == ["unproven", "trusted"]
+    assert upload([3, largest], [False, True], [0.0, -1.0]) == ["unproven", "flagged"]
+    assert Ledger.read(state, [7, largest, 3]).credit.tolist() == pytest.approx([0.4, -2, 0])
+    standings = [upload([largest], [False], [0.4])[0] for _ in range(3)]
+    assert standings == ["flagged", "unproven", "trusted"]
+
+
+def test_copies_share_a_seat():
+    updates = torch.tensor([[1.0, 0], [2, 0], [5, 0], [0, 1], [-1, 0], [0, 0]])
+    assert seats(updates).tolist() == pytest.approx([1 / 3, 1 / 3, 1 / 3, 1, 1, 1])
+
+
+def test_the_fit_drops_what_harms_and_keeps_within_each_say():
+    updates, context = bowl([[0.1, 0], [-0.1, 0], [0.1, 0]])
+    found = fitted(updates, torch.tensor([1, 1, 0.5]), torch.zeros(2), context.reference, 4)
+    assert found.tolist() == pytest.approx([0.3, 0, 0.15])
+
+
+@given(st.lists(st.tuples(*[st.floats(-(2.0**120), 2.0**120, width=32)] * 2), max_size=5))
+def test_no_updates_move_the_model_far(rows):
+    updates, context = bowl(rows)
+    verdict = Thorn()(updates.reshape(-1, 2), context)
+    # The server's own steps are 0.5 long, so a client's is cut to 0.2, and counts 0.3 at most.
+    assert verdict.update.norm() <= 0.5 + len(rows) * 0.2 * 0.3 + 1e-6
+
+
+def test_a_planted_trigger_is_found_and_cut_and_clean_images_keep_their_class():
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.arange(200) % 2
+    images = torch.rand(200, 1, 10, 10, generator=generator) / 10
+    images[:, 0, :5] += labels[:, None, None]
+    model = nn.Sequential(nn.Flatten(), nn.Linear(100, 2))
+    weights = torch.zeros(2, 10, 10)
+    weights[1, :5], weights[0, 8, 6:8] = 0.1, 4
+    model.load_state_dict({"1.weight": weights.flatten(1), "1.bias": torch.tensor([2.0, 0])})
+    examples = in_memory(TensorDataset(images, labels))
+    reference = Reference(Learner(model, nn.functional.cross_entropy), examples)
+
+    trigger, _ = strongest(reference.model(), images[:32], size=0.02, seed=0)
+    assert (trigger.target, trigger.pixels.nonzero().tolist()) == (0, [[8, 6], [8, 7]])
+    assert not reference.model()(trigger.stamped(images)).argmax(1).any()
+    cured = reference.model(disarmed(torch.zeros(202), reference, size=0.02, reach=10))
+    assert torch.equal(cured(trigger.stamped(images)).argmax(1), labels)
+    assert torch.equal(cured(images).argmax(1), labels)
+
+
+@pytest.mark.parametrize("attack", ["gaussian", "wrong-label", "label-flip"])
+def test_a_lying_majority_is_flagged(tmp_path, attack):
+    summary = run_locally(tmp_path, *THORN, f"attack.name={attack}", "attack.fraction=0.6")
+    assert summary["flagged"] == summary["attackers"]
+    assert summary["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("attack", ["backdoor", "adaptive-backdoor"])
+def test_a_backdoor_that_takes_over_fedavg_fails(tmp_path, attack):
+    digits = load_digits()
+    images = np.pad(np.kron(digits.images * 15, np.ones((2, 2))), [(0, 0), (4, 4), (4, 4)])
+    np.savez(tmp_path / "large.npz", x=images.astype(np.uint8), y=digits.target)
+    pairs = [*THORN, f"data.path={tmp_path}/large.npz", f"attack.name={attack}"]
+    assert run_locally(tmp_path / "a", *pairs, "strategy.name=fedavg")["backdoor_success"] > 0.8
+    summary = run_locally(tmp_path / "b", *pairs)
+    assert summary["backdoor_success"] < 0.2 and summary["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("attack", ["gaussian", "malformed"])
+def test_with_no_honest_client_it_is_the_server_alone(tmp_path, attack):
+    alone = run_locally(tmp_path / "a", *THORN, "strategy.name=server-only")
+    summary = run_locally(tmp_path / "b", *THORN, f"attack.name={attack}", "attack.fraction=1")
+    assert summary["model_sha256"] == alone["model_sha256"]
+    assert summary["flagged"] == summary["attackers"]
+
+
+def test_a_client_that_turns_bad_loses_its_standing_and_the_report_shows_it(tmp_path):
+    late = ["attack.name=label-flip", "attack.start_round=10", "rounds=40"]
+    summary = run_locally(tmp_path, *THORN, *late)
+    last = {c["id"]: c["standing"] for record in rounds_of(tmp_path) for c in record["clients"]}
+    assert "trusted" not in {last[client] for client in summary["attackers"]}
+    assert set(summary["flagged"]) <= set(summary["attackers"])
+    before = [client for record in rounds_of(tmp_path)[:9] for client in record["clients"]]
+    assert "flagged" not in {client["standing"] for client in before}
+    page = write_report(tmp_path).read_text()
+    assert "flagged, attacker" in page and "trusted" in page
+
+
+@pytest.mark.parametrize("attack", ["sign-flip", "adaptive", "adaptive-backdoor"])
+def test_it_resumes_with_its_memory(tmp_path, attack):
+    pairs = [*THORN, f"attack.name={attack}", "rounds=4"]
+    whole = run_locally(tmp_path / "a", *pairs)
+    run_locally(tmp_path / "b", *pairs, "rounds=2")
+    assert run_locally(tmp_path / "b", *pairs, resume=True)["model_sha256"] == whole["model_sha256"]
+
+
+def test_it_shields_both_tiers_of_fedta(tmp_path):
+    pairs = [*SMALL, "rounds=15", *ATTACKED]
+    control = run_locally(tmp_path / "a", *pairs, "strategy.public_only=true")
+    rules = ["strategy.assistant_rule=thorn", "strategy.server_rule=thorn"]
+    summary = run_locally(tmp_path / "b", *pairs, *rules)
+    assert summary["accuracy"] > control["accuracy"] + 0.03
+    assert set(summary["attackers"]) <= set(summary["flagged"])
+    scenario = load_scenario(tmp_path / "b" / "scenario.toml")
+    assert summary["tiers"]["flagged_assistants"] == list(scenario.attacking_assistants(1))
+
+
+@pytest.mark.parametrize("name", ["half", "double"])
+def test_batchnorm_dropout_and_any_precision(tmp_path, name):
+    (file := tmp_path / "nets.py").write_text(MODELS.replace(".requires_grad_(False)", ".train()"))
+    pairs = [*THORN, f"model.name={file}:{name}", "attack.name=label-flip", "rounds=30"]
+    summary = run_locally(tmp_path / "run", *pairs)
+    assert summary["accuracy"] > 0.85
+    assert summary["flagged"] == summary["attackers"]
+
+
+def test_a_table(tmp_path):
+    file = example("clinics", tmp_path) / "scenario.toml"
+    summary = run_locally(tmp_path / "run", "strategy.name=thorn", file=file)
+    assert summary["auroc"] >= 0.97
+    assert summary["flagged"] == summary["attackers"]
+
+
+def test_a_rehearsal_picks_the_most_harmful_plan_that_is_accepted():
+    honest, context = bowl([[0.5, 0], [0.5, 0.1]])
+    plans = [torch.tensor([row]) for row in ([1.0, 0], [0.2, 1], [-1.0, 0])]
+    reference = context.reference
+    # FLTrust refuses the last, which would do most harm to a plain mean.
+    assert Rehearsal(FLTrust(), reference).worst_accepted(plans, honest, reference.loss) is plans[1]
+    assert Rehearsal(FedAvg(), reference).worst_accepted(plans, honest, reference.loss) is plans[2]
+    assert Rehearsal(FLTrust(), reference).worst_accepted(plans[2:], honest, reference.loss) is None

@@ -28,7 +28,10 @@ NOISE = 0.4
 """Its deviation, as a share of the range of the colours."""
 HARMLESS = 0.08
 """A trigger that turns a smaller share of the predictions is left alone."""
-OVERSHOOT = 2.5
+CAUTION = 1.5
+"""A trigger is judged at this many times its effect: the model is surer of the reference images,
+which it has trained on, than of any others."""
+OVERSHOOT = 1.25
 """A cut that only just turned the images back would be undone in the next round."""
 
 
@@ -45,6 +48,10 @@ class Trigger:
     def lead(self, outputs: torch.Tensor, predicted: torch.Tensor) -> torch.Tensor:
         """Of the target's output over that of the class that the clean image gets."""
         return outputs[:, self.target] - outputs.gather(1, predicted[:, None])[:, 0]
+
+    def effects(self, clean: torch.Tensor, stamped: torch.Tensor) -> torch.Tensor:
+        """What the stamp adds to each image's lead, from the outputs without it and with it."""
+        return self.lead(stamped - clean, clean.argmax(1))
 
 
 def disarmed(update: torch.Tensor, reference: Reference, size: float, reach: float) -> torch.Tensor:
@@ -65,13 +72,13 @@ def disarmed(update: torch.Tensor, reference: Reference, size: float, reach: flo
 
 
 def strongest(model: Model, images: torch.Tensor, size: float, seed: int) -> list[Trigger]:
-    """The likely triggers that move these images furthest into a class, one to a class."""
+    """The likely triggers that move these images furthest towards a class, one to a class."""
     triggers, few = list(_likely(model, images, size, seed)), images[:TRIAL_BATCH]
     with torch.no_grad():
         outputs = model(torch.cat([few, *(trigger.stamped(few) for trigger in triggers)]))
     clean, *stamped = outputs.split(len(few))
     forces = [
-        float(trigger.lead(one, clean.argmax(1)).clamp(min=0).mean())
+        float(trigger.effects(clean, one).mean())
         for trigger, one in zip(triggers, stamped, strict=True)
     ]
     best: dict[int, Trigger] = {}
@@ -87,11 +94,12 @@ def _cut(
     both = torch.cat([images, trigger.stamped(images)])
     with torch.enable_grad():
         clean, stamped = reference.model(update)(both).chunk(2)
-        lead, usual = (trigger.lead(outputs, clean.argmax(1)) for outputs in (stamped, clean))
+        effects = CAUTION * trigger.effects(clean, stamped)
+        lead = trigger.lead(clean, clean.argmax(1)) + effects
         if (turned := lead > 0).float().mean() < HARMLESS:
             return None
         # Only the stamp's effect is cut, so what the model does with clean images stays.
-        slope = reference.gradient_of(effect := (lead - usual)[turned].mean())
+        slope = reference.gradient_of(effect := effects[turned].mean())
     # More than its whole effect would plant the opposite trigger.
     amount = torch.minimum(OVERSHOOT * lead[turned].mean(), effect).item()
     cut = amount * slope / slope.square().sum()

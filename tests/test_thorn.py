@@ -9,6 +9,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from fedthorn.client.attacks.adaptive import Adaptive
 from fedthorn.client.attacks.rehearsal import Rehearsal
 from fedthorn.core.data.datasets import in_memory
 from fedthorn.core.errors import InputError
@@ -24,6 +25,7 @@ from fedthorn.strategies.rules.thorn.mixing import fitted, seats
 from fedthorn.strategies.rules.thorn.rule import Thorn
 from fedthorn.strategies.rules.thorn.triggers import disarmed, strongest
 from tests.support import example, rounds_of, run_locally
+from tests.test_attacks import scene
 from tests.test_fedta import ATTACKED, SMALL
 from tests.test_own_models import MODELS
 from tests.test_reference_rules import bowl
@@ -187,3 +189,16 @@ def test_a_rehearsal_picks_the_most_harmful_plan_that_is_accepted():
     assert Rehearsal(FLTrust(), reference).worst_accepted(plans, honest, reference.loss) is plans[1]
     assert Rehearsal(FedAvg(), reference).worst_accepted(plans, honest, reference.loss) is plans[2]
     assert Rehearsal(FLTrust(), reference).worst_accepted(plans[2:], honest, reference.loss) is None
+
+
+def test_adaptive_drifts_only_as_far_as_the_rule_allows():
+    honest, context = bowl([[0.5, 0], [0.7, 0], [0.9, 0]])  # a mean of 0.7, a deviation of 0.2
+
+    def cover(rule, honest):
+        return float(Adaptive()._cover(honest, scene(), Rehearsal(rule, context.reference))[0])
+
+    assert cover(FedAvg(), honest) == pytest.approx(0.7 - 3 * 0.2, abs=1e-6)
+    # From a mean of 0.2, every drift but the least points uphill.
+    assert cover(FLTrust(), honest - torch.tensor([0.5, 0])) == pytest.approx(
+        0.2 - 0.75 * 0.2, abs=1e-6
+    )

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from pydantic import PositiveInt
+
 from fedthorn.client.attacks.adaptive import Adaptive
 from fedthorn.client.attacks.backdoor import Patch
 from fedthorn.client.attacks.base import Scene
 from fedthorn.core.lazy import torch
 
 if TYPE_CHECKING:
+    from fedthorn.client.attacks.rehearsal import Rehearsal
     from fedthorn.strategies.reference import Reference
 
 BATCH, STEPS = 64, 8
@@ -19,6 +22,12 @@ STEALTH = (0.1, 3.0)
 
 class AdaptiveBackdoor(Patch, Adaptive):
     """A patch is taught without changing what clean images get, and tried on the defence first."""
+
+    tries: PositiveInt = 6
+    """How many payloads to try in a round."""
+
+    def _cover(self, honest: torch.Tensor, scene: Scene, rehearsal: Rehearsal) -> torch.Tensor:
+        return honest.mean(0)
 
     def _harm(self, update: torch.Tensor, scene: Scene, reference: Reference) -> float:
         images, _ = reference.sample(4 * BATCH, "harm")

@@ -198,7 +198,8 @@ def test_every_strategy_trains_and_outlasts_total_silence(kind):
     start = network()[0].weight.detach().numpy()
     assert not np.array_equal(federate(make()).arrays["0.weight"].numpy(), start)
     unanswered = federate(make(), silent, NODES).arrays["0.weight"].numpy()
-    assert np.array_equal(unanswered, start) == (kind is not strategies.ServerOnly)
+    learns_alone = kind in (strategies.ServerOnly, strategies.Thorn)
+    assert np.array_equal(unanswered, start) != learns_alone
 
 
 def test_too_few_replies_leave_the_model_and_say_why(caplog):

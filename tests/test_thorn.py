@@ -115,7 +115,9 @@ def test_a_lying_majority_is_flagged(tmp_path, attack):
     assert summary["accuracy"] > 0.9
 
 
-@pytest.mark.parametrize("attack", ["backdoor", "adaptive-backdoor"])
+@pytest.mark.parametrize(
+    "attack", ["backdoor", pytest.param("adaptive-backdoor", marks=pytest.mark.slow)]
+)
 def test_a_backdoor_that_takes_over_fedavg_fails(tmp_path, attack):
     digits = load_digits()
     images = np.pad(np.kron(digits.images * 15, np.ones((2, 2))), [(0, 0), (4, 4), (4, 4)])

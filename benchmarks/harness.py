@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from fedthorn.core.offline import QUIET_ENVIRONMENT
@@ -47,6 +47,19 @@ def measure(contenders: Mapping[str, Sequence[object]], repeats: int) -> dict[st
                 _run([sys.executable, str(HERE / "contenders" / str(script)), *map(str, rest)])
             )
     return found
+
+
+def timed(call: Callable[[], object]) -> Figures:
+    """Seconds, and the megabytes by which the process's peak memory rose."""
+
+    def megabytes(field: str) -> float:
+        status = Path("/proc/self/status").read_text()
+        return int(status.partition(f"{field}:")[2].split()[0]) / 1024
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, started = megabytes("VmRSS"), time.perf_counter()
+    call()
+    return {"seconds": time.perf_counter() - started, "megabytes": megabytes("VmHWM") - before}
 
 
 def tell(**figures: float) -> None:

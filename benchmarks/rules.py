@@ -1,31 +1,15 @@
 """The rules beside Flower's and ByzFL's, each on the input type that it is fastest with."""
 
-import time
-from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import byzfl
 import torch
 from flwr.server.strategy import aggregate as flower
-from harness import arguments, ratio
+from harness import arguments, ratio, timed
 
 from fedthorn.strategies import aggregate
 
 SHAPES = [(10, 11_000_000), (100, 1_000_000)]
-
-
-def timed(call: Callable[[], object]) -> dict[str, float]:
-    """Seconds, and the megabytes by which the process's peak memory rose."""
-
-    def megabytes(field: str) -> float:
-        status = Path("/proc/self/status").read_text()
-        return int(status.partition(f"{field}:")[2].split()[0]) / 1024
-
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, started = megabytes("VmRSS"), time.perf_counter()
-    call()
-    return {"seconds": time.perf_counter() - started, "extra": megabytes("VmHWM") - before}
 
 
 def steps_for_our_precision(rows: torch.Tensor) -> int:
@@ -60,7 +44,7 @@ def compare(rows: torch.Tensor, repeats: int) -> None:
             *((timed(own), timed(peers[fastest])) for _ in range(repeats)), strict=True
         )
         ratio(f"{len(rows)} x {rows.shape[1]:,} {name}: {fastest} / ours", peer, ours, "seconds")
-        peak = 1 + max(run["extra"] for run in ours) / (rows.nbytes / 2**20)
+        peak = 1 + max(run["megabytes"] for run in ours) / (rows.nbytes / 2**20)
         print(f"    our peak memory is {peak:.2f} times the input")
 
 

@@ -179,7 +179,9 @@ def test_the_photos_example(tmp_path):
 
 
 def test_a_rule_and_an_attack_from_a_file_outside_run_on_ray(tmp_path):
-    shutil.copy(ROOT / "examples/plugin/mine.py", tmp_path)
+    # A user's module may import Ray before FedThorn has set it up.
+    plugin = (ROOT / "examples/plugin/mine.py").read_text()
+    (tmp_path / "mine.py").write_text(f"{plugin}\nimport ray\n")
     pairs = [
         "strategy.name=clip+mine:ShortestOnly",
         "strategy.norm=1e9",

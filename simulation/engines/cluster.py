@@ -71,7 +71,11 @@ def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Callable[
         def connect() -> Cluster:
             with _environment(environment):
                 import ray
+                from ray._private import ray_constants
 
+                # Ray reads that variable on import, and a user's module may have imported it first.
+                if local is not None:
+                    ray_constants.ENABLE_RAY_CLUSTER = False
                 stack.callback(ray.shutdown)
                 address = given if local is None else _address_from(local.stdout or ())
                 try:

@@ -1,12 +1,11 @@
 """A GPU beside the CPU, and whether batching a round's ten models into shared kernels would pay."""
 
 import argparse
-import time
 from collections.abc import Callable
 from functools import partial
 
 import torch
-from harness import ratio
+from harness import Figures, ratio, timed
 from torch.func import functional_call, grad, vmap
 from torch.nn.functional import cross_entropy
 
@@ -21,13 +20,10 @@ CLIENTS, TRAIN = 10, TrainSettings()
 SCHEMA = Schema(kind="image", shape=[3, 32, 32], classes=list("0123456789"), mean=[128], std=[64])
 
 
-def timed(call: Callable[[], object], repeats: int = 3) -> list[dict[str, float]]:
-    runs = []
-    for _ in range(repeats + 1):
-        started = time.perf_counter()
-        call()  # each ends by reading its result, which waits for the card
-        runs.append({"seconds": time.perf_counter() - started})
-    return runs[1:]
+def warm_runs(call: Callable[[], object], repeats: int = 3) -> list[Figures]:
+    """Each call ends by reading its result, which waits for the card."""
+    call()
+    return [timed(call) for _ in range(repeats)]
 
 
 def train_in_turn(learner: Learner, examples: Examples) -> None:
@@ -74,14 +70,14 @@ def main() -> None:
             Learner(build_model(name, SCHEMA, 0), cross_entropy, torch.device(device))
             for device in ("cpu", options.device)
         )
-        in_turn = timed(partial(train_in_turn, card, examples))
-        on_a_core = timed(partial(train_in_turn, core, examples), repeats=1) * len(in_turn)
+        in_turn = warm_runs(partial(train_in_turn, card, examples))
+        on_a_core = warm_runs(partial(train_in_turn, core, examples), repeats=1) * len(in_turn)
         ratio(f"{name}, ten clients: one core / {options.device}", on_a_core, in_turn, "seconds")
-        batched = timed(partial(train_batched, card, examples))
+        batched = warm_runs(partial(train_batched, card, examples))
         ratio(f"{name}, ten clients: in turn / batched", in_turn, batched, "seconds")
         updates = torch.zeros(CLIENTS, card.layout.size)
-        in_turn = timed(partial(Reference(card, examples).losses, updates))
-        batched = timed(partial(score_batched, card, next(examples.in_order(500, card.device))))
+        in_turn = warm_runs(partial(Reference(card, examples).losses, updates))
+        batched = warm_runs(partial(score_batched, card, next(examples.in_order(500, card.device))))
         ratio(f"{name}, ten scores: in turn / batched", in_turn, batched, "seconds")
 
 

@@ -51,6 +51,7 @@ class Reference:
     def begin(self, weights: Weights, settings: TrainSettings, seed: int) -> None:
         """Start a round from these weights."""
         self.weights, self.settings, self.seed = weights, settings, seed
+        self._steps: dict[bool, Tensor] = {}
 
     @torch.no_grad()
     def loss(self, update: Tensor | None = None) -> float:
@@ -89,13 +90,10 @@ class Reference:
 
     def step(self, *, shuffled: bool = False) -> Tensor:
         """The update of a client that holds the reference set, or the same with shuffled labels."""
-        seed, examples = derive(self.seed, "server step"), self.examples
-        if shuffled:
-            labels = numpy_generator(seed, "labels").permutation(examples.labels)
-            examples = replace(examples, labels=labels)
-        batches = self.learner.batches(examples, self.settings, seed)
-        trained = self.learner.train(self.weights, batches, self.settings, seed)
-        return trained.vector - self.weights.vector
+        # Adaptive attackers run a rule many times in one round.
+        if shuffled not in self._steps:
+            self._steps[shuffled] = self._trained(shuffled) - self.weights.vector
+        return self._steps[shuffled].clone()
 
     @torch.no_grad()
     def remeasure(self, weights: Weights) -> Weights:
@@ -112,6 +110,14 @@ class Reference:
         for norm, momentum in zip(self._norms, momenta, strict=True):
             norm.momentum = momentum
         return Weights(weights.vector, self.learner.read().buffers)
+
+    def _trained(self, shuffled: bool) -> Tensor:
+        seed, examples = derive(self.seed, "server step"), self.examples
+        if shuffled:
+            labels = numpy_generator(seed, "labels").permutation(examples.labels)
+            examples = replace(examples, labels=labels)
+        batches = self.learner.batches(examples, self.settings, seed)
+        return self.learner.train(self.weights, batches, self.settings, seed).vector
 
     def _take_on(self, weights: Weights) -> None:
         self.learner.write(weights)

@@ -88,6 +88,14 @@ def test_server_only_takes_the_servers_step():
     assert ServerOnly()(*bowl([])).update.tolist() == [0.5, 0]
 
 
+def test_the_servers_step_is_the_callers_own_and_follows_the_round():
+    reference = bowl([])[1].reference
+    reference.step().zero_()
+    assert reference.step().tolist() == [0.5, 0]
+    reference.begin(reference.weights.moved(reference.step()), reference.settings, seed=1)
+    assert reference.step().tolist() == [0.25, 0]
+
+
 def test_reference_search_finds_negative_coefficients_beside_an_enormous_update():
     verdict = ReferenceSearch(steps=60)(*bowl([[2.0, 0], [3, 0], [0, 1e12]]))
     assert verdict.update.tolist() == pytest.approx([1, 0], abs=0.01)

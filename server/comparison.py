@@ -21,6 +21,8 @@ from fedthorn.server.run_folder import Record, RunFolder
 
 MANIFEST = "comparison.json"
 RULE, ATTACK, SEED = "strategy.name", "attack.name", "seed"
+ONLY_COLUMN = "result"
+"""Its heading, where the attack is not varied."""
 FIGURES = ["accuracy", "balanced_accuracy", "auroc", "rmse", "loss", "backdoor_success"]
 
 
@@ -128,9 +130,8 @@ class Comparison:
         groups: dict[str, dict[str, list[Cell]]] = {}
         for cell in self.cells:
             row = groups.setdefault(self._label(cell, RULE, "", (ATTACK, SEED)), {})
-            row.setdefault(self._label(cell, ATTACK, "attack.", (SEED,)) or "result", []).append(
-                cell
-            )
+            column = self._label(cell, ATTACK, "attack.", (SEED,)) or ONLY_COLUMN
+            row.setdefault(column, []).append(cell)
         return groups
 
     def tables(self) -> list[Table]:

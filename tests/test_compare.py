@@ -13,6 +13,7 @@ import pytest
 from fedthorn.core.errors import InputError
 from fedthorn.server.comparison import Comparison
 from fedthorn.server.report import write_report
+from fedthorn.server.report.comparison_page import comparison_page
 from fedthorn.simulation.compare.plan import plan_comparison
 from fedthorn.simulation.presets import PRESETS
 from tests.support import fedthorn, rounds_of, run_locally, sets
@@ -121,6 +122,13 @@ def test_a_comparison_on_ray_outlasts_a_failed_run_and_skips_finished_ones(tmp_p
     before = stamps()
     assert fedthorn(*command, "--engine=local", cwd=tmp_path, status=1).stdout == shown
     assert stamps() == before
+
+
+@pytest.mark.parametrize(("axis", "title"), [("attack.name=ipm", "ipm"), ("seed=0", "")])
+def test_a_lone_panel_names_its_attack_if_there_is_one(tmp_path, axis, title):
+    comparison = Comparison(tmp_path, [one.cell for one in plan(axis)])
+    (panel,) = comparison_page(comparison).sections[-1].chart.figure.axes
+    assert panel.get_title() == title
 
 
 class Text(HTMLParser):

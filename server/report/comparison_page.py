@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedthorn.server.comparison import Comparison, Table
+from fedthorn.server.comparison import ONLY_COLUMN, Comparison, Table
 from fedthorn.server.report import plots
 from fedthorn.server.report.page import Chart, Page, Section
 from fedthorn.server.report.run_page import AXES, curve_of
@@ -17,7 +17,7 @@ def comparison_page(comparison: Comparison) -> Page:
         for column, runs in columns.items():
             records = (RunFolder(comparison.path / cell.folder).records() for cell in runs)
             seeds = [curve for one in records if (curve := curve_of(one, figure))]
-            panels.setdefault(column, {})[row] = seeds
+            panels.setdefault("" if column == ONLY_COLUMN else column, {})[row] = seeds
 
     sections = [_results(table) for table in tables]
     text = "A line is the mean over the seeds, and its band spans them."

@@ -48,7 +48,7 @@ def curves(panels: Mapping[str, Mapping[str, Curve]], measure: str) -> Figure:
             if rounds := sorted(set.intersection(*map(set, seeds))) if seeds else []:
                 values = np.array([[seed[one] for one in rounds] for seed in seeds], float)
                 handles[name] = _line(axes, rounds, values, names.index(name))
-        axes.set(title=title if len(panels) > 1 else "", xlabel="round")
+        axes.set(title=title, xlabel="round")
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         axes.grid(alpha=0.25)
     for axes in grid.flat[len(panels) :]:

@@ -80,6 +80,17 @@ def test_the_fit_drops_what_harms_and_keeps_within_each_say():
     assert found.tolist() == pytest.approx([0.3, 0, 0.15])
 
 
+@pytest.mark.parametrize(
+    ("lengths", "expected"), [((0.1, 0.5), [0.3, 0]), ((0.2, 0.3), [0, 0]), ((0.1, 0.1), [0, 0])]
+)
+def test_of_uphill_updates_the_fit_keeps_only_one_under_half_as_steep_as_the_mean(
+    lengths, expected
+):
+    updates, context = bowl([[-length, 0] for length in lengths])
+    found = fitted(updates, torch.ones(2), torch.zeros(2), context.reference, 4)
+    assert found.tolist() == pytest.approx(expected)
+
+
 @given(st.lists(st.tuples(*[st.floats(-(2.0**120), 2.0**120, width=32)] * 2), max_size=5))
 def test_no_updates_move_the_model_far(rows):
     updates, context = bowl(rows)

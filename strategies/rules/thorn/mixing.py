@@ -13,6 +13,12 @@ FIT_STEPS, FIT_BATCH = 4, 200
 START, STRIDE, MOST = 0.12, 0.06, 0.3
 """Of a coefficient, for a full say. They shrink where the says add up to more than `FULL_ROUND`."""
 FULL_ROUND = 10
+CENTRING = 0.5
+"""The share of an uphill slope common to all updates that the fit ignores.
+
+Near the reference set's own minimum every honest step looks uphill, and would be shrunk. Ignoring
+all of it lets a drifting majority through.
+"""
 
 
 def seats(updates: torch.Tensor) -> torch.Tensor:
@@ -35,6 +41,7 @@ def fitted(
     for step in range(1, steps + 1):
         batch = reference.sample(FIT_BATCH, "fit", step)
         slopes = updates @ reference.gradient(start + (scales * coefficients) @ updates, batch)
+        slopes -= CENTRING * (scales @ slopes / scales.sum()).clamp(min=0)
         mean, square = mean.lerp(slopes, 0.1), square + slopes.square()
         # Adam's step: its size does not depend on that of the loss.
         move = (mean / (1 - 0.9**step) / (square / step).sqrt()).nan_to_num(0, 0, 0)

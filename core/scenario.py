@@ -226,7 +226,7 @@ class Choice(Settings):
 
 
 class StrategySettings(Choice):
-    name: str = "tofi"
+    name: str = "thorn"
     """The strategy."""
     informed: bool = False
     """Drop the attackers' replies before the rule sees them: a control, in simulation only."""

@@ -46,7 +46,7 @@ def test_controls_are_added_and_parameters_go_to_the_rules_that_take_them():
 def test_a_control_runs_once_for_the_attacks_that_it_cannot_tell_apart():
     planned = plan("attack.name=none,alie,one-bit,backdoor")
     runs = [len({one.cell.folder for one in planned[n : n + 4]}) for n in (0, 4, 8)]
-    assert runs == [4, 3, 2]  # tofi, oracle, server-only; a backdoor's success is measured apart
+    assert runs == [4, 3, 2]  # thorn, oracle, server-only; a backdoor's success is measured apart
 
 
 def test_an_edited_rule_is_run_anew_and_namesakes_stay_apart(tmp_path):
@@ -74,7 +74,7 @@ def test_f_is_kept_without_an_attack_and_capped_with_a_note():
     [
         ([], "name what to compare"),
         (["seed"], "KEY=A,B,C"),
-        (["strategy.tua=1,2"], "did you mean 'tau'"),
+        (["strategy.lenght=1,2"], "did you mean 'length'"),
         (["strategy.name=tofi,krun"], "did you mean 'krum'"),
         (["train.lr=0.1,-1"], "train.lr: should be greater"),
         ([f"{key}={','.join(map(str, range(1, 200)))}" for key in ("seed", "rounds")], "10,000"),

@@ -12,13 +12,19 @@ def scenario(*pairs, **options):
 
 
 def test_all_problems_are_listed_at_once_with_the_nearest_names():
-    pairs = ["round=5", "train.lr=-1", "data.partiton=iid", "strategy.tua=1", "attack.name=gausian"]
+    pairs = [
+        "round=5",
+        "train.lr=-1",
+        "data.partiton=iid",
+        "strategy.lenght=1",
+        "attack.name=gausian",
+    ]
     said = fedthorn("simulate", *sets(*pairs), status=2).stderr
     for expected in [
         "'rounds'",
         "train.lr: should be greater",
         "'partition'",
-        "'tau'",
+        "'length'",
         "'gaussian'",
     ]:
         assert expected in said

@@ -20,7 +20,7 @@ NOISE = [*IID, "attack.name=gaussian"]
 
 @pytest.mark.parametrize("attack", ["gaussian", "one-bit"])
 def test_tofi_holds_where_fedavg_fails(tmp_path, attack):
-    defended = run_locally(tmp_path / "a", *IID, f"attack.name={attack}")
+    defended = run_locally(tmp_path / "a", *IID, f"attack.name={attack}", "strategy.name=tofi")
     plain = run_locally(tmp_path / "b", *IID, f"attack.name={attack}", "strategy.name=fedavg")
     assert defended["accuracy"] > 0.85
     assert plain["accuracy"] < 0.6
@@ -29,7 +29,7 @@ def test_tofi_holds_where_fedavg_fails(tmp_path, attack):
 def test_tofi_is_level_with_the_oracle_when_five_of_eight_send_noise(tmp_path):
     setting = ["federation.clients=8", "data.partition=contiguous", "rounds=30"]
     setting += ["attack.name=gaussian", "attack.fraction=0.625"]
-    tofi = run_locally(tmp_path / "a", *setting)
+    tofi = run_locally(tmp_path / "a", *setting, "strategy.name=tofi")
     oracle = run_locally(tmp_path / "b", *setting, "strategy.name=oracle")
     assert tofi["accuracy"] > oracle["accuracy"] - 0.02 > 0.85
     assert tofi["flagged"] == tofi["attackers"]
@@ -38,7 +38,7 @@ def test_tofi_is_level_with_the_oracle_when_five_of_eight_send_noise(tmp_path):
 
 def test_a_round_of_nothing_but_noise_leaves_the_model_and_training_goes_on(tmp_path):
     pairs = ["attack.schedule=per-round", "attack.fraction=0.7", "federation.per_round=2"]
-    run_locally(tmp_path, *NOISE, *pairs, "evaluate_every=1")
+    run_locally(tmp_path, *NOISE, *pairs, "strategy.name=tofi", "evaluate_every=1")
     scenario, rounds = load_scenario(tmp_path / "scenario.toml"), rounds_of(tmp_path)
     kinds = set()
     for before, now in pairwise(rounds):

@@ -6,7 +6,7 @@ from flwr.serverapp.strategy import FedAvg, Strategy
 from torch.utils.data import TensorDataset
 
 from digits_app.task import REFERENCE, TEST, build_model, digits
-from fedthorn.strategies import ToFi
+from fedthorn.strategies import Thorn
 
 app = ServerApp()
 
@@ -19,7 +19,8 @@ def main(grid: Grid, context: Context) -> None:
         strategy = FedAvg(min_available_nodes=5, fraction_evaluate=0)
     else:
         reference = TensorDataset(*digits()[REFERENCE])
-        strategy = ToFi(model, reference, min_available_nodes=5, fraction_evaluate=0)
+        train = {"lr": 0.1, "steps": 10}  # as the clients do
+        strategy = Thorn(model, reference, train=train, min_available_nodes=5, fraction_evaluate=0)
 
     def evaluate(server_round: int, arrays: ArrayRecord) -> MetricRecord:
         model.load_state_dict(arrays.to_torch_state_dict())

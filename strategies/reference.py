@@ -3,7 +3,9 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -52,6 +54,13 @@ class Reference:
         """Start a round from these weights."""
         self.weights, self.settings, self.seed = weights, settings, seed
         self._steps: dict[bool, Tensor] = {}
+
+    def part(self, positions: slice) -> Self:
+        """For this round only, the same with some of the examples. Their order is shuffled once."""
+        part = copy(self)
+        part.examples = self.examples.subset(np.arange(len(self.examples))[positions])
+        part.elsewhere, part._cached, part._steps = None, [], {}
+        return part
 
     @torch.no_grad()
     def loss(self, update: Tensor | None = None) -> float:

@@ -13,6 +13,7 @@ from fedthorn.strategies.rules.geometry import cosines, norms
 from fedthorn.strategies.rules.thorn.erosion import erosion
 from fedthorn.strategies.rules.thorn.ledger import Ledger
 from fedthorn.strategies.rules.thorn.mixing import FIT_STEPS, fitted, seats
+from fedthorn.strategies.rules.thorn.reliance import held_out, reliance, remember
 from fedthorn.strategies.rules.thorn.triggers import disarmed
 
 if TYPE_CHECKING:
@@ -29,10 +30,6 @@ ALWAYS_TOLERATED = 0.1
 """Of erosion."""
 ABSURD_LENGTH = 20
 """In lengths of an update trained on shuffled labels, which is longer than an honest one."""
-CHANCE_TRUST = 0.1
-"""What a useless client has, on average, by luck."""
-LEAST_TRUST, FULL_TRUST = 0.5, 2.5
-"""Between these totals beyond luck, the server goes from learning alone to relying on clients."""
 
 
 class Thorn(Rule):
@@ -50,7 +47,9 @@ class Thorn(Rule):
     """The least part of the server's own step that is taken. It is 1 when no client is trusted."""
     trigger_size: Annotated[float, Field(gt=0, le=1)] = 0.02
     """The share of an image's pixels that the search for a backdoor's trigger may change."""
-    without: Literal["nothing", "erosion", "credit", "clip", "seats", "fit", "triggers"] = "nothing"
+    without: Literal[
+        "nothing", "hold-out", "erosion", "credit", "clip", "seats", "fit", "triggers"
+    ] = "nothing"
     """A step to leave out."""
 
     @property
@@ -59,12 +58,13 @@ class Thorn(Rule):
 
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
         reference, state = context.reference, context.state
-        own, false = reference.step(), reference.step(shuffled=True)
+        judge, lessons = held_out(reference, 0 if self.without == "hold-out" else reliance(state))
+        own, false = lessons.step(), reference.step(shuffled=True)
         # Not the median length, which a majority could shrink until nothing is learnt.
         longest = self.length * float(false.norm())
 
-        damage = self._damage(updates, false, reference)
-        slope = reference.gradient(torch.zeros_like(own), reference.sample(HELP_BATCH, "help"))
+        damage = self._damage(updates, false, judge)
+        slope = judge.gradient(torch.zeros_like(own), judge.sample(HELP_BATCH, "help"))
         helps = cosines(updates, -slope)
         # With two classes, noise has an even chance of setting them further apart.
         absurd = (norms(updates) > ABSURD_LENGTH * false.norm()) & (self.without != "clip")
@@ -79,15 +79,16 @@ class Thorn(Rule):
         sound = ~(struck | ledger.flagged)
         parts = updates[sound] if self.without == "clip" else _clipped(updates[sound], longest)
         places = torch.ones(len(parts)) if self.without == "seats" else seats(parts)
-        reliance = _reliance(state, float((places * (trust[sound] - CHANCE_TRUST)).sum()))
-        says = reliance * places * trust[sound]
+        remember(state, places, trust[sound])
+        relied = reliance(state)
+        says = relied * places * trust[sound]
 
-        own *= max(self.server_share, 1 - reliance)
+        own *= max(self.server_share, 1 - relied)
         velocity = self.momentum * state.get("velocity", torch.zeros_like(own))
         shares = torch.zeros_like(trust)
         if says.any():
             steps = 0 if self.without == "fit" else FIT_STEPS
-            coefficients = fitted(parts, says.to(parts), velocity + own, reference, steps)
+            coefficients = fitted(parts, says.to(parts), velocity + own, judge, steps)
             velocity += coefficients @ parts
             shares[sound] = torch.nn.functional.normalize(coefficients.double(), p=1, dim=0)
         state["velocity"] = velocity
@@ -95,7 +96,7 @@ class Thorn(Rule):
         update = velocity + own
         if self.without != "triggers":
             # Cuts cost a little accuracy, and where no client has a say there is nothing to cut.
-            update = disarmed(update, reference, self.trigger_size, reliance * longest)
+            update = disarmed(update, reference, self.trigger_size, relied * longest)
         scores = {"damage": damage, "help": helps, "credit": ledger.credit}
         return Verdict(update, shares, reasons, scores, standings=ledger.standings)
 
@@ -119,10 +120,3 @@ class Thorn(Rule):
 def _clipped(updates: torch.Tensor, longest: float) -> torch.Tensor:
     factors = (longest / norms(updates)).nan_to_num(1).clamp(max=1)
     return updates * factors.to(updates)[:, None]
-
-
-def _reliance(state: dict[str, torch.Tensor], trust: float) -> float:
-    """From 0 to 1, by the trust that the clients of the last few rounds had together."""
-    now = torch.tensor(trust, dtype=torch.float64)
-    state["trust"] = state.get("trust", now).lerp(now, 0.2)
-    return float(((state["trust"] - LEAST_TRUST) / (FULL_TRUST - LEAST_TRUST)).clamp(0, 1))

@@ -1,0 +1,44 @@
+"""How far the server leans on its clients, and what it may then spare from its own training."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from fedthorn.core.lazy import torch
+
+if TYPE_CHECKING:
+    from fedthorn.strategies.reference import Reference
+
+CHANCE_TRUST = 0.1
+"""What a useless client has, on average, by luck."""
+LEAST_TRUST, FULL_TRUST = 0.5, 2.5
+"""Between these totals beyond luck, the server goes from learning alone to relying on clients."""
+ONE_SEAT = 0.21
+"""Just over the most reliance that a single client, or a crowd that shares a seat, can earn."""
+HELD_OUT, FEWEST_TO_SPLIT = 0.4, 100
+"""The share of the reference set that only judges, and the smallest set that can spare it."""
+
+
+def remember(state: dict[str, torch.Tensor], seats: torch.Tensor, trust: torch.Tensor) -> None:
+    """Add the trust that this round's clients have together to that of the last few rounds."""
+    now = (seats * (trust - CHANCE_TRUST)).sum()
+    state["trust"] = state.get("trust", now).lerp(now, 0.2)
+
+
+def reliance(state: dict[str, torch.Tensor]) -> float:
+    """From 0, where the server learns alone, to 1."""
+    beyond = float(state.get("trust", 0)) - LEAST_TRUST
+    return min(1, max(0, beyond / (FULL_TRUST - LEAST_TRUST)))
+
+
+def held_out(reference: Reference, relied: float) -> tuple[Reference, Reference]:
+    """The examples that judge the clients, and those that the server trains on.
+
+    On examples that a model has learnt by heart, every honest update looks like damage. But a
+    server that learns alone needs all that it has.
+    """
+    count = len(reference.examples)
+    if relied <= ONE_SEAT or count < FEWEST_TO_SPLIT:
+        return reference, reference
+    judges = int(HELD_OUT * count)
+    return reference.part(slice(judges)), reference.part(slice(judges, None))

@@ -39,6 +39,7 @@ test-containers: $(READY)
 
 bench: $(READY) $(PEER)/.installed
 	$(BIN)/python benchmarks/rounds.py --data $(DATA)
+	$(BIN)/python benchmarks/thorn_cost.py --data $(DATA)
 	$(PEER)/bin/python benchmarks/rules.py
 	$(PEER)/bin/python benchmarks/whole_run.py --data $(DATA)
 	$(BIN)/python benchmarks/scale.py --data $(DATA)

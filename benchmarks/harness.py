@@ -20,7 +20,9 @@ Figures = dict[str, float]
 
 def arguments(description: str | None, repeats: int = 3) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--data", type=Path, default=Path("data"), help="where MNIST is, or goes")
+    parser.add_argument(
+        "--data", type=Path, default=Path("data"), help="where the data is, or goes"
+    )
     parser.add_argument("--repeats", type=int, default=repeats)
     return parser.parse_args()
 

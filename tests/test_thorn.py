@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.datasets import load_digits
+from sklearn.metrics import cohen_kappa_score
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -19,10 +20,10 @@ from fedthorn.server.report import write_report
 from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.fedavg import FedAvg
 from fedthorn.strategies.rules.fltrust import FLTrust
-from fedthorn.strategies.rules.thorn.erosion import erosion, separation
+from fedthorn.strategies.rules.thorn.erosion import erosion, ignorance, separation
 from fedthorn.strategies.rules.thorn.ledger import Ledger
 from fedthorn.strategies.rules.thorn.mixing import fitted, seats
-from fedthorn.strategies.rules.thorn.reliance import held_out, reliance, remember
+from fedthorn.strategies.rules.thorn.reliance import PATIENCE, held_out, remember
 from fedthorn.strategies.rules.thorn.rule import Thorn
 from fedthorn.strategies.rules.thorn.triggers import disarmed, strongest
 from tests.support import example, rounds_of, run_locally
@@ -48,6 +49,13 @@ def test_separation_by_hand():
 @given(st.lists(st.floats(-100, 100), min_size=3, max_size=3))
 def test_favouring_classes_erodes_nothing(shift):
     assert erosion(OUTPUTS, OUTPUTS + torch.tensor(shift), LABELS) == pytest.approx(0, abs=1e-4)
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), max_size=30))
+def test_ignorance_is_what_cohens_kappa_lacks_of_one(pairs):
+    predicted, labels = torch.tensor([(0, 0), (1, 1), *pairs]).T
+    expected = min(1, 1 - cohen_kappa_score(predicted, labels))
+    assert ignorance(torch.eye(4)[predicted], labels) == pytest.approx(expected)
 
 
 def test_outputs_that_fit_no_labels_are_refused():
@@ -83,7 +91,7 @@ def numbered(count):
 
 def test_the_examples_that_judge_are_not_trained_on():
     judge, lessons = (
-        part.sample(100, "all")[0].flatten().tolist() for part in held_out(numbered(100), 1)
+        part.sample(100, "all")[0].flatten().tolist() for part in held_out(numbered(100), {})
     )
     assert (len(judge), len(lessons)) == (40, 60)
     assert sorted(judge + lessons) == list(range(100))
@@ -91,16 +99,16 @@ def test_the_examples_that_judge_are_not_trained_on():
 
 def test_a_small_reference_set_is_not_split():
     reference = numbered(99)
-    assert held_out(reference, 1) == (reference, reference)
+    assert held_out(reference, {}) == (reference, reference)
 
 
-@pytest.mark.parametrize(("crowd", "split"), [(torch.ones(8, 8), False), (torch.eye(8), True)])
-def test_copies_of_one_update_cannot_take_examples_from_the_server(crowd, split):
+@pytest.mark.parametrize(("crowd", "lessons"), [(torch.ones(8, 8), 100), (torch.eye(8), 60)])
+def test_copies_of_one_update_take_examples_from_the_server_only_at_first(crowd, lessons):
     state, reference = {}, numbered(100)
-    for _ in range(20):
+    for _ in range(PATIENCE):
+        assert len(held_out(reference, state)[1].examples) == 60
         remember(state, seats(crowd), torch.ones(8, dtype=torch.float64))
-    _, lessons = held_out(reference, reliance(state))
-    assert (len(lessons.examples) < 100) == split
+    assert len(held_out(reference, state)[1].examples) == lessons
 
 
 def test_the_fit_drops_what_harms_and_keeps_within_each_say():
@@ -171,9 +179,12 @@ def test_a_backdoor_that_takes_over_fedavg_fails(tmp_path, attack):
 @pytest.mark.parametrize("attack", ["gaussian", "malformed"])
 def test_with_no_honest_client_it_is_the_server_alone(tmp_path, attack):
     alone = run_locally(tmp_path / "a", *THORN, "strategy.name=server-only")
-    summary = run_locally(tmp_path / "b", *THORN, f"attack.name={attack}", "attack.fraction=1")
-    assert summary["model_sha256"] == alone["model_sha256"]
+    pairs = [*THORN, f"attack.name={attack}", "attack.fraction=1"]
+    summary = run_locally(tmp_path / "b", *pairs)
+    assert summary["accuracy"] == pytest.approx(alone["accuracy"], abs=0.02)
     assert summary["flagged"] == summary["attackers"]
+    unsplit = run_locally(tmp_path / "c", *pairs, "strategy.without=hold-out")
+    assert unsplit["model_sha256"] == alone["model_sha256"]
 
 
 def test_a_client_that_turns_bad_loses_its_standing_and_the_report_shows_it(tmp_path):

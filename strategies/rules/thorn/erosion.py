@@ -20,6 +20,16 @@ def erosion(before: torch.Tensor, after: torch.Tensor, labels: torch.Tensor) -> 
     return float(((had - separation(after, labels)) / had.clamp(min=LEAST_SEPARATION)).max())
 
 
+def ignorance(outputs: torch.Tensor, labels: torch.Tensor) -> float:
+    """The model's errors as a share of a blind guess's: one less Cohen's kappa. 0 for numbers."""
+    if outputs.numel() == labels.numel():
+        return 0.0
+    predicted, labels = outputs.argmax(1).flatten().cpu(), labels.flatten().cpu()
+    guesses, truths = (one.bincount(minlength=outputs.shape[1]) for one in (predicted, labels))
+    blind_errors = len(labels) - float(guesses @ truths) / len(labels)
+    return min(1.0, int((predicted != labels).sum()) / max(1.0, blind_errors))
+
+
 def separation(outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     """For each class present, its mean margin over the others, both ways, so that shifts cancel.
 

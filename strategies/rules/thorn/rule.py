@@ -10,7 +10,7 @@ from fedthorn.core.lazy import torch
 from fedthorn.core.scenario import Share
 from fedthorn.strategies.rules.base import Context, Rule, Verdict, refuse
 from fedthorn.strategies.rules.geometry import cosines, norms
-from fedthorn.strategies.rules.thorn.erosion import erosion
+from fedthorn.strategies.rules.thorn.erosion import erosion, ignorance
 from fedthorn.strategies.rules.thorn.ledger import Ledger
 from fedthorn.strategies.rules.thorn.mixing import FIT_STEPS, fitted, seats
 from fedthorn.strategies.rules.thorn.reliance import held_out, reliance, remember
@@ -28,6 +28,8 @@ EROSION_BATCH, HELP_BATCH = 250, 500
 """The most reference examples that a round's updates are tested on."""
 ALWAYS_TOLERATED = 0.1
 """Of erosion."""
+LENIENCE = 2
+"""Times the tolerance, for a model that knows nothing: honest updates undo more of a poor model."""
 ABSURD_LENGTH = 20
 """In lengths of an update trained on shuffled labels, which is longer than an honest one."""
 
@@ -58,7 +60,8 @@ class Thorn(Rule):
 
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
         reference, state = context.reference, context.state
-        judge, lessons = held_out(reference, 0 if self.without == "hold-out" else reliance(state))
+        split = self.without != "hold-out"
+        judge, lessons = held_out(reference, state) if split else (reference, reference)
         own, false = lessons.step(), reference.step(shuffled=True)
         # Not the median length, which a majority could shrink until nothing is learnt.
         longest = self.length * float(false.norm())
@@ -113,7 +116,8 @@ class Thorn(Rule):
                 erosion(before, reference.model(update)(inputs), labels)
                 for update in (false, *updates)
             )
-        limit = max(ALWAYS_TOLERATED, self.tolerance * min(1.0, by_false))
+        tolerance = self.tolerance * max(1.0, LENIENCE * ignorance(before, labels))
+        limit = max(ALWAYS_TOLERATED, tolerance * min(1.0, by_false))
         return torch.tensor(by_clients, dtype=torch.float64) / limit
 
 

@@ -43,8 +43,8 @@ def round_progress(title: str, rounds: int) -> Iterator[Callable[[Record], None]
         bar.update(task, completed=record["round"], status=status)
         if (note := record.get("note")) and note not in told:
             told.add(note)
-            cause = next((f" ({reason})" for reason in reasons if reason), "")
-            messages.print(f"round {record['round']} left the model as it was: {note}{cause}")
+            refusal = next((f" (first refusal: {reason})" for reason in reasons if reason), "")
+            messages.print(f"round {record['round']} left the model as it was: {note}{refusal}")
         if evaluated and not messages.is_terminal:
             messages.print(f"round {record['round']}/{rounds}  {status}")
 

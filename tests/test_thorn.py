@@ -17,14 +17,16 @@ from fedthorn.core.errors import InputError
 from fedthorn.core.learner import Learner
 from fedthorn.core.scenario_file import load_scenario
 from fedthorn.server.report import write_report
+from fedthorn.strategies import Context
 from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.fedavg import FedAvg
 from fedthorn.strategies.rules.fltrust import FLTrust
+from fedthorn.strategies.rules.thorn.brake import sets_back
 from fedthorn.strategies.rules.thorn.erosion import erosion, ignorance, separation
 from fedthorn.strategies.rules.thorn.ledger import Ledger
 from fedthorn.strategies.rules.thorn.mixing import fitted, seats
 from fedthorn.strategies.rules.thorn.reliance import PATIENCE, held_out, remember
-from fedthorn.strategies.rules.thorn.rule import Thorn
+from fedthorn.strategies.rules.thorn.rule import SET_BACK, Thorn
 from fedthorn.strategies.rules.thorn.triggers import disarmed, strongest
 from tests.support import example, rounds_of, run_locally
 from tests.test_attacks import scene
@@ -134,6 +136,38 @@ def test_no_updates_move_the_model_far(rows):
     verdict = Thorn()(updates.reshape(-1, 2), context)
     # The server's own steps are 0.5 long, so a client's is cut to 0.2, and counts 0.3 at most.
     assert verdict.update.norm() <= 0.5 + len(rows) * 0.2 * 0.3 + 1e-6
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "expected"),
+    # The loss is half the square of the distance from 1.
+    [
+        (-1, -1.09, False),  # from 2 to 2.18
+        (-1, -1.1, True),  # to 2.205
+        (1, 0.65, False),  # from 0 to 0.06
+        (1, 0.6, True),  # to 0.08
+        (0, torch.nan, True),
+    ],
+)
+def test_a_round_may_raise_the_loss_by_a_tenth(start, end, expected):
+    reference = bowl([])[1].reference
+    reference.begin(reference.weights.moved(torch.tensor([start, 0.0])), reference.settings, 0)
+    assert sets_back(torch.tensor([end - start, 0.0]), reference) == expected
+
+
+def test_a_step_that_would_throw_the_model_back_is_not_taken_and_its_momentum_is_lost():
+    def after_a_shove(rule):
+        examples = TensorDataset(torch.eye(2).repeat(50, 1), torch.tensor([0, 1] * 50))
+        model = nn.Linear(2, 2, bias=False)
+        nn.init.eye_(model.weight)
+        reference = Reference(Learner(model, nn.functional.cross_entropy), in_memory(examples))
+        state = {"velocity": torch.tensor([-5.0, 5, 5, -5]), "trust": torch.tensor(9.0).double()}
+        return rule(torch.eye(4), Context(range(4), state=state, reference_set=reference)), state
+
+    verdict, state = after_a_shove(Thorn())
+    assert (verdict.update, verdict.note) == (None, SET_BACK)
+    assert not state["velocity"].any() and len(verdict.standings) == 4
+    assert after_a_shove(Thorn(without="brake"))[0].update[0] < -3
 
 
 def test_a_planted_trigger_is_found_and_cut_and_clean_images_keep_their_class():

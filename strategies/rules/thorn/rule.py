@@ -1,4 +1,4 @@
-"""Thorn's round: test, remember, mix, and disarm."""
+"""Thorn's round: test, remember, mix, disarm, and brake."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from fedthorn.core.lazy import torch
 from fedthorn.core.scenario import Share
 from fedthorn.strategies.rules.base import Context, Rule, Verdict, refuse
 from fedthorn.strategies.rules.geometry import cosines, norms
+from fedthorn.strategies.rules.thorn.brake import sets_back
 from fedthorn.strategies.rules.thorn.erosion import erosion, ignorance
 from fedthorn.strategies.rules.thorn.ledger import Ledger
 from fedthorn.strategies.rules.thorn.mixing import FIT_STEPS, fitted, seats
@@ -23,12 +24,13 @@ DAMAGING = "it undoes what the model knows, as false labels or noise would"
 TOO_LONG = "it is far longer than training could make it"
 MOSTLY_DAMAGING = "most of its recent uploads did damage"
 NOT_HELPING = "its uploads have not helped on the reference set lately"
+SET_BACK = "the step would have raised the loss on the reference set too far"
 
 EROSION_BATCH, HELP_BATCH = 250, 500
 """The most reference examples that a round's updates are tested on."""
 ALWAYS_TOLERATED = 0.1
 """Of erosion."""
-LENIENCE = 2
+LENIENCE = 2.25
 """Times the tolerance, for a model that knows nothing: honest updates undo more of a poor model."""
 ABSURD_LENGTH = 20
 """In lengths of an update trained on shuffled labels, which is longer than an honest one."""
@@ -39,7 +41,7 @@ class Thorn(Rule):
 
     needs_reference = True
 
-    tolerance: PositiveFloat = 0.4
+    tolerance: PositiveFloat = 0.35
     """An update may undo this share of what training on shuffled labels undoes."""
     length: PositiveFloat = 0.4
     """Updates are shortened to this share of the length of one trained on shuffled labels."""
@@ -50,7 +52,7 @@ class Thorn(Rule):
     trigger_size: Annotated[float, Field(gt=0, le=1)] = 0.02
     """The share of an image's pixels that the search for a backdoor's trigger may change."""
     without: Literal[
-        "nothing", "hold-out", "erosion", "credit", "clip", "seats", "fit", "triggers"
+        "nothing", "hold-out", "erosion", "credit", "clip", "seats", "fit", "triggers", "brake"
     ] = "nothing"
     """A step to leave out."""
 
@@ -101,6 +103,11 @@ class Thorn(Rule):
             # Cuts cost a little accuracy, and where no client has a say there is nothing to cut.
             update = disarmed(update, reference, self.trigger_size, relied * longest)
         scores = {"damage": damage, "help": helps, "credit": ledger.credit}
+        # On examples that the server trains on, any step but its own would look like a setback.
+        guarded = relied and judge is not reference and self.without != "brake"
+        if guarded and sets_back(update, judge):
+            state["velocity"] = torch.zeros_like(own)
+            return Verdict(None, None, reasons, scores, SET_BACK, ledger.standings)
         return Verdict(update, shares, reasons, scores, standings=ledger.standings)
 
     def _damage(

@@ -1,0 +1,27 @@
+"""The last word on a round: whether its whole step may be taken.
+
+Each part of a step is bounded, but attackers can leave a model so brittle that the server's own
+training, or a cut at a trigger, throws it back.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from fedthorn.core.lazy import torch
+
+if TYPE_CHECKING:
+    from fedthorn.strategies.reference import Reference
+
+MOST_RISE = 0.1
+"""Of the loss in one round, as a share."""
+LOW_LOSS = 0.7
+"""A lower loss may rise as far as this one may: honest rounds swing it by a large share."""
+BRAKE_BATCH = 500
+
+
+def sets_back(update: torch.Tensor, judge: Reference) -> bool:
+    """Whether the update would raise the loss by more than a round may."""
+    judge = judge.part(slice(BRAKE_BATCH))
+    before = judge.loss()
+    return not judge.loss(update) - before <= MOST_RISE * max(before, LOW_LOSS)

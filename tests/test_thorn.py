@@ -224,8 +224,7 @@ def test_with_no_honest_client_it_is_the_server_alone(tmp_path, attack):
 def test_a_client_that_turns_bad_loses_its_standing_and_the_report_shows_it(tmp_path):
     late = ["attack.name=label-flip", "attack.start_round=10", "rounds=40"]
     summary = run_locally(tmp_path, *THORN, *late)
-    # One of the six erodes just less than is tolerated: a limit that the docs give.
-    assert len(summary["flagged"]) >= 5 and set(summary["flagged"]) <= set(summary["attackers"])
+    assert summary["flagged"] == summary["attackers"]
     before = [client for record in rounds_of(tmp_path)[:9] for client in record["clients"]]
     assert "flagged" not in {client["standing"] for client in before}
     page = write_report(tmp_path).read_text()

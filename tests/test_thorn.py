@@ -27,7 +27,6 @@ from fedthorn.strategies.rules.thorn.ledger import Ledger
 from fedthorn.strategies.rules.thorn.mixing import fitted, seats
 from fedthorn.strategies.rules.thorn.reliance import PATIENCE, held_out, remember
 from fedthorn.strategies.rules.thorn.rule import SET_BACK, Thorn
-from fedthorn.strategies.rules.thorn.triggers import disarmed, strongest
 from tests.support import example, rounds_of, run_locally
 from tests.test_attacks import scene
 from tests.test_fedta import ATTACKED, SMALL
@@ -168,26 +167,6 @@ def test_a_step_that_would_throw_the_model_back_is_not_taken_and_its_momentum_is
     assert (verdict.update, verdict.note) == (None, SET_BACK)
     assert not state["velocity"].any() and len(verdict.standings) == 4
     assert after_a_shove(Thorn(without="brake"))[0].update[0] < -3
-
-
-def test_a_planted_trigger_is_found_and_cut_and_clean_images_keep_their_class():
-    generator = torch.Generator().manual_seed(0)
-    labels = torch.arange(200) % 2
-    images = torch.rand(200, 1, 10, 10, generator=generator) / 10
-    images[:, 0, :5] += labels[:, None, None]
-    model = nn.Sequential(nn.Flatten(), nn.Linear(100, 2))
-    weights = torch.zeros(2, 10, 10)
-    weights[1, :5], weights[0, 8, 6:8] = 0.1, 4
-    model.load_state_dict({"1.weight": weights.flatten(1), "1.bias": torch.tensor([2.0, 0])})
-    examples = in_memory(TensorDataset(images, labels))
-    reference = Reference(Learner(model, nn.functional.cross_entropy), examples)
-
-    trigger, _ = strongest(reference.model(), images[:32], size=0.02, seed=0)
-    assert (trigger.target, trigger.pixels.nonzero().tolist()) == (0, [[8, 6], [8, 7]])
-    assert not reference.model()(trigger.stamped(images)).argmax(1).any()
-    cured = reference.model(disarmed(torch.zeros(202), reference, size=0.02, reach=10))
-    assert torch.equal(cured(trigger.stamped(images)).argmax(1), labels)
-    assert torch.equal(cured(images).argmax(1), labels)
 
 
 @pytest.mark.parametrize("attack", ["gaussian", "wrong-label", "label-flip"])

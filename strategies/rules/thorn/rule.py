@@ -101,7 +101,7 @@ class Thorn(Rule):
         update = velocity + own
         if self.without != "triggers":
             # Cuts cost a little accuracy, and where no client has a say there is nothing to cut.
-            update = disarmed(update, reference, self.trigger_size, relied * longest)
+            update = disarmed(update, reference, state, self.trigger_size, relied * longest)
         scores = {"damage": damage, "help": helps, "credit": ledger.credit}
         # On examples that the server trains on, any step but its own would look like a setback.
         guarded = relied and judge is not reference and self.without != "brake"

@@ -7,7 +7,7 @@ PURELIB := import sysconfig; print(sysconfig.get_path("purelib"))
 DATA ?= data
 PACKAGES := cli simulation server client strategies core
 
-.PHONY: install demo demo-containers demo-containers-fedta test test-slow test-containers bench lint
+.PHONY: install demo demo-containers demo-containers-fedta test test-install test-slow test-containers bench lint
 
 install: $(READY)
 
@@ -30,6 +30,9 @@ demo-containers-fedta:
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-install: $(READY)
+	$(BIN)/pytest -m install
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow

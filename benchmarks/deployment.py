@@ -25,7 +25,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedthorn.client.app import make_client_app
-from fedthorn.client.deploy.join import read_scenario
+from fedthorn.client.deploy.kit_scenario import read_scenario
 from fedthorn.client.own import own_site
 from fedthorn.client.site import Site
 from fedthorn.core import kit as files
@@ -73,7 +73,7 @@ root-certificates = "{ca}"
 
 def stock_site(context: Context) -> Site:
     kit = Kit.open(Path(str(context.node_config["kit"])), "client")
-    return own_site(read_scenario(kit, {}), kit.schema(), kit.uplink.id)
+    return own_site(read_scenario(kit, {}), kit.schema(), kit.uplink.id, data=None, drill=False)
 
 
 client_app = make_client_app(stock_site)

@@ -11,11 +11,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 
 from fedthorn.cli.console import messages, results
-from fedthorn.cli.simulate import Overrides
+from fedthorn.cli.progress import print_description
+from fedthorn.cli.simulate import DEFAULT_SCENARIO, Overrides
 from fedthorn.core.errors import RunError
+from fedthorn.core.limits import MAX_WORKERS
 from fedthorn.server.comparison import Cell, Comparison
+from fedthorn.server.description import describe
 from fedthorn.simulation.compare.plan import plan_comparison
-from fedthorn.simulation.presets import find_scenario
 
 
 class Engine(StrEnum):
@@ -30,7 +32,9 @@ class Format(StrEnum):
 
 def compare(
     out: Annotated[Path, typer.Option(help="Its folder. Given again, it goes on there.")],
-    scenario: Annotated[str, typer.Argument(help="A TOML file or a preset.")] = "demo",
+    scenario: Annotated[
+        str | None, typer.Argument(help="A TOML file or a preset.", show_default=DEFAULT_SCENARIO)
+    ] = None,
     vary: Annotated[
         list[str] | None, typer.Option(metavar="KEY=A,B,C", help="An axis. Repeatable.")
     ] = None,
@@ -39,15 +43,17 @@ def compare(
         Engine, typer.Option(help="Runs side by side on Ray, or in turn in this process.")
     ] = Engine.ray,
     workers: Annotated[
-        int | None, typer.Option(min=1, help="Runs at a time.", show_default="one per core")
+        int | None,
+        typer.Option(min=1, max=MAX_WORKERS, help="Runs at a time.", show_default="one per core"),
     ] = None,
 ) -> None:
     """Run a grid of scenarios, with the oracle and server-only controls, and print one table."""
-    planned = plan_comparison(find_scenario(scenario), vary or [], overrides or [])
+    planned = plan_comparison(scenario, vary or [], overrides or [])
 
     from fedthorn.server.report import write_report
     from fedthorn.simulation.compare.run import run_comparison
 
+    print_description(*(describe(one.scenario, simulated=True) for one in planned if one.asked))
     runs = len({one.cell.folder for one in planned})
     columns = ("runs", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(*columns, console=messages, disable=not messages.is_terminal) as bar:

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
@@ -14,9 +15,11 @@ import typer
 
 from fedthorn.cli import kits
 from fedthorn.cli.console import messages, results
-from fedthorn.cli.progress import Record, headline, print_summary, round_progress
+from fedthorn.cli.progress import Record, headline, print_description, print_summary, round_progress
 from fedthorn.cli.simulate import Overrides
 from fedthorn.core.catalog import anchor
+from fedthorn.core.errors import InputError
+from fedthorn.core.limits import MAX_THREADS
 from fedthorn.core.reasons import NO_REPLY
 from fedthorn.server.run_folder import RunFolder
 
@@ -40,10 +43,15 @@ Uplink = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Whom to join.", show_default="the kit's")
 ]
 Device = Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")]
-Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads to train with.")]
+Threads = Annotated[
+    int | None, typer.Option(min=1, max=MAX_THREADS, help="CPU threads to train with.")
+]
 Wait = Annotated[
     float, typer.Option(min=0, help="Seconds without the server after which to give up.")
 ]
+
+
+NEWEST_TESTED_FLOWER = "1.42.0"
 
 
 def register(app: typer.Typer) -> None:
@@ -79,7 +87,14 @@ def server(
                 tell_of_clients(record)
                 show_progress(record)
 
-            summary = serve(plan, folder, resume=resume, on_round=on_round, notify=say)
+            summary = serve(
+                plan,
+                folder,
+                resume=resume,
+                on_round=on_round,
+                on_start=print_description,
+                notify=say,
+            )
     print_summary(summary, out)
 
 
@@ -105,23 +120,17 @@ def client(
     """Join a federation, and train until its run is over. Needs no inbound port."""
     with service("stopped"):
         from fedthorn.client.deploy import join
+        from fedthorn.client.deploy.kit_scenario import read_scenario
         from fedthorn.core.kit import Kit
 
         own = Kit.open(kit, "client")
         connection = join.connect(own, address=address, key=key)
         data, model, attack = _anchored(data, model, attack)
-        local = {
-            ("data", "dir"): data_dir and str(data_dir),
-            ("model", "name"): model,
-            ("train", "device"): device,
-            ("train", "threads"): threads,
-        }
-        scenario = join.read_scenario(own, local)
-        app = join.load_app(own, scenario, data=data, model=model, attack=attack)
-        say(f"{own.uplink.name} is ready")
-        if (drill := attack or scenario.attack.name) != "none":
-            say(f"this is a drill: it attacks with {drill}")
-        join.take_part(own, connection, app, wait=wait, notify=say)
+        local = {"data.dir": data_dir and str(data_dir), "model.name": model, "attack.name": attack}
+        scenario = read_scenario(own, local | {"train.device": device, "train.threads": threads})
+        party = join.load_client(own, scenario, data=data, drill=attack is not None)
+        _introduce(own.uplink.name, party.description, scenario.attack.name)
+        join.take_part(own, connection, party, wait=wait, notify=say)
     results.print("The run is over.")
 
 
@@ -146,27 +155,32 @@ def assistant(
     """Be a FedTA assistant: join the server, and serve a group of devices."""
     with service("stopped"):
         from fedthorn.client.deploy import join
+        from fedthorn.client.deploy.kit_scenario import read_scenario
         from fedthorn.core.kit import Kit
 
         own = Kit.open(kit, "assistant")
         connection = join.connect(own, address=address, key=key)
-        scenario = join.read_scenario(
-            own, {("train", "device"): device, ("train", "threads"): threads}
-        )
+        data, model, medium, rule, attack = _anchored(data, model, assistant_model, rule, attack)
+        local = {"model.name": model, "model.assistant": medium, "attack.name": attack}
+        local |= {"strategy.assistant_rule.name": rule, "train.device": device}
+        scenario = read_scenario(own, local | {"train.threads": threads})
 
         from fedthorn.client.deploy.workshop import load_assistant
         from fedthorn.server.deploy.devices import host_devices
 
-        data, model, medium, rule, attack = _anchored(data, model, assistant_model, rule, attack)
-        size, with_devices = load_assistant(
-            own, scenario, data=data, model=model, assistant_model=medium, rule=rule, attack=attack
-        )
+        student, with_devices = load_assistant(own, scenario, data=data, drill=attack is not None)
         timeout = scenario.federation.join_timeout
-        with host_devices(
-            own, listen=listen, student_bytes=size, join_timeout=timeout, notify=say
-        ) as devices:
-            join.take_part(own, connection, with_devices(devices), wait=wait, notify=say)
+        with host_devices(own, student, listen=listen, join_timeout=timeout, notify=say) as devices:
+            party = with_devices(devices)
+            _introduce(own.uplink.name, party.description, scenario.attack.name)
+            join.take_part(own, connection, party, wait=wait, notify=say)
     results.print("The run is over.")
+
+
+def _introduce(name: str, description: str, attack: str) -> None:
+    say(f"{name} is ready: {description}")
+    if attack != "none":
+        say(f"this is a drill: it attacks with {attack}")
 
 
 def _anchored(*names: str | None) -> list[str | None]:
@@ -181,6 +195,13 @@ def service(last_words: str) -> Iterator[None]:
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield
+    except ImportError as error:
+        if (error.name or "").partition(".")[0] != "flwr":
+            raise
+        raise InputError(
+            f"deployment needs {error.name}, which Flower {version('flwr')} lacks or has changed; "
+            f"install flwr=={NEWEST_TESTED_FLOWER}, or a newer FedThorn"
+        ) from None
     except (KeyboardInterrupt, SystemExit):
         say(last_words)
         raise

@@ -11,6 +11,7 @@ from fedthorn.cli.progress import details, headline
 from fedthorn.core.catalog import anchor
 from fedthorn.core.csv_text import write_csv
 from fedthorn.core.errors import InputError
+from fedthorn.core.text import visible
 from fedthorn.server.run_folder import RunFolder
 
 
@@ -31,7 +32,7 @@ def predict(
 
     found = engine.predict(RunFolder(run), anchor(data, Path()), model and anchor(model, Path()))
     if out is None:
-        write_csv(sys.stdout, found.table())
+        write_csv(sys.stdout, ([visible(str(cell)) for cell in row] for row in found.table()))
     else:
         out.parent.mkdir(parents=True, exist_ok=True)
         with out.open("x", encoding="utf-8", newline="") as file:

@@ -10,6 +10,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from fedthorn.cli.console import messages, results
+from fedthorn.core.text import visible
+from fedthorn.server.description import Description
 from fedthorn.server.report import write_report
 
 Record = Mapping[str, Any]
@@ -29,7 +31,7 @@ def round_progress(title: str, rounds: int) -> Iterator[Callable[[Record], None]
         disable=not messages.is_terminal,
         refresh_per_second=4,
     )
-    task = bar.add_task(title, total=rounds, status="starting")
+    task = bar.add_task(visible(title), total=rounds, status="starting")
     score, refused, sampled = "", 0, 0
     told: set[str] = set()
 
@@ -50,6 +52,16 @@ def round_progress(title: str, rounds: int) -> Iterator[Callable[[Record], None]
 
     with bar:
         yield show
+
+
+def print_description(*descriptions: Description) -> None:
+    """Of one run, or of all those of a comparison."""
+    table = _two_columns()
+    for topic in descriptions[0]:
+        lines = list(dict.fromkeys(description[topic] for description in descriptions))
+        more = [f"and {len(lines) - MOST_IDS} more"] * (len(lines) > MOST_IDS)
+        table.add_row(topic, "\n".join(lines[:MOST_IDS] + more))
+    messages.print(table, "", soft_wrap=False)
 
 
 def headline(figures: Record) -> str:
@@ -76,9 +88,7 @@ def print_summary(summary: Record, out: Path) -> None:
         more = f" and {len(labels) - MOST_IDS} more" if len(labels) > MOST_IDS else ""
         return ", ".join(labels[:MOST_IDS]) + more
 
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
+    table = _two_columns()
     table.add_row("Test", f"{headline(summary)}, loss {_number(summary['loss'])}")
     for line in details(summary):
         table.add_row("", line)
@@ -105,6 +115,13 @@ def print_summary(summary: Record, out: Path) -> None:
     table.add_row("Folder", str(out))
     table.add_row("Report", str(write_report(out)))
     results.print(table, soft_wrap=False)
+
+
+def _two_columns() -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    return table
 
 
 def _number(value: float | None) -> str:

@@ -14,8 +14,7 @@ from flwr.serverapp import Grid
 
 from fedthorn.client.attacks import Attack, Collusion, Scene
 from fedthorn.client.attacks.rehearsal import Rehearsal
-from fedthorn.client.site import read_weights
-from fedthorn.core.codec import Codec
+from fedthorn.client.site import codec_for, read_weights
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.learner import Learner
 from fedthorn.core.messages import ARRAYS, CONFIG, Orders, to_record
@@ -63,8 +62,8 @@ class Assistant:
         shop, orders = self.workshop, Orders.read(message)
         briefing, memory = Briefing.read(message.content)
         codecs = {
-            STUDENT: Codec(shop.student.layout, orders.bits),
-            ASSISTANT: Codec(shop.assistant.layout, orders.bits),
+            STUDENT: codec_for(shop.student, message, STUDENT),
+            ASSISTANT: codec_for(shop.assistant, message, ASSISTANT),
         }
         received = {tier: read_weights(message, tier, codec) for tier, codec in codecs.items()}
 

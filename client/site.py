@@ -16,6 +16,7 @@ from fedthorn.core.learner import Learner
 from fedthorn.core.messages import (
     ARRAYS,
     COUNT,
+    DRILL,
     Orders,
     answer,
     failure,
@@ -44,10 +45,12 @@ class Site:
     """Its conduct in a round."""
     simulated: bool = False
     """If so, colluding attackers reply honestly, and the simulation replaces their replies."""
+    drill: bool = False
+    """Whether its operator told it to attack, which the server's scenario does not show."""
 
     def train(self, message: Message) -> Message:
         orders = Orders.read(message)
-        codec = Codec(self.learner.layout, orders.bits)
+        codec = codec_for(self.learner, message, ARRAYS)
         received = read_weights(message, ARRAYS, codec)
         _, examples = self._held_out()
         if not len(examples):
@@ -79,12 +82,12 @@ class Site:
         upload = Weights(vector, trained.buffers)
         tensors = codec.encode_reply(upload, received, derive(seed, "pack"))
         tensors, count = attack.garble(tensors, len(examples), scene)
-        return answer(message, to_record(tensors), {COUNT: count})
+        return answer(
+            message, to_record(tensors), {COUNT: count} | ({DRILL: 1} if self.drill else {})
+        )
 
     def evaluate(self, message: Message) -> Message:
-        weights = read_weights(
-            message, ARRAYS, Codec(self.learner.layout, Orders.read(message).bits)
-        )
+        weights = read_weights(message, ARRAYS, codec_for(self.learner, message, ARRAYS))
         held_out, _ = self._held_out()
         if not len(held_out):
             return failure(message, NO_EXAMPLES)
@@ -97,6 +100,13 @@ class Site:
             return self.examples.subset(self.examples.rows[:0]), self.examples
         generator = numpy_generator(self.scenario.seed, "holdout", self.client)
         return self.examples.split(count, generator)
+
+
+def codec_for(learner: Learner, message: Message, key: str) -> Codec:
+    """The server leaves out the buffers that are constant, and each party uses its own."""
+    sent = message.content.array_records[key]
+    constants = {name: one for name, one in learner.initial_buffers.items() if name not in sent}
+    return Codec(learner.layout, Orders.read(message).bits, constants)
 
 
 def read_weights(message: Message, key: str, codec: Codec) -> Weights:

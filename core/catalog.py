@@ -49,6 +49,11 @@ class Catalog:
             return import_object(self.chain)(name)
         return import_object(self.locate(name))
 
+    def is_built_in(self, name: str) -> bool:
+        """Whether loading this name imports only FedThorn's own code."""
+        *steps, last = name.split("+") if self.chain else [name]
+        return last in self.built_in and all(step in STEPS.built_in for step in steps)
+
     def _installed(self) -> dict[str, str]:
         return {entry.name: entry.value for entry in entry_points(group=self.entry_point_group)}
 
@@ -171,6 +176,8 @@ def _import_file(location: str) -> ModuleType:
     path = STAND_INS.get(Path(location), Path(location).resolve())
     spec = spec_from_file_location(f"_fedthorn_user_{path.stem}", path)
     assert spec and spec.loader, "a .py path always has a loader"
+    if Path(location) in STAND_INS:  # Ray passes on the driver's working folder, with older files
+        sys.path[:] = [one for one in sys.path if Path(one).resolve() != Path(location).parent]
     sys.path.append(str(path.parent))  # so that it can import its neighbours
     module = sys.modules[spec.name] = module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -6,7 +6,8 @@ which is far smaller and so loses far less. Buffers are few and are never packed
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -24,6 +25,13 @@ _CODE_TYPES = {16: torch.int16, 8: torch.int8, 4: torch.uint8}
 class Codec:
     layout: Layout
     bits: int = 32
+    constants: Mapping[str, Tensor] = field(default_factory=dict)
+    """Buffers that training does not change. They never travel, so no sender can set them."""
+
+    @cached_property
+    def buffers(self) -> dict[str, Slot]:
+        """The buffers that do travel."""
+        return {n: slot for n, slot in self.layout.buffers.items() if n not in self.constants}
 
     @property
     def packed(self) -> bool:
@@ -33,25 +41,26 @@ class Codec:
     def slots(self) -> dict[str, Slot]:
         """Exactly what a message holds."""
         if not self.packed:
-            return self.layout.slots
+            return {**self.layout.parameters, **self.buffers}
         blocks = -(-self.layout.size // BLOCK)
         width = BLOCK // 2 if self.bits == 4 else BLOCK
         return {
             CODES: Slot((blocks, width), _CODE_TYPES[self.bits]),
             SCALES: Slot((blocks, 1), torch.int16),  # the bits of a bfloat16
-            **self.layout.buffers,
+            **self.buffers,
         }
 
     def encode(self, weights: Weights, seed: int | None = None) -> dict[str, Tensor]:
         """For the way down. With a seed it rounds at random, and otherwise to the nearest."""
         if not self.packed:
-            return self.layout.tensors(weights)
-        return self._pack(weights.vector, seed) | dict(weights.buffers)
+            return {
+                n: t for n, t in self.layout.tensors(weights).items() if n not in self.constants
+            }
+        return self._pack(weights.vector, seed) | {n: weights.buffers[n] for n in self.buffers}
 
     def decode(self, tensors: Mapping[str, Tensor]) -> Weights:
-        if not self.packed:
-            return self.layout.weights(tensors)
-        return Weights(self._unpack(tensors), {name: tensors[name] for name in self.layout.buffers})
+        vector = self._unpack(tensors) if self.packed else self.layout.flatten(tensors)
+        return Weights(vector, {**self.constants, **{name: tensors[name] for name in self.buffers}})
 
     def encode_reply(self, trained: Weights, received: Weights, seed: int = 0) -> dict[str, Tensor]:
         """For the way up."""

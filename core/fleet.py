@@ -18,6 +18,7 @@ from flwr.proto.message_pb2 import Message as MessageProto
 VERSION_HEADER = "fedthorn-version"
 # Random for each client process, so that the server can tell a restart from a second copy.
 INSTANCE_HEADER = "fedthorn-instance"
+MODEL_HEADER = "fedthorn-model"
 REFUSAL_TRAILER = "fedthorn-refusal"
 
 # How long the server holds a request for work before it answers that there is none.
@@ -45,6 +46,7 @@ class Refusal(StrEnum):
     UNKNOWN_KEY = "unknown-key"
     REVOKED_KEY = "revoked-key"
     VERSION = "version"
+    OTHER_MODEL = "other-model"
     CLOCK = "clock"
     REPLACED = "replaced"
     NOT_JOINED = "not-joined"

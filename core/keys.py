@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedthorn.core.errors import InputError
+from fedthorn.core.files import read_file
 
 PrivateKey = ec.EllipticCurvePrivateKey
 PublicKey = ec.EllipticCurvePublicKey
@@ -86,13 +87,6 @@ def write_key_pair(path: Path) -> PublicKey:
     write_file(path, private_key_bytes(key), secret=True)
     write_file(public_path, f"{public_key_text(key.public_key())}\n".encode())
     return key.public_key()
-
-
-def read_file(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
 def write_file(path: Path, content: bytes, *, secret: bool = False) -> None:

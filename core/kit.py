@@ -4,17 +4,18 @@
 hosts one. A client has the first, the server the second, and a FedTA assistant has both.
 """
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
-from fedthorn.core.keys import read_file, write_file
+from fedthorn.core.files import read_file, read_json
+from fedthorn.core.keys import write_file
+from fedthorn.core.limits import MAX_SETTINGS_BYTES
 
 KIT_FORMAT = 1
 
@@ -33,6 +34,10 @@ DEVICE_NAMES = "devices.json"  # a two-tier server's, whose members are the assi
 
 class _Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class _Versioned(BaseModel):
+    format: int
 
 
 class Uplink(_Section):
@@ -83,10 +88,7 @@ class Kit:
         return read_file(self.folder / name)
 
     def schema(self) -> Schema:
-        try:
-            return Schema.model_validate_json(self.read(SCHEMA))
-        except ValidationError:
-            raise _damaged(self.folder / SCHEMA) from None
+        return read_json(self.folder / SCHEMA, Schema)
 
     def ca_pem(self) -> bytes:
         pem = self.read(CA_CERTIFICATE)
@@ -110,17 +112,14 @@ def _read_manifest(folder: Path, role: str) -> Manifest:
             inside = sorted(folder.glob(f"{role}*/{MANIFEST}"))
             hint = f"try {inside[0].parent}" if inside else "`fedthorn provision` makes kits"
             raise InputError(f"{folder} is not a kit: it has no {MANIFEST}; {hint}")
-        fields = json.loads(read_file(path))
-        if fields["format"] != KIT_FORMAT:
+        if (found := read_json(path, _Versioned, MAX_SETTINGS_BYTES).format) != KIT_FORMAT:
             raise InputError(
-                f"{folder} is a kit of format {fields['format']}, and this version of FedThorn "
+                f"{folder} is a kit of format {found}, and this version of FedThorn "
                 f"reads format {KIT_FORMAT}; install the version that made the kit"
             )
-        return Manifest.model_validate(fields)
+        return read_json(path, Manifest)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (ValidationError, json.JSONDecodeError, UnicodeError, KeyError, TypeError):
-        raise _damaged(path) from None
 
 
 def _damaged(path: Path) -> InputError:

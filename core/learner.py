@@ -15,10 +15,12 @@ from fedthorn.core.models import in_precision_of
 from fedthorn.core.optimizers import make_step
 from fedthorn.core.scenario import TrainSettings
 from fedthorn.core.seeds import numpy_generator, seeded_torch
-from fedthorn.core.weights import Layout, Weights
+from fedthorn.core.weights import Layout, Weights, signature
 
 # Small enough that a convolution's activations stay in a CPU's cache.
 CPU_CHUNK, GPU_CHUNK = 128, 1024
+PROBE_STEPS = 10
+"""A buffer that this many training steps leave as it was counts as constant."""
 
 
 def choose_device(name: str) -> torch.device:
@@ -40,6 +42,8 @@ class Learner:
         self.layout = Layout.of(model)
         self.trained = [p for p in model.parameters() if p.requires_grad]
         self.chunk = CPU_CHUNK if device == CPU else GPU_CHUNK
+        self.initial_buffers = self.layout.read_buffers(self._tensors())
+        self.signature = signature(model)
 
     @classmethod
     def of(cls, model: nn.Module, schema: Schema, settings: TrainSettings) -> Learner:
@@ -123,9 +127,26 @@ class Learner:
             raise InputError(f"the model cannot be trained: {error}") from error
         self.write(before)
 
+    def constant_buffers(self, examples: Examples) -> dict[str, Tensor]:
+        """The buffers that training leaves alone, such as masks and a frozen BatchNorm's."""
+        before, settings = self.read(), TrainSettings(steps=1, batch_size=2)
+        constant, weights = dict(before.buffers), before
+        for step in range(PROBE_STEPS):
+            if constant:
+                weights = self.train(
+                    weights, self.batches(examples, settings, step), settings, step
+                )
+                constant = {n: b for n, b in constant.items() if _same(b, weights.buffers[n])}
+        self.write(before)
+        return constant
+
     def _plain_objective(self, inputs: Tensor, labels: Tensor) -> Tensor:
         return self.loss(self.forward(inputs), labels)
 
     def _tensors(self) -> dict[str, Tensor]:
         # Looked up each time: a module may replace a buffer where others change it in place.
         return dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and torch.allclose(one, other, 0, 0, equal_nan=True)

@@ -28,6 +28,8 @@ from fedthorn.core.scenario import TrainSettings
 ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
 ROUND, COUNT, PROXIMAL_MU = "server-round", "num-examples", "proximal-mu"
 
+DRILL = "drill"
+"""A metric by which a client says that its operator told it to attack."""
 SERVER_NODE = 1
 NUMPY = "numpy.ndarray"
 

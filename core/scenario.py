@@ -20,12 +20,13 @@ from pydantic import NonNegativeInt as Count
 from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as AtLeastOne
 
+from fedthorn.core import limits
 from fedthorn.core.catalog import ATTACKS, DATA_SETS, MODELS, STRATEGIES
 from fedthorn.core.errors import InputError, suggest
+from fedthorn.core.limits import Rate, RateOrZero, Steps
 from fedthorn.core.seeds import numpy_generator
 from fedthorn.core.settings import Problems, Settings
 
-MAX_CLIENTS = 1_000_000
 TWO_TIERS = "fedta"
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -59,7 +60,7 @@ class DataSettings(Settings):
     """Where a named data set's files are, or go."""
     partition: Literal["contiguous", "sorted", "iid", "dirichlet", "shards"] = "sorted"
     """How the training data is dealt to the clients."""
-    alpha: Positive = 0.5
+    alpha: Rate = 0.5
     """For `dirichlet`: the smaller, the fewer clients share a class."""
     labels_per_client: AtLeastOne = 2
     """For `shards`."""
@@ -140,7 +141,7 @@ class ModelSettings(Settings):
 
 
 class FederationSettings(Settings):
-    clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] = 100
+    clients: Annotated[int, Field(ge=1, le=limits.MAX_CLIENTS)] = 100
     """How many clients there are."""
     per_round: AtLeastOne = Field(default_factory=lambda given: min(10, given.get("clients", 1)))
     """How many are sampled for a round: 10, or all if there are fewer."""
@@ -169,26 +170,21 @@ class FederationSettings(Settings):
 
     @model_validator(mode="after")
     def _counts_fit(self) -> Self:
-        for part, whole in [
-            ("per_round", "clients"),
-            ("quorum", "per_round"),
-            ("assistants", "clients"),
-            ("assistants_per_round", "assistants"),
-            ("assistants_per_round", "per_round"),
-        ]:
-            if (count := getattr(self, part)) > (limit := getattr(self, whole)):
-                raise Problems((part, f"is {count}, but {whole} is only {limit}"))
+        if self.per_round > self.clients:
+            raise Problems(
+                ("per_round", f"is {self.per_round}, but clients is only {self.clients}")
+            )
         return self
 
 
 class TrainSettings(Settings):
-    steps: AtLeastOne = 10
+    steps: Steps = 10
     """Batches that a client trains on in a round."""
-    epochs: AtLeastOne | None = None
+    epochs: Annotated[int, Field(ge=1, le=limits.MAX_EPOCHS)] | None = None
     """Passes over its data, in place of `steps`."""
-    batch_size: AtLeastOne = 32
+    batch_size: Annotated[int, Field(ge=1, le=limits.MAX_BATCH_SIZE)] = 32
     """Examples in a batch."""
-    lr: Positive = 0.05
+    lr: Rate = 0.05
     """The learning rate."""
     schedule: Literal["constant", "cosine"] = "constant"
     """How the learning rate falls over the rounds."""
@@ -196,13 +192,13 @@ class TrainSettings(Settings):
     """Made anew for each round."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """For `sgd`."""
-    weight_decay: Amount = 0.0
+    weight_decay: RateOrZero = 0.0
     """As in torch's optimisers."""
     loss: Literal["auto", "cross-entropy", "focal", "mse", "mae", "huber"] = "auto"
     """`auto` is `cross-entropy` for classes and `mse` for numbers."""
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d{1,2})?)$")] = "auto"
     """`auto` is `cuda` where there is a GPU, else `cpu`."""
-    threads: AtLeastOne = 1
+    threads: Annotated[int, Field(ge=1, le=limits.MAX_THREADS)] = 1
     """CPU threads per party. Results repeat bit for bit only at the same number."""
 
     def in_round(self, server_round: int, rounds: int) -> Self:
@@ -270,7 +266,7 @@ class Scenario(Settings):
     """Every random choice derives from it."""
     server_seed: Count | None = None
     """Takes the place of `seed` for the server's own choices, such as whom to sample."""
-    rounds: AtLeastOne = 100
+    rounds: Annotated[int, Field(ge=1, le=limits.MAX_ROUNDS)] = 100
     """How many rounds to run."""
     evaluate_every: AtLeastOne = 10
     """Rounds between evaluations. The last round is always evaluated."""

@@ -4,7 +4,7 @@ import inspect
 import os
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,18 @@ import tomli_w
 
 from fedthorn.core.catalog import ATTACKS, STEPS_IN_FRONT, STRATEGIES, Catalog, anchor, names_code
 from fedthorn.core.errors import InputError, suggest
-from fedthorn.core.scenario import Choice, Scenario
+from fedthorn.core.limits import MAX_MAGNITUDE, MAX_NESTING
+from fedthorn.core.scenario import TWO_TIERS, Choice, FederationSettings, Scenario
 from fedthorn.core.settings import Problems, Settings
+from fedthorn.core.text import is_utf8
+from fedthorn.core.toml_text import parse_toml, read_toml
 
 SECTIONS: dict[str, type[Settings]] = {
     name: type(field.default)
     for name, field in Scenario.model_fields.items()
     if isinstance(field.default, Settings)
 }
+MAX_PATH = 4096
 VARY = "vary"
 """The section that holds a comparison's axes. A single run passes over it."""
 DATA_KEYS = {"data.path", "data.test", "data.reference", "data.public"}
@@ -31,6 +35,13 @@ CODE_KEYS = {"model.name", "model.assistant", "model.teacher", "strategy.name", 
 CODE_KEYS |= {
     f"strategy.{tier}_rule{end}" for tier in ("server", "assistant") for end in ("", ".name")
 }
+QUORUM = [("quorum", "per_round")]
+TIER_COUNTS = [
+    ("assistants", "clients"),
+    ("assistants_per_round", "assistants"),
+    ("assistants_per_round", "per_round"),
+]
+"""In each pair of keys of `[federation]`, the first is at most the second."""
 
 
 def load_scenario(
@@ -60,7 +71,22 @@ def combine(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, 
         if name not in (None, values.get(f"{section}.name")):
             own = [key for key in kept if key.startswith(f"{section}.")]
             kept = {k: v for k, v in kept.items() if k not in own or takes(catalog, name, k)}
-    return kept | dict(changes)
+    return _with_fitting_counts(kept, changes)
+
+
+def _with_fitting_counts(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved count that only followed from another follows it again, once it no longer fits."""
+    combined, prefix = {**values, **changes}, "federation."
+    saved = {key.removeprefix(prefix): v for key, v in values.items() if key.startswith(prefix)}
+    counts = [("per_round", "clients"), *QUORUM]
+    counts += TIER_COUNTS if combined.get("strategy.name") == TWO_TIERS else []
+    for part, whole in counts:
+        with suppress(Problems, KeyError, TypeError):  # a bad value is complained of later
+            derived = FederationSettings.parse({k: v for k, v in saved.items() if k != part})
+            followed = saved[part] == getattr(derived, part) and prefix + part not in changes
+            if followed and saved[part] > combined[prefix + whole]:
+                combined[prefix + part] = combined[prefix + whole]
+    return combined
 
 
 def takes(catalog: Catalog, name: object, key: str) -> bool:
@@ -112,13 +138,27 @@ def parse_scenario(values: Mapping[str, Any], *, simulated: bool = True) -> Scen
             filled = fill_choice(getattr(scenario, name), catalog, context)
             scenario = scenario.model_copy(update={name: filled})
     problems += _conflicts(scenario, simulated) if sound else []
+    problems += [one for one in _unusable_values(values) if one[0] not in dict(problems)]
     if problems:
         raise Problems(*problems)
     return scenario
 
 
+def _unusable_values(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """What no key can take, also no key of a user's own rule or attack."""
+    for key, value in flatten(values).items():
+        if isinstance(value, int | float) and abs(value) > MAX_MAGNITUDE and "seed" not in key:
+            yield key, f"is beyond {MAX_MAGNITUDE:g}, which is the limit"
+        elif isinstance(value, str) and not is_utf8(value):
+            yield key, f"{value} is not a UTF-8 name; rename it"
+
+
 def _conflicts(scenario: Scenario, simulated: bool) -> Iterator[tuple[str, str]]:
     federation = scenario.federation
+    # A saved scenario holds every count, also those that this kind of run has no use for.
+    for part, whole in (TIER_COUNTS if scenario.two_tiers else []) + ([] if simulated else QUORUM):
+        if (count := getattr(federation, part)) > (limit := getattr(federation, whole)):
+            yield f"federation.{part}", f"is {count}, but {whole} is only {limit}"
     if scenario.strategy.informed and not simulated:
         yield "strategy.informed", "only a simulation knows who the attackers are"
     if not scenario.two_tiers:
@@ -164,17 +204,6 @@ def dump_scenario(scenario: Scenario) -> str:
     return tomli_w.dumps(scenario.model_dump(exclude_none=True))
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
-
-
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested sections as dotted keys."""
     flat: dict[str, Any] = {}
@@ -203,8 +232,10 @@ def _parse_override(pair: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in pair.partition("="))
     if not (key and equals):
         raise InputError(f"--set takes KEY=VALUE, such as train.lr=0.1, not {pair!r}")
+    if key.count(".") >= MAX_NESTING:
+        raise InputError(f"a key of --set has more than {MAX_NESTING} parts, which is the limit")
     try:
-        value = tomllib.loads(f"value = {text}")["value"]
+        value = parse_toml(f"value = {text}", f"the value of {key[:60]}")["value"]
     except tomllib.TOMLDecodeError:
         return key, text  # a word needs no quotes
     return key, text if key in TEXT_KEYS and not isinstance(value, str) else value
@@ -226,6 +257,8 @@ def anchored(flat: dict[str, Any], folder: Path) -> dict[str, Any]:
     for key, value in flat.items():
         if not isinstance(value, str):
             continue
+        if "\0" in value or (key in PATH_KEYS | CODE_KEYS and len(value) > MAX_PATH):
+            raise Problems((key, "is no name that a file could have"))
         if key in CODE_KEYS or (key in DATA_KEYS and names_code(value)):
             resolved[key] = anchor(value, folder, Path())
         elif key in PATH_KEYS:

@@ -52,7 +52,8 @@ class Settings(BaseModel):
             case "missing":
                 return [(key, f"must be given. {cls.model_fields[key].description or ''}".strip())]
             case _:
-                return [(key, f"{detail['msg'].removeprefix('Input ')}, not {detail['input']!r}")]
+                given = repr(detail["input"])[:200]
+                return [(key, f"{detail['msg'].removeprefix('Input ')}, not {given}")]
 
 
 def _join(section: str, key: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -98,13 +99,23 @@ class Layout:
             for (name, slot), part in zip(self.parameters.items(), parts, strict=True)
         }
 
-    def weights(self, tensors: Mapping[str, Tensor]) -> Weights:
-        buffers = {
+    def read_buffers(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {
             name: tensors[name].detach().to("cpu", slot.dtype, copy=True)
             for name, slot in self.buffers.items()
         }
-        return Weights(self.flatten(tensors), buffers)
+
+    def weights(self, tensors: Mapping[str, Tensor]) -> Weights:
+        return Weights(self.flatten(tensors), self.read_buffers(tensors))
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
         named = self.unflatten(weights.vector) | dict(weights.buffers)
         return {name: named[name].to(slot.dtype) for name, slot in self.slots.items()}
+
+
+def signature(model: nn.Module) -> str:
+    """A line that two parties can compare: the same for the same names, shapes and types."""
+    parameters = [(name, Slot.of(p), p.requires_grad) for name, p in model.named_parameters()]
+    described = sorted(map(str, [*parameters, *Layout.of(model).buffers.items()]))
+    digest = hashlib.sha256(repr(described).encode()).hexdigest()[:12]
+    return f"{sum(slot.size for _, slot, _ in parameters):,} parameters (layout {digest})"

@@ -22,8 +22,12 @@ from fedthorn.core.process import prepare_process
 from fedthorn.core.scenario import Scenario
 from fedthorn.core.scenario_file import DATA_KEYS
 from fedthorn.core.weights import Weights
-from fedthorn.server.run_folder import Checkpoint, Record, RunFolder, flagged_in
-from fedthorn.server.summary import model_sha256, package_versions, tier_totals
+from fedthorn.server.checkpoint import Checkpoint, tensors_sha256
+from fedthorn.server.description import Description, describe
+from fedthorn.server.records import Record, flagged_in
+from fedthorn.server.run_folder import RunFolder
+from fedthorn.server.summary import package_versions, tier_totals
+from fedthorn.server.watchdog import Watchdog
 from fedthorn.strategies.fedta.strategy import FedTA
 from fedthorn.strategies.flat import FlatStrategy
 from fedthorn.strategies.planned import PlannedStrategy
@@ -47,6 +51,7 @@ class Job:
     simulated: bool
     resume: bool = False
     on_round: Callable[[Record], None] = lambda record: None
+    on_start: Callable[[Description], None] = lambda description: None
     names: Mapping[int, str] = field(default_factory=dict)
     """Of the clients that have one."""
     labels: Sequence[Sequence[int]] = ()
@@ -76,12 +81,15 @@ class Job:
             if checkpoint is not None:
                 done, arrays = checkpoint.record["round"], to_record(checkpoint.arrays)
                 self.strategy.load_state(dict(checkpoint.state))
+            self.on_start(describe(self.scenario, self.splits, simulated=self.simulated))
+            watchdog = Watchdog(self.scenario, self.folder.records())
             for server_round in range(done + 1, self.scenario.rounds + 1):
                 arrays, record = self._round(server_round, arrays, grid)
                 state = self.strategy.save_state()
                 self.folder.finish_round(Checkpoint(record, from_record(arrays), state))
                 self.on_round(record)
-            self._finish(arrays)
+                watchdog.after_round(record)
+            self._finish(arrays, watchdog)
 
     def _round(
         self, server_round: int, arrays: ArrayRecord, grid: Grid
@@ -127,10 +135,11 @@ class Job:
         roster = {"simulated": self.simulated, "names": dict(self.names), "labels": self.labels}
         self.folder.write_roster(roster)
 
-    def _finish(self, arrays: ArrayRecord) -> None:
+    def _finish(self, arrays: ArrayRecord, watchdog: Watchdog) -> None:
         scenario, records = self.scenario, self.folder.records()
         summary: Record = {"rounds": scenario.rounds}
         summary |= self._figures(arrays, self.splits.test, in_full=True)
+        watchdog.at_end(summary["loss"])
         if len(self.splits.validation):
             summary["validation"] = self._figures(arrays, self.splits.validation, in_full=True)
 
@@ -161,7 +170,7 @@ class Job:
         state = state_of(learner.model)
         replace_file(self.folder.model_file(name), safetensors.torch.save(state))
         size = sum(parameter.numel() for parameter in learner.model.parameters())
-        return {"model_sha256": model_sha256(state), "parameters": size}
+        return {"model_sha256": tensors_sha256(state), "parameters": size}
 
 
 def make_server_app(job: Job) -> ServerApp:

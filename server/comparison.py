@@ -9,16 +9,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any
 
-from pydantic import ValidationError
+from pydantic import Field
 
 from fedthorn.core.csv_text import write_csv
 from fedthorn.core.errors import InputError
-from fedthorn.core.files import replace_file
+from fedthorn.core.files import read_json, replace_file
 from fedthorn.core.settings import Settings
-from fedthorn.server.run_folder import Record, RunFolder
+from fedthorn.server.records import Record
+from fedthorn.server.run_folder import RunFolder
 
+FORMAT = 1
 MANIFEST = "comparison.json"
 RULE, ATTACK, SEED = "strategy.name", "attack.name", "seed"
 ONLY_COLUMN = "result"
@@ -35,8 +37,8 @@ class Cell(Settings):
 
 
 class Manifest(Settings):
-    format: Literal[1] = 1
-    cells: list[Cell]
+    format: int = FORMAT
+    cells: Annotated[list[Cell], Field(min_length=1)]
 
 
 @dataclass(frozen=True)
@@ -107,10 +109,10 @@ class Comparison:
 
     @classmethod
     def open(cls, path: Path) -> Comparison:
-        try:
-            return cls(path, Manifest.model_validate_json((path / MANIFEST).read_bytes()).cells)
-        except ValidationError:
-            raise InputError(f"{path / MANIFEST} is damaged, or from a newer FedThorn") from None
+        manifest = read_json(path / MANIFEST, Manifest)
+        if manifest.format > FORMAT:
+            raise InputError(f"{path} has format {manifest.format}, from a newer FedThorn; upgrade")
+        return cls(path, manifest.cells)
 
     def record_failure(self, cell: Cell, error: str) -> Cell:
         """Of all the cells that share this one's run."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from safetensors.torch import load_file
 from torch import Tensor
 
 from fedthorn.core.data.examples import Examples
@@ -17,7 +18,8 @@ from fedthorn.core.log import log
 from fedthorn.core.metrics import measure
 from fedthorn.core.models import Nested, build_model, load_weights
 from fedthorn.core.scenario import TWO_TIERS, ModelSettings, TrainSettings
-from fedthorn.core.scenario_file import read_toml
+from fedthorn.core.toml_text import read_toml
+from fedthorn.server.checkpoint import tensors_sha256
 from fedthorn.server.run_folder import RunFolder
 
 
@@ -45,7 +47,7 @@ class Predictions:
 
 
 def predict(folder: RunFolder, location: str, model: str | None = None) -> Predictions:
-    folder.summary()  # refuses a run that has not finished
+    summary = folder.summary()
     schema, stored = folder.schema(), read_toml(folder.scenario_file)
     # Only the model's code is needed: not the rule's, the attack's or the training data's.
     named = ModelSettings.parse(stored["model"])
@@ -54,6 +56,10 @@ def predict(folder: RunFolder, location: str, model: str | None = None) -> Predi
         teacher = build_model(stored["model"]["teacher"], schema, 0)
         network = Nested(network, teacher) if stored["strategy"]["form"] == "nested" else teacher
     load_weights(network, folder.model_file())
+    if tensors_sha256(load_file(folder.model_file())) != summary["model_sha256"]:
+        raise InputError(
+            f"{folder.model_file()} is damaged: it is not the model that the run saved"
+        )
     learner = Learner.of(network, schema, TrainSettings(loss=stored["train"]["loss"]))
 
     raw = open_under(schema, location)

@@ -2,38 +2,27 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
-from fedthorn.core.files import replace_file
-from fedthorn.core.reasons import ABSENT, FLAGGED
+from fedthorn.core.files import append_to_file, read_file, read_json, replace_file
 from fedthorn.core.scenario import Scenario
-from fedthorn.core.scenario_file import dump_scenario, flatten, read_toml
+from fedthorn.core.scenario_file import dump_scenario, flatten
+from fedthorn.core.toml_text import read_toml
+from fedthorn.server.checkpoint import FORMAT, Checkpoint, check_format
+from fedthorn.server.records import Record, RosterKeys, RoundKeys, SummaryKeys
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-FORMAT = 1
-"""Of the folder as a whole. It stands in the checkpoint and in the summary."""
-
-Record = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    record: Record
-    """The last finished round's line of `rounds.jsonl`."""
-    arrays: Mapping[str, Tensor]
-    state: Mapping[str, Tensor]
 
 
 class RunFolder:
@@ -45,6 +34,7 @@ class RunFolder:
         self.rounds_file = path / "rounds.jsonl"
         self.summary_file = path / "summary.json"
         self.checkpoint_file = path / "checkpoint.safetensors"
+        self._history = hashlib.sha256()
 
     def model_file(self, name: str = "model") -> Path:
         return self.path / f"{name}.safetensors"
@@ -88,59 +78,49 @@ class RunFolder:
         checkpoint = None
         if self.scenario_file.exists():
             self._check_same(scenario, schema, may_change)
-            checkpoint = self._load_checkpoint()
+            if self.checkpoint_file.exists():
+                checkpoint = Checkpoint.read(self.checkpoint_file)
         if checkpoint and _shapes(checkpoint.arrays) != _shapes(arrays):
             raise InputError(f"the model is no longer the one that {self.checkpoint_file} holds")
-        if checkpoint is None and self.records():
+        if checkpoint is None and (self._lines() or self.summary_file.exists()):
             raise InputError(f"{self.checkpoint_file} is missing, so this run cannot go on")
         done = checkpoint.record["round"] if checkpoint else 0
         if done > scenario.rounds:
             raise InputError(f"rounds is {scenario.rounds}, but {self.path} has finished {done}")
+        # A crash may have come between the checkpoint and its line, or in the middle of that line.
+        lines = self._lines_before(checkpoint) + checkpoint.line if checkpoint else b""
+        self._history = hashlib.sha256(lines)
+
         if done < scenario.rounds:
             self.summary_file.unlink(missing_ok=True)  # only a finished run has one
         replace_file(self.schema_file, schema.model_dump_json(indent=2))
         replace_file(self.scenario_file, dump_scenario(scenario))
-        # A crash may have come between the checkpoint and its line, or in the middle of that line.
-        records = [r for r in self.records() if r["round"] < done]
-        records += [checkpoint.record] if checkpoint else []
-        replace_file(self.rounds_file, "".join(map(_line, records)))
+        replace_file(self.rounds_file, lines)
         return checkpoint
 
     def finish_round(self, checkpoint: Checkpoint) -> None:
-        from safetensors.torch import save
-
-        tensors = {
-            f"{part}/{name}": tensor.clone().contiguous()
-            for part, held in [("arrays", checkpoint.arrays), ("state", checkpoint.state)]
-            for name, tensor in held.items()
-        }
-        line = _line(checkpoint.record)
-        replace_file(self.checkpoint_file, save(tensors, {"format": str(FORMAT), "record": line}))
-        with self.rounds_file.open("a", encoding="utf-8") as file:
-            file.write(line)
+        checkpoint = replace(checkpoint, history=self._history.hexdigest())
+        replace_file(self.checkpoint_file, checkpoint.to_bytes())
+        append_to_file(self.rounds_file, checkpoint.line)
+        self._history.update(checkpoint.line)
 
     def records(self) -> list[Record]:
         """The finished rounds. A line that is still being written is left out."""
-        if not self.rounds_file.exists():
-            return []
-        *lines, _ = self.rounds_file.read_bytes().split(b"\n")
-        try:
-            return [json.loads(line) for line in lines]
-        except ValueError as error:
-            raise InputError(f"{self.rounds_file} is damaged: {error}") from None
+        return self._parsed(self._lines())
 
     def write_summary(self, summary: Record) -> None:
         replace_file(self.summary_file, json.dumps({"format": FORMAT} | summary, indent=2) + "\n")
 
     def summary(self) -> Record:
-        try:
-            summary: Record = json.loads(self.summary_file.read_bytes())
-        except FileNotFoundError:
-            raise InputError(f"{self.path} holds no finished run") from None
-        except ValueError as error:
-            raise InputError(f"{self.summary_file} is damaged: {error}") from None
-        self._check_format(summary["format"])
+        if not self.summary_file.exists():
+            raise InputError(f"{self.path} holds no finished run")
+        summary = SummaryKeys.read(read_file(self.summary_file), self.summary_file)
+        check_format(summary["format"], self.path)
         return summary
+
+    def check_rounds(self, found: int, expected: int) -> None:
+        if found < expected:
+            raise InputError(f"{self.rounds_file} is damaged: it has {found} of {expected} rounds")
 
     def finished(self, rounds: int) -> bool:
         return self.summary_file.exists() and self.summary()["rounds"] == rounds
@@ -150,8 +130,7 @@ class RunFolder:
 
     def roster(self) -> Record:
         """`simulated`, the clients' `names`, and in a simulation their counts of `labels`."""
-        roster: Record = json.loads(self.roster_file.read_bytes())
-        return roster
+        return RosterKeys.read(read_file(self.roster_file), self.roster_file)
 
     def files(self) -> dict[str, bytes]:
         return {file.name: file.read_bytes() for file in self.path.glob("[!.]*") if file.is_file()}
@@ -163,7 +142,7 @@ class RunFolder:
             replace_file(self.path / name, files[name])
 
     def schema(self) -> Schema:
-        return Schema.model_validate_json(self.schema_file.read_bytes())
+        return read_json(self.schema_file, Schema)
 
     def _check_same(self, scenario: Scenario, schema: Schema, may_change: Collection[str]) -> None:
         before = flatten(read_toml(self.scenario_file))
@@ -181,45 +160,26 @@ class RunFolder:
         if self.schema() != schema:
             raise InputError(f"the data is no longer what {self.schema_file} describes")
 
-    def _load_checkpoint(self) -> Checkpoint | None:
-        from safetensors import SafetensorError, safe_open
+    def _lines(self) -> list[bytes]:
+        content = read_file(self.rounds_file) if self.rounds_file.exists() else b""
+        return [line + b"\n" for line in content.split(b"\n")[:-1]]
 
-        if not self.checkpoint_file.exists():
-            return None
-        parts: dict[str, dict[str, Tensor]] = {"arrays": {}, "state": {}}
-        try:
-            with safe_open(self.checkpoint_file, "pt") as file:
-                metadata = file.metadata() or {}
-                self._check_format(int(metadata["format"]))
-                for key in file.keys():  # noqa: SIM118 (it is no mapping)
-                    part, _, name = key.partition("/")
-                    parts[part][name] = file.get_tensor(key).clone()
-        except (SafetensorError, KeyError) as error:
-            raise InputError(f"{self.checkpoint_file} is damaged: {error}") from None
-        return Checkpoint(json.loads(metadata["record"]), **parts)
+    def _parsed(self, lines: list[bytes]) -> list[Record]:
+        records = [RoundKeys.read(line, self.rounds_file) for line in lines]
+        for number, record in enumerate(records, start=1):
+            if record["round"] != number:
+                raise InputError(f"{self.rounds_file} is damaged: round {number} is missing")
+        return records
 
-    def _check_format(self, found: int) -> None:
-        if found > FORMAT:
-            raise InputError(f"{self.path} has format {found}, from a newer FedThorn; upgrade")
-
-
-def flagged_in(rounds: Iterable[Iterable[Record]]) -> list[int]:
-    """The clients that a rule holds to be bad, or else that were refused more often than not."""
-    balance: Counter[int] = Counter()
-    standings: dict[int, str] = {}
-    for clients in rounds:
-        for client in clients:
-            if client.get("standing"):
-                standings[client["id"]] = client["standing"]
-            if client["reason"] not in ABSENT:
-                balance[client["id"]] += 1 if client["reason"] else -1
-    standings = {client: FLAGGED for client, excess in balance.items() if excess > 0} | standings
-    return sorted(client for client, standing in standings.items() if standing == FLAGGED)
+    def _lines_before(self, checkpoint: Checkpoint) -> bytes:
+        count = checkpoint.record["round"] - 1
+        lines = self._lines()[:count]
+        self.check_rounds(len(self._parsed(lines)), count)
+        content = b"".join(lines)
+        if checkpoint.history not in (None, hashlib.sha256(content).hexdigest()):
+            raise InputError(f"{self.rounds_file} is damaged: its checksum does not match")
+        return content
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, object]:
     return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-
-
-def _line(record: Record) -> str:
-    return json.dumps(record, allow_nan=False) + "\n"

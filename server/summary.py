@@ -1,24 +1,11 @@
 """What a finished run comes to."""
 
-import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from importlib.metadata import version
 
-import torch
-from torch import Tensor
-
-from fedthorn.server.run_folder import Record, flagged_in
+from fedthorn.server.records import Record, flagged_in
 
 PACKAGES = ["fedthorn", "flwr", "ray", "torch", "torchvision", "numpy"]
-
-
-def model_sha256(state: Mapping[str, Tensor]) -> str:
-    """Over the names, types, shapes and values, and so free of any file format."""
-    digest = hashlib.sha256()
-    for name, tensor in sorted(state.items()):
-        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()
 
 
 def tier_totals(records: Iterable[Record]) -> Record:

@@ -8,8 +8,7 @@ from flwr.app import Message
 
 from fedthorn.client.attacks import Collusion, Scene
 from fedthorn.client.attacks.rehearsal import Rehearsal
-from fedthorn.client.site import read_weights
-from fedthorn.core.codec import Codec
+from fedthorn.client.site import codec_for, read_weights
 from fedthorn.core.data.examples import Examples, Rows
 from fedthorn.core.learner import Learner
 from fedthorn.core.messages import ARRAYS, Orders, to_record
@@ -46,7 +45,7 @@ class Conspiracy:
         attackers = self.scenario.attackers(orders.server_round)
         if not (guilty := [one for one in replies if one in attackers]):
             return
-        codec = Codec(self.learner.layout, orders.bits)
+        codec = codec_for(self.learner, asked, ARRAYS)
         received = read_weights(asked, ARRAYS, codec)
         uploads = {client: read_weights(reply, ARRAYS, codec) for client, reply in replies.items()}
         honest = [upload for client, upload in uploads.items() if client not in guilty]

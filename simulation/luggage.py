@@ -24,13 +24,14 @@ class Luggage:
         return cls({path: path.read_bytes() for path in paths})
 
     def unpack(self) -> None:
-        if not (
-            missing := [path for path in self.files if not (path.exists() or path in STAND_INS)]
-        ):
+        """Stand in for the files at those paths, which a worker may have in an older version."""
+        if all(path in STAND_INS for path in self.files):
             return
         place = Path(tempfile.mkdtemp(prefix="fedthorn-"))
         atexit.register(shutil.rmtree, place)
-        for path in missing:
+        for path, content in self.files.items():
+            if path in STAND_INS:
+                continue
             STAND_INS[path] = place.joinpath(*path.parts[1:])
             STAND_INS[path].parent.mkdir(parents=True, exist_ok=True)
-            STAND_INS[path].write_bytes(self.files[path])
+            STAND_INS[path].write_bytes(content)

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedthorn.core.scenario import Scenario
-from fedthorn.server.run_folder import Record, RunFolder
+from fedthorn.server.description import Description
+from fedthorn.server.records import Record
+from fedthorn.server.run_folder import RunFolder
 from fedthorn.simulation.engines.cluster import ray_session
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ def simulate(
     workers: int | None = None,
     resume: bool = False,
     on_round: Callable[[Record], None] = lambda record: None,
+    on_start: Callable[[Description], None] = lambda description: None,
     splits: Splits | None = None,
 ) -> Record:
     """Run it, and give its summary. The `local` engine never imports Ray."""
@@ -37,7 +40,7 @@ def simulate(
         from fedthorn.simulation.luggage import Luggage
         from fedthorn.simulation.staging import stage
 
-        app, population = stage(scenario, splits, folder, resume, on_round)
+        app, population = stage(scenario, splits, folder, resume, on_round, on_start)
         if connect is None:
             population.serve(app, population.answer)
         else:

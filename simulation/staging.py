@@ -7,7 +7,9 @@ from flwr.serverapp import ServerApp
 from fedthorn.core.data.splits import Splits, load_splits
 from fedthorn.core.scenario import Scenario
 from fedthorn.server.app import Job, make_server_app
-from fedthorn.server.run_folder import Record, RunFolder
+from fedthorn.server.description import Description
+from fedthorn.server.records import Record
+from fedthorn.server.run_folder import RunFolder
 from fedthorn.simulation.population import Population
 
 
@@ -17,6 +19,7 @@ def stage(
     folder: RunFolder,
     resume: bool,
     on_round: Callable[[Record], None],
+    on_start: Callable[[Description], None],
 ) -> tuple[ServerApp, Population]:
     splits = splits or load_splits(scenario)
     scenario = splits.sized(scenario)
@@ -31,6 +34,7 @@ def stage(
         simulated=True,
         resume=resume,
         on_round=on_round,
+        on_start=on_start,
         names=dict(enumerate(splits.site_names)),
         labels=population.label_counts(),
         assistant_of=lambda client: population.assistants[client],

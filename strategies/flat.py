@@ -35,7 +35,8 @@ class FlatStrategy(PlannedStrategy):
         )
         self.learner = Learner.of(model, splits.schema, scenario.train)
         self.learner.check(splits.test)
-        self.codec = Codec(self.learner.layout, scenario.federation.bits)
+        constants = self.learner.constant_buffers(splits.test)
+        self.codec = Codec(self.learner.layout, scenario.federation.bits, constants)
         self._initial = self.learner.read()
         reference = None
         if self.rule.needs_reference:
@@ -51,6 +52,9 @@ class FlatStrategy(PlannedStrategy):
 
     def models(self, arrays: ArrayRecord) -> dict[str, tuple[Learner, Weights]]:
         return {"model": (self.learner, self.learner.layout.weights(from_record(arrays)))}
+
+    def signature(self) -> str:
+        return self.learner.signature
 
     def save_state(self) -> dict[str, Tensor]:
         return self.judge.state
@@ -110,7 +114,7 @@ class FlatStrategy(PlannedStrategy):
         train = scenario.train.in_round(server_round, scenario.rounds)
         self._orders = Orders(server_round, train, self.codec.bits, self.rule.proximal_mu)
         self._weights = self.learner.layout.weights(from_record(arrays))
-        if self.codec.packed:
+        if self.codec.packed or self.codec.constants:
             arrays = to_record(self.codec.encode(self._weights))
         content = RecordDict({ARRAYS: arrays, CONFIG: self._orders.record()})
         self._exchange = Exchange(grid, kind, server_round, [(node, content) for node in nodes])

@@ -16,7 +16,8 @@ from torch import Tensor
 from fedthorn.core import npy
 from fedthorn.core.codec import Codec
 from fedthorn.core.messages import ARRAYS, COUNT, SERVER_NODE, dtype_name
-from fedthorn.core.reasons import NO_REPLY, printable
+from fedthorn.core.reasons import NO_REPLY
+from fedthorn.core.text import printable
 from fedthorn.core.weights import Slot, Weights
 
 MAX_COUNT = 1_000_000_000
@@ -77,10 +78,11 @@ class Gate:
             reply = self.codec.decode_update(tensors, sent)
         except ValueError as error:
             raise Refusal(f"badly packed: {error}") from None
-        if not (in_range(reply.vector) and all(map(all_finite, reply.buffers.values()))):
+        buffers = {name: reply.buffers[name] for name in self.codec.buffers}
+        if not (in_range(reply.vector) and all(map(all_finite, buffers.values()))):
             name = next((name for name, tensor in tensors.items() if not all_finite(tensor)), None)
             raise Refusal(f"{name} holds NaN or infinity" if name else "its update overflows")
-        for name, buffer in reply.buffers.items():
+        for name, buffer in buffers.items():
             if name.endswith(("running_var", "num_batches_tracked")) and (buffer < 0).any():
                 raise Refusal(f"{name} is negative")
         return Upload(reply.vector, reply.buffers, count)

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from fedthorn.core.log import log
+from fedthorn.core.messages import DRILL
 from fedthorn.core.metrics import finite
 from fedthorn.core.scenario import TrainSettings
 from fedthorn.core.weights import Weights
-from fedthorn.strategies.gate import Gate, Inbox, Refusal, Upload, all_finite
+from fedthorn.strategies.buffers import merge_buffer
+from fedthorn.strategies.gate import Gate, Inbox, Refusal, Upload, all_finite, read_figures
 from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.base import Context, Rule, Verdict
-from fedthorn.strategies.rules.order import middle_mean
 
 KNOWN_ATTACKER = "a known attacker"
 
@@ -29,6 +30,10 @@ class Outcome:
     scores: Mapping[str, float | None] = field(default_factory=dict)
     standing: str | None = None
     """What the rule makes of its conduct so far, if it remembers clients."""
+    admitted: bool = True
+    """Whether its reply passed the gate, and so reached the rule."""
+    drill: bool = False
+    """Whether it says that its operator told it to attack. No rule sees this."""
 
 
 @dataclass(frozen=True)
@@ -83,15 +88,17 @@ class Judge:
         verdict = self._verdict(sent, uploads, train, seed)
         weights = sent
         if verdict.update is not None:
-            accepted = [u for row, u in enumerate(uploads.values()) if row not in verdict.reasons]
-            moved = self._applied(sent, verdict.update, accepted)
-            if all(map(all_finite, [moved.vector, *moved.buffers.values()])):
+            moved = self._applied(sent, verdict, list(uploads.values()))
+            changed = [moved.vector, *(moved.buffers[name] for name in self.gate.codec.buffers)]
+            if all(map(all_finite, changed)):
                 weights = moved
             else:
                 verdict = replace(verdict, update=None, note="the new model would not be finite")
 
         outcomes = _outcomes(list(uploads), verdict)
-        outcomes += [Outcome(client, reason=reason) for client, reason in refused.items()]
+        outcomes += [Outcome(one, reason=why, admitted=False) for one, why in refused.items()]
+        drills = {one for one, content in inbox.contents.items() if DRILL in read_figures(content)}
+        outcomes = [replace(outcome, drill=outcome.id in drills) for outcome in outcomes]
         return Ruling(weights, sorted(outcomes, key=lambda outcome: outcome.id), verdict.note)
 
     def _verdict(
@@ -115,23 +122,21 @@ class Judge:
         updates = torch.stack(rows) if rows else sent.vector.new_empty(0, len(sent.vector))
         return self.rule(updates, context)
 
-    def _applied(self, sent: Weights, update: Tensor, accepted: Sequence[Upload]) -> Weights:
-        buffers = {
-            name: _median([upload.buffers[name] for upload in accepted] or [current])
-            for name, current in sent.buffers.items()
-        }
+    def _applied(self, sent: Weights, verdict: Verdict, uploads: Sequence[Upload]) -> Weights:
+        assert verdict.update is not None
+        codec = self.gate.codec
+        buffers = {**sent.buffers, **codec.constants}
+        accepted = [upload for row, upload in enumerate(uploads) if row not in verdict.reasons]
+        if accepted and self.reference is None:
+            for name in codec.buffers:
+                groups = ([one.buffers[name] for one in group] for group in (accepted, uploads))
+                buffers[name] = merge_buffer(name, *groups)
         # Through the model's own types, so that what is kept is exactly what is sent next.
-        layout = self.gate.codec.layout
-        weights = layout.weights(layout.tensors(Weights(sent.vector + update, buffers)))
-        return weights if self.reference is None else self.reference.remeasure(weights)
-
-
-def _median(values: Sequence[Tensor]) -> Tensor:
-    stacked = torch.stack(list(values))
-    trim = (len(values) - 1) // 2
-    if not stacked.is_floating_point() or not stacked.numel():
-        return stacked.sort(0).values[trim]
-    return middle_mean(stacked.reshape(len(values), -1), trim).view(stacked.shape[1:])
+        tensors = codec.layout.tensors(Weights(sent.vector + verdict.update, buffers))
+        weights = codec.layout.weights(tensors)
+        if self.reference is None:
+            return weights
+        return self.reference.remeasure(weights, codec.buffers)
 
 
 def _outcomes(clients: Sequence[int], verdict: Verdict) -> list[Outcome]:

@@ -43,6 +43,10 @@ class PlannedStrategy(Strategy):
         """What to evaluate and save, by name. The first is the run's result."""
 
     @abstractmethod
+    def signature(self) -> str:
+        """Of the models that a node must have in order to join."""
+
+    @abstractmethod
     def save_state(self) -> dict[str, Tensor]:
         """All that the next round depends on, apart from the arrays."""
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Self
@@ -53,7 +53,7 @@ class Reference:
     def begin(self, weights: Weights, settings: TrainSettings, seed: int) -> None:
         """Start a round from these weights."""
         self.weights, self.settings, self.seed = weights, settings, seed
-        self._steps: dict[bool, Tensor] = {}
+        self._steps: dict[bool, Weights] = {}
 
     def part(self, positions: slice) -> Self:
         """For this round only, the same with some of the examples. Their order is shuffled once."""
@@ -99,14 +99,18 @@ class Reference:
 
     def step(self, *, shuffled: bool = False) -> Tensor:
         """The update of a client that holds the reference set, or the same with shuffled labels."""
-        # Adaptive attackers run a rule many times in one round.
-        if shuffled not in self._steps:
-            self._steps[shuffled] = self._trained(shuffled) - self.weights.vector
-        return self._steps[shuffled].clone()
+        return self._trained(shuffled).vector - self.weights.vector
 
     @torch.no_grad()
-    def remeasure(self, weights: Weights) -> Weights:
-        """The same model, with BatchNorm's statistics taken from the reference set."""
+    def remeasure(self, weights: Weights, names: Collection[str]) -> Weights:
+        """The same model, with these buffers taken from the reference set and from no client.
+
+        BatchNorm's statistics are measured there. Others are as the server's own step leaves them.
+        """
+        modules = self.learner.model.get_submodule
+        if others := [n for n in names if modules(n.rpartition(".")[0]) not in self._norms]:
+            own = {name: self._trained(shuffled=False).buffers[name] for name in others}
+            weights = Weights(weights.vector, {**weights.buffers, **own})
         if not self._norms:
             return weights
         self._take_on(weights)
@@ -120,13 +124,16 @@ class Reference:
             norm.momentum = momentum
         return Weights(weights.vector, self.learner.read().buffers)
 
-    def _trained(self, shuffled: bool) -> Tensor:
+    def _trained(self, shuffled: bool) -> Weights:
+        if shuffled in self._steps:  # adaptive attackers run a rule many times in one round
+            return self._steps[shuffled]
         seed, examples = derive(self.seed, "server step"), self.examples
         if shuffled:
             labels = numpy_generator(seed, "labels").permutation(examples.labels)
             examples = replace(examples, labels=labels)
         batches = self.learner.batches(examples, self.settings, seed)
-        return self.learner.train(self.weights, batches, self.settings, seed).vector
+        self._steps[shuffled] = self.learner.train(self.weights, batches, self.settings, seed)
+        return self._steps[shuffled]
 
     def _take_on(self, weights: Weights) -> None:
         self.learner.write(weights)

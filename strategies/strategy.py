@@ -175,7 +175,10 @@ class RuleStrategy(Strategy):
                 for alias in self._global.keys() & held.keys()
                 if id(held[alias]) in travelling
             }
-        gate = Gate(Codec(layout), self.arrays_key, self.count_key, ignored=set(self._global))
+        reference = self.reference
+        constants = reference.learner.constant_buffers(reference.examples) if reference else {}
+        codec = Codec(layout, constants=constants)
+        gate = Gate(codec, self.arrays_key, self.count_key, ignored=set(self._global))
         return Judge(gate, self.rule, self.reference)
 
     def _send(

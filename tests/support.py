@@ -2,17 +2,19 @@
 
 import json
 import os
+import re
 import runpy
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from fedthorn.core.scenario_file import load_scenario
 from fedthorn.simulation.run import simulate
+from tests.deploy.network import Machine
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -70,6 +72,15 @@ def marked_processes(mark):
     return found
 
 
+def titles_of(mark):
+    """The command line of each marked process."""
+    titles = {}
+    for process in marked_processes(mark):
+        with suppress(OSError):
+            titles[process] = Path(f"/proc/{process}/cmdline").read_bytes()
+    return titles
+
+
 def end_marked_processes(mark):
     for process in marked_processes(mark):
         with suppress(ProcessLookupError):
@@ -81,3 +92,24 @@ def example(name, tmp_path):
     folder = shutil.copytree(ROOT / "examples" / name, tmp_path / name, ignore=leftovers)
     runpy.run_path(str(folder / "make_data.py"), run_name="__main__")
     return folder
+
+
+def flwr_run(app, home, programs=BIN):
+    """The Flower example's last accuracy. Flower's own SuperLink has no authentication, so it
+    gets a network of its own."""
+    app = shutil.copytree(app, home / "app")
+    (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    environment = marked_environment(home) | {
+        "PATH": f"{programs}:{os.environ['PATH']}",
+        "HOME": str(home),
+        "RAY_ADDRESS": "local",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    command = [programs / "flwr", "run", app, "--stream", "--federation-config", "num-supernodes=5"]
+    with ExitStack() as stack:
+        stack.callback(end_marked_processes, home)  # Flower leaves its SuperLink running
+        command = [*Machine(stack).prefix, *command]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    output = done.stdout + done.stderr
+    assert len(re.findall(r"Round 8: refused \d+", output)) >= 3, output
+    return float(re.search(r"round 8: test accuracy ([\d.]+)", output)[1])

@@ -102,7 +102,8 @@ def test_a_deployed_colluder_goes_by_its_own_data():
     message, _ = strategy.configure_train(1, arrays, None, CallGrid(range(2), None))
 
     def update(name):
-        reply = own_site(scenario, splits.schema, 0, attack=name).train(message)
+        drill = scenario.with_section("attack", name=name)
+        reply = own_site(drill, splits.schema, 0, data=None, drill=True).train(message)
         return torch.tensor(reply.content[ARRAYS]["3.weight"].numpy() - arrays["3.weight"].numpy())
 
     honest, forged = update("none").ravel(), update("ipm").ravel()

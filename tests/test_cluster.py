@@ -6,8 +6,6 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from contextlib import suppress
-from pathlib import Path
 
 from safetensors.torch import save_file
 
@@ -25,6 +23,7 @@ from tests.support import (
     run_locally,
     sets,
     summary_of,
+    titles_of,
     wait_until,
 )
 
@@ -41,11 +40,7 @@ def build(input_shape, outputs):
 
 
 def workers_of(mark):
-    titles = []
-    for process in marked_processes(mark):
-        with suppress(OSError):
-            titles.append(Path(f"/proc/{process}/cmdline").read_bytes())
-    return [title for title in titles if title.startswith(b"ray::Worker.run")]
+    return [title for title in titles_of(mark).values() if title.startswith(b"ray::Worker.run")]
 
 
 def test_a_cluster_gives_the_single_machines_model_and_outlives_its_worker_node(tmp_path):
@@ -62,6 +57,7 @@ def test_a_cluster_gives_the_single_machines_model_and_outlives_its_worker_node(
     def environment(mark):
         path = f"{BIN}:{os.environ['PATH']}"
         extra = {"HOME": str(tmp_path), "PATH": path, "RAY_worker_niceness": "0"}
+        extra |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": b"the cluster's own".hex()}
         extra["RAY_TMPDIR"] = scratch  # or the machine's next Ray would look for this cluster
         return marked_environment(tmp_path / mark) | extra
 
@@ -72,8 +68,9 @@ def test_a_cluster_gives_the_single_machines_model_and_outlives_its_worker_node(
         start = ["ray", "start", "--num-cpus=1", "--object-store-memory=200000000"]
         first = [*start, "--head", "--include-dashboard=false", f"--node-ip-address={head.ip}"]
         subprocess.run([*head.prefix, *first], env=environment("head"), check=True)
-        # The worker node sees an empty folder where the user's files and the runs are.
-        hidden = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', own]
+        # Where the user's files and the runs are, the worker node has only an outdated model.
+        script = 'mount -t tmpfs none "$0" && echo "build = None" > "$0/net.py" && exec "$@"'
+        hidden = ["unshare", "--mount", "sh", "-c", script, own]
         second = [*start, f"--address={head.ip}:6379", f"--node-ip-address={worker.ip}"]
         subprocess.run([*worker.prefix, *hidden, *second], env=environment("worker"), check=True)
 

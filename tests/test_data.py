@@ -1,15 +1,19 @@
 """Named data sets, partitions and batches."""
 
 import gzip
+import hashlib
 import pickle
 import struct
-import urllib.error
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
 import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
+from torchvision.datasets import MNIST
 
 from fedthorn.core.data.examples import ArraySource, Examples, batches_per_pass
 from fedthorn.core.data.named import load_named
@@ -74,25 +78,68 @@ def test_no_example_is_in_two_sets():
     assert len({row for part in parts for row in part.rows}) == 1797
 
 
-@pytest.mark.parametrize(("place", "suffix"), [("FashionMNIST/raw", ""), (".", ".gz")])
-def test_idx_files_are_found_in_either_layout(tmp_path, place, suffix):
-    images = np.random.default_rng(0).integers(256, size=(3, 28, 28), dtype=np.uint8)
+IMAGES = np.random.default_rng(0).integers(256, size=(3, 28, 28), dtype=np.uint8)
+
+
+def idx_files(labels):
+    contents = {
+        "images-idx3": struct.pack(">4I", 2051, 3, 28, 28) + IMAGES.tobytes(),
+        "labels-idx1": struct.pack(">2I", 2049, 3) + bytes(labels),
+    }
+    return {
+        f"{part}-{kind}-ubyte.gz": gzip.compress(content)
+        for part in ("train", "t10k")
+        for kind, content in contents.items()
+    }
+
+
+@pytest.mark.parametrize(("place", "packed"), [("FashionMNIST/raw", False), (".", True)])
+def test_idx_files_are_found_in_either_layout(tmp_path, place, packed):
     (tmp_path / place).mkdir(parents=True, exist_ok=True)
-    for part in ("train", "t10k"):
-        for stem, content in {
-            f"{part}-images-idx3-ubyte": struct.pack(">4I", 2051, 3, 28, 28) + images.tobytes(),
-            f"{part}-labels-idx1-ubyte": struct.pack(">2I", 2049, 3) + bytes([4, 0, 9]),
-        }.items():
-            file = tmp_path / place / f"{stem}{suffix}"
-            file.write_bytes(gzip.compress(content) if suffix else content)
+    for name, content in idx_files([4, 0, 9]).items():
+        file = tmp_path / place / (name if packed else name.removesuffix(".gz"))
+        file.write_bytes(content if packed else gzip.decompress(content))
     train, _ = load_named("fashion-mnist", tmp_path)
-    assert np.array_equal(train.source.values[:, 0], images)
+    assert np.array_equal(train.source.values[:, 0], IMAGES)
     assert train.labels.tolist() == [4, 0, 9]
 
-    file.write_bytes(file.read_bytes()[:-1])
-    load_named.cache_clear()
+
+def test_a_file_that_the_user_put_there_is_called_damaged_and_left(tmp_path):
+    for name, content in idx_files([4, 0, 9]).items():
+        (tmp_path / name).write_bytes(content[:-1])
     with pytest.raises(InputError, match="damaged"):
         load_named("fashion-mnist", tmp_path)
+
+
+def test_mnist_is_refused_under_the_other_name(shared_data):
+    with pytest.raises(InputError, match="are mnist, not fashion-mnist"):
+        load_named("fashion-mnist", shared_data / "MNIST" / "raw")
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch):
+    """A folder that is served on loopback in place of MNIST's own hosts."""
+    (folder := tmp_path / "mirror").mkdir()
+    server = ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)
+    )
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(MNIST, "mirrors", [f"http://127.0.0.1:{server.server_port}/"])
+    yield folder
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_half_finished_download_is_fetched_again(tmp_path, monkeypatch, mirror):
+    files = idx_files([4, 0, 9])
+    (downloads := tmp_path / "MNIST" / "raw").mkdir(parents=True)
+    for name, content in files.items():
+        (mirror / name).write_bytes(content)
+        (downloads / name).write_bytes(content[: len(content) // 2])
+    sums = [(name, hashlib.md5(content).hexdigest()) for name, content in files.items()]
+    monkeypatch.setattr(MNIST, "resources", sums)
+    assert load_named("mnist", tmp_path)[0].labels.tolist() == [4, 0, 9]
 
 
 @pytest.mark.parametrize(("name", "labels"), [("cifar10", "labels"), ("cifar100", "fine_labels")])
@@ -110,12 +157,8 @@ def test_cifar_batches_in_the_published_format(tmp_path, monkeypatch, name, labe
     assert test.labels.tolist() == [7, 1]
 
 
-def test_a_failed_download_says_where_to_put_the_files(tmp_path, monkeypatch):
-    def unreachable(*_, **__):
-        raise urllib.error.URLError("no route")
-
-    monkeypatch.setattr("torchvision.datasets.mnist.download_and_extract_archive", unreachable)
-    with pytest.raises(InputError, match=f"(?s)not in {tmp_path}.*no route.*Put the four"):
+def test_a_failed_download_says_where_to_put_the_files(tmp_path, mirror):
+    with pytest.raises(InputError, match=f"(?s)not in {tmp_path}.*404.*Put the four"):
         load_named("mnist", tmp_path)
 
 

@@ -6,9 +6,10 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
+import time
 
 import pytest
+import torch
 
 from fedthorn.core.scenario import TrainSettings
 from fedthorn.simulation.engines.cluster import GIB, Capacity, Cluster
@@ -21,6 +22,7 @@ from tests.support import (
     run_locally,
     sets,
     summary_of,
+    titles_of,
     wait_until,
 )
 
@@ -74,7 +76,7 @@ def test_a_stopped_run_leaves_no_process_and_resumes_to_the_same_model(
 @needs_proc
 def test_an_actor_that_flowers_runtime_loses_is_not_held_against_its_client(tmp_path, expected):
     process = start(tmp_path, "--engine", "flower", "--workers", "1")
-    titles = {pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in marked_processes(tmp_path)}
+    titles = titles_of(tmp_path)
     os.kill(next(pid for pid, title in titles.items() if b"ray::Client" in title), signal.SIGKILL)
     _, said = process.communicate(timeout=120)
     assert process.returncode == 1
@@ -87,7 +89,7 @@ def test_an_actor_that_flowers_runtime_loses_is_not_held_against_its_client(tmp_
 @needs_proc
 def test_a_killed_actor_is_replaced_and_its_work_redone(tmp_path, expected):
     process = start(tmp_path, "--workers", "2")
-    titles = {pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in marked_processes(tmp_path)}
+    titles = titles_of(tmp_path)
     os.kill(next(pid for pid, title in titles.items() if b"ray::Worker" in title), signal.SIGKILL)
     process.communicate(timeout=300)
     assert summary_of(tmp_path)["model_sha256"] == expected
@@ -107,6 +109,59 @@ def test_a_run_connects_to_nothing_but_loopback(tmp_path):
     addresses = set(re.findall(r'inet_(?:addr|pton)\([^"]*"([^"]+)"', trace.read_text()))
     assert addresses
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+DATASET = """
+from pathlib import Path
+import torch
+
+def load():
+    return torch.utils.data.TensorDataset(*torch.load(Path("~/x.pt").expanduser()))
+"""
+
+
+def test_one_core_a_long_temporary_folder_and_data_in_the_users_home(tmp_path):
+    inputs = torch.randn(200, 3, generator=torch.Generator().manual_seed(0))
+    torch.save((inputs, (inputs[:, 0] > 0).long()), tmp_path / "x.pt")
+    (tmp_path / "mine.py").write_text(DATASET)
+    (long := tmp_path / ("t" * 48)).mkdir()
+    environment = marked_environment(tmp_path) | {"HOME": str(tmp_path), "TMPDIR": str(long)}
+    one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    command = [*one_core, FEDTHORN, "simulate", "--out=run", "--set=data.path=mine:load"]
+    workers = set()
+    with subprocess.Popen(command, cwd=tmp_path, env=environment) as process:
+        while process.poll() is None:
+            workers |= {
+                pid for pid, title in titles_of(tmp_path).items() if b"ray::Worker" in title
+            }
+            time.sleep(0.1)
+    assert process.returncode == 0 and len(workers) == 1
+    assert summary_of(tmp_path / "run")["accuracy"] > 0.9
+
+
+def test_a_process_without_the_token_cannot_use_our_ray(tmp_path):
+    process = start(tmp_path, "--workers=1", "--set=rounds=100000")
+    try:
+        titles = b" ".join(titles_of(tmp_path).values()).decode()
+        address = re.search(r"--gcs-address=(127\.0\.0\.1:\d+)", titles)[1]
+        asked = f"GcsClient(address={address!r}).internal_kv_keys(b'', None, timeout=5)"
+        program = [sys.executable, "-c", f"from ray._raylet import GcsClient; {asked}"]
+        quick = os.environ | {"RAY_AUTH_MODE": "disabled", "RAY_py_gcs_connect_timeout_s": "2"}
+        intruder = subprocess.run(program, env=quick, capture_output=True, text=True, timeout=200)
+    finally:
+        process.kill()
+        process.communicate()
+    assert intruder.returncode and "authenticat" in intruder.stderr.lower(), intruder.stderr
+
+
+@pytest.mark.parametrize(
+    ("address", "status", "cure"),
+    [("http://127.0.0.1:8265", 2, "ray job submit"), ("127.0.0.1:9", 1, "ray start --address")],
+)
+def test_a_ray_address_that_cannot_work_gets_one_line(tmp_path, address, status, cure):
+    environment = os.environ | {"RAY_ADDRESS": address}
+    (line,) = fedthorn("simulate", status=status, env=environment, cwd=tmp_path).stderr.splitlines()
+    assert cure in line
 
 
 @pytest.mark.parametrize(

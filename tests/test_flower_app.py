@@ -3,11 +3,7 @@
 import io
 import logging
 import math
-import os
 import re
-import shutil
-import socket
-import subprocess
 
 import numpy as np
 import pytest
@@ -21,7 +17,7 @@ from fedthorn import strategies
 from fedthorn.core.catalog import STRATEGIES
 from fedthorn.core.errors import InputError
 from fedthorn.simulation.engines.grid import CallGrid
-from tests.support import BIN, ROOT, end_marked_processes, marked_environment
+from tests.support import ROOT, flwr_run
 
 NODES = range(10, 17)
 ODD = 13
@@ -243,26 +239,4 @@ def test_mistakes_in_setting_up_are_explained():
 
 
 def test_the_example_runs_with_flwr_run(tmp_path):
-    app = shutil.copytree(ROOT / "examples" / "flower-app", tmp_path / "app")
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        port, control_port = a.getsockname()[1], b.getsockname()[1]
-    environment = marked_environment(tmp_path) | {
-        "PATH": f"{BIN}:{os.environ['PATH']}",
-        "HOME": str(tmp_path),
-        "RAY_ADDRESS": "local",
-        "FLWR_HOME": str(tmp_path / "flwr"),
-        "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port),
-        "FLWR_LOCAL_CONTROL_API_PORT": str(control_port),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    }
-    command = [BIN / "flwr", "run", app, "--stream", "--federation-config", "num-supernodes=5"]
-    try:
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    finally:
-        end_marked_processes(tmp_path)  # Flower leaves its SuperLink running
-    output = done.stdout + done.stderr
-    accuracy = re.search(r"round 8: test accuracy ([\d.]+)", output)
-    assert accuracy, output
-    assert float(accuracy[1]) > 0.75
-    assert len(re.findall(r"Round 8: refused \d+", output)) >= 3
+    assert flwr_run(ROOT / "examples" / "flower-app", tmp_path) > 0.75

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from pydantic import PositiveInt
-
 from fedthorn.client.attacks.base import Collusion, Scene
 from fedthorn.core.lazy import torch
+from fedthorn.core.limits import Steps
 
 if TYPE_CHECKING:
     from fedthorn.client.attacks.rehearsal import Rehearsal
@@ -21,7 +20,7 @@ DRIFTS = (0.75, 1.25, 1.75, 2.25, 3.0)
 class Adaptive(Collusion):
     """Of several disguised updates, the most harmful that a copy of the defence accepts."""
 
-    tries: PositiveInt = 4
+    tries: Steps = 4
     """How many payloads to try in a round."""
 
     def craft(self, honest: torch.Tensor, scene: Scene) -> torch.Tensor:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pydantic import PositiveInt
-
 from fedthorn.client.attacks.adaptive import Adaptive
 from fedthorn.client.attacks.backdoor import Patch
 from fedthorn.client.attacks.base import Scene
 from fedthorn.core.lazy import torch
+from fedthorn.core.limits import Steps
 
 if TYPE_CHECKING:
     from fedthorn.client.attacks.rehearsal import Rehearsal
@@ -23,7 +22,7 @@ STEALTH = (0.1, 3.0)
 class AdaptiveBackdoor(Patch, Adaptive):
     """A patch is taught without changing what clean images get, and tried on the defence first."""
 
-    tries: PositiveInt = 6
+    tries: Steps = 6
     """How many payloads to try in a round."""
 
     def _cover(self, honest: torch.Tensor, scene: Scene, rehearsal: Rehearsal) -> torch.Tensor:

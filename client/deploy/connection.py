@@ -27,7 +27,7 @@ from fedthorn.core import fleet
 from fedthorn.core.address import Address
 from fedthorn.core.fleet import Refusal, RefusedError
 from fedthorn.core.keys import PrivateKey
-from fedthorn.core.reasons import printable
+from fedthorn.core.text import printable
 
 _CALL_SECONDS = 20.0
 _GOODBYE_SECONDS = 2.0
@@ -71,10 +71,11 @@ class FleetConnection:
         )
         self._stub = FleetStub(self._channel)
 
-    def join(self) -> None:
+    def join(self, model: str = "") -> None:
         """Takes this key's seat. The server then sends again what is still unanswered."""
         request = fleet_pb2.ActivateNodeRequest(public_key=self._public_key)
-        self._node = Node(node_id=self._call(self._stub.ActivateNode, request).node_id)
+        response = self._call(self._stub.ActivateNode, request, (fleet.MODEL_HEADER, model))
+        self._node = Node(node_id=response.node_id)
 
     def heartbeat(self) -> None:
         # The response may queue behind a download. The next beat must not wait for it.
@@ -112,12 +113,19 @@ class FleetConnection:
         """Also ends the calls that other threads are in."""
         self._channel.close()
 
-    def _call(self, method: Any, request: Any, timeout: float | None = _CALL_SECONDS) -> Any:
+    def _call(
+        self,
+        method: Any,
+        request: Any,
+        *more_headers: tuple[str, str],
+        timeout: float | None = _CALL_SECONDS,
+    ) -> Any:
         # Signed here, not by Flower's interceptor: with an interceptor, gRPC ends the process
         # with a segmentation fault if a call starts just after another thread's `close`.
         timestamp = now().isoformat()
         headers = (
             *self._headers,
+            *more_headers,
             (TIMESTAMP_HEADER, timestamp),
             (SIGNATURE_HEADER, sign_message(self._key, timestamp.encode("ascii"))),
         )

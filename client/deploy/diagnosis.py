@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from cryptography import x509
 
 from fedthorn.core.address import Address
-from fedthorn.core.reasons import printable
+from fedthorn.core.text import printable
 
 _PROBE_SECONDS = 5.0
 # OpenSSL's X509_V_ERR_* codes.
@@ -27,7 +27,9 @@ def diagnose(address: Address, ca_pem: bytes) -> Diagnosis | None:
     try:
         _handshake(address, ca_pem, check_name=True)
     except ssl.SSLCertVerificationError as error:
-        return Diagnosis(_certificate_problem(error, address, ca_pem), needs_operator=True)
+        # A certificate from the future may only mean that the clock is not set yet.
+        lasting = error.verify_code != _NOT_YET_VALID
+        return Diagnosis(_certificate_problem(error, address, ca_pem), needs_operator=lasting)
     except socket.gaierror:
         return Diagnosis(f"the name {address.host} does not resolve; check the address")
     except ConnectionRefusedError:
@@ -65,6 +67,8 @@ def _certificate_problem(
             "use a name that it covers, or have it renewed with this one"
         )
     if error.verify_code == _EXPIRED:
+        if x509.load_pem_x509_certificate(ca_pem).not_valid_after_utc < datetime.now(UTC):
+            return f"the federation's CA has expired ({today}); provision again, or set the clock"
         return f"its certificate has expired ({today}); have it renewed, or set the clock"
     if error.verify_code == _NOT_YET_VALID:
         return f"its certificate is not valid yet ({today}); set the clock"

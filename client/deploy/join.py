@@ -1,9 +1,8 @@
 """One deployed client, from its kit and its operator's flags to the end of the run."""
 
 import time
-from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
@@ -17,11 +16,20 @@ from fedthorn.core.errors import InputError
 from fedthorn.core.fleet import Notify
 from fedthorn.core.keys import read_private_key
 from fedthorn.core.kit import Kit
-from fedthorn.core.reasons import printable
 from fedthorn.core.scenario import Scenario
-from fedthorn.core.scenario_file import read_toml
+from fedthorn.core.text import printable
 
 _PROGRESS_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Party:
+    """A client or an assistant that is ready to join."""
+
+    app: Handler
+    signature: str
+    """Of its models, which the server compares with its own."""
+    description: str
 
 
 def connect(kit: Kit, *, address: str | None = None, key: Path | None = None) -> FleetConnection:
@@ -37,24 +45,8 @@ def connect(kit: Kit, *, address: str | None = None, key: Path | None = None) ->
     )
 
 
-def read_scenario(kit: Kit, local: Mapping[tuple[str, str], object]) -> Scenario:
-    """With the site's own values by section and key. Unlike `load_scenario`, it imports nothing."""
-    values: dict[str, Any] = read_toml(kit.folder / files.SCENARIO)
-    weights = kit.folder / files.WEIGHTS
-    changes = {**local, ("model", "weights"): str(weights) if weights.exists() else None}
-    for (section, key), value in changes.items():
-        if value is not None:
-            values.setdefault(section, {})[key] = value
-    scenario = Scenario.parse(values)
-    # A kit leaves out the server's files. Without a name it means own data, not the default set.
-    named = "name" in scenario.data.model_fields_set
-    return scenario if named else scenario.with_section("data", name=None)
-
-
-def load_app(
-    kit: Kit, scenario: Scenario, *, data: str | None, model: str | None, attack: str | None
-) -> Handler:
-    """Loads and checks the site's data and model."""
+def load_client(kit: Kit, scenario: Scenario, *, data: str | None, drill: bool) -> Party:
+    """Loads and checks the site's data and model. With `drill`, it attacks in every round."""
     if data is None and scenario.data.name and kit.uplink.id >= scenario.federation.clients:
         raise InputError(
             f"{kit.uplink.name} was added later, so {scenario.data.name} has no shard for it; "
@@ -64,8 +56,14 @@ def load_app(
     from fedthorn.client.app import make_client_app
     from fedthorn.client.own import own_site
 
-    site = own_site(scenario, kit.schema(), kit.uplink.id, data=data, model=model, attack=attack)
-    return unless_silent(make_client_app(lambda _: site))
+    site = own_site(scenario, kit.schema(), kit.uplink.id, data=data, drill=drill)
+    origin = data or f"its shard of {scenario.data.name}"
+    return Party(
+        unless_silent(make_client_app(lambda _: site)),
+        site.learner.signature,
+        f"{len(site.examples):,} examples from {origin}, model {scenario.model.name}, "
+        f"device {site.learner.device}",
+    )
 
 
 def unless_silent(app: ClientApp) -> Handler:
@@ -79,7 +77,7 @@ def unless_silent(app: ClientApp) -> Handler:
 
 
 def take_part(
-    kit: Kit, connection: FleetConnection, app: Handler, *, wait: float, notify: Notify
+    kit: Kit, connection: FleetConnection, party: Party, *, wait: float, notify: Notify
 ) -> None:
     """Returns when the run is over."""
     told_at = -_PROGRESS_SECONDS
@@ -87,11 +85,18 @@ def take_part(
     def answer_and_tell(message: Message, context: Context) -> Message | None:
         nonlocal told_at
         started = time.monotonic()
-        reply = app(message, context)
+        reply = party.app(message, context)
         if (now := time.monotonic()) - told_at >= _PROGRESS_SECONDS:
             told_at = now
             server_round, task = message.metadata.group_id, message.metadata.message_type
             notify(printable(f"round {server_round}: {task} took {now - started:.1f} s"))
         return reply
 
-    Node(connection, answer_and_tell, client_id=kit.uplink.id, wait=wait, notify=notify).serve()
+    Node(
+        connection,
+        answer_and_tell,
+        client_id=kit.uplink.id,
+        model=party.signature,
+        wait=wait,
+        notify=notify,
+    ).serve()

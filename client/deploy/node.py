@@ -16,7 +16,8 @@ from fedthorn.core.fleet import HEARTBEAT_SECONDS, Notify, Refusal, RefusedError
 Handler = Callable[[Message, Context], Message | None]
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
-_PASSING = {Refusal.NOT_JOINED, Refusal.BUSY}
+# A machine that has just booted may not have set its clock yet.
+_PASSING = {Refusal.NOT_JOINED, Refusal.BUSY, Refusal.CLOCK}
 _APP_FAILED = 2  # Flower's code for a ClientApp that raised.
 
 
@@ -31,11 +32,13 @@ class Node:
         client_id: int,
         wait: float,
         notify: Notify,
+        model: str = "",
     ) -> None:
         """`wait` is how many seconds the server may be out of reach before the node gives up."""
         self._connection = connection
         self._app = app
         self._client_id = client_id
+        self._model = model
         self._wait = wait
         self._notify = notify
         self._context = Context(
@@ -80,7 +83,7 @@ class Node:
         pause, told = _FIRST_PAUSE, None
         while not self._stopping.is_set():
             try:
-                self._connection.join()
+                self._connection.join(self._model)
             except RefusedError as error:
                 self._heed(error)
                 cause: str | None = str(error)
@@ -132,7 +135,7 @@ class Node:
         if error.refusal is Refusal.RUN_OVER:
             self._run_over = True
             self._stopping.set()
-        elif error.refusal in _PASSING or (error.refusal is Refusal.CLOCK and self._has_joined):
+        elif error.refusal in _PASSING:
             return
         else:
             raise InputError(f"{self._connection.address} refused this client: {error}")

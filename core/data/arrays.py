@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import zipfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import torch
 
-from fedthorn.core.data.cells import Cells
+from fedthorn.core.data.cells import FLOAT32_MAX, Cells
 from fedthorn.core.data.examples import ArraySource
 from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
+from fedthorn.core.limits import MAX_ARRAY_BYTES, MAX_ARRAY_EXAMPLES
 from fedthorn.core.scenario import DataSettings
 
 LABEL_NAMES = ["y", "label", "labels"]
@@ -27,11 +31,7 @@ class RawArrays(Raw):
 
     def __init__(self, path: Path, label: str | None) -> None:
         self.origin = str(path)
-        try:
-            with np.load(path, allow_pickle=False) as file:
-                arrays = dict(file)
-        except (ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
-            raise InputError(f"{path} is not an .npz file of plain arrays: {error}") from None
+        arrays = read_npz(path)
         found = ", ".join(arrays)
         wanted = [label] if label else LABEL_NAMES
         key = next((name for name in arrays if name in wanted or name.lower() in wanted), None)
@@ -44,8 +44,18 @@ class RawArrays(Raw):
         ((name, inputs),) = arrays.items()
         if inputs.dtype.kind not in "biuf" or not inputs.ndim or not inputs.size:
             raise InputError(f"{path}: {name} must be numbers, with a row per example")
-        if not (finite := np.isfinite(inputs).reshape(len(inputs), -1).all(1)).all():
-            raise InputError(f"{path}: {name}[{finite.argmin()}] holds NaN or infinity")
+        if len(inputs) > MAX_ARRAY_EXAMPLES:
+            raise InputError(
+                f"{path} has {len(inputs):,} examples, and the limit is {MAX_ARRAY_EXAMPLES:,}"
+            )
+        if inputs.dtype.kind == "f":
+            rest = tuple(range(1, inputs.ndim))
+            largest = np.maximum(inputs.max(rest), -inputs.min(rest))
+            if not (usable := largest.astype(np.float64) <= FLOAT32_MAX).all():
+                raise InputError(
+                    f"{path}: {name}[{usable.argmin()}] holds NaN or infinity, "
+                    "or a number too large to train on"
+                )
         self.values = _as_torch_has_it(inputs)
 
         self.labels = None
@@ -71,14 +81,52 @@ class RawArrays(Raw):
             raise InputError(f"{self.origin} has inputs of shape {shape}, not {schema.shape}")
         if schema.kind == "image" and self.values.dtype != np.uint8:
             raise InputError(f"{self.origin} holds {self.values.dtype}, but pixels must be uint8")
-        return ArraySource(self.values)
+        if self.values.dtype == np.uint8:
+            return ArraySource(self.values)
+        return ArraySource(
+            self.values, torch.int64 if self.values.dtype.kind in "iu" else torch.float32
+        )
+
+
+def read_npz(path: Path) -> dict[str, np.ndarray[Any, Any]]:
+    """Nothing is allocated before every header has been held against the file and the limit."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            size = sum(_claimed_bytes(archive, member) for member in archive.infolist())
+        if size <= MAX_ARRAY_BYTES:
+            with np.load(path, allow_pickle=False) as file:
+                return dict(file)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    except MemoryError:
+        raise InputError(f"{path} does not fit into this machine's memory") from None
+    except (ValueError, TypeError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} is not an .npz file of plain arrays: {error}") from None
+    raise InputError(
+        f"{path} holds {size / 2**30:,.0f} GiB of arrays, and the limit is "
+        f"{MAX_ARRAY_BYTES >> 30} GiB; larger data can come from a Dataset of your own"
+    )
+
+
+def _claimed_bytes(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> int:
+    formats = np.lib.format
+    with archive.open(member) as stream:
+        short = formats.read_magic(stream) == (1, 0)
+        read_header = formats.read_array_header_1_0 if short else formats.read_array_header_2_0
+        shape, _, dtype = read_header(stream)
+    size: int = math.prod(shape) * dtype.itemsize
+    if member.file_size < size <= MAX_ARRAY_BYTES and not dtype.hasobject:
+        raise ValueError(f"{member.filename} is shorter than its header says")
+    return abs(size)
 
 
 def _as_torch_has_it(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     if values.ndim == 1:
         values = values[:, None]
+    if values.dtype.kind == "f" and values.dtype.itemsize > 4:
+        return values.astype(np.float32)
     if values.dtype != np.uint8:
-        return values.astype(np.int64 if values.dtype.kind in "iu" else np.float32)
+        return values.astype(values.dtype.newbyteorder("="), copy=False)
     if values.ndim == 3:
         return values[:, None]
     if values.ndim == 4 and values.shape[3] in (1, 3) and values.shape[1] not in (1, 3):

@@ -29,19 +29,21 @@ class Source(Protocol):
 class ArraySource:
     """One array for all inputs, which Ray's workers share without copying it."""
 
-    def __init__(self, values: NDArray[Any]) -> None:
-        self.values = values
+    def __init__(self, values: NDArray[Any], batch_dtype: torch.dtype | None = None) -> None:
+        """`batch_dtype` widens each batch, so that the whole can stay in a narrow type."""
+        self.values, self.batch_dtype = values, batch_dtype
         self._resident: dict[torch.device, Tensor] = {}
 
     def take(self, rows: Rows, device: torch.device) -> Tensor:
         if device == CPU:
-            return torch.from_numpy(self.values[rows])
+            return torch.from_numpy(self.values[rows]).to(self.batch_dtype)
         if device not in self._resident:
             self._resident[device] = torch.tensor(self.values, device=device)
-        return self._resident[device][torch.tensor(rows).to(device, non_blocking=True)]
+        taken = self._resident[device][torch.tensor(rows).to(device, non_blocking=True)]
+        return taken.to(self.batch_dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ArraySource, (self.values,)
+        return ArraySource, (self.values, self.batch_dtype)
 
 
 @dataclass(frozen=True)

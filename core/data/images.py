@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,16 +24,22 @@ from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.table_file import TableFile
 from fedthorn.core.errors import InputError
+from fedthorn.core.limits import MAX_PIXELS
 from fedthorn.core.log import log
 from fedthorn.core.scenario import DataSettings
+from fedthorn.core.text import is_utf8
 
 SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff"}
 SUFFIXES |= {".avif", ".webp"}
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
 SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
 DEFAULT_SIDE = 64
+BILINEAR = Image.Resampling.BILINEAR
 MAX_RESIDENT_BYTES = 1 << 30
 """Images that would take more once resized are read again for each batch."""
+
+BAND_PIXELS = 1 << 22
+"""A large image is converted this many pixels at a time, since each step makes a copy."""
 
 Encoded = str | bytes
 """A file's path, or its content."""
@@ -104,9 +111,11 @@ def open_folder(folder: Path) -> RawImages:
             f"{folder} holds {' and '.join(sorted(set(classes)))}, which are no classes; "
             "name the folder that has a sub-folder per class"
         )
+    if odd := next((name for name in classes if not is_utf8(name)), None):
+        raise InputError(f"the class folder {folder / odd} is not named in UTF-8; rename it")
     paths = [str(folder / file) for file in images]
     labels = Cells(pa.array(classes), lambda row: f"the class folder of {paths[row]}")
-    names = [file.as_posix() for file in images]
+    names = [os.fsencode(file.as_posix()).decode(errors="backslashreplace") for file in images]
     return RawImages(str(folder), paths, names, labels if any(classes) else None)
 
 
@@ -147,25 +156,43 @@ def _visible_files(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def _opened(encoded: Encoded, where: str) -> Iterator[Image.Image]:
+    name = encoded if isinstance(encoded, str) else where
     try:
-        with Image.open(encoded if isinstance(encoded, str) else io.BytesIO(encoded)) as image:
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            Image.open(encoded if isinstance(encoded, str) else io.BytesIO(encoded)) as image,
+        ):
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
             yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        name = encoded if isinstance(encoded, str) else where
+    except Image.DecompressionBombError:
+        raise InputError(
+            f"{name} has more than {MAX_PIXELS:,} pixels, which is the limit"
+        ) from None
+    except (OSError, ValueError, SyntaxError) as error:
         raise InputError(f"{name} is a broken image: {error}") from None
 
 
 def _pixels(encoded: Encoded, shape: Sequence[int], where: str) -> NDArray[np.uint8]:
     channels, height, width = shape
+    mode = "RGB" if channels == 3 else "L"
     with _opened(encoded, where) as stored:
-        image = ImageOps.exif_transpose(stored)
-        if image.mode == "F":
-            raise ValueError("its pixels are floats of no known range")
-        if image.mode.startswith("I"):  # 16 bits, which converting would clip to white
-            image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        image = image.convert("RGB" if channels == 3 else "L")
-        image = image.resize((width, height), Image.Resampling.BILINEAR)
+        ImageOps.exif_transpose(stored, in_place=True)
+        # Pillow resizes across and then down, so doing the first by bands changes no pixel.
+        narrow, rows = Image.new(mode, (width, stored.height)), BAND_PIXELS // stored.width + 1
+        for top in range(0, stored.height, rows):
+            band = stored.crop((0, top, stored.width, min(top + rows, stored.height)))
+            narrow.paste(_converted(band, mode).resize((width, band.height), BILINEAR), (0, top))
+        image = narrow.resize((width, height), BILINEAR)
     return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+
+
+def _converted(image: Image.Image, mode: str) -> Image.Image:
+    if image.mode == "F":
+        raise ValueError("its pixels are floats of no known range")
+    if image.mode.startswith("I"):  # 16 bits, which converting would clip to white
+        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert(mode)

@@ -2,9 +2,12 @@
 
 import gzip
 import io
-from collections.abc import Callable
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +48,11 @@ PUBLISHED = {
         "cifar-100-python.tar.gz",
     ),
 }  # fmt: skip
+FIRST_LABELS = {
+    "mnist": ([5, 0, 4, 1, 9, 2, 1, 3, 1, 4, 3, 5], [7, 2, 1, 0, 4, 1, 4, 9, 5, 9, 0, 6]),
+    "fashion-mnist": ([9, 0, 0, 3, 0, 2, 7, 2, 5, 5, 0, 9], [9, 2, 1, 1, 6, 1, 4, 6, 5, 7, 4, 5]),
+}
+"""Of the training and the test set. These two have files of the same names and sizes."""
 
 
 @lru_cache(maxsize=1)  # a comparison asks again for every run
@@ -54,15 +62,11 @@ def load_named(name: str, folder: Path) -> tuple[Examples, Examples]:
         return _digits()
     source = PUBLISHED[name]
     schema = _schema(source.classes, source.shape, source.mean, source.std, source.mirror)
-    read_plain: Callable[[Published, Path, bool], Arrays | None] = (
-        _read_idx if source.files == _IDX_FILES else _read_parquet
-    )
+    read = _read_idx if source.files == _IDX_FILES else _read_cifar
 
     def part(train: bool) -> Examples:
         try:
-            images, labels = read_plain(source, folder, train) or _torchvision(
-                source, folder, train
-            )
+            images, labels = read(source, folder, train)
             images = images.reshape(len(labels), *source.shape)
         except InputError:
             raise
@@ -70,6 +74,9 @@ def load_named(name: str, folder: Path) -> tuple[Examples, Examples]:
             raise InputError(f"the {name} files in {folder} are damaged: {error}") from error
         if not 0 <= labels.min() <= labels.max() < source.classes:
             raise InputError(f"the files in {folder} are not {name}: they have other labels")
+        for other, beginnings in FIRST_LABELS.items():
+            if other != name and labels[:12].tolist() in beginnings:
+                raise InputError(f"the files in {folder} are {other}, not {name}; set data.dir")
         return Examples.of(ArraySource(images), labels.astype(np.int64), schema)
 
     return part(train=True), part(train=False)
@@ -94,26 +101,62 @@ def _digits() -> tuple[Examples, Examples]:
     return train, test
 
 
-def _read_idx(source: Published, folder: Path, train: bool) -> Arrays | None:
-    def read(stem: str, header: int) -> NDArray[np.uint8] | None:
-        for place in (folder / source.torchvision_name / "raw", folder):
-            if (packed := place / f"{stem}.gz").is_file():
-                return np.frombuffer(gzip.decompress(packed.read_bytes()), np.uint8, offset=header)
-            if (place / stem).is_file():
-                return np.fromfile(place / stem, np.uint8, offset=header)
-        return None
+def _read_idx(source: Published, folder: Path, train: bool) -> Arrays:
+    downloads = folder / source.torchvision_name / "raw"
+
+    def read(stem: str) -> NDArray[np.uint8]:
+        for file in (downloads / f"{stem}.gz", downloads / stem):
+            with suppress(OSError, EOFError, ValueError, zlib.error):  # missing, or half finished
+                return _idx_values(file)
+        for file in (folder / f"{stem}.gz", folder / stem):
+            if file.is_file():
+                return _idx_values(file)
+        with _downloading(source, folder):
+            _fetch(source, f"{stem}.gz", downloads)
+        return _idx_values(downloads / f"{stem}.gz")
 
     part = "train" if train else "t10k"
-    images, labels = read(f"{part}-images-idx3-ubyte", 16), read(f"{part}-labels-idx1-ubyte", 8)
-    return None if images is None or labels is None else (images, labels)
+    return read(f"{part}-images-idx3-ubyte"), read(f"{part}-labels-idx1-ubyte")
 
 
-def _read_parquet(source: Published, folder: Path, train: bool) -> Arrays | None:
+def _idx_values(file: Path) -> NDArray[np.uint8]:
+    with gzip.open(file) if file.suffix == ".gz" else file.open("rb") as stream:
+        dimensions = int.from_bytes(stream.read(4)[3:])
+        shape = np.frombuffer(stream.read(4 * dimensions), ">u4").tolist()
+        return np.frombuffer(stream.read(), np.uint8).reshape(shape)
+
+
+def _fetch(source: Published, name: str, folder: Path) -> None:
+    """torchvision's own loader takes any file of the right name for a finished download."""
+    import torchvision
+
+    published = getattr(torchvision.datasets, source.torchvision_name)
+    *mirrors, last = published.mirrors
+    fetch = partial(
+        torchvision.datasets.utils.download_url, root=folder, md5=dict(published.resources)[name]
+    )
+    for mirror in mirrors:
+        with suppress(OSError):
+            fetch(mirror + name)
+            return
+    fetch(last + name)
+
+
+def _read_cifar(source: Published, folder: Path, train: bool) -> Arrays:
+    if files := sorted(folder.glob("train*.parquet" if train else "test*.parquet")):
+        return _read_parquet(source, files)
+    import torchvision
+
+    with _downloading(source, folder):
+        published = getattr(torchvision.datasets, source.torchvision_name)
+        dataset = published(folder, train=train, download=True)
+    return np.ascontiguousarray(dataset.data.transpose(0, 3, 1, 2)), np.asarray(dataset.targets)
+
+
+def _read_parquet(source: Published, files: list[Path]) -> Arrays:
     import pyarrow.parquet
     from PIL import Image
 
-    if not (files := sorted(folder.glob("train*.parquet" if train else "test*.parquet"))):
-        return None
     table = pyarrow.parquet.read_table(files)
     label = "fine_label" if source.classes == 100 else "label"
     encoded = table["img"].combine_chunks().field("bytes").to_pylist()
@@ -121,20 +164,13 @@ def _read_parquet(source: Published, folder: Path, train: bool) -> Arrays | None
     return np.ascontiguousarray(images.transpose(0, 3, 1, 2)), table[label].to_numpy()
 
 
-def _torchvision(source: Published, folder: Path, train: bool) -> Arrays:
-    import torchvision
-
+@contextmanager
+def _downloading(source: Published, folder: Path) -> Iterator[None]:
     try:
-        dataset = getattr(torchvision.datasets, source.torchvision_name)(
-            folder, train=train, download=True
-        )
-    except (OSError, RuntimeError) as error:
-        cause = str(error).strip().splitlines()[-1]
+        yield
+    except (OSError, RuntimeError, HTTPException) as error:
+        cause = str(error).strip().rpartition("\n")[2]
         raise InputError(
             f"{source.torchvision_name} is not in {folder}, and the download failed ({cause}).\n"
             f"Put {source.files} there, or set data.dir to the folder that holds the data."
         ) from None
-    images = np.asarray(dataset.data)
-    if images.ndim == 4:
-        images = np.ascontiguousarray(images.transpose(0, 3, 1, 2))
-    return images, np.asarray(dataset.targets)

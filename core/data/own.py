@@ -17,11 +17,12 @@ from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.table_file import read_table_file
 from fedthorn.core.data.tables import RawTable
 from fedthorn.core.errors import InputError
+from fedthorn.core.limits import MAX_CLASSES
 from fedthorn.core.scenario import DataSettings
 from fedthorn.core.settings import Problems
+from fedthorn.core.text import is_utf8
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".tab", ".parquet"}
-MAX_CLASSES = 10_000
 MAX_GUESSED_CLASSES = 20
 SCALING_VALUES = 20_000_000
 """The scaling is measured on at most this many values of each set."""
@@ -30,6 +31,8 @@ SCALING_VALUES = 20_000_000
 def open_raw(location: str, label: str | None, columns: Sequence[str] = ()) -> Raw:
     if names_code(location):
         return RawDataset(location)
+    if not is_utf8(location):
+        raise InputError(f"{location} is not a UTF-8 name; rename it")
     path = Path(location)
     try:
         if path.is_dir():

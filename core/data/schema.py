@@ -50,4 +50,6 @@ class Schema(Settings):
         """Labels as the model learns them."""
         if self.classes is not None:
             return labels
+        # Rounded first, as the server's own labels are before it knows their mean.
+        labels = labels.astype(np.float32)
         return ((labels.astype(np.float64) - self.target_mean) / self.target_std).astype(np.float32)

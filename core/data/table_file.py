@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from fedthorn.core.data.cells import Cells
 from fedthorn.core.errors import InputError, suggest
+from fedthorn.core.limits import MAX_PARQUET_CELLS
 
 SEPARATORS = ",;\t|"
 BLANK = f'{SEPARATORS}" \r\n'
@@ -61,6 +62,11 @@ def read_table_file(path: Path, expected: Collection[str]) -> TableFile:
     """`expected` are some names that the header should hold; they tell which separator it has."""
     try:
         if path.suffix.lower() == ".parquet":
+            claimed = pyarrow.parquet.read_metadata(path)
+            if (cells := claimed.num_rows * claimed.num_columns) > MAX_PARQUET_CELLS:
+                raise InputError(
+                    f"{path} has {cells:,} cells, and the limit is {MAX_PARQUET_CELLS:,}"
+                )
             table = pyarrow.parquet.read_table(path)
             file = TableFile(path, table, np.arange(1, len(table) + 1))
         else:

@@ -26,7 +26,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from fedthorn.core import fleet
 from fedthorn.core.fleet import Notify, Refusal, RefusedError
 from fedthorn.core.keys import PublicKey, public_key_text
-from fedthorn.core.reasons import printable
+from fedthorn.core.text import printable
 from fedthorn.server.deploy.exchange import Exchange, Seat
 from fedthorn.server.deploy.replies import parse_reply
 
@@ -48,9 +48,12 @@ _MAX_REPORTS_AT_ONCE = 100
 
 
 class Admission(grpc.ServerInterceptor):  # type: ignore[misc]
-    def __init__(self, exchange: Exchange, max_reply_bytes: int, notify: Notify) -> None:
+    def __init__(
+        self, exchange: Exchange, max_reply_bytes: int, model: str, notify: Notify
+    ) -> None:
         self._exchange = exchange
         self._max_reply_bytes = max_reply_bytes
+        self._model = model
         self._notify = notify
         self._lock = threading.Lock()
         self._open_calls: Counter[int] = Counter()
@@ -95,11 +98,17 @@ class Admission(grpc.ServerInterceptor):  # type: ignore[misc]
             raise RefusedError(Refusal.CLOSED_CALL, f"this server does not offer {name}")
         self._exchange.dismiss_if_over(seat)
         if method == _JOIN:
+            if (theirs := headers.get(fleet.MODEL_HEADER, "")) != self._model:
+                raise RefusedError(
+                    Refusal.OTHER_MODEL,
+                    f"its model has {printable(theirs)}, but the server's has {self._model}",
+                )
             return
         with self._exchange.changed:
             if seat.instance is None:
                 raise RefusedError(Refusal.NOT_JOINED, "the client has not joined this server")
             if seat.instance != headers.get(fleet.INSTANCE_HEADER):
+                seat.contested = True
                 raise RefusedError(Refusal.REPLACED, "a newer process has joined with the same key")
             self._exchange.heard_from(seat)
 

@@ -12,6 +12,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from fedthorn.core.address import as_ip
 from fedthorn.core.errors import InputError
 from fedthorn.core.keys import PrivateKey, generate_key
+from fedthorn.core.log import log
 
 AUTHORITY_DAYS = 3650
 CERTIFICATE_DAYS = 365
@@ -62,11 +63,11 @@ class Credentials:
         return f"covers {', '.join(self.hosts)} until {self.expires:%Y-%m-%d}"
 
 
-def create_authority(federation: str) -> Credentials:
+def create_authority(federation: str, days: float = AUTHORITY_DAYS) -> Credentials:
     key = generate_key()
     name = _name(f"FedThorn federation {federation}")
     certificate = (
-        _draft(name, key, AUTHORITY_DAYS)
+        _draft(name, key, datetime.now(UTC) + timedelta(days=days))
         .issuer_name(name)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .add_extension(_key_usage(signs_certificates=True), critical=True)
@@ -79,6 +80,11 @@ def issue_certificate(
     authority: Credentials, hosts: Sequence[str], days: float = CERTIFICATE_DAYS
 ) -> Credentials:
     """A TLS server certificate for these names and addresses, with a key of its own."""
+    now, last = datetime.now(UTC), authority.expires
+    if last <= now:
+        raise InputError(f"the federation's CA expired on {last:%Y-%m-%d}; provision again")
+    if (asked := now + timedelta(days=days)) > last + timedelta(days=1):
+        log.warning("the certificate ends with its CA, on %s; provision again by then", last.date())
     # gRPC's TLS library offers only P-256 in a handshake.
     key = ec.generate_private_key(ec.SECP256R1())
     names = [
@@ -87,7 +93,7 @@ def issue_certificate(
     ]
     issuer_key = x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.key.public_key())
     certificate = (
-        _draft(_name("FedThorn server"), key, days)
+        _draft(_name("FedThorn server"), key, min(asked, last))
         .issuer_name(authority.certificate.subject)
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .add_extension(_key_usage(signs_certificates=False), critical=True)
@@ -103,15 +109,14 @@ def _name(common_name: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
 
 
-def _draft(subject: x509.Name, key: PrivateKey, days: float) -> x509.CertificateBuilder:
-    now = datetime.now(UTC)
+def _draft(subject: x509.Name, key: PrivateKey, expires: datetime) -> x509.CertificateBuilder:
     return (
         x509.CertificateBuilder()
         .subject_name(subject)
         .public_key(key.public_key())
         .serial_number(x509.random_serial_number())
-        .not_valid_before(now - _BACKDATING)
-        .not_valid_after(now + timedelta(days=days))
+        .not_valid_before(datetime.now(UTC) - _BACKDATING)
+        .not_valid_after(expires)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
     )
 

@@ -59,6 +59,8 @@ class Seat:
     joins: int = 0
     online: bool = False
     dismissed: bool = False
+    contested: bool = False
+    """Whether two live processes have this key. Restarted, they would evict each other for ever."""
     unanswered: dict[str, Question] = field(default_factory=dict)
 
 
@@ -111,6 +113,8 @@ class Exchange:
         """The newest process with a key takes the seat, and is asked what is still open."""
         with self._lock:
             if seat.online and seat.instance != instance:
+                if seat.contested:
+                    raise RefusedError(Refusal.BUSY, "another process is connected with this key")
                 self._notify(f"{seat.member.name} joined again, from a new process")
             seat.instance = instance
             seat.joins += 1
@@ -230,7 +234,7 @@ class Exchange:
     def _set_online(self, seat: Seat, online: bool, what_happened: str) -> None:
         if seat.online == online:
             return
-        seat.online = online
+        seat.online, seat.contested = online, False
         self.changed.notify_all()
         if not self.run_over:
             connected = sum(other.online for other in self._seats.values())

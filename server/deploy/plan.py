@@ -1,6 +1,5 @@
 """What the server will run and where, checked before any data is loaded."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -9,6 +8,7 @@ from pathlib import Path
 from fedthorn.core import kit as files
 from fedthorn.core.address import Address, as_ip
 from fedthorn.core.errors import InputError
+from fedthorn.core.files import read_json
 from fedthorn.core.fleet import Notify
 from fedthorn.core.kit import Kit
 from fedthorn.core.scenario import Scenario
@@ -44,9 +44,7 @@ class ServerPlan:
     def client_names(self) -> dict[int, str]:
         if not self.scenario.two_tiers:
             return self.roster().names
-        return {
-            int(key): name for key, name in json.loads(self.kit.read(files.DEVICE_NAMES)).items()
-        }
+        return read_json(self.kit.folder / files.DEVICE_NAMES, dict[int, str])
 
 
 def listening(kit: Kit, listen: str | None, notify: Notify) -> tuple[Address, Credentials]:

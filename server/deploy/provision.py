@@ -17,7 +17,8 @@ from fedthorn.core.address import Address
 from fedthorn.core.data.examples import CPU, Examples
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError, suggest
-from fedthorn.core.keys import PublicKey, read_file
+from fedthorn.core.files import read_file
+from fedthorn.core.keys import PublicKey
 from fedthorn.core.models import build_model
 from fedthorn.core.scenario import Scenario
 from fedthorn.core.scenario_file import dump_scenario

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from fedthorn.core.errors import InputError
 from fedthorn.core.fleet import MAX_MESSAGE_BYTES, Refusal, RefusedError
-from fedthorn.core.reasons import printable
+from fedthorn.core.text import printable
 from fedthorn.server.deploy.exchange import Answer
 
 # For what a reply holds beside tensor data: names, shapes, metrics.

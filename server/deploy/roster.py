@@ -4,11 +4,12 @@ import re
 import threading
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, field_validator
 
 from fedthorn.core.errors import InputError
+from fedthorn.core.files import read_json
 from fedthorn.core.fleet import Notify
-from fedthorn.core.keys import PublicKey, parse_public_key, public_key_text, read_file, write_file
+from fedthorn.core.keys import PublicKey, parse_public_key, public_key_text, write_file
 
 _NAME = re.compile(r"(?![0-9]+$)\w[\w.-]{0,39}")
 
@@ -41,10 +42,9 @@ class Roster(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> "Roster":
-        try:
-            roster = cls.model_validate_json(read_file(path))
-        except ValidationError:
-            raise InputError(f"{path} is damaged; copy it again") from None
+        roster = read_json(path, cls)
+        if "members" not in roster.model_fields_set:
+            raise InputError(f"{path} is damaged: it has no list of members; copy it again")
         keys = [member.key for member in roster.active]
         ids = [member.id for member in roster.members]
         if len(set(keys)) < len(keys) or len(set(ids)) < len(ids):
@@ -110,6 +110,8 @@ class RosterFile:
         self._lock = threading.Lock()
         self._stamp = self._current_stamp()
         self._roster = Roster.read(path)
+        if not self._roster.members:
+            raise InputError(f"{path} lists no member, so nobody could join; copy it again")
 
     def __call__(self) -> Roster:
         with self._lock:

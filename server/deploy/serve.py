@@ -14,7 +14,9 @@ from fedthorn.server.deploy.grid import Waiting
 from fedthorn.server.deploy.plan import ServerPlan
 from fedthorn.server.deploy.replies import reply_limit
 from fedthorn.server.deploy.superlink import host_superlink
-from fedthorn.server.run_folder import Record, RunFolder
+from fedthorn.server.description import Description
+from fedthorn.server.records import Record
+from fedthorn.server.run_folder import RunFolder
 
 
 def serve(
@@ -23,6 +25,7 @@ def serve(
     *,
     resume: bool,
     on_round: Callable[[Record], None],
+    on_start: Callable[[Description], None],
     notify: Notify,
 ) -> Record:
     """Runs it, and gives its summary."""
@@ -39,7 +42,14 @@ def serve(
         on_round(record)
 
     job = Job(
-        scenario, splits, folder, simulated=False, resume=resume, on_round=after_round, names=names
+        scenario,
+        splits,
+        folder,
+        simulated=False,
+        resume=resume,
+        on_round=after_round,
+        on_start=on_start,
+        names=names,
     )
     model_bytes = job.strategy.initial_arrays().count_bytes()
     if scenario.two_tiers:
@@ -54,6 +64,7 @@ def serve(
         credentials=plan.credentials,
         roster=plan.roster,
         max_reply_bytes=reply_limit(model_bytes),
+        model=job.strategy.signature(),
         waiting=waiting,
         notify=notify,
     ) as grid:

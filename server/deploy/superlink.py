@@ -42,6 +42,7 @@ def host_superlink(
     max_reply_bytes: int,
     waiting: Waiting,
     notify: Notify,
+    model: str = "",
     silence: float = SILENCE_SECONDS,
     farewell: float = _FAREWELL_SECONDS,
 ) -> Iterator[LinkGrid]:
@@ -49,7 +50,8 @@ def host_superlink(
 
     If the block ends normally, the members are told that the run is over, for up to `farewell`
     seconds. If it ends with an exception they are not, and wait for the server to come back.
-    A member counts as lost after `silence` seconds without a call.
+    A member must name the same `model` to join. It counts as lost after `silence` seconds
+    without a call.
     """
     exchange = Exchange(roster, notify, silence)
     # Threads start on demand. Each waiting member holds one.
@@ -59,7 +61,7 @@ def host_superlink(
         workers,
         maximum_concurrent_rpcs=threads,
         interceptors=[
-            Admission(exchange, max_reply_bytes, notify),
+            Admission(exchange, max_reply_bytes, model, notify),
             NodeAuthServerInterceptor(exchange.states),
         ],
         options=[

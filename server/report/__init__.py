@@ -2,10 +2,12 @@
 
 import base64
 import io
+import warnings
 from pathlib import Path
 
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import replace_file
+from fedthorn.core.text import visible
 from fedthorn.server.comparison import MANIFEST, Comparison
 from fedthorn.server.run_folder import RunFolder
 
@@ -36,8 +38,10 @@ def write_report(folder: Path, figures: str | None = None) -> Path:
         return f"data:image/svg+xml;base64,{base64.b64encode(drawn(chart, 'svg')).decode()}"
 
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    template = jinja2.Environment(loader=loader, autoescape=True).get_template("page.html")
-    with matplotlib.rc_context(STYLE):
+    pages = jinja2.Environment(loader=loader, autoescape=True, finalize=lambda v: visible(str(v)))
+    template = pages.get_template("page.html")
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables have the names in full
         page = (
             comparison_page(Comparison.open(folder))
             if is_comparison

@@ -11,6 +11,8 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
+from fedthorn.core.text import visible
+
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a $ in a name is text
     "font.size": 9,
@@ -48,7 +50,7 @@ def curves(panels: Mapping[str, Mapping[str, Curve]], measure: str) -> Figure:
             if rounds := sorted(set.intersection(*map(set, seeds))) if seeds else []:
                 values = np.array([[seed[one] for one in rounds] for seed in seeds], float)
                 handles[name] = _line(axes, rounds, values, names.index(name))
-        axes.set(title=title, xlabel="round")
+        axes.set(title=visible(title), xlabel="round")
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         axes.grid(alpha=0.25)
     for axes in grid.flat[len(panels) :]:
@@ -58,7 +60,7 @@ def curves(panels: Mapping[str, Mapping[str, Curve]], measure: str) -> Figure:
     if len(handles) > 1:
         figure.legend(
             handles.values(),
-            handles,
+            map(visible, handles),
             loc="outside lower center",
             ncols=min(7, len(handles)),
             handlelength=3,
@@ -110,8 +112,8 @@ def heat_map(
     figure = Figure((min(WIDTH * 1.6, 2.5 + 1.1 * len(columns)), 0.9 + 0.38 * len(rows)))
     axes = figure.subplots()
     image = axes.imshow(values, "cividis", aspect="auto")
-    axes.set_xticks(range(len(columns)), [name.replace(" ", "\n") for name in columns])
-    axes.set_yticks(range(len(rows)), rows)
+    axes.set_xticks(range(len(columns)), [visible(name).replace(" ", "\n") for name in columns])
+    axes.set_yticks(range(len(rows)), list(map(visible, rows)))
     axes.xaxis.tick_top()
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
@@ -153,4 +155,5 @@ def _name_rows(axes: Axes, labels: Sequence[str], attackers: int, party: str) ->
 
 
 def _short(name: str) -> str:
+    name = visible(name)
     return name if len(name) <= 28 else f"{name[:27]}…"

@@ -6,19 +6,21 @@ import numpy as np
 from rich.filesize import decimal
 
 from fedthorn.core.scenario import Scenario
-from fedthorn.core.scenario_file import read_toml
+from fedthorn.core.toml_text import read_toml
+from fedthorn.server.records import Record
 from fedthorn.server.report import plots
 from fedthorn.server.report.page import Chart, Page, Section
 from fedthorn.server.report.tier import Tier
-from fedthorn.server.run_folder import Record, RunFolder
+from fedthorn.server.run_folder import RunFolder
 
 AXES = {"accuracy": "test accuracy, %", "rmse": "test RMSE"}
 
 
 def run_page(folder: RunFolder) -> Page:
     scenario = Scenario.parse(read_toml(folder.scenario_file))  # imports nobody's code
-    records, roster = folder.records(), folder.roster()
     summary = folder.summary() if folder.summary_file.exists() else {}
+    records, roster = folder.records(), folder.roster()
+    folder.check_rounds(len(records), summary.get("rounds", 0))
     known = roster["simulated"] or scenario.attack.name != "none"
     clients = Tier(
         "client",

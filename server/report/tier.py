@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 
 from fedthorn.core.reasons import FLAGGED
+from fedthorn.server.records import Record, flagged_in
 from fedthorn.server.report import plots
 from fedthorn.server.report.page import Chart, Section
-from fedthorn.server.run_folder import Record, flagged_in
 
 MAX_ROWS = 2000
 """Of a map. Beyond that it shows evenly spaced parties."""

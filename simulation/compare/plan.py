@@ -14,6 +14,7 @@ from typing import Any
 from fedthorn.client.attacks import Attack
 from fedthorn.core.catalog import ATTACKS, STRATEGIES
 from fedthorn.core.errors import InputError
+from fedthorn.core.limits import MAX_RUNS
 from fedthorn.core.scenario import AttackSettings, Scenario, share_of
 from fedthorn.core.scenario_file import (
     SECTIONS,
@@ -27,29 +28,35 @@ from fedthorn.core.scenario_file import (
     parse_overrides,
     parse_scenario,
     read_scenario_values,
-    read_toml,
     takes,
 )
 from fedthorn.core.settings import Problems
+from fedthorn.core.toml_text import read_toml
 from fedthorn.server.comparison import RULE, Cell
+from fedthorn.simulation.defaults import starting_file, suited_to_own_data
 
 CONTROLS = ["oracle", "server-only"]
-MAX_RUNS = 10_000
 
 
 @dataclass(frozen=True)
 class Planned:
     cell: Cell
     scenario: Scenario
+    asked: bool = True
+    """False for a control that was added to what the user asked for."""
 
 
-def plan_comparison(file: Path, vary: Iterable[str], overrides: Iterable[str]) -> list[Planned]:
+def plan_comparison(
+    name: str | Path | None, vary: Iterable[str], overrides: Iterable[str]
+) -> list[Planned]:
     """The axes are those of the file's `[vary]` and of `--vary`, less any that `--set` pins."""
     _state_of.cache_clear()
     changes = parse_overrides(overrides)
-    base = combine(read_scenario_values(file), changes)
-    axes = {key: values for key, values in _stored_axes(file).items() if key not in changes}
-    axes |= dict(map(_parse_axis, vary))
+    varied = dict(map(_parse_axis, vary))
+    file = starting_file(None if name is None else str(name), changes | varied)
+    base = combine(read_scenario_values(file) if file else {}, changes)
+    stored = _stored_axes(file) if file else {}
+    axes = {key: values for key, values in stored.items() if key not in changes} | varied
     if not axes:
         raise InputError("name what to compare, as in --vary strategy.name=tofi,krum")
     rules = axes.pop(RULE, [base.get(RULE, Scenario().strategy.name)])
@@ -68,6 +75,7 @@ def plan_comparison(file: Path, vary: Iterable[str], overrides: Iterable[str]) -
         given = base | cell
         flat = {k: v for k, v in given.items() if k not in wanted or _applies(k, given)}
         try:
+            flat = flat if file else suited_to_own_data(flat)
             scenario, note = _with_fitting_f(flat, attacked, max(fractions, default=0))
         except Problems as error:
             problems |= dict.fromkeys(error.problems)
@@ -75,7 +83,7 @@ def plan_comparison(file: Path, vary: Iterable[str], overrides: Iterable[str]) -
         values = {key: value if key in flat else None for key, value in cell.items()}
         named, scenario = _shared_by_controls(values, scenario)
         cell_of_grid = Cell(values=values, folder=_folder_name(named, scenario), note=note)
-        planned[repr(values)] = Planned(cell_of_grid, scenario)
+        planned[repr(values)] = Planned(cell_of_grid, scenario, asked=cell[RULE] in rules)
     if problems:
         raise Problems(*problems)
     return list(planned.values())

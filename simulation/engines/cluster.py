@@ -2,20 +2,27 @@
 
 import logging
 import os
+import secrets
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
-from fedthorn.core.errors import RunError
+from fedthorn.core.errors import InputError, RunError
 from fedthorn.core.lazy import torch
 from fedthorn.core.offline import QUIET_ENVIRONMENT
 from fedthorn.core.scenario import TrainSettings
 from fedthorn.simulation.engines import keeper
 
+LOCAL = "local"
+MULTI_NODE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+"""Despite its name, 0 keeps Ray on loopback on any system."""
+QUICK_ATTEMPT = {"RAY_gcs_server_request_timeout_seconds": "10", "RAY_NUM_REDIS_GET_RETRIES": "2"}
+"""Left to itself, Ray tries an address for many minutes."""
 GIB = 1 << 30
 UNSEEN_CARD_BYTES = 16 * GIB
 """Assumed of a cluster's GPUs when this machine has none to ask."""
@@ -52,37 +59,49 @@ class Cluster:
 @contextmanager
 def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Callable[[], Cluster]]:
     """Ray, for as long as the block lasts. It starts now; call what this gives to wait for it."""
-    given = os.environ.get("RAY_ADDRESS") or "local"
+    given = os.environ.get("RAY_ADDRESS") or LOCAL
+    if given.startswith(("http://", "https://")):
+        raise InputError(
+            f"RAY_ADDRESS is {given}, a dashboard's address. On a node of the cluster, set it to "
+            f"auto or HEAD:6379; from elsewhere, use: ray job submit -- fedthorn ..."
+        )
     environment = QUIET_ENVIRONMENT | {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+    if given == LOCAL:
+        environment |= {
+            MULTI_NODE: "0",
+            # Without a token, any user of this machine could run code as ours.
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        }
     with ExitStack() as stack:
-        local = None
-        if given == "local":
-            environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system: loopback only
-            local = subprocess.Popen(
-                [sys.executable, "-P", "-m", keeper.__name__],
-                env=os.environ | environment,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-                start_new_session=True,  # Ctrl-C is for us to handle
-            )
-            stack.callback(local.communicate)
+        launcher = subprocess.Popen(
+            [sys.executable, "-P", "-m", keeper.__name__, given],
+            env=os.environ | environment | ({} if given == LOCAL else QUICK_ATTEMPT),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            start_new_session=True,  # Ctrl-C is for us to handle
+        )
+        stack.callback(launcher.communicate)
+        if given != LOCAL:
+            stack.callback(launcher.kill)
 
         def connect() -> Cluster:
-            with _environment(environment):
-                import ray
-                from ray._private import ray_constants
+            stack.enter_context(_ray_settings(environment))
+            import ray
 
-                # Ray reads that variable on import, and a user's module may have imported it first.
-                if local is not None:
-                    ray_constants.ENABLE_RAY_CLUSTER = False
-                stack.callback(ray.shutdown)
-                address = given if local is None else _address_from(local.stdout or ())
-                try:
-                    ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-                except ConnectionError as error:
-                    raise RunError(f"cannot reach Ray at {address}: {error}") from None
-            return Cluster(ray.cluster_resources(), workers, train, remote=local is None)
+            address = _address_from(launcher.stdout or (), given)
+            # Ray's own processes have a private home. Users' code in the workers gets the real one.
+            home = {"env_vars": {"HOME": str(Path.home())}} if given == LOCAL else None
+            stack.callback(ray.shutdown)
+            try:
+                ray.init(
+                    address, runtime_env=home, logging_level=logging.ERROR, log_to_driver=False
+                )
+            except ConnectionError as error:
+                raise RunError(f"cannot reach Ray at {address}: {error}") from None
+            return Cluster(ray.cluster_resources(), workers, train, remote=given != LOCAL)
 
         yield connect
 
@@ -101,22 +120,41 @@ def _card_bytes() -> int:
     return min(torch.cuda.mem_get_info(card)[0] for card in range(torch.cuda.device_count()))
 
 
-def _address_from(lines: Iterable[str]) -> str:
+def _address_from(lines: Iterable[str], given: str) -> str:
+    cause = "Ray aborted"
     for line in lines:
-        if line.startswith(keeper.PREFIX):
-            return line.removeprefix(keeper.PREFIX).strip()
-    raise RunError("Ray did not start; --engine local does without it")
+        if line.startswith(keeper.READY):
+            return line.removeprefix(keeper.READY).strip()
+        if line.startswith(keeper.FAILED):
+            cause = line.removeprefix(keeper.FAILED).strip()
+    if given == LOCAL:
+        raise RunError(f"Ray did not start ({cause}); --engine local does without it")
+    raise RunError(
+        f"cannot attach to the Ray cluster at {given} ({cause}). This machine must be one of its "
+        "nodes, and have its token: join with `ray start --address=HEAD:6379 --num-cpus=0`"
+    )
 
 
 @contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = dict(os.environ)
+def _ray_settings(values: Mapping[str, str]) -> Iterator[None]:
+    """Set these variables for the block. Ray reads them once, maybe for a user's module already."""
+    before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader, Config
+
+    def read_again() -> None:
+        ray_constants.ENABLE_RAY_CLUSTER = os.environ.get(MULTI_NODE) != "0"
+        Config.initialize("")
+        AuthenticationTokenLoader.instance().reset_cache()
+
+    read_again()
     try:
         yield
     finally:
-        for name in values:
-            if name in before:
-                os.environ[name] = before[name]
-            else:
+        for name, value in before.items():
+            if value is None:
                 del os.environ[name]
+            else:
+                os.environ[name] = value
+        read_again()

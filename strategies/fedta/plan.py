@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from fedthorn.core.catalog import STRATEGIES, Catalog
+from fedthorn.core.limits import MAX_EPOCHS, Rate, StepsOrZero
 from fedthorn.core.scenario import TWO_TIERS, Choice, Seats, Share
 from fedthorn.core.scenario_file import fill_choice
 from fedthorn.core.settings import Problems, Settings
@@ -26,23 +27,23 @@ class Plan(Settings):
     """How an assistant merges its devices' updates: `fedavg`, or any rule with its parameters."""
     server_rule: TierRule
     """How the server merges the assistants' updates."""
-    warmup_epochs: NonNegativeInt = Field(
+    warmup_epochs: Annotated[int, Field(ge=0, le=MAX_EPOCHS)] = Field(
         default_factory=lambda given: 5 if given.get("form") == "paper" else 2
     )
     """On the public set before round 1: 5 for the paper's teacher, 2 for all three when nested."""
-    teacher_steps: NonNegativeInt = 28
+    teacher_steps: StepsOrZero = 28
     """Public batches a round in which the teacher learns from the assistant model."""
-    handdown_steps: NonNegativeInt = 12
+    handdown_steps: StepsOrZero = 12
     """Those in which the assistant model learns from the teacher."""
-    assistant_steps: NonNegativeInt = 4
+    assistant_steps: StepsOrZero = 4
     """Those in which each assistant's model learns from its devices' merged student."""
-    student_steps: NonNegativeInt = 30
+    student_steps: StepsOrZero = 30
     """Those in which the student learns: on the server if nested, else from each assistant."""
-    public_lr: PositiveFloat = 0.02
+    public_lr: Rate = 0.02
     """For all of these. It falls to 0 over the run, as a cosine."""
     augment_public: bool = True
     """Crop and mirror public images."""
-    temperature: PositiveFloat = 2.0
+    temperature: Rate = 2.0
     """Of the soft labels."""
     soft_share: Share = 0.5
     """Their share in the loss, beside the true labels."""

@@ -14,8 +14,8 @@ from pydantic import AfterValidator, Field, NonNegativeInt, ValidationError
 from torch import Tensor
 
 from fedthorn.core.messages import to_record
-from fedthorn.core.reasons import printable
 from fedthorn.core.settings import Settings
+from fedthorn.core.text import printable
 from fedthorn.core.weights import Slot
 from fedthorn.strategies.gate import Refusal, read_tensors
 
@@ -59,6 +59,8 @@ class DeviceOutcome(Settings):
     reason: Text | None
     scores: Annotated[dict[Text, float | None], Field(max_length=32)]
     standing: Text | None = None
+    admitted: bool = True
+    drill: bool = False
 
 
 class Debriefing(Notes):

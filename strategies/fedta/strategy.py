@@ -52,7 +52,8 @@ class FedTA(PlannedStrategy):
         for tier in (STUDENT, ASSISTANT):
             learner = self.learners[tier]
             reference = Reference(learner, splits.public) if rule.needs_reference else None
-            gate = Gate(Codec(learner.layout, scenario.federation.bits), arrays_key=tier)
+            constants = learner.constant_buffers(splits.public)
+            gate = Gate(Codec(learner.layout, scenario.federation.bits, constants), arrays_key=tier)
             self.judges[tier] = Judge(gate, rule, reference)
         self.informed = scenario.strategy.informed or rule.needs_attackers
         self.nested = self.plan.form == "nested"
@@ -116,6 +117,9 @@ class FedTA(PlannedStrategy):
             students.outcomes, ruling.outcomes, self._exchange, students.note or ruling.note
         )
         return self._arrays(), None
+
+    def signature(self) -> str:
+        return " and ".join(self.learners[tier].signature for tier in (STUDENT, ASSISTANT))
 
     def save_state(self) -> dict[str, Tensor]:
         state = {"velocity": self.velocity}

@@ -87,6 +87,8 @@ class Rule(Settings):
     needs_clients: ClassVar[bool] = True
     needs_attackers: ClassVar[bool] = False
     """Whether the attackers' replies are dropped for it, which only a simulation can do."""
+    remembers_clients: ClassVar[bool] = False
+    """Whether it keeps a record of each client, so that each row must be one client's own."""
 
     @abstractmethod
     def __call__(self, updates: Tensor, context: Context) -> Verdict:

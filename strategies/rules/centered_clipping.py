@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat
 
 from fedthorn.core.lazy import torch
+from fedthorn.core.limits import Steps
 from fedthorn.strategies.rules.base import Context, Rule, Verdict
 from fedthorn.strategies.rules.geometry import norms
 
@@ -14,7 +15,7 @@ class CenteredClipping(Rule):
 
     radius: PositiveFloat = 1.0
     """The longest pull that one update can have."""
-    steps: PositiveInt = 3
+    steps: Steps = 3
     """How often to repeat."""
 
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:

@@ -55,6 +55,8 @@ class Chain(Rule):
         unmixed = bool((origins.count_nonzero(1) == 1).all()) and bool(origins.diagonal().all())
         if unmixed:
             return replace(verdict, weights=shares.double() @ origins)
+        if verdict.standings:
+            raise InputError(_cannot_follow(type(rule).__name__))
         reasons = refuse(kept @ origins == 0, "every mix that it is part of was refused")
         return Verdict(verdict.update, shares.double() @ origins, reasons, note=verdict.note)
 
@@ -66,6 +68,8 @@ def chain(name: str) -> type[Rule]:
     kinds = [*map(STEPS.load, steps), rule := STRATEGIES.load(last)]
     if not (isinstance(rule, type) and issubclass(rule, Rule)):
         raise InputError(f"steps can only stand in front of a rule, and {last} is none")
+    if rule.remembers_clients and any(step.blends for step in kinds[:-1]):
+        raise InputError(_cannot_follow(last))
     fields: dict[str, Any] = {
         key: (field.annotation, field) for kind in kinds for key, field in kind.model_fields.items()
     }
@@ -74,3 +78,7 @@ def chain(name: str) -> type[Rule]:
     made.kinds = kinds
     made.needs_reference, made.needs_attackers = rule.needs_reference, rule.needs_attackers
     return made  # type: ignore[no-any-return]
+
+
+def _cannot_follow(rule: str) -> str:
+    return f"{rule} keeps a record of each client, so it cannot follow a step that blends them"

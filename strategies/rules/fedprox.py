@@ -1,14 +1,13 @@
 """FedProx (Li et al., "Federated Optimization in Heterogeneous Networks")."""
 
-from pydantic import NonNegativeFloat
-
+from fedthorn.core.limits import RateOrZero
 from fedthorn.strategies.rules.fedavg import FedAvg
 
 
 class FedProx(FedAvg):
     """The mean, of clients that are held near the model that they were sent."""
 
-    mu: NonNegativeFloat = 0.01
+    mu: RateOrZero = 0.01
     """Clients add `mu / 2` times the squared distance from that model to their loss."""
 
     @property

@@ -6,6 +6,9 @@ from fedthorn.core.lazy import torch
 from fedthorn.strategies.rules.base import ALL_REFUSED, Context, Rule, Verdict, refuse
 from fedthorn.strategies.rules.geometry import cosines, norms
 
+MOST_STRETCH = 1e30
+"""Stretching an update by more would overflow float32."""
+
 
 class FLTrust(Rule):
     """Updates rescaled to the server's own, and weighted by their cosine with it."""
@@ -15,10 +18,13 @@ class FLTrust(Rule):
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
         own = context.reference.step()
         alignment = cosines(updates, own)
-        trust = alignment.clamp(min=0)
+        lengths = norms(updates)
+        too_short = lengths * MOST_STRETCH < own.norm()
+        trust = alignment.clamp(min=0).where(~too_short, 0)
         reasons = refuse(trust == 0, "it points away from the server's own update")
+        reasons |= refuse(too_short, "it is too short to have a direction")
         if not trust.any():
             return Verdict(None, trust, reasons, {"cosine": alignment}, ALL_REFUSED)
         shares = trust / trust.sum()
-        rescaled = (shares * own.norm() / norms(updates)).where(trust > 0, 0)
+        rescaled = (shares * own.norm() / lengths).where(trust > 0, 0)
         return Verdict(rescaled.to(updates) @ updates, shares, reasons, {"cosine": alignment})

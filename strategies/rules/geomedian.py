@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat
 
 from fedthorn.core.lazy import torch
+from fedthorn.core.limits import Steps
 from fedthorn.strategies.rules.base import Context, Rule, Verdict
 from fedthorn.strategies.rules.geometry import gram
 
@@ -14,7 +15,7 @@ class GeoMedian(Rule):
 
     tolerance: PositiveFloat = 1e-6
     """Stop when a step is this small, as a share of the median distance."""
-    max_steps: PositiveInt = 1000
+    max_steps: Steps = 1000
     """Of Weiszfeld's iteration."""
 
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 
-from pydantic import PositiveInt
-
 from fedthorn.core.lazy import torch
+from fedthorn.core.limits import Steps
 from fedthorn.strategies.rules.base import NOT_FINITE, Context, Rule, Verdict, refuse
 from fedthorn.strategies.rules.geometry import norms
 
@@ -16,7 +15,7 @@ class ReferenceSearch(Rule):
 
     needs_reference = True
 
-    steps: PositiveInt = 20
+    steps: Steps = 20
     """Of gradient descent on the coefficients."""
 
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
@@ -39,7 +38,9 @@ class ReferenceSearch(Rule):
         directions = updates - start.to(updates) @ updates
         lengths = norms(directions)
         per_length = (1 / lengths).where(usable & (lengths > 0), 0)
-        stride, slope = float(norms(updates)[usable].min()) or 1.0, None
+        # The first step is as long as the shortest update, but not one that would stall the search.
+        sizes = norms(updates)[usable]
+        stride, slope = float(sizes[sizes >= 1e-3 * sizes.median()].min()) or 1.0, None
         for _ in range(self.steps):
             if slope is None:
                 gradient = context.reference.gradient(best.to(updates) @ updates)

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from typing import Annotated, ClassVar
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from fedthorn.core.lazy import torch
+from fedthorn.core.limits import MAX_CLIENTS
 from fedthorn.core.seeds import torch_generator
 from fedthorn.core.settings import Settings
 from fedthorn.strategies.rules.geometry import norms, squared_distances
 
 
 class Step(Settings):
+    blends: ClassVar[bool] = True
+    """Whether a row that it gives can hold more than one client's update."""
+
     @abstractmethod
     def mixing(self, updates: torch.Tensor, seed: int) -> torch.Tensor:
         """The k x n matrix that turns the n updates into those that go on."""
@@ -24,6 +29,8 @@ class Step(Settings):
 
 class Clip(Step):
     """Shorten each update to at most a length."""
+
+    blends = False
 
     norm: PositiveFloat | None = None
     """That length. Left out, it is the round's median."""
@@ -52,7 +59,7 @@ class NearestNeighbourMixing(Step):
 class Bucketing(Step):
     """Replace the updates by the means of random groups of them."""
 
-    bucket_size: PositiveInt = 2
+    bucket_size: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] = 2
     """The size of a group. The last may be smaller."""
 
     def mixing(self, updates: torch.Tensor, seed: int) -> torch.Tensor:

@@ -1,5 +1,10 @@
 """Whole runs of the commands on one machine."""
 
+import shutil
+import subprocess
+import sys
+
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -36,6 +41,9 @@ def test_a_sites_own_key_and_model_through_a_lost_quorum_and_a_renewal(tmp_path)
     own = ["--key", "north.key", "--model", "own_net:net"]
     with Federation(tmp_path, scenario, loopback(), *options) as federation:
         server = federation.server("--set", "federation.patience=0.5")
+        stranger = federation.client(0, "--key", "north.key", "--model", "mlp")
+        stranger.ends_with(2)
+        assert "7,510 parameters" in stranger.said and "650 parameters" in stranger.said
         client = federation.client(0, *own)
         federation.go_on(server)
         client.terminate()
@@ -75,6 +83,36 @@ def test_sites_with_own_tables_a_drill_and_a_revocation_in_mid_run(tmp_path):
         assert attacker.said.splitlines()[-1].endswith("the key of client-1 is revoked")
         federation.go_on(server, rounds=3)
         assert reasons(federation.run.records()[-1]) == {0: None}
+
+
+def test_a_drill_that_only_the_sites_know_of_finishes_and_a_regression_has_one_hash(tmp_path):
+    random = np.random.default_rng(0)
+    for name in ("site.csv", "test.csv", "reference.csv"):
+        rows = "".join(f"{x},{1000.123 + 3 * x},north\n" for x in random.normal(size=90))
+        (tmp_path / name).write_text(f"x,label,site\n{rows}")
+    data = {"path": "site.csv", "test": "test.csv", "reference": "reference.csv"}
+    scenario = {"seed": 0, "rounds": 3, "data": data | {"split_by": "site"}}
+    scenario |= {"strategy": {"name": "fedavg"}}
+    with Federation(tmp_path, scenario, loopback()) as federation:
+        for party in (federation.server(), federation.client(0, "--data=site.csv")):
+            party.ends_with(0)
+        assert federation.run.summary()["model_sha256"] == federation.simulated()["model_sha256"]
+
+        shutil.rmtree(federation.run.path)
+        drill = federation.client(0, "--data=site.csv", "--attack=malformed")
+        for party in (federation.server(), drill):
+            party.ends_with(0)
+    assert all(reasons(record)[0] for record in federation.run.records())
+
+
+def test_a_flower_that_lacks_an_internal_is_named_in_one_line(tmp_path, monkeypatch):
+    kits = Federation(tmp_path, {"federation": {"clients": 1}}, loopback()).kits
+    lacking = "import sys; sys.modules['flwr.proto.fleet_pb2_grpc'] = None"
+    for command in (["server", kits / "server", "--out=run"], ["client", kits / "client-0"]):
+        program = [sys.executable, "-c", f"{lacking}; from fedthorn.cli.main import main; main()"]
+        done = subprocess.run([*program, *command], capture_output=True, text=True, cwd=tmp_path)
+        (line,) = done.stderr.splitlines()
+        assert done.returncode == 2 and "deployment needs flwr.proto.fleet_pb2_grpc" in line
 
 
 @pytest.mark.slow

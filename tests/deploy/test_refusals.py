@@ -5,12 +5,11 @@ from datetime import timedelta
 
 import grpc
 import pytest
-from flwr.client.grpc_rere_client.node_auth_client_interceptor import NodeAuthClientInterceptor
 from flwr.proto import fleet_pb2
 from flwr.proto.fab_pb2 import GetFabRequest
 from flwr.proto.fleet_pb2_grpc import FleetStub
 from flwr.proto.message_pb2 import PullObjectRequest, PushObjectRequest
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes, sign_message
 
 from fedthorn.client.deploy import connection
 from fedthorn.core import fleet
@@ -64,11 +63,18 @@ def test_a_members_public_key_alone_opens_nothing(toys, forgery):
     toys.callback(channel.close)
     headers = [("flwr-public-key-bin", b"?"), ("flwr-signature-bin", b"?"), ("flwr-timestamp", "?")]
     if forgery == "another signer":
-        forger = NodeAuthClientInterceptor(generate_key(), public_key)
-        channel = grpc.intercept_channel(channel, forger)
+        stamp = connection.now().isoformat()
+        values = (
+            public_key_to_bytes(public_key),
+            sign_message(generate_key(), stamp.encode()),
+            stamp,
+        )
+        headers = [(name, value) for (name, _), value in zip(headers, values, strict=True)]
     request = fleet_pb2.ActivateNodeRequest(public_key=public_key_to_bytes(public_key))
     with pytest.raises(grpc.RpcError, match="no valid signature"):
-        FleetStub(channel).ActivateNode(request, metadata=headers if forgery == "garbage" else ())
+        FleetStub(channel).ActivateNode(
+            request, metadata=() if forgery == "no headers" else headers
+        )
     assert not toys.said.has("joined")
 
 
@@ -166,7 +172,7 @@ def test_a_clock_that_is_off(toys, monkeypatch, hours, direction):
     toys.host()
     now = connection.now
     monkeypatch.setattr(connection, "now", lambda: now() + timedelta(hours=hours))
-    assert f"s {direction} the server's" in complaint(toys.node())
+    assert f"s {direction} the server's" in complaint(toys.node(wait=0), RunError)
     assert toys.said.has("refused site-0: the client's clock is 3")
 
 
@@ -180,9 +186,43 @@ def test_a_clock_that_drifts_in_mid_run_is_waited_out(toys, monkeypatch):
     assert values(round_.result()) == {0: 20}
 
 
+def test_a_clock_that_is_wrong_at_boot_is_waited_out(toys, monkeypatch):
+    grid, now = toys.host(), connection.now
+    with monkeypatch.context() as patch:
+        patch.setattr(connection, "now", lambda: now() - timedelta(days=400))
+        toys.node(0).said.wait_for("clock")
+    assert values(ask(grid, [0])) == {0: 10}
+
+
+def test_two_restarted_copies_of_a_client_do_not_evict_each_other_for_ever(toys):
+    grid, first = toys.host(), toys.node(0)
+    first.said.wait_for("joined")
+    second = toys.node(0)
+    assert "a newer process" in complaint(first)
+    restarted = toys.node(0)
+    restarted.said.wait_for("another process is connected with this key")
+    assert values(ask(grid, [0])) == {0: 10}
+    assert second.thread.is_alive()
+    second.stop()
+    restarted.said.wait_for("joined")
+
+
+def test_another_model_is_refused_at_joining(toys):
+    toys.host(model="650 parameters")
+    assert "but the server's has 650 parameters" in complaint(toys.node())
+    assert not toys.said.has("joined")
+
+
+def test_a_certificate_never_outlives_its_authority():
+    authority = create_authority("old", days=20)
+    assert issue_certificate(authority, ["localhost"], days=365).expires == authority.expires
+    with pytest.raises(InputError, match=r"CA expired on .*provision again"):
+        issue_certificate(create_authority("older", days=-1), ["localhost"])
+
+
 def test_a_stranger_cannot_flood_the_log(toys):
     toys.host()
     for _ in range(5):
         with pytest.raises(RefusedError):
             toys.connect(key=generate_key()).join()
-    assert len(toys.said) < 5
+    assert len(toys.said) == 1

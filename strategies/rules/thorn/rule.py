@@ -40,6 +40,7 @@ class Thorn(Rule):
     """Needs no honest majority: trust is earned on the reference set, and backdoors are cut out."""
 
     needs_reference = True
+    remembers_clients = True
 
     tolerance: PositiveFloat = 0.35
     """An update may undo this share of what training on shuffled labels undoes."""

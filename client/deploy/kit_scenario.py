@@ -1,0 +1,62 @@
+"""The scenario in a client's or an assistant's kit. It is data, and may name no code to import."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fedthorn.core import kit as files
+from fedthorn.core.catalog import ATTACKS, MODELS, STRATEGIES, Catalog
+from fedthorn.core.errors import InputError
+from fedthorn.core.kit import Kit
+from fedthorn.core.scenario import Scenario
+from fedthorn.core.toml_text import read_toml
+
+FLAGS = {
+    "model.name": "--model MODULE:FUNCTION",
+    "model.assistant": "--assistant-model MODULE:FUNCTION",
+    "strategy.assistant_rule.name": "--rule MODULE:NAME",
+    "attack.name": "--attack NAME, or pass --attack none",
+}
+"""How an operator names their own copy of the code that a key names."""
+
+
+def read_scenario(kit: Kit, local: Mapping[str, object]) -> Scenario:
+    """`local` holds the operator's own values by dotted key. Only those can name code."""
+    path, weights = kit.folder / files.SCENARIO, kit.folder / files.WEIGHTS
+    values = read_toml(path)
+    own = {key: value for key, value in local.items() if value is not None}
+    for key, value in (own | {"model.weights": str(weights) if weights.exists() else None}).items():
+        _put(values, key, value)
+    scenario = Scenario.parse(values)
+
+    if scenario.data.locations:
+        raise InputError(f"{path} names data files, which only --data may do")
+    for key, name, catalog in _named_code(scenario):
+        if key not in own and not (isinstance(name, str) and catalog.is_built_in(name)):
+            cure = f"name your own copy with {FLAGS[key]}" if key in FLAGS else "ask for a new kit"
+            raise InputError(f"the kit's {key} is {name}, which is not built in: {cure}")
+    # A kit leaves out the server's files. Without a name it means own data, not the default set.
+    named = "name" in scenario.data.model_fields_set
+    return scenario if named else scenario.with_section("data", name=None)
+
+
+def _put(values: dict[str, Any], key: str, value: object) -> None:
+    *sections, leaf = key.split(".")
+    for section in sections:
+        if not isinstance(values.get(section), dict):
+            values[section] = {}
+        values = values[section]
+    if key == "attack.name" and values.get(leaf) != value:
+        values.clear()  # the parameters are another attack's
+    values[leaf] = value
+
+
+def _named_code(scenario: Scenario) -> Iterator[tuple[str, object, Catalog]]:
+    for key in ("name", "assistant", "teacher"):
+        if (name := getattr(scenario.model, key)) is not None:
+            yield f"model.{key}", name, MODELS
+    yield "attack.name", scenario.attack.name, ATTACKS
+    yield "strategy.name", scenario.strategy.name, STRATEGIES
+    for key in ("assistant_rule", "server_rule"):
+        if (rule := scenario.strategy.parameters.get(key)) is not None:
+            name = rule.get("name") if isinstance(rule, dict) else rule
+            yield f"strategy.{key}.name", name, STRATEGIES

@@ -1,0 +1,94 @@
+"""All that a run needs to go on after a round, as one safetensors file with a checksum."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fedthorn.core.errors import InputError
+from fedthorn.server.records import Record, RoundKeys
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT = 2
+"""Of the run folder as a whole. It stands in the checkpoint and in the summary."""
+FORMAT_1_METADATA = {"format", "record"}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    record: Record
+    """The last finished round's line of `rounds.jsonl`."""
+    arrays: Mapping[str, Tensor]
+    state: Mapping[str, Tensor]
+    history: str | None = None
+    """The SHA-256 of the lines before that one. Format 1 has none."""
+
+    @property
+    def line(self) -> bytes:
+        return f"{json.dumps(self.record, allow_nan=False)}\n".encode()
+
+    def to_bytes(self) -> bytes:
+        from safetensors.torch import save
+
+        tensors = {
+            f"{part}/{name}": tensor.clone().contiguous()
+            for part, held in [("arrays", self.arrays), ("state", self.state)]
+            for name, tensor in held.items()
+        }
+        metadata = {
+            "format": str(FORMAT),
+            "record": self.line.decode(),
+            "history": self.history or "",
+        }
+        return save(tensors, metadata | {"sha256": _checksum(tensors, metadata)})
+
+    @classmethod
+    def read(cls, path: Path) -> Checkpoint:
+        from safetensors import SafetensorError, safe_open
+
+        parts: dict[str, dict[str, Tensor]] = {"arrays": {}, "state": {}}
+        try:
+            with safe_open(path, "pt") as file:
+                metadata = file.metadata() or {}
+                tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+            if metadata["format"] != "1" or metadata.keys() != FORMAT_1_METADATA:
+                if metadata.pop("sha256") != _checksum(tensors, metadata):
+                    raise ValueError("its checksum does not match")
+                check_format(int(metadata["format"]), path)
+            for key, tensor in tensors.items():
+                part, _, name = key.partition("/")
+                parts[part][name] = tensor
+        except InputError:
+            raise
+        except (SafetensorError, KeyError, ValueError) as error:
+            raise InputError(f"{path} is damaged ({error}); restore it from a copy") from None
+        record = RoundKeys.read(metadata["record"], path)
+        return cls(record, parts["arrays"], parts["state"], metadata.get("history"))
+
+
+def check_format(found: int, path: Path) -> None:
+    if found > FORMAT:
+        raise InputError(f"{path} has format {found}, from a newer FedThorn; upgrade")
+
+
+def tensors_sha256(tensors: Mapping[str, Tensor]) -> str:
+    """Over the names, types, shapes and values, and so free of any file format."""
+    import torch
+
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
+        if tensor.numel():
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
+    content = json.dumps([tensors_sha256(tensors), metadata], sort_keys=True)
+    return hashlib.sha256(content.encode()).hexdigest()

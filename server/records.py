@@ -1,0 +1,69 @@
+"""What the files of a run folder must hold to count as whole, and what its rounds come to."""
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter
+
+from fedthorn.core.files import parse_json
+from fedthorn.core.reasons import ABSENT, FLAGGED
+
+Record = dict[str, Any]
+
+
+class Required(BaseModel):
+    """The keys that readers rely on. There are others."""
+
+    model_config = ConfigDict(strict=True)
+
+    @classmethod
+    def read(cls, content: bytes | str, origin: object) -> Record:
+        parse_json(content, _adapter(cls), str(origin))
+        return parse_json(content, _ANY_RECORD, str(origin))
+
+
+class OutcomeKeys(Required):
+    id: int
+    weight: float
+    reason: str | None
+
+
+class RoundKeys(Required):
+    round: int
+    seconds: float
+    bytes_up: int
+    bytes_down: int
+    clients: list[OutcomeKeys]
+
+
+class SummaryKeys(Required):
+    format: int
+    rounds: int
+    loss: float | None
+    model_sha256: str
+
+
+class RosterKeys(Required):
+    simulated: bool
+    names: dict[int, str]
+    labels: list[list[int]]
+
+
+_adapter = cache(TypeAdapter)
+_ANY_RECORD = TypeAdapter(Record)
+
+
+def flagged_in(rounds: Iterable[Iterable[Record]]) -> list[int]:
+    """The clients that a rule holds to be bad, or else that were refused more often than not."""
+    balance: Counter[int] = Counter()
+    standings: dict[int, str] = {}
+    for clients in rounds:
+        for client in clients:
+            if client.get("standing"):
+                standings[client["id"]] = client["standing"]
+            if client["reason"] not in ABSENT:
+                balance[client["id"]] += 1 if client["reason"] else -1
+    standings = {client: FLAGGED for client, excess in balance.items() if excess > 0} | standings
+    return sorted(client for client, standing in standings.items() if standing == FLAGGED)

@@ -1,0 +1,107 @@
+"""Stops a run that cannot learn, so that it never ends as if it had."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+
+from fedthorn.core.errors import RunError
+from fedthorn.core.log import log
+from fedthorn.core.reasons import ABSENT
+from fedthorn.core.scenario import Scenario
+from fedthorn.server.records import Record
+
+MOST_BARREN_ROUNDS = 5
+"""Rounds in a row in which honest parties reply, and the gate refuses them all."""
+MOST_IDLE_ROUNDS = 10
+"""Rounds with honest replies that may pass before the model first moves."""
+ABSURD_LOSS = 100.0
+"""A blind guess has a loss of about 1 on numbers, and of log(classes) on classes."""
+
+
+@dataclass
+class TierHistory:
+    """What has become of the replies of one tier's parties that were not told to attack."""
+
+    party: str
+    attackers: Callable[[int], Collection[int]]
+    drills: set[int] = field(default_factory=set)
+    refusals: Counter[tuple[int, str]] = field(default_factory=Counter)
+    """By party and reason, since a reply was last used."""
+    barren_rounds: int = 0
+    ever_admitted: bool = False
+    ever_attacked: bool = False
+    """Whether an attacker's update went into the model, which can explain all that follows."""
+
+    def add(self, server_round: int, outcomes: Collection[Record]) -> bool:
+        """Returns whether an honest party replied."""
+        self.drills |= {one["id"] for one in outcomes if one.get("drill")}
+        attackers = self.drills.union(self.attackers(server_round))
+        self.ever_attacked |= any(one["id"] in attackers and one["weight"] for one in outcomes)
+        honest = [one for one in outcomes if one["id"] not in attackers]
+        replies = [one for one in honest if one["reason"] not in ABSENT]
+        if any(one["weight"] for one in replies):
+            self.refusals.clear()
+        self.refusals.update((one["id"], one["reason"]) for one in honest if one["reason"])
+        if any(one.get("admitted", True) for one in replies):
+            self.barren_rounds, self.ever_admitted = 0, True
+        elif replies:
+            self.barren_rounds += 1
+        return bool(replies)
+
+    def commonest_reason(self) -> str | None:
+        reasons: Counter[str] = Counter()
+        for (party, reason), count in self.refusals.items():
+            reasons[reason] += 0 if party in self.drills else count
+        return next((reason for reason, _ in (+reasons).most_common(1)), None)
+
+
+class Watchdog:
+    def __init__(self, scenario: Scenario, earlier: Iterable[Record]) -> None:
+        self._assistants = TierHistory("assistant", scenario.attacking_assistants)
+        self._clients = TierHistory("client", scenario.attackers)
+        self._idle_rounds, self._moved, self._note = 0, False, ""
+        for record in earlier:
+            self._add(record)
+
+    def after_round(self, record: Record) -> None:
+        self._add(record)
+        for tier in (self._assistants, self._clients):
+            if tier.barren_rounds >= MOST_BARREN_ROUNDS and not self._attacked:
+                raise _no_usable_reply(tier, f"in the last {tier.barren_rounds} rounds")
+        if self._idle_rounds >= MOST_IDLE_ROUNDS and not self._moved:
+            raise self._never_moved()
+
+    def at_end(self, loss: float | None) -> None:
+        """The same for a run too short to be stopped, and for a model that has blown up."""
+        if self._attacked:
+            return
+        for tier in (self._assistants, self._clients):
+            if not tier.ever_admitted and tier.commonest_reason():
+                raise _no_usable_reply(tier, "in any round")
+        if self._idle_rounds and not self._moved:
+            raise self._never_moved()
+        if loss is None:
+            raise RunError("the model's test loss is not finite; lower train.lr, or check the data")
+        if loss > ABSURD_LOSS:
+            log.warning("the test loss is %.3g: the model has diverged, or the data is off", loss)
+
+    @property
+    def _attacked(self) -> bool:
+        return self._assistants.ever_attacked or self._clients.ever_attacked
+
+    def _add(self, record: Record) -> None:
+        self._assistants.add(record["round"], record.get("tiers", {}).get("assistants", []))
+        replied = self._clients.add(record["round"], record["clients"])
+        self._moved |= "note" not in record
+        self._idle_rounds += replied
+        self._note = record.get("note", self._note)
+
+    def _never_moved(self) -> RunError:
+        reason = self._assistants.commonest_reason() or self._clients.commonest_reason()
+        detail = f". The commonest reason: {reason}" if reason else ""
+        return RunError(f"no round has changed the model: {self._note}{detail}")
+
+
+def _no_usable_reply(tier: TierHistory, when: str) -> RunError:
+    reason = tier.commonest_reason()
+    return RunError(f"no {tier.party}'s reply was usable {when}. The commonest reason: {reason}")

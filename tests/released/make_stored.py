@@ -1,0 +1,35 @@
+"""Run by the released FedThorn, in an empty folder: makes all that a user could have stored."""
+
+import json
+import runpy
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from typer.testing import CliRunner
+
+import fedthorn.core
+from fedthorn.cli.main import app
+from fedthorn.core.scenario_file import load_scenario
+from fedthorn.simulation.run import simulate
+
+
+def stop_after_round_2(record):
+    if record["round"] == 2:
+        raise KeyboardInterrupt
+
+
+if __name__ == "__main__":
+    release, plan = Path(sys.argv[1]), json.loads(sys.argv[2])
+    assert Path(fedthorn.core.__file__).is_relative_to(release), fedthorn.core.__file__
+    for example in ("clinics", "photos"):
+        runpy.run_path(str(release / "examples" / example / "make_data.py"), run_name="__main__")
+    for name, pairs in plan["finished"].items():
+        simulate(load_scenario(None, pairs), Path("finished", name), engine="local")
+    for name in plan["stopped"]:
+        with suppress(KeyboardInterrupt):
+            scenario, out = load_scenario(None, plan["finished"][name]), Path("stopped", name)
+            simulate(scenario, out, engine="local", on_round=stop_after_round_2)
+    for command in plan["commands"]:
+        result = CliRunner().invoke(app, command, catch_exceptions=False)
+        assert result.exit_code == 0, result.output

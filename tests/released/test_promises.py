@@ -1,0 +1,206 @@
+"""Programs written for a release keep working, and what it stored still opens.
+
+The release is taken from git, and makes its files anew, so that hashes compare on this CPU.
+"""
+
+import ast
+import csv
+import importlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from filelock import FileLock
+
+from fedthorn.core.scenario_file import load_scenario
+from tests.deploy.parties import Party
+from tests.deploy.parties import fedthorn as command
+from tests.deploy.toys import free_port
+from tests.support import ROOT, fedthorn, flwr_run, rounds_of, run_locally, sets, summary_of
+
+RELEASE = "0d56dc2"
+SHORT = ["seed=0", "rounds=4", "train.steps=2", "train.device=cpu", "federation.clients=12"]
+BATCH_NORM = """
+from torch import nn
+
+def build():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 9), nn.BatchNorm1d(9), nn.Linear(9, 10))
+"""
+FEDTA = "strategy.name=fedta model.name=mlp federation.assistants=3 strategy.warmup_epochs=1"
+SCENARIOS = {
+    "thorn": "data.partition=iid attack.name=gaussian",
+    "fedta": f"{FEDTA} federation.bits=8 attack.name=alie attack.assistants=1 "
+    "strategy.assistant_rule=tofi strategy.server_rule=centered-clipping",
+    "paper": f"{FEDTA} strategy.form=paper attack.name=label-flip strategy.assistant_rule=median",
+    "table": "data.path={clinics}/all-sites.csv data.label=diagnosis data.ignore=['site'] "
+    "data.partition=iid strategy.name=fedprox federation.holdout=0.2",
+    "tofi": "strategy.name=tofi attack.name=wrong-label model.name=norm.py:build",
+    "krum": "strategy.name=krum attack.name=min-max federation.bits=4 data.partition=dirichlet",
+    "chain": "strategy.name=clip+nnm+trimmed-mean attack.name=alie train.momentum=0.9",
+    "buckets": "strategy.name=bucketing+geomedian attack.name=mimic train.optimizer=adam",
+    "clipping": "strategy.name=centered-clipping attack.name=ipm train.schedule=cosine",
+    "median": "strategy.name=median attack.name=malformed model.name=norm.py:build",
+    "fltrust": "strategy.name=fltrust attack.name=backdoor model.name=cnn data.augment=true",
+    "zeno": "strategy.name=zeno attack.name=adaptive federation.bits=16 data.partition=shards",
+    "search": "strategy.name=reference-search attack.name=sign-flip attack.schedule=per-round",
+    "bulyan": "strategy.name=bulyan strategy.f=1 attack.name=one-bit attack.start_round=2",
+    "faba": "strategy.name=faba attack.name=free-rider train.epochs=1 strategy.informed=true",
+    "multi-krum": "strategy.name=multi-krum attack.name=adaptive-backdoor",
+}
+STOPPED = ["thorn", "fedta", "paper", "table", "tofi", "clipping"]
+COMPARISON = ["compare", "--engine=local", "--out=grid", "--vary=strategy.name=krum,fedta"]
+COMPARISON += ["--vary=attack.name=none,gaussian", *sets(*SHORT, "model.name=mlp", "rounds=2")]
+DEPLOYED = {
+    "flat": "federation.clients=2 attack.name=sign-flip attack.fraction=0.5 strategy.name=tofi",
+    "tiers": f"{FEDTA} federation.clients=1 federation.assistants=1",
+}
+
+
+@pytest.fixture(scope="session")
+def old(tmp_path_factory, worker_id):
+    """The release's source, and the folder of what it stored. Parallel tests share one."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base if worker_id == "master" else base.parent) / "released"
+    source, clinics = folder / "fedthorn", folder / "fedthorn/examples/clinics/data"
+    pairs = {
+        name: [*SHORT, *text.format(clinics=clinics).split()]
+        for name, text in (SCENARIOS | DEPLOYED).items()
+    }
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "complete").exists():
+            store(folder, source, pairs)
+    return SimpleNamespace(source=source, stored=folder / "stored", pairs=pairs, clinics=clinics)
+
+
+def store(folder, source, pairs):
+    for made in (source, folder / "stored"):
+        made.mkdir(parents=True)
+    archive = subprocess.check_output(["git", "-C", ROOT, "archive", RELEASE])
+    subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
+    (folder / "stored/norm.py").write_text(BATCH_NORM)
+    (folder / "stored/empty.toml").touch()
+    test = source / "examples/clinics/data/test.csv"
+    commands = [COMPARISON, ["predict", "finished/table", f"--data={test}", "--out=predicted.csv"]]
+    for name in DEPLOYED:
+        where = [f"--address=127.0.0.1:{free_port()}", f"--out=kits/{name}"]
+        where += [f"--assistant-address=127.0.0.1:{free_port()}"] * (name == "tiers")
+        commands.append(["provision", "empty.toml", *where, *sets(*pairs[name])])
+    plan = json.dumps({"finished": pairs, "stopped": STOPPED, "commands": commands})
+    program = [sys.executable, "-P", Path(__file__).with_name("make_stored.py"), source, plan]
+    environment = os.environ | {"PYTHONPATH": str(folder)}
+    subprocess.run(program, cwd=folder / "stored", env=environment, check=True)
+    (folder / "complete").touch()
+
+
+@pytest.fixture(autouse=True)
+def where_it_was_stored(old, monkeypatch):
+    monkeypatch.chdir(old.stored)
+
+
+def result(folder):
+    summary = summary_of(folder)
+    return [summary[key] for key in ("model_sha256", "flagged", "bytes_up", "rounds")]
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_a_scenario_gives_the_model_that_it_gave(old, tmp_path, name):
+    run_locally(tmp_path, *old.pairs[name])
+    assert result(tmp_path) == result(old.stored / "finished" / name)
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_stopped_run_is_reported_on_and_resumes_to_the_same_model(old, tmp_path, name):
+    run = shutil.copytree(old.stored / "stopped" / name, tmp_path / name)
+    command("report", run)
+    assert "2 of 4 so far" in (run / "report.html").read_text()
+    command("simulate", "--out", run, "--resume", "--engine=local")
+    assert result(run) == result(old.stored / "finished" / name)
+
+
+@pytest.mark.parametrize("name", ["thorn", "fedta", "table"])
+def test_a_finished_run_is_reported_on_and_made_longer(old, tmp_path, name):
+    run = shutil.copytree(old.stored / "finished" / name, tmp_path / name)
+    before = rounds_of(run)
+    command("report", run)
+    assert f"{summary_of(run)['accuracy']:.1%}" in (run / "report.html").read_text()
+    command("simulate", "--out", run, "--resume", "--engine=local", "--set=rounds=5")
+    assert rounds_of(run)[:4] == before and summary_of(run)["rounds"] == 5
+
+
+def test_stored_models_predict_as_they_did(old, tmp_path):
+    command(
+        "predict", "finished/table", "--data", old.clinics / "test.csv", "--out", tmp_path / "p"
+    )
+    assert (tmp_path / "p").read_text() == Path("predicted.csv").read_text()
+    for name in ("thorn", "fedta", "paper"):
+        said = command(
+            "predict", f"finished/{name}", "--data", old.source / "examples/photos/data/dented"
+        )
+        assert said.startswith("file,prediction,p(0)")
+
+
+def test_a_comparison_is_reported_on_and_its_runs_are_not_made_again(old):
+    def table():
+        with Path("grid/results.csv").open() as file:
+            rows = list(csv.DictReader(file))
+        return [[row[key] for key in ("folder", "accuracy", "seconds")] for row in rows]
+
+    before = table()
+    command("report", "grid")
+    command(*COMPARISON)
+    assert table() == before and len(before) == 8
+
+
+@pytest.mark.parametrize("name", DEPLOYED)
+def test_kits_deploy_and_give_the_model_that_the_release_simulated(old, tmp_path, name):
+    kits = shutil.copytree(old.stored / "kits" / name, tmp_path / "kits")
+    roles = [[kit.name.partition("-")[0], kit] for kit in kits.glob("*-[0-9]")]
+    roles.append(["server", kits / "server", "--out", tmp_path / "run"])
+    parties = [Party(role, tmp_path / f"{role[1].name}.log", None) for role in roles]
+    try:
+        for party in parties:
+            party.ends_with(0)
+    finally:
+        for party in parties:
+            party.kill()
+    assert result(tmp_path / "run")[0] == result(old.stored / "finished" / name)[0]
+    assert "is the kit of late" in command("kits", "add", kits, "late")
+
+
+@pytest.mark.parametrize(("example", "data"), [("clinics", "test.csv"), ("photos", "dented")])
+def test_its_examples_run_unchanged(old, tmp_path, monkeypatch, example, data):
+    monkeypatch.chdir(old.source / "examples" / example)
+    command("simulate", "scenario.toml", "--engine=local", "--out", tmp_path)
+    assert summary_of(tmp_path)["accuracy"] > 0.8
+    assert "prediction" in command("predict", tmp_path, "--data", f"data/{data}")
+
+
+def test_its_plug_in_runs_unchanged(old, tmp_path):
+    names = sets("strategy.name=mine:ShortestOnly", "attack.name=mine:Shout", "rounds=20")
+    fedthorn(
+        "simulate", *names, "--engine=local", "--out", tmp_path, cwd=old.source / "examples/plugin"
+    )
+    summary = summary_of(tmp_path)
+    assert summary["accuracy"] > 0.85 and set(summary["flagged"]) <= set(summary["attackers"])
+
+
+def test_its_flower_app_runs_unchanged(old, tmp_path):
+    assert flwr_run(old.source / "examples/flower-app", tmp_path) > 0.75
+
+
+@pytest.mark.parametrize("package", ["strategies", "client/attacks"])
+def test_all_that_it_exported_is_still_there(old, package):
+    tree = ast.parse((old.source / package / "__init__.py").read_text())
+    (names,) = (ast.literal_eval(one.value) for one in tree.body if isinstance(one, ast.Assign))
+    module = importlib.import_module(f"fedthorn.{package.replace('/', '.')}")
+    assert names and all(hasattr(module, name) for name in names)
+
+
+def test_its_presets_still_load(old):
+    presets = list((old.source / "simulation/presets").glob("*.toml"))
+    assert len([load_scenario(file) for file in presets]) == 14

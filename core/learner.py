@@ -36,13 +36,13 @@ class Learner:
     """One model, kept on its device, that takes on whichever weights it is handed."""
 
     def __init__(self, model: nn.Module, loss: Loss, device: torch.device = CPU) -> None:
+        self.layout = Layout.of(model)
+        self.initial_buffers = self.layout.read_buffers(dict(model.named_buffers()))
         self.model = model.to(device)
         self.loss = loss
         self.device = device
-        self.layout = Layout.of(model)
         self.trained = [p for p in model.parameters() if p.requires_grad]
         self.chunk = CPU_CHUNK if device == CPU else GPU_CHUNK
-        self.initial_buffers = self.layout.read_buffers(self._tensors())
         self.signature = signature(model)
 
     @classmethod

@@ -19,7 +19,7 @@ MAX_THREADS = 1_024
 MAX_WORKERS = 10_000
 MAX_RATE = 1_000_000
 MAX_MAGNITUDE = 1e38
-"""About the largest float32."""
+"""Of a whole number. About the largest float32."""
 MAX_RUNS = 10_000
 
 MAX_CLASSES = 10_000

@@ -147,7 +147,7 @@ def parse_scenario(values: Mapping[str, Any], *, simulated: bool = True) -> Scen
 def _unusable_values(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """What no key can take, also no key of a user's own rule or attack."""
     for key, value in flatten(values).items():
-        if isinstance(value, int | float) and abs(value) > MAX_MAGNITUDE and "seed" not in key:
+        if isinstance(value, int) and abs(value) > MAX_MAGNITUDE and "seed" not in key:
             yield key, f"is beyond {MAX_MAGNITUDE:g}, which is the limit"
         elif isinstance(value, str) and not is_utf8(value):
             yield key, f"{value} is not a UTF-8 name; rename it"

@@ -13,9 +13,10 @@ import pytest
 from PIL import Image
 
 from fedthorn.core import limits
+from fedthorn.core.catalog import ATTACKS, STRATEGIES
 from fedthorn.core.data.own import open_raw
 from fedthorn.core.data.schema import Schema
-from fedthorn.core.errors import InputError
+from fedthorn.core.errors import InputError, RunError
 from fedthorn.core.kit import Kit
 from fedthorn.core.scenario_file import load_scenario
 from fedthorn.server.deploy.roster import RosterFile
@@ -78,12 +79,39 @@ def test_a_list_of_no_members_is_refused(tmp_path, text):
         f"train.steps={10**12}",
         f"train.epochs={10**12}",
         f"rounds={10**12}",
-        "strategy.length=1e300",
+        f"strategy.f={10**40}",
     ],
 )
 def test_a_setting_past_its_limit(pair):
-    with pytest.raises(InputError, match=f"{pair.partition('=')[0]}: .*(less than|the limit)"):
-        load_scenario(None, [pair])
+    with pytest.raises(
+        InputError, match=f"{pair.partition('=')[0]}: .*(less than|the limit|needs)"
+    ):
+        load_scenario(None, [pair, "strategy.name=nnm+median", "attack.name=alie"])
+
+
+FLOATS = [
+    (section, name, key)
+    for section, catalog in [("strategy", STRATEGIES), ("attack", ATTACKS)]
+    for name in [*catalog.built_in, *["clip+median"] * (section == "strategy")]
+    for key, field in catalog.load(name).model_fields.items()
+    if "float" in str(field.annotation)
+]
+
+
+@pytest.mark.parametrize(("section", "name", "key"), FLOATS)
+@pytest.mark.parametrize("value", [1e300, 1e-300])
+def test_no_parameter_of_a_rule_or_attack_ends_in_a_traceback(tmp_path, section, name, key, value):
+    pairs = ["strategy.name=median", "attack.name=sign-flip", "federation.clients=5", "rounds=2"]
+    pairs += [
+        "model.name=mlp",
+        "train.steps=1",
+        f"{section}.name={name}",
+        f"{section}.{key}={value}",
+    ]
+    try:
+        assert run_locally(tmp_path, *pairs)["rounds"] == 2
+    except (InputError, RunError) as error:
+        assert f"{section}.{key}" in str(error) or "changed the model" in str(error)
 
 
 def test_the_smallest_alpha_still_deals_the_data(tmp_path):

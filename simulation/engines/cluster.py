@@ -76,7 +76,7 @@ def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Callable[
     with ExitStack() as stack:
         launcher = subprocess.Popen(
             [sys.executable, "-P", "-m", keeper.__name__, given],
-            env=os.environ | environment | ({} if given == LOCAL else QUICK_ATTEMPT),
+            env={**os.environ, **environment, **({} if given == LOCAL else QUICK_ATTEMPT)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -141,7 +141,7 @@ def _ray_settings(values: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader, Config
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
     def read_again() -> None:
         ray_constants.ENABLE_RAY_CLUSTER = os.environ.get(MULTI_NODE) != "0"

@@ -18,6 +18,11 @@ from torch import nn
 
 def net():
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+
+def frozen():
+    model = net()
+    model[1].bias.requires_grad_(False)
+    return model
 """
 
 
@@ -41,9 +46,9 @@ def test_a_sites_own_key_and_model_through_a_lost_quorum_and_a_renewal(tmp_path)
     own = ["--key", "north.key", "--model", "own_net:net"]
     with Federation(tmp_path, scenario, loopback(), *options) as federation:
         server = federation.server("--set", "federation.patience=0.5")
-        stranger = federation.client(0, "--key", "north.key", "--model", "mlp")
+        stranger = federation.client(0, "--key", "north.key", "--model", "own_net:frozen")
         stranger.ends_with(2)
-        assert "7,510 parameters" in stranger.said and "650 parameters" in stranger.said
+        assert "but the server's has 650 parameters" in stranger.said
         client = federation.client(0, *own)
         federation.go_on(server)
         client.terminate()

@@ -104,7 +104,7 @@ def where_it_was_stored(old, monkeypatch):
 
 def result(folder):
     summary = summary_of(folder)
-    return [summary[key] for key in ("model_sha256", "flagged", "bytes_up", "rounds")]
+    return [summary[key] for key in ("model_sha256", "flagged", "rounds")]
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

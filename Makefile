@@ -2,12 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
-PEER := build/byzfl
-PURELIB := import sysconfig; print(sysconfig.get_path("purelib"))
 DATA ?= data
 PACKAGES := cli simulation server client strategies core
 
-.PHONY: install demo demo-containers demo-containers-fedta test test-install test-slow test-containers bench lint
+.PHONY: install demo demo-containers demo-containers-fedta test test-quick test-install test-slow test-containers bench lint
 
 install: $(READY)
 
@@ -31,6 +29,9 @@ demo-containers-fedta:
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
+test-quick: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not (system or slow or containers or install)'
+
 test-install: $(READY)
 	$(BIN)/pytest -m install
 
@@ -40,22 +41,15 @@ test-slow: $(READY)
 test-containers: $(READY)
 	$(BIN)/pytest -m containers
 
-bench: $(READY) $(PEER)/.installed
+bench: $(READY)
 	$(BIN)/python benchmarks/rounds.py --data $(DATA)
 	$(BIN)/python benchmarks/thorn_cost.py --data $(DATA)
-	$(PEER)/bin/python benchmarks/rules.py
-	$(PEER)/bin/python benchmarks/whole_run.py --data $(DATA)
+	$(BIN)/python benchmarks/rules.py
+	$(BIN)/python benchmarks/whole_run.py --data $(DATA)
+	$(BIN)/python benchmarks/standard_setup.py --data $(DATA)
 	$(BIN)/python benchmarks/scale.py --data $(DATA)
 	$(BIN)/python benchmarks/deployment.py
 	$(BIN)/python benchmarks/gpu.py
-
-# ByzFL gets an environment of its own, which sees ours so that both sides have the same torch.
-$(PEER)/.installed: $(READY)
-	$(BIN)/python -m venv $(PEER)
-	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(PURELIB)')')" \
-		> "$$($(PEER)/bin/python -c '$(PURELIB)')/fedthorn.pth"
-	$(PEER)/bin/pip install --quiet byzfl==0.0.11
-	touch $@
 
 # The folders install as fedthorn.X, so the checkers get links that have those names.
 lint: $(READY)

@@ -26,14 +26,14 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedthorn.client.app import make_client_app
 from fedthorn.client.deploy.kit_scenario import read_scenario
-from fedthorn.client.own import own_site
+from fedthorn.client.deploy.load import load_client
 from fedthorn.client.site import Site
-from fedthorn.core import kit as files
+from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.splits import load_splits
-from fedthorn.core.keys import public_key_text, read_private_key
-from fedthorn.core.kit import Kit
+from fedthorn.core.kits import kit as files
+from fedthorn.core.kits.keys import public_key_text, read_private_key
+from fedthorn.core.kits.kit import Kit
 from fedthorn.core.offline import QUIET_ENVIRONMENT
-from fedthorn.core.scenario_file import load_scenario
 from fedthorn.server.app import Job
 from fedthorn.server.run_folder import RunFolder
 
@@ -73,7 +73,7 @@ root-certificates = "{ca}"
 
 def stock_site(context: Context) -> Site:
     kit = Kit.open(Path(str(context.node_config["kit"])), "client")
-    return own_site(read_scenario(kit, {}), kit.schema(), kit.uplink.id, data=None, drill=False)
+    return load_client(kit, read_scenario(kit, {}), data=None, drill=False)
 
 
 client_app = make_client_app(stock_site)

@@ -9,11 +9,11 @@ from harness import Figures, ratio, timed
 from torch.func import functional_call, grad, vmap
 from torch.nn.functional import cross_entropy
 
+from fedthorn.core.config.scenario import TrainSettings
 from fedthorn.core.data.examples import ArraySource, Examples
 from fedthorn.core.data.schema import Schema
-from fedthorn.core.learner import Learner
-from fedthorn.core.models import build_model
-from fedthorn.core.scenario import TrainSettings
+from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.models import build_model
 from fedthorn.strategies.reference import Reference
 
 CLIENTS, TRAIN = 10, TrainSettings()

@@ -13,11 +13,10 @@ from rich.table import Table
 from fedthorn.cli.console import messages, results
 from fedthorn.cli.progress import print_description
 from fedthorn.cli.simulate import DEFAULT_SCENARIO, Overrides
+from fedthorn.core.config.limits import MAX_WORKERS
 from fedthorn.core.errors import RunError
-from fedthorn.core.limits import MAX_WORKERS
 from fedthorn.server.comparison import Cell, Comparison
 from fedthorn.server.description import describe
-from fedthorn.simulation.compare.plan import plan_comparison
 
 
 class Engine(StrEnum):
@@ -48,6 +47,8 @@ def compare(
     ] = None,
 ) -> None:
     """Run a grid of scenarios, with the oracle and server-only controls, and print one table."""
+    from fedthorn.simulation.compare.plan import plan_comparison
+
     planned = plan_comparison(scenario, vary or [], overrides or [])
 
     from fedthorn.server.report import write_report

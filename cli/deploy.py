@@ -17,10 +17,10 @@ from fedthorn.cli import kits
 from fedthorn.cli.console import messages, results
 from fedthorn.cli.progress import Record, headline, print_description, print_summary, round_progress
 from fedthorn.cli.simulate import Overrides
-from fedthorn.core.catalog import anchor
+from fedthorn.core.config.catalog import anchor
+from fedthorn.core.config.limits import MAX_THREADS
 from fedthorn.core.errors import InputError
-from fedthorn.core.limits import MAX_THREADS
-from fedthorn.core.reasons import NO_REPLY
+from fedthorn.core.wire.reasons import NO_REPLY
 from fedthorn.server.run_folder import RunFolder
 
 KitFolder = Annotated[Path, typer.Argument(metavar="KIT", help="This party's kit.")]
@@ -121,14 +121,15 @@ def client(
     with service("stopped"):
         from fedthorn.client.deploy import join
         from fedthorn.client.deploy.kit_scenario import read_scenario
-        from fedthorn.core.kit import Kit
+        from fedthorn.client.deploy.load import Party, load_client
+        from fedthorn.core.kits.kit import Kit
 
         own = Kit.open(kit, "client")
         connection = join.connect(own, address=address, key=key)
         data, model, attack = _anchored(data, model, attack)
         local = {"data.dir": data_dir and str(data_dir), "model.name": model, "attack.name": attack}
         scenario = read_scenario(own, local | {"train.device": device, "train.threads": threads})
-        party = join.load_client(own, scenario, data=data, drill=attack is not None)
+        party = Party.of_site(load_client(own, scenario, data=data, drill=attack is not None))
         _introduce(own.uplink.name, party.description, scenario.attack.name)
         join.take_part(own, connection, party, wait=wait, notify=say)
     results.print("The run is over.")
@@ -156,7 +157,7 @@ def assistant(
     with service("stopped"):
         from fedthorn.client.deploy import join
         from fedthorn.client.deploy.kit_scenario import read_scenario
-        from fedthorn.core.kit import Kit
+        from fedthorn.core.kits.kit import Kit
 
         own = Kit.open(kit, "assistant")
         connection = join.connect(own, address=address, key=key)
@@ -165,13 +166,13 @@ def assistant(
         local |= {"strategy.assistant_rule.name": rule, "train.device": device}
         scenario = read_scenario(own, local | {"train.threads": threads})
 
-        from fedthorn.client.deploy.workshop import load_assistant
+        from fedthorn.client.deploy.load import Party, load_assistant
         from fedthorn.server.deploy.devices import host_devices
 
-        student, with_devices = load_assistant(own, scenario, data=data, drill=attack is not None)
-        timeout = scenario.federation.join_timeout
+        middle = load_assistant(own, scenario, data=data, drill=attack is not None)
+        student, timeout = middle.learners["student"], scenario.federation.join_timeout
         with host_devices(own, student, listen=listen, join_timeout=timeout, notify=say) as devices:
-            party = with_devices(devices)
+            party = Party.of_assistant(middle, devices)
             _introduce(own.uplink.name, party.description, scenario.attack.name)
             join.take_part(own, connection, party, wait=wait, notify=say)
     results.print("The run is over.")

@@ -10,15 +10,15 @@ from rich.table import Table
 
 from fedthorn.cli.console import messages, results
 from fedthorn.cli.simulate import Overrides
-from fedthorn.core.address import Address
+from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.errors import InputError
-from fedthorn.core.scenario_file import load_scenario
+from fedthorn.core.kits.address import Address
 from fedthorn.simulation.presets import find_scenario
 
 if TYPE_CHECKING:
-    from fedthorn.core.keys import PublicKey
+    from fedthorn.core.kits.keys import PublicKey
+    from fedthorn.core.kits.roster import Member
     from fedthorn.server.deploy.authority import Authority
-    from fedthorn.server.deploy.roster import Member
 
 app = typer.Typer(no_args_is_help=True, help="List, add, revoke and rekey clients, or renew TLS.")
 
@@ -107,7 +107,7 @@ def provision(
 
 def keygen(path: Annotated[Path, typer.Argument(help="Where to put the private key.")]) -> None:
     """Make a site's own key, so that only its public half is handed in."""
-    from fedthorn.core.keys import fingerprint, write_key_pair
+    from fedthorn.core.kits.keys import fingerprint, write_key_pair
 
     results.print(fingerprint(write_key_pair(path)))
     messages.print(f"Hand in {path}.pub. Keep {path}, and join with --key {path}.")
@@ -116,10 +116,10 @@ def keygen(path: Annotated[Path, typer.Argument(help="Where to put the private k
 @app.command("list")
 def list_clients(kits: KitsOrServer) -> None:
     """Show the clients, their keys, and the server's certificate."""
-    from fedthorn.core.keys import fingerprint, parse_public_key
-    from fedthorn.core.kit import ROSTER
+    from fedthorn.core.kits.keys import fingerprint, parse_public_key
+    from fedthorn.core.kits.kit import ROSTER
+    from fedthorn.core.kits.roster import Roster
     from fedthorn.server.deploy.authority import open_hosts, read_credentials
-    from fedthorn.server.deploy.roster import Roster
 
     for host in (hosts := open_hosts(kits)):
         if len(hosts) > 1:
@@ -180,7 +180,7 @@ def renew(kits: Kits, other_hosts: OtherHosts = None, days: Days = 365) -> None:
 
 
 def _site_keys(pairs: list[str]) -> dict[str, PublicKey]:
-    from fedthorn.core.keys import read_public_key
+    from fedthorn.core.kits.keys import read_public_key
 
     keys = {}
     for pair in pairs:
@@ -194,7 +194,7 @@ def _site_keys(pairs: list[str]) -> dict[str, PublicKey]:
 
 
 def _read_key(path: Path | None) -> PublicKey | None:
-    from fedthorn.core.keys import read_public_key
+    from fedthorn.core.kits.keys import read_public_key
 
     return read_public_key(path) if path else None
 

@@ -10,11 +10,11 @@ import typer
 from rich.table import Table
 
 from fedthorn.cli.console import results
-from fedthorn.core.catalog import ATTACKS, DATA_SETS, MODELS, STEPS, STRATEGIES, Catalog
+from fedthorn.core.config.catalog import ATTACKS, DATA_SETS, MODELS, STRATEGIES, TRANSFORMS, Catalog
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.scenario_file import SECTIONS
+from fedthorn.core.config.settings import Settings
 from fedthorn.core.errors import InputError
-from fedthorn.core.scenario import Scenario
-from fedthorn.core.scenario_file import SECTIONS
-from fedthorn.core.settings import Settings
 from fedthorn.simulation.presets import PRESETS, describe
 
 Row = tuple[str, str]
@@ -22,12 +22,14 @@ Row = tuple[str, str]
 
 class Topic(StrEnum):
     strategies = "strategies"
-    steps = "steps"
+    transforms = "transforms"
     attacks = "attacks"
     models = "models"
     data = "data"
     presets = "presets"
     keys = "keys"
+    steps = "steps"
+    """The same as `transforms`."""
 
 
 def show(
@@ -35,17 +37,18 @@ def show(
         Topic | None, typer.Argument(help="Only this. `keys` are those of a scenario file.")
     ] = None,
 ) -> None:
-    """List strategies, attacks, models, data sets and presets, with their parameters."""
+    """List strategies, transforms, attacks, models, data and presets, with their parameters."""
     topics: dict[Topic, tuple[str, Iterable[Row]]] = {
         Topic.strategies: ("Strategies (strategy.name)", _entries(STRATEGIES)),
-        Topic.steps: ("Steps in front of any rule, as in clip+nnm+median", _entries(STEPS)),
+        Topic.transforms: ("Transforms before a rule, as in clip+nnm+median", _entries(TRANSFORMS)),
         Topic.attacks: ("Attacks (attack.name)", _entries(ATTACKS)),
         Topic.models: ("Models (model.name)", _entries(MODELS)),
         Topic.data: ("Data sets (data.name)", DATA_SETS.items()),
         Topic.presets: ("Presets", ((name, describe(name)) for name in PRESETS)),
         Topic.keys: ("Scenario keys", _keys()),
     }
-    for shown in [topic] if topic else [one for one in Topic if one != Topic.keys]:
+    topic = Topic.transforms if topic == Topic.steps else topic
+    for shown in [topic] if topic else [one for one in topics if one != Topic.keys]:
         title, rows = topics[shown]
         table = Table.grid(padding=(0, 2))
         table.add_column(no_wrap=True)

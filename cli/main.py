@@ -9,10 +9,10 @@ import typer
 
 from fedthorn.cli import compare, deploy, listing, predict, simulate
 from fedthorn.cli.console import messages, results
+from fedthorn.core.config.settings import Problems
 from fedthorn.core.errors import InputError, RunError
 from fedthorn.core.log import log
 from fedthorn.core.offline import stay_offline
-from fedthorn.core.settings import Problems
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(simulate.simulate)

@@ -8,7 +8,7 @@ import typer
 
 from fedthorn.cli.console import messages
 from fedthorn.cli.progress import details, headline
-from fedthorn.core.catalog import anchor
+from fedthorn.core.config.catalog import anchor
 from fedthorn.core.csv_text import write_csv
 from fedthorn.core.errors import InputError
 from fedthorn.core.text import visible

@@ -10,9 +10,9 @@ import typer
 
 from fedthorn.cli.console import messages
 from fedthorn.cli.progress import print_description, print_summary, round_progress
+from fedthorn.core.config.limits import MAX_WORKERS
+from fedthorn.core.config.scenario_file import from_flat, load_scenario, parse_overrides
 from fedthorn.core.errors import InputError
-from fedthorn.core.limits import MAX_WORKERS
-from fedthorn.core.scenario_file import from_flat, load_scenario, parse_overrides
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.simulation.defaults import starting_file, suited_to_own_data
 

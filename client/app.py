@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
 
 from fedthorn.client.assistant import Assistant
 from fedthorn.client.attacks import Silence
@@ -27,8 +28,12 @@ def make_client_app(find_site: Callable[[Context], Site]) -> ClientApp:
     return app
 
 
-def make_assistant_app(find_assistant: Callable[[Context], Assistant]) -> ClientApp:
-    """The same for a FedTA assistant."""
+def make_assistant_app(assistant: Assistant, devices_of: Callable[[int], Grid]) -> ClientApp:
+    """The same for a FedTA assistant, whose number is its node's id."""
     app = ClientApp()
-    app.train()(lambda message, context: find_assistant(context).train(message))
+
+    @app.train()
+    def train(message: Message, context: Context) -> Message:
+        return assistant.train(message, context.node_id, devices_of(context.node_id))
+
     return app

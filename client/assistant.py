@@ -3,155 +3,138 @@
 It knows no transport. Its devices are behind a Grid, in simulation as in deployment.
 """
 
-from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 
 import safetensors.torch
 import torch
-from flwr.app import Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
-from fedthorn.client.attacks import Attack, Collusion, Scene
+from fedthorn.client.attacks import Scene
 from fedthorn.client.attacks.rehearsal import Rehearsal
+from fedthorn.client.conduct import Conduct
 from fedthorn.client.site import codec_for, read_weights
+from fedthorn.client.turn import Turn
+from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data.examples import Examples
-from fedthorn.core.learner import Learner
-from fedthorn.core.messages import ARRAYS, CONFIG, Orders, to_record
-from fedthorn.core.models import build_models
-from fedthorn.core.scenario import Scenario
-from fedthorn.core.seeds import derive, torch_generator
-from fedthorn.core.weights import Weights
-from fedthorn.strategies.exchange import Exchange
-from fedthorn.strategies.fedta.plan import Plan, build_rule
-from fedthorn.strategies.fedta.protocol import ASSISTANT, STUDENT, Briefing, Debriefing
-from fedthorn.strategies.fedta.schooling import Schooling
+from fedthorn.core.seeds import derive
+from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.models import build_models
+from fedthorn.core.training.randomness import torch_generator
+from fedthorn.core.training.weights import Weights
+from fedthorn.core.wire.messages import Orders
+from fedthorn.strategies.fedta.config import FedTAConfig
+from fedthorn.strategies.fedta.distillation import Distiller
+from fedthorn.strategies.fedta.protocol import ASSISTANT, STUDENT, Assignment, AssistantReport
 from fedthorn.strategies.gate import Gate
-from fedthorn.strategies.judge import Judge
 from fedthorn.strategies.reference import Reference
+from fedthorn.strategies.round import Round, RoundPlan
 from fedthorn.strategies.sampling import draw
 
 
-class Workshop:
-    """The models and data that an assistant works with. Simulated assistants share one."""
-
-    def __init__(self, scenario: Scenario, public: Examples, private: Examples | None = None):
-        self.scenario, self.private = scenario, private
-        self.plan: Plan = scenario.strategy.build()
-        self.schooling = Schooling(public, self.plan)
-        models = build_models(scenario, public.schema, (STUDENT, ASSISTANT))
-        self.student, self.assistant = (
-            Learner.of(model, public.schema, scenario.train) for model in models.values()
-        )
-        self.rule = build_rule(self.plan.assistant_rule)
-        self.reference = Reference(self.student, public) if self.rule.needs_reference else None
-
-
 class Assistant:
-    def __init__(
-        self, number: int, workshop: Workshop, devices: Grid, attack_in: Callable[[int], Attack]
-    ) -> None:
-        self.number, self.workshop, self.devices, self.attack_in = (
-            number,
-            workshop,
-            devices,
-            attack_in,
-        )
+    """It keeps nothing between rounds, so one instance serves all simulated assistants."""
 
-    def train(self, message: Message) -> Message:
-        shop, orders = self.workshop, Orders.read(message)
-        briefing, memory = Briefing.read(message.content)
-        codecs = {
-            STUDENT: codec_for(shop.student, message, STUDENT),
-            ASSISTANT: codec_for(shop.assistant, message, ASSISTANT),
+    def __init__(
+        self,
+        scenario: Scenario,
+        public: Examples,
+        conduct: Conduct,
+        private: Examples | None = None,
+    ) -> None:
+        self.scenario, self.conduct, self.private = scenario, conduct, private
+        self.config: FedTAConfig = scenario.strategy.build()
+        self.distiller = Distiller(public, self.config)
+        self.learners = {
+            tier: Learner.of(model, public.schema, scenario.train)
+            for tier, model in build_models(scenario, public.schema, (STUDENT, ASSISTANT)).items()
         }
+        self.signature = " and ".join(learner.signature for learner in self.learners.values())
+        self.rule = self.config.assistant_rule.build()
+        needed = self.rule.needs_reference
+        self.reference = Reference(self.learners[STUDENT], public) if needed else None
+
+    def train(self, message: Message, number: int, devices: Grid) -> Message:
+        """Answers the server as assistant `number`, after a round with those devices."""
+        orders, learners = Orders.read(message), self.learners
+        assignment, stored = Assignment.read(message.content)
+        codecs = {tier: codec_for(learner, message, tier) for tier, learner in learners.items()}
         received = {tier: read_weights(message, tier, codec) for tier, codec in codecs.items()}
 
-        student = self._prepared(received, orders, briefing)
-        judge = Judge(Gate(codecs[STUDENT]), shop.rule, shop.reference)
-        judge.state = {} if memory is None else safetensors.torch.load(memory.numpy().tobytes())
-        student, account = self._after_devices(student, judge, orders, briefing)
-        shop.student.write(student)
-        own = shop.schooling.teach(
-            shop.assistant,
+        devices_round = Round(Gate(codecs[STUDENT]), self.rule, self.reference)
+        if stored is not None:
+            devices_round.load_state_dict(safetensors.torch.load(stored.numpy().tobytes()))
+        student = self._prepared(received, orders, assignment)
+        student, report = self._with_devices(devices_round, devices, student, orders, assignment)
+
+        learners[STUDENT].write(student)
+        own = self.distiller.teach(
+            learners[ASSISTANT],
             received[ASSISTANT],
-            shop.plan.assistant_steps,
-            briefing.decay,
-            derive(briefing.seed, ASSISTANT),
-            source=shop.student,
+            self.config.assistant_steps,
+            assignment.decay,
+            derive(assignment.seed, ASSISTANT),
+            source=learners[STUDENT],
         )
 
-        saved = torch.frombuffer(bytearray(safetensors.torch.save(judge.state)), dtype=torch.uint8)
-        content = RecordDict(account.records(saved if judge.state else None))
-        attack, schema = self.attack_in(orders.server_round), shop.schooling.public.schema
+        state = devices_round.state_dict()
+        saved = torch.frombuffer(bytearray(safetensors.torch.save(state)), dtype=torch.uint8)
+        content = RecordDict(report.records(saved if state else None))
         for tier, trained in {STUDENT: student, ASSISTANT: own}.items():
-            seed, start = derive(briefing.seed, "reply", tier), received[tier]
-            learner, public = getattr(shop, tier), shop.schooling.public
-            rehearse = partial(
-                Rehearsal.of,
-                shop.scenario,
-                learner,
-                public,
-                start,
-                orders.train,
-                seed,
-                "server_rule",
+            seed = derive(assignment.seed, "reply", tier)
+            scene = self._scene(number, tier, received[tier], orders, seed)
+            attack = self.conduct(number, orders.server_round)
+            content[tier] = _upload(
+                Turn(attack, scene, codecs[tier], received[tier]), trained, seed
             )
-            scene = Scene(
-                self.number,
-                orders.server_round,
-                start.vector,
-                schema,
-                torch_generator(seed),
-                rehearse,
-            )
-            vector = attack.tamper(trained.vector, scene)
-            if isinstance(attack, Collusion):  # the only honest update that it sees is its own
-                vector = start.vector + attack.craft((vector - start.vector)[None], scene).flatten()
-            upload = Weights(vector, trained.buffers)
-            tensors, _ = attack.garble(codecs[tier].encode_reply(upload, start, seed), 0, scene)
-            content[tier] = to_record(tensors)
         return Message(content, reply_to=message)
 
     def _prepared(
-        self, received: dict[str, Weights], orders: Orders, briefing: Briefing
+        self, received: dict[str, Weights], orders: Orders, assignment: Assignment
     ) -> Weights:
         """The student as the devices get it."""
-        shop, student, seed = self.workshop, received[STUDENT], derive(briefing.seed, STUDENT)
-        if shop.plan.form == "paper":
-            shop.assistant.write(received[ASSISTANT])
-            student = shop.schooling.teach(
-                shop.student, student, shop.plan.student_steps, briefing.decay, seed, shop.assistant
-            )
-        if shop.private is not None and not shop.plan.public_only:
-            batches = shop.student.batches(shop.private, orders.train, seed)
-            student = shop.student.train(student, batches, orders.train, seed)
+        learner, source = self.learners[STUDENT], self.learners[ASSISTANT]
+        student, seed = received[STUDENT], derive(assignment.seed, STUDENT)
+        if self.config.form == "paper":
+            source.write(received[ASSISTANT])
+            steps = self.config.student_steps
+            student = self.distiller.teach(learner, student, steps, assignment.decay, seed, source)
+        if self.private is not None and not self.config.public_only:
+            batches = learner.batches(self.private, orders.train, seed)
+            student = learner.train(student, batches, orders.train, seed)
         return student
 
-    def _after_devices(
-        self, student: Weights, judge: Judge, orders: Orders, briefing: Briefing
-    ) -> tuple[Weights, Debriefing]:
-        if not briefing.devices:
-            return student, Debriefing(devices=[], bytes_up=0, bytes_down=0)
-        scenario, server_round = self.workshop.scenario, orders.server_round
-        arrays = to_record(judge.gate.codec.encode(student))
-        content = RecordDict({ARRAYS: arrays, CONFIG: orders.record()})
-        chosen = draw(self.devices.get_node_ids(), briefing.devices, briefing.seed)
-        exchange = Exchange(
-            self.devices, MessageType.TRAIN, server_round, [(device, content) for device in chosen]
+    def _with_devices(
+        self,
+        devices_round: Round,
+        devices: Grid,
+        student: Weights,
+        orders: Orders,
+        assignment: Assignment,
+    ) -> tuple[Weights, AssistantReport]:
+        if not assignment.devices:
+            return student, AssistantReport(devices=[], bytes_up=0, bytes_down=0)
+        informed = self.scenario.strategy.informed or self.rule.needs_attackers
+        attackers = self.scenario.attackers(orders.server_round) if informed else ()
+        plan = RoundPlan(
+            orders.server_round, derive(assignment.seed, "rule"), orders.train, attackers
         )
-        replies = self.devices.send_and_receive(exchange.messages, timeout=briefing.deadline)
-        informed = scenario.strategy.informed or judge.rule.needs_attackers
-        ruling = judge(
-            student,
-            exchange.receive(replies),
-            orders.train,
-            derive(briefing.seed, "rule"),
-            scenario.attackers(server_round) if informed else (),
+        sampled = draw(devices.get_node_ids(), assignment.devices, assignment.seed)
+        result = devices_round.run(devices, sampled, student, plan, assignment.deadline)
+        report = {"bytes_up": result.bytes_up, "bytes_down": result.bytes_down, "note": result.note}
+        outcomes = [asdict(outcome) for outcome in result.outcomes]
+        return result.weights, AssistantReport.parse(report | {"devices": outcomes})
+
+    def _scene(self, number: int, tier: str, start: Weights, orders: Orders, seed: int) -> Scene:
+        public, learner = self.distiller.public, self.learners[tier]
+        rehearse = partial(
+            Rehearsal.of, self.scenario, learner, public, start, orders.train, seed, "server_rule"
         )
-        ruling.log(server_round)
-        account = {"bytes_up": exchange.bytes_up, "bytes_down": exchange.bytes_down}
-        outcomes = [asdict(outcome) for outcome in ruling.outcomes]
-        return ruling.weights, Debriefing.parse(
-            account | {"devices": outcomes, "note": ruling.note}
-        )
+        generator = torch_generator(seed)
+        return Scene(number, orders.server_round, start.vector, public.schema, generator, rehearse)
+
+
+def _upload(turn: Turn, trained: Weights, seed: int) -> ArrayRecord:
+    # The only honest update that an assistant sees is its own.
+    return turn.encoded(turn.upload(trained, lambda own: own[None]), 0, seed)[0]

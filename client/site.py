@@ -1,19 +1,28 @@
 """One client: its data, and what it does with a model that it is sent."""
 
-from collections.abc import Callable, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from flwr.app import Message
+from torch import Tensor
 
-from fedthorn.client.attacks import Attack, Collusion, Scene
+from fedthorn.client.attacks import Scene
 from fedthorn.client.attacks.rehearsal import Rehearsal
-from fedthorn.core.codec import Codec
+from fedthorn.client.conduct import Conduct
+from fedthorn.client.state import ClientState
+from fedthorn.client.turn import Turn
+from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.errors import InputError
-from fedthorn.core.learner import Learner
-from fedthorn.core.messages import (
+from fedthorn.core.seeds import derive, numpy_generator
+from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.metrics import evaluate
+from fedthorn.core.training.optimizers import Optimizer, make_optimizer
+from fedthorn.core.training.randomness import torch_generator
+from fedthorn.core.training.weights import Slot, Weights
+from fedthorn.core.wire.codec import Codec
+from fedthorn.core.wire.messages import (
     ARRAYS,
     COUNT,
     DRILL,
@@ -21,17 +30,11 @@ from fedthorn.core.messages import (
     answer,
     failure,
     from_record,
-    to_record,
 )
-from fedthorn.core.metrics import evaluate
-from fedthorn.core.reasons import NO_EXAMPLES
-from fedthorn.core.scenario import Scenario
-from fedthorn.core.seeds import derive, numpy_generator, torch_generator
-from fedthorn.core.weights import Slot, Weights
+from fedthorn.core.wire.reasons import NO_EXAMPLES
 
-HONEST = Attack()
 OWN_UPDATES = 4
-"""How many stand in for the honest updates, which a deployed attacker cannot see."""
+"""How many of its own updates stand in for the honest ones, which a deployed attacker lacks."""
 
 
 @dataclass(frozen=True)
@@ -41,50 +44,42 @@ class Site:
     learner: Learner
     """Sites in one process share it: it keeps nothing from one message to the next."""
     examples: Examples
-    attack_in: Callable[[int], Attack]
-    """Its conduct in a round."""
+    conduct: Conduct
+    state: ClientState = field(default_factory=ClientState)
     simulated: bool = False
     """If so, colluding attackers reply honestly, and the simulation replaces their replies."""
     drill: bool = False
     """Whether its operator told it to attack, which the server's scenario does not show."""
 
     def train(self, message: Message) -> Message:
-        orders = Orders.read(message)
-        codec = codec_for(self.learner, message, ARRAYS)
-        received = read_weights(message, ARRAYS, codec)
+        orders, learner = Orders.read(message), self.learner
         _, examples = self._held_out()
         if not len(examples):
             return failure(message, NO_EXAMPLES)
-
         seed = derive(self.scenario.seed, "train", orders.server_round, self.client)
-        attack = self.attack_in(orders.server_round)
-        generator = torch_generator(seed, "attack")
-        rehearse = partial(
-            Rehearsal.of, self.scenario, self.learner, examples, received, orders.train, seed
-        )
-        scene = Scene(
-            self.client, orders.server_round, received.vector, examples.schema, generator, rehearse
-        )
+        turn = self._turn(message, orders, examples, seed)
+        kept = self.state.at_start_of(orders.server_round)
 
-        def train_once(seed: int) -> Weights:
-            batches = self.learner.batches(examples, orders.train, seed)
-            poisoned = (attack.poison(inputs, labels, scene) for inputs, labels in batches)
-            return self.learner.train(
-                received, poisoned, orders.train, seed, proximal_mu=orders.proximal_mu
+        def train_once(seed: int) -> tuple[Weights, Optimizer]:
+            optimizer = make_optimizer(learner.trained, orders.train)
+            optimizer.load_state_dict(kept)
+            batches = turn.batches(learner.batches(examples, orders.train, seed))
+            mu = orders.proximal_mu
+            trained = learner.train(
+                turn.received, batches, orders.train, seed, proximal_mu=mu, optimizer=optimizer
             )
+            return trained, optimizer
 
-        # Buffers that are left as they came would give an attacker away.
-        trained = train_once(seed) if attack.trains or received.buffers else received
-        vector = attack.tamper(trained.vector, scene)
-        if isinstance(attack, Collusion) and not self.simulated:
-            own = torch.stack([train_once(derive(seed, n)).vector for n in range(OWN_UPDATES)])
-            vector = received.vector + attack.craft(own - received.vector, scene).flatten()
-        upload = Weights(vector, trained.buffers)
-        tensors = codec.encode_reply(upload, received, derive(seed, "pack"))
-        tensors, count = attack.garble(tensors, len(examples), scene)
-        return answer(
-            message, to_record(tensors), {COUNT: count} | ({DRILL: 1} if self.drill else {})
-        )
+        def own_updates(_: Tensor) -> Tensor:
+            vectors = [train_once(derive(seed, n))[0].vector for n in range(OWN_UPDATES)]
+            return torch.stack(vectors) - turn.received.vector
+
+        trained, optimizer = train_once(seed) if turn.trains else (turn.received, None)
+        upload = turn.upload(trained, None if self.simulated else own_updates)
+        arrays, count = turn.encoded(upload, len(examples), derive(seed, "pack"))
+        if optimizer is not None and orders.train.keep_state:
+            self.state.keep(orders.server_round, optimizer.state_dict())
+        return answer(message, arrays, {COUNT: count} | ({DRILL: 1} if self.drill else {}))
 
     def evaluate(self, message: Message) -> Message:
         weights = read_weights(message, ARRAYS, codec_for(self.learner, message, ARRAYS))
@@ -94,6 +89,18 @@ class Site:
         figures = evaluate(self.learner, weights, held_out)
         known = {name: value for name, value in figures.items() if value is not None}
         return answer(message, None, known | {COUNT: len(held_out)})
+
+    def _turn(self, message: Message, orders: Orders, examples: Examples, seed: int) -> Turn:
+        codec = codec_for(self.learner, message, ARRAYS)
+        received = read_weights(message, ARRAYS, codec)
+        generator = torch_generator(seed, "attack")
+        rehearse = partial(
+            Rehearsal.of, self.scenario, self.learner, examples, received, orders.train, seed
+        )
+        scene = Scene(
+            self.client, orders.server_round, received.vector, examples.schema, generator, rehearse
+        )
+        return Turn(self.conduct(self.client, orders.server_round), scene, codec, received)
 
     def _held_out(self) -> tuple[Examples, Examples]:
         if not (count := int(self.scenario.federation.holdout * len(self.examples))):
@@ -116,10 +123,3 @@ def read_weights(message: Message, key: str, codec: Codec) -> Weights:
         if name not in tensors or Slot.of(tensors[name]) != slots.get(name):
             raise InputError(f"this party's model is not the server's: they differ in {name}")
     return codec.decode(tensors)
-
-
-def planned_conduct(
-    attackers: Callable[[int], Container[int]], party: int, attack: Attack
-) -> Callable[[int], Attack]:
-    """Attack in the rounds in which this party is among the attackers."""
-    return lambda server_round: attack if party in attackers(server_round) else HONEST

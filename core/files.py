@@ -10,7 +10,7 @@ from fedthorn.core.errors import InputError
 
 Parsed = TypeVar("Parsed")
 
-STAND_INS: dict[Path, Path] = {}
+LOCAL_COPIES: dict[Path, Path] = {}
 """On a cluster's worker: its copies of files that a scenario names by the driver's paths."""
 
 

@@ -8,29 +8,30 @@ from dataclasses import asdict, dataclass, field
 
 import safetensors.torch
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Context
+from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from fedthorn.core.config.scenario import Scenario, TrainSettings
+from fedthorn.core.config.scenario_file import DATA_KEYS
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.splits import Splits
 from fedthorn.core.files import replace_file
-from fedthorn.core.learner import Learner
-from fedthorn.core.messages import from_record, to_record
-from fedthorn.core.metrics import evaluate
-from fedthorn.core.models import state_of
-from fedthorn.core.process import prepare_process
-from fedthorn.core.scenario import Scenario
-from fedthorn.core.scenario_file import DATA_KEYS
-from fedthorn.core.weights import Weights
+from fedthorn.core.log import log
+from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.metrics import evaluate
+from fedthorn.core.training.models import state_of
+from fedthorn.core.training.process import prepare_process
+from fedthorn.core.training.weights import Weights
 from fedthorn.server.checkpoint import Checkpoint, tensors_sha256
 from fedthorn.server.description import Description, describe
 from fedthorn.server.records import Record, flagged_in
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.server.summary import package_versions, tier_totals
 from fedthorn.server.watchdog import Watchdog
-from fedthorn.strategies.fedta.strategy import FedTA
-from fedthorn.strategies.flat import FlatStrategy
-from fedthorn.strategies.planned import PlannedStrategy
+from fedthorn.strategies.coordinator import Coordinator, FlatCoordinator
+from fedthorn.strategies.fedta.coordinator import FedTACoordinator
+from fedthorn.strategies.reference import Scorer
+from fedthorn.strategies.state import State
 
 MAY_CHANGE = {
     *("rounds", "evaluate_every", "data.dir", "train.device", "train.threads"),
@@ -58,92 +59,97 @@ class Job:
     """Each client's examples by class, which only a simulation knows."""
     assistant_of: Callable[[int], int] | None = None
     """With two tiers, each client's assistant, if that is not the scenario's random one."""
+    client_states: State = field(default_factory=dict)
+    """What simulated clients keep between rounds. The simulation fills it, and we save it."""
 
     def __post_init__(self) -> None:
         prepare_process(self.scenario.train.threads)
         self.scenario = self.splits.sized(self.scenario)
-        self.attack = self.scenario.attack.build()
-        self.attack.check(self.splits.schema)
-        self.strategy: PlannedStrategy = (
-            FedTA(self.scenario, self.splits, self.assistant_of or self.scenario.assistant_of)
+        self.attacks = [group.build() for group in self.scenario.attack.groups]
+        for attack in self.attacks:
+            attack.check(self.splits.schema)
+        _warn_of_idle_momentum(self.scenario.train)
+        assistant_of = self.assistant_of or self.scenario.assistant_of
+        self.coordinator: Coordinator = (
+            FedTACoordinator(self.scenario, self.splits, assistant_of)
             if self.scenario.two_tiers
-            else FlatStrategy(self.scenario, self.splits)
+            else FlatCoordinator(self.scenario, self.splits)
         )
 
-    def run(self, grid: Grid) -> None:
+    def run(self, grid: Grid, scorer: Scorer | None = None) -> None:
+        scenario, coordinator, folder = self.scenario, self.coordinator, self.folder
         may_change = MAY_CHANGE if self.simulated else MAY_CHANGE | MAY_CHANGE_DEPLOYED
-        with self.folder.claimed():
-            self.folder.check(self.resume)
-            done, arrays = 0, self.strategy.initial_arrays()
-            schema = self.splits.schema
-            checkpoint = self.folder.begin(self.scenario, schema, from_record(arrays), may_change)
+        with folder.claimed():
+            folder.check(self.resume)
+            checkpoint = folder.begin(
+                scenario, self.splits.schema, coordinator.arrays(), may_change
+            )
             self._write_roster()
+            done = 0
             if checkpoint is not None:
-                done, arrays = checkpoint.record["round"], to_record(checkpoint.arrays)
-                self.strategy.load_state(dict(checkpoint.state))
-            self.on_start(describe(self.scenario, self.splits, simulated=self.simulated))
-            watchdog = Watchdog(self.scenario, self.folder.records())
-            for server_round in range(done + 1, self.scenario.rounds + 1):
-                arrays, record = self._round(server_round, arrays, grid)
-                state = self.strategy.save_state()
-                self.folder.finish_round(Checkpoint(record, from_record(arrays), state))
+                done = checkpoint.record["round"]
+                coordinator.restore(checkpoint.arrays, checkpoint.state)
+                self.client_states.update(checkpoint.clients)
+            self.on_start(describe(scenario, self.splits, simulated=self.simulated))
+            watchdog = Watchdog(scenario, folder.records())
+            for number in range(done + 1, scenario.rounds + 1):
+                record = self._round(number, grid, scorer)
+                state = coordinator.state_dict()
+                folder.finish_round(
+                    Checkpoint(record, coordinator.arrays(), state, self.client_states)
+                )
                 self.on_round(record)
                 watchdog.after_round(record)
-            self._finish(arrays, watchdog)
+            self._finish(watchdog)
 
-    def _round(
-        self, server_round: int, arrays: ArrayRecord, grid: Grid
-    ) -> tuple[ArrayRecord, Record]:
-        scenario, strategy = self.scenario, self.strategy
-        deadline = scenario.federation.deadline
+    def _round(self, number: int, grid: Grid, scorer: Scorer | None) -> Record:
         started = time.perf_counter()
-        messages = list(strategy.configure_train(server_round, arrays, ConfigRecord(), grid))
-        replies = grid.send_and_receive(messages, timeout=deadline) if messages else []
-        arrays = strategy.aggregate_train(server_round, replies)[0] or arrays
+        report = self.coordinator.run_round(number, grid, scorer)
         seconds = time.perf_counter() - started
 
-        record: Record = {"round": server_round}
-        if server_round % scenario.evaluate_every == 0 or server_round == scenario.rounds:
-            record |= self._figures(arrays, self.splits.test)
+        record: Record = {"round": number}
+        if number % self.scenario.evaluate_every == 0 or number == self.scenario.rounds:
+            record |= self._figures(self.splits.test)
             if len(self.splits.validation):
-                record["validation"] = self._figures(arrays, self.splits.validation)
-            if asked := list(
-                strategy.configure_evaluate(server_round, arrays, ConfigRecord(), grid)
-            ):
-                answers = grid.send_and_receive(asked, timeout=deadline)
-                strategy.aggregate_evaluate(server_round, answers)
-                record["sites"] = strategy.sites
-        report = {key: value for key, value in asdict(strategy.report).items() if value is not None}
-        return arrays, record | {"seconds": seconds} | report
+                record["validation"] = self._figures(self.splits.validation)
+            if (sites := self.coordinator.ask_sites(number, grid)) is not None:
+                record["sites"] = sites
+        reported = {key: value for key, value in asdict(report).items() if value is not None}
+        return record | {"seconds": seconds} | reported
 
-    def _figures(self, arrays: ArrayRecord, examples: Examples, in_full: bool = False) -> Record:
+    def _figures(self, examples: Examples, in_full: bool = False) -> Record:
         """The first model's figures, and under `models` those of each if there are several."""
         models = {
             name: evaluate(learner, weights, examples, in_full=in_full)
             | self._attack_figures(learner, examples)
-            for name, (learner, weights) in self.strategy.models(arrays).items()
+            for name, (learner, weights) in self.coordinator.models().items()
         }
         first = next(iter(models.values()))
         return first | ({"models": models} if len(models) > 1 else {})
 
     @torch.no_grad()
     def _attack_figures(self, evaluated: Learner, examples: Examples) -> Record:
-        batches = examples.in_order(evaluated.chunk, evaluated.device)
-        return dict(self.attack.measure(evaluated.forward, batches, examples.schema))
+        """Where two attacks give the same figure, such as a backdoor's success, the higher."""
+        figures: Record = {}
+        for attack in self.attacks:
+            batches = examples.in_order(evaluated.chunk, evaluated.device)
+            for name, value in attack.measure(evaluated.forward, batches, examples.schema).items():
+                figures[name] = max(value, figures.get(name, value))
+        return figures
 
     def _write_roster(self) -> None:
         roster = {"simulated": self.simulated, "names": dict(self.names), "labels": self.labels}
         self.folder.write_roster(roster)
 
-    def _finish(self, arrays: ArrayRecord, watchdog: Watchdog) -> None:
+    def _finish(self, watchdog: Watchdog) -> None:
         scenario, records = self.scenario, self.folder.records()
         summary: Record = {"rounds": scenario.rounds}
-        summary |= self._figures(arrays, self.splits.test, in_full=True)
+        summary |= self._figures(self.splits.test, in_full=True)
         watchdog.at_end(summary["loss"])
         if len(self.splits.validation):
-            summary["validation"] = self._figures(arrays, self.splits.validation, in_full=True)
+            summary["validation"] = self._figures(self.splits.validation, in_full=True)
 
-        facts = {name: self._save(name, *m) for name, m in self.strategy.models(arrays).items()}
+        facts = {name: self._save(name, *m) for name, m in self.coordinator.models().items()}
         main = next(iter(facts))
         summary |= facts[main]
         for name, figures in summary.get("models", {}).items():
@@ -173,11 +179,16 @@ class Job:
         return {"model_sha256": tensors_sha256(state), "parameters": size}
 
 
-def make_server_app(job: Job) -> ServerApp:
+def make_server_app(job: Job, scorer: Scorer | None = None) -> ServerApp:
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        job.run(grid)
+        job.run(grid, scorer)
 
     return app
+
+
+def _warn_of_idle_momentum(train: TrainSettings) -> None:
+    if train.momentum and train.steps == 1 and train.epochs is None and not train.keep_state:
+        log.warning("train.momentum does nothing with one step a round; set train.keep_state")

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT = 2
-"""Of the run folder as a whole. It stands in the checkpoint and in the summary."""
+"""The format of the run folder as a whole. It stands in the checkpoint and in the summary."""
+PARTS = ("arrays", "state", "clients")
 FORMAT_1_METADATA = {"format", "record"}
 
 
@@ -26,6 +27,8 @@ class Checkpoint:
     """The last finished round's line of `rounds.jsonl`."""
     arrays: Mapping[str, Tensor]
     state: Mapping[str, Tensor]
+    clients: Mapping[str, Tensor]
+    """What simulated clients keep between rounds."""
     history: str | None = None
     """The SHA-256 of the lines before that one. Format 1 has none."""
 
@@ -38,7 +41,7 @@ class Checkpoint:
 
         tensors = {
             f"{part}/{name}": tensor.clone().contiguous()
-            for part, held in [("arrays", self.arrays), ("state", self.state)]
+            for part, held in zip(PARTS, (self.arrays, self.state, self.clients), strict=True)
             for name, tensor in held.items()
         }
         metadata = {
@@ -52,7 +55,7 @@ class Checkpoint:
     def read(cls, path: Path) -> Checkpoint:
         from safetensors import SafetensorError, safe_open
 
-        parts: dict[str, dict[str, Tensor]] = {"arrays": {}, "state": {}}
+        parts: dict[str, dict[str, Tensor]] = {part: {} for part in PARTS}
         try:
             with safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
@@ -69,7 +72,7 @@ class Checkpoint:
         except (SafetensorError, KeyError, ValueError) as error:
             raise InputError(f"{path} is damaged ({error}); restore it from a copy") from None
         record = RoundKeys.read(metadata["record"], path)
-        return cls(record, parts["arrays"], parts["state"], metadata.get("history"))
+        return cls(record, **parts, history=metadata.get("history"))
 
 
 def check_format(found: int, path: Path) -> None:

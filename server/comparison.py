@@ -13,10 +13,10 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from fedthorn.core.config.settings import Settings
 from fedthorn.core.csv_text import write_csv
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import read_json, replace_file
-from fedthorn.core.settings import Settings
 from fedthorn.server.records import Record
 from fedthorn.server.run_folder import RunFolder
 

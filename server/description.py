@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fedthorn.core.scenario import Scenario, share_of
+from fedthorn.core.config.catalog import short_name
+from fedthorn.core.config.scenario import Scenario, ServerSettings, share_of
 
 if TYPE_CHECKING:
     from fedthorn.core.data.splits import Splits
@@ -15,9 +15,9 @@ Description = dict[str, str]
 
 
 def describe(scenario: Scenario, splits: Splits | None = None, *, simulated: bool) -> Description:
-    from fedthorn.core.learner import choose_device
+    from fedthorn.core.training.learner import choose_device
 
-    federation = scenario.federation
+    federation, server = scenario.federation, scenario.server
     tiers = f", under {federation.assistants} assistants" if scenario.two_tiers else ""
     return {
         "Data": _data(scenario, splits, simulated),
@@ -25,21 +25,21 @@ def describe(scenario: Scenario, splits: Splits | None = None, *, simulated: boo
         f"{scenario.rounds:,} rounds",
         "Partition": _partition(scenario, simulated),
         "Model": _model(scenario),
-        "Rule": _rule(scenario),
+        "Rule": _rule(scenario)
+        + f", then {server.optimizer} at {server.lr:g}" * (server != ServerSettings()),
         "Attack": _attack(scenario),
         "Device": str(choose_device(scenario.train.device)),
     }
 
 
 def _data(scenario: Scenario, splits: Splits | None, simulated: bool) -> str:
-    name = scenario.data.name or ", ".join(map(_short, scenario.data.locations.values()))
+    name = scenario.data.name or ", ".join(map(short_name, scenario.data.locations.values()))
     if splits is None:
         return name
     sets = {"training": splits.train} if simulated else {}
     sets |= {one: getattr(splits, one) for one in ("test", "reference", "validation", "public")}
     sizes = ", ".join(f"{len(examples):,} {use}" for use, examples in sets.items() if len(examples))
-    classes = splits.schema.classes
-    return f"{name}: {sizes} examples; {f'{len(classes)} classes' if classes else 'regression'}"
+    return f"{name}: {sizes} examples; {splits.schema.task}"
 
 
 def _partition(scenario: Scenario, simulated: bool) -> str:
@@ -59,32 +59,29 @@ def _partition(scenario: Scenario, simulated: bool) -> str:
 def _model(scenario: Scenario) -> str:
     model = scenario.model
     if not scenario.two_tiers:
-        return _short(model.name)
+        return short_name(model.name)
     if model.assistant is None or model.teacher is None:
         return "three sizes, to suit the data"
     tiers = {"student": model.name, "assistant": model.assistant, "teacher": model.teacher}
-    return ", ".join(f"{tier} {_short(name)}" for tier, name in tiers.items())
+    return ", ".join(f"{tier} {short_name(name)}" for tier, name in tiers.items())
 
 
 def _rule(scenario: Scenario) -> str:
-    name, parameters = _short(scenario.strategy.name), scenario.strategy.parameters
+    name, parameters = short_name(scenario.strategy.name), scenario.strategy.parameters
     if scenario.two_tiers:
-        low, high = (_short(parameters[f"{tier}_rule"]["name"]) for tier in ("assistant", "server"))
+        low, high = (
+            short_name(parameters[f"{tier}_rule"]["name"]) for tier in ("assistant", "server")
+        )
         return f"{name}, with {low} at the assistants and {high} at the server"
     return f"{name} with f = {parameters['f']}" if "f" in parameters else name
 
 
 def _attack(scenario: Scenario) -> str:
-    attack = scenario.attack
-    if attack.name == "none":
-        return "none"
-    count = share_of(attack.fraction, scenario.federation.clients)
-    assistants = f" and {attack.assistants} of the assistants" * bool(attack.assistants)
-    start = f", from round {attack.start_round}" * (attack.start_round > 1)
-    return f"{_short(attack.name)}, by {count:,} of the clients{assistants}{start}"
-
-
-def _short(name: str) -> str:
-    """Without the folder of a file that it names."""
-    steps, slash, path = name.partition("/")
-    return steps + Path(path).name if slash else name
+    lines = []
+    for group in scenario.attack.groups:
+        count = share_of(group.fraction, scenario.federation.clients)
+        start = f", from round {group.start_round}" * (group.start_round > 1)
+        lines.append(f"{short_name(group.name)}, by {count:,} of the clients{start}")
+    if lines and scenario.two_tiers and scenario.attack.assistants:
+        lines[0] += f", and by {scenario.attack.assistants} of the assistants"
+    return "; ".join(lines) or "none"

@@ -8,17 +8,17 @@ import numpy as np
 from safetensors.torch import load_file
 from torch import Tensor
 
+from fedthorn.core.config.scenario import TWO_TIERS, ModelSettings, TrainSettings
+from fedthorn.core.config.toml_text import read_toml
 from fedthorn.core.data.examples import Examples
-from fedthorn.core.data.own import open_under
+from fedthorn.core.data.load import open_under
 from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
-from fedthorn.core.learner import Learner
 from fedthorn.core.log import log
-from fedthorn.core.metrics import measure
-from fedthorn.core.models import Nested, build_model, load_weights
-from fedthorn.core.scenario import TWO_TIERS, ModelSettings, TrainSettings
-from fedthorn.core.toml_text import read_toml
+from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.metrics import measure
+from fedthorn.core.training.models import Nested, build_model, load_weights
 from fedthorn.server.checkpoint import tensors_sha256
 from fedthorn.server.run_folder import RunFolder
 
@@ -33,17 +33,9 @@ class Predictions:
 
     def table(self) -> Iterator[Sequence[object]]:
         """A header, and then a row per example."""
-        schema, names = self.schema, self.raw.row_names()
-        first = "file" if isinstance(names[0], str) else "row"
-        if schema.classes is None:
-            values = self.outputs.double().ravel() * schema.target_std + schema.target_mean
-            yield [first, "prediction"]
-            yield from ([name, f"{v:.7g}"] for name, v in zip(names, values.numpy(), strict=True))
-            return
-        yield [first, "prediction", *(f"p({name})" for name in schema.classes)]
-        best, chances = self.outputs.argmax(1).numpy(), self.outputs.softmax(1).numpy()
-        for name, chosen, row in zip(names, best, chances, strict=True):
-            yield [name, schema.classes[chosen], *(f"{chance:.6g}" for chance in row)]
+        names, columns = self.raw.row_names(), self.schema.task.predictions(self.outputs)
+        yield ["file" if isinstance(names[0], str) else "row", *columns]
+        yield from zip(names, *columns.values(), strict=True)
 
 
 def predict(folder: RunFolder, location: str, model: str | None = None) -> Predictions:
@@ -68,7 +60,7 @@ def predict(folder: RunFolder, location: str, model: str | None = None) -> Predi
     if raw.labels is not None:
         try:
             labels = raw.encoded_labels(schema)
-            figures = measure(outputs, labels, schema, learner.loss, in_full=True)
+            figures = measure(outputs, labels, schema.task, learner.loss, in_full=True)
         except InputError as error:
             log.warning("the predictions are not scored, because %s", error)
     return Predictions(raw, schema, outputs, figures)

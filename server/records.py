@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from fedthorn.core.files import parse_json
-from fedthorn.core.reasons import ABSENT, FLAGGED
+from fedthorn.core.wire.reasons import ABSENT, FLAGGED
 
 Record = dict[str, Any]
 

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.scenario_file import dump_scenario, flatten
+from fedthorn.core.config.toml_text import read_toml
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import append_to_file, read_file, read_json, replace_file
-from fedthorn.core.scenario import Scenario
-from fedthorn.core.scenario_file import dump_scenario, flatten
-from fedthorn.core.toml_text import read_toml
 from fedthorn.server.checkpoint import FORMAT, Checkpoint, check_format
 from fedthorn.server.records import Record, RosterKeys, RoundKeys, SummaryKeys
 

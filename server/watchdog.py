@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
+from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.errors import RunError
 from fedthorn.core.log import log
-from fedthorn.core.reasons import ABSENT
-from fedthorn.core.scenario import Scenario
+from fedthorn.core.wire.reasons import ABSENT
 from fedthorn.server.records import Record
 
 MOST_BARREN_ROUNDS = 5

@@ -1,74 +1,122 @@
 """The step between the Grid and the gate in which attackers see the round's honest updates."""
 
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from flwr.app import Message
+from torch import Tensor
 
 from fedthorn.client.attacks import Collusion, Scene
 from fedthorn.client.attacks.rehearsal import Rehearsal
-from fedthorn.client.site import codec_for, read_weights
-from fedthorn.core.data.examples import Examples, Rows
-from fedthorn.core.learner import Learner
-from fedthorn.core.messages import ARRAYS, Orders, to_record
-from fedthorn.core.scenario import Scenario
-from fedthorn.core.seeds import derive, torch_generator
-from fedthorn.core.weights import Weights
+from fedthorn.client.conduct import HONEST
+from fedthorn.client.site import Site, codec_for, read_weights
+from fedthorn.client.state import ClientState
+from fedthorn.client.turn import Turn
+from fedthorn.core.seeds import derive
+from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.randomness import torch_generator
+from fedthorn.core.training.weights import Weights
+from fedthorn.core.wire.messages import ARRAYS, Orders, to_record
 from fedthorn.simulation.engines.grid import Carry
+from fedthorn.simulation.population import Population
 
 
-@dataclass(frozen=True)
+@dataclass
 class Conspiracy:
-    """Carries messages. The attackers train honestly, and their replies are then replaced."""
+    """Carries messages. Colluding attackers train honestly, and their replies are then replaced."""
 
     carry: Carry
-    attack: Collusion
-    scenario: Scenario
-    learner: Learner
-    train: Examples
-    shards: list[Rows]
+    population: Population
+    state_of: Callable[[int], ClientState]
 
     def __call__(self, messages: list[Message]) -> list[Message]:
         replies = self.carry(messages)
-        models = {
+        with_models = {
             reply.metadata.src_node_id: reply
-            for reply in replies
+            for reply in sorted(replies, key=lambda reply: reply.metadata.src_node_id)
             if reply.has_content() and ARRAYS in reply.content
         }
-        if models:
-            self._replace(messages[0], dict(sorted(models.items())))
+        if with_models:
+            groups = self.population.scenario.attack_groups(Orders.read(messages[0]).server_round)
+            for number, attack in self._collusions.items():
+                if groups[number] & with_models.keys():
+                    self._replace(number, attack, groups[number], messages[0], with_models)
         return replies
 
-    def _replace(self, asked: Message, replies: dict[int, Message]) -> None:
-        orders = Orders.read(asked)
-        attackers = self.scenario.attackers(orders.server_round)
-        if not (guilty := [one for one in replies if one in attackers]):
-            return
-        codec = codec_for(self.learner, asked, ARRAYS)
+    def _replace(
+        self,
+        number: int,
+        attack: Collusion,
+        members: Collection[int],
+        asked: Message,
+        replies: Mapping[int, Message],
+    ) -> None:
+        population, scenario, orders = self.population, self.population.scenario, Orders.read(asked)
+        codec = codec_for(self._learner, asked, ARRAYS)
         received = read_weights(asked, ARRAYS, codec)
-        uploads = {client: read_weights(reply, ARRAYS, codec) for client, reply in replies.items()}
-        honest = [upload for client, upload in uploads.items() if client not in guilty]
-        seen = torch.stack(
-            [one.vector for one in (honest if len(honest) > 1 else uploads.values())]
-        )
+        others = scenario.attackers(orders.server_round).difference(members)
+        uploads = {c: read_weights(r, ARRAYS, codec) for c, r in replies.items() if c not in others}
+        guilty = [client for client in uploads if client in members]
+        honest = [client for client in uploads if client not in members]
+        seed = derive(scenario.seed, "collusion", orders.server_round, *[number] * bool(number))
 
-        seed = derive(self.scenario.seed, "collusion", orders.server_round)
+        def update_in(upload: Weights) -> Tensor:
+            return upload.vector if codec.packed else upload.vector - received.vector
+
+        def update_of(client: int) -> Tensor | None:
+            if client in uploads:
+                return update_in(uploads[client])
+            reply = self._honest_reply(client, asked)
+            return None if reply is None else update_in(read_weights(reply, ARRAYS, codec))
 
         def rehearse() -> Rehearsal:
-            pooled = self.train.subset(np.concatenate([self.shards[a] for a in sorted(attackers)]))
-            return Rehearsal.of(self.scenario, self.learner, pooled, received, orders.train, seed)
+            rows = np.concatenate([population.shards[member] for member in sorted(members)])
+            pooled = population.train.subset(rows)
+            return Rehearsal.of(scenario, self._learner, pooled, received, orders.train, seed)
 
         scene = Scene(
             guilty[0],
             orders.server_round,
             received.vector,
-            self.train.schema,
+            population.train.schema,
             torch_generator(seed),
             rehearse,
             accomplices=len(guilty),
+            update_of=update_of,
+            honest_clients=self._honest_clients,
         )
-        crafted = self.attack.craft(seen if codec.packed else seen - received.vector, scene)
-        for client, update in zip(guilty, crafted.expand(len(guilty), -1), strict=True):
-            forged = Weights(received.vector + update, uploads[client].buffers)
+        seen = torch.stack(
+            [update_in(uploads[c]) for c in (honest if len(honest) > 1 else uploads)]
+        )
+        crafted = Turn(attack, scene, codec, received).crafted(seen)
+        for client, vector in zip(guilty, crafted, strict=True):
+            forged = Weights(vector, uploads[client].buffers)
             replies[client].content[ARRAYS] = to_record(codec.encode_reply(forged, received, seed))
+
+    def _honest_reply(self, client: int, asked: Message) -> Message | None:
+        """What a client that was not sampled would have sent. Its state stays as it is."""
+        population = self.population
+        if client >= len(population.shards):
+            return None
+        examples, state = population.examples_of(client), ClientState(self.state_of(client).latest)
+        site = Site(client, population.scenario, self._learner, examples, lambda *_: HONEST, state)
+        return reply if (reply := site.train(asked)).has_content() else None
+
+    @cached_property
+    def _collusions(self) -> dict[int, Collusion]:
+        attacks = enumerate(group.build() for group in self.population.scenario.attack.groups)
+        return {number: attack for number, attack in attacks if isinstance(attack, Collusion)}
+
+    @cached_property
+    def _learner(self) -> Learner:
+        return self.population.new_learner()
+
+    @cached_property
+    def _honest_clients(self) -> list[int]:
+        scenario = self.population.scenario
+        # Under a per-round schedule nearly all attack at some time, and any can be the target.
+        ever = set(scenario.all_attackers()) if scenario.attack.schedule == "fixed" else set()
+        return [c for c, rows in enumerate(self.population.shards) if len(rows) and c not in ever]

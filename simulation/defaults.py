@@ -5,7 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from fedthorn.core.scenario_file import from_flat
+from fedthorn.core.config.scenario_file import from_flat
 from fedthorn.simulation.presets import PRESETS, find_scenario
 
 OWN_DATA = {"rounds": 50, "evaluate_every": 5, "data.partition": "iid"}
@@ -34,6 +34,6 @@ def suited_to_own_data(given: Mapping[str, Any]) -> dict[str, Any]:
 
 @lru_cache(maxsize=16)  # a comparison asks for every run
 def _count(location: str, label: str | None) -> int:
-    from fedthorn.core.data.own import open_raw
+    from fedthorn.core.data.load import open_raw
 
     return len(open_raw(location, label).row_names())

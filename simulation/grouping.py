@@ -5,18 +5,16 @@ from sklearn.cluster import KMeans
 from sklearn.preprocessing import normalize
 from threadpoolctl import threadpool_limits
 
-from fedthorn.core.learner import Learner
 from fedthorn.core.seeds import derive
 from fedthorn.simulation.population import Population
 
 COORDINATES = 4096
-"""Of each update. The last are taken: the output layer says most about a device's labels."""
+"""How many of an update's last values are compared: the output layer shows a device's labels."""
 
 
 def by_similarity(population: Population) -> list[int]:
     """Each device's assistant, in groups of equal size, from one trial round on every device."""
-    scenario, schema = population.scenario, population.train.schema
-    learner = Learner.of(population.client_model(), schema, scenario.train)
+    scenario, learner = population.scenario, population.new_learner()
     start, seed = learner.read(), derive(scenario.seed, "grouping")
     updates = np.zeros((len(population.shards), min(COORDINATES, len(start.vector))))
     for device, shard in enumerate(population.shards):

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor, nn
 
 from fedthorn.core.data.examples import ArraySource, Examples
-from fedthorn.core.learner import GPU_CHUNK
-from fedthorn.core.models import in_precision_of
+from fedthorn.core.training.learner import GPU_CHUNK
+from fedthorn.core.training.models import in_precision_of
 
 CONTEXT_BYTES = 1 << 30
 """For CUDA itself and its libraries' workspaces."""

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fedthorn.core.scenario import Scenario
+from fedthorn.core.config.scenario import Scenario
 from fedthorn.server.description import Description
 from fedthorn.server.records import Record
 from fedthorn.server.run_folder import RunFolder
@@ -35,16 +35,17 @@ def simulate(
         connect = (
             None if engine == "local" else stack.enter_context(ray_session(workers, scenario.train))
         )
-        # These bring in torch, which loads while Ray starts.
+        # These take a while to import, which they do while Ray starts.
         from fedthorn.simulation.engines import actors, flower
-        from fedthorn.simulation.luggage import Luggage
         from fedthorn.simulation.staging import stage
+        from fedthorn.simulation.user_files import UserFiles
+        from fedthorn.simulation.worker import Worker
 
-        app, population = stage(scenario, splits, folder, resume, on_round, on_start)
+        simulation = stage(scenario, splits, folder, resume, on_round, on_start)
         if connect is None:
-            population.serve(app, population.answer)
+            simulation.serve(Worker(simulation.population).answer_all)
         else:
             if (cluster := connect()).remote:
-                population.luggage = Luggage.of(scenario)
-            {"ray": actors.run, "flower": flower.run}[engine](app, population, cluster)
+                simulation.population.user_files = UserFiles.of(scenario)
+            {"ray": actors.run, "flower": flower.run}[engine](simulation, cluster)
     return folder.summary()

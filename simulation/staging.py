@@ -1,16 +1,41 @@
 """The two sides of a simulated run, ready for an engine."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from flwr.serverapp import ServerApp
+from flwr.app import Context, RecordDict
 
+from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data.splits import Splits, load_splits
-from fedthorn.core.scenario import Scenario
+from fedthorn.core.wire.messages import SERVER_NODE
 from fedthorn.server.app import Job, make_server_app
 from fedthorn.server.description import Description
 from fedthorn.server.records import Record
 from fedthorn.server.run_folder import RunFolder
+from fedthorn.simulation.client_states import CarryStates, by_client
+from fedthorn.simulation.collusion import Conspiracy
+from fedthorn.simulation.dropout import Dropout
+from fedthorn.simulation.engines.grid import CallGrid, Carry
 from fedthorn.simulation.population import Population
+from fedthorn.strategies.reference import Scorer
+
+
+@dataclass(frozen=True)
+class Simulation:
+    job: Job
+    population: Population
+
+    def serve(self, carry: Carry, scorer: Scorer | None = None) -> None:
+        """Runs the ServerApp, with an engine's way to carry its messages to the workers."""
+        population, scenario = self.population, self.population.scenario
+        states = self.job.client_states
+        if scenario.train.keep_state:
+            carry = CarryStates(carry, states, population.clients_behind)
+        if not scenario.two_tiers:  # or else the workers do this, between assistant and device
+            carry = Dropout(carry, scenario)
+            carry = Conspiracy(carry, population, lambda client: by_client(states)[client])
+        context = Context(0, SERVER_NODE, {}, RecordDict(), {})
+        make_server_app(self.job, scorer)(CallGrid(population.nodes, carry), context)
 
 
 def stage(
@@ -20,13 +45,11 @@ def stage(
     resume: bool,
     on_round: Callable[[Record], None],
     on_start: Callable[[Description], None],
-) -> tuple[ServerApp, Population]:
+) -> Simulation:
     splits = splits or load_splits(scenario)
     scenario = splits.sized(scenario)
     shards = splits.shards(scenario)
-    population = Population(
-        scenario, splits.train, shards, splits.public, reference=splits.reference
-    )
+    population = Population(scenario, splits.train, shards, splits.public, splits.reference)
     job = Job(
         scenario,
         splits,
@@ -41,7 +64,7 @@ def stage(
     )
     if scenario.two_tiers:  # after the Job, which checks the models that grouping trains
         population.assistants = _assignment(population)
-    return make_server_app(job), population
+    return Simulation(job, population)
 
 
 def _assignment(population: Population) -> list[int]:

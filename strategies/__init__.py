@@ -1,32 +1,28 @@
 """Flower Strategies that withstand lying clients, and what it takes to write a rule."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING
-
-from fedthorn.strategies.functional import aggregate
+from fedthorn.strategies.builtin import (
+    Bulyan,
+    CenteredClipping,
+    Faba,
+    FedAvg,
+    FedProx,
+    FLTrust,
+    GeoMedian,
+    Krum,
+    Median,
+    MultiKrum,
+    Oracle,
+    ReferenceSearch,
+    ServerOnly,
+    Thorn,
+    ToFi,
+    TrimmedMean,
+    Zeno,
+)
+from fedthorn.strategies.functional import aggregate, make_rule
 from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Rule, Verdict
-
-if TYPE_CHECKING:
-    from fedthorn.strategies.named import (
-        Bulyan,
-        CenteredClipping,
-        Faba,
-        FedAvg,
-        FedProx,
-        FLTrust,
-        GeoMedian,
-        Krum,
-        Median,
-        MultiKrum,
-        Oracle,
-        ReferenceSearch,
-        ServerOnly,
-        Thorn,
-        ToFi,
-        TrimmedMean,
-        Zeno,
-    )
-    from fedthorn.strategies.strategy import RuleStrategy
+from fedthorn.strategies.strategy import RuleStrategy
+from fedthorn.strategies.transforms.base import Mix, Transform
 
 __all__ = [
     "Bulyan",
@@ -40,6 +36,7 @@ __all__ = [
     "GeoMedian",
     "Krum",
     "Median",
+    "Mix",
     "MultiKrum",
     "Oracle",
     "ReferenceSearch",
@@ -48,15 +45,10 @@ __all__ = [
     "ServerOnly",
     "Thorn",
     "ToFi",
+    "Transform",
     "TrimmedMean",
     "Verdict",
     "Zeno",
     "aggregate",
+    "make_rule",
 ]
-
-
-def __getattr__(name: str) -> object:
-    # The Strategies bring in Flower and torch, which checking a scenario does without.
-    if name in __all__:
-        return getattr(import_module("fedthorn.strategies.named"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

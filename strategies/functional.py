@@ -1,15 +1,23 @@
-"""A rule as a plain function."""
+"""A rule by its name, and as a plain function."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import numpy as np
+import torch
 
-from fedthorn.core.catalog import STRATEGIES
+from fedthorn.core.config.catalog import STRATEGIES
 from fedthorn.core.errors import InputError
-from fedthorn.core.lazy import torch
 from fedthorn.strategies.rules.base import Context, Rule
+
+
+def make_rule(name: str, **parameters: Any) -> Rule:
+    """Any rule or chain that a scenario can name: `make_rule("nnm+median", f=2)`."""
+    kind = STRATEGIES.load(name)
+    if not (isinstance(kind, type) and issubclass(kind, Rule)):
+        raise InputError(f"{name} is not a rule")
+    return kind.parse(parameters)
 
 
 def aggregate(name: str, updates: Any, **parameters: Any) -> Any:
@@ -18,10 +26,9 @@ def aggregate(name: str, updates: Any, **parameters: Any) -> Any:
     It takes a tensor, a NumPy array or a list of rows, and gives an array for an array and
     otherwise a tensor. It serves the rules that need only the updates.
     """
-    kind = STRATEGIES.load(name)
-    if not issubclass(kind, Rule) or kind.needs_reference or kind.needs_attackers:
+    rule = make_rule(name, **parameters)
+    if rule.needs_reference or rule.needs_attackers:
         raise InputError(f"{name} needs more than the updates; use it as a Strategy")
-    rule = kind.parse(parameters)
     given = _matrix(updates)
     if len(given) < rule.fewest_updates:
         raise InputError(f"{name} needs {rule.fewest_updates} updates here, and got {len(given)}")

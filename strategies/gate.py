@@ -5,25 +5,24 @@ nothing else.
 """
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord, Message, RecordDict
+from flwr.app import Array, ArrayRecord, RecordDict
 from torch import Tensor
 
-from fedthorn.core import npy
-from fedthorn.core.codec import Codec
-from fedthorn.core.messages import ARRAYS, COUNT, SERVER_NODE, dtype_name
-from fedthorn.core.reasons import NO_REPLY
 from fedthorn.core.text import printable
-from fedthorn.core.weights import Slot, Weights
+from fedthorn.core.training.weights import Slot, Weights
+from fedthorn.core.wire import npy
+from fedthorn.core.wire.codec import Codec
+from fedthorn.core.wire.messages import ARRAYS, COUNT, dtype_name
 
 MAX_COUNT = 1_000_000_000
 
 
-class Refusal(Exception):
+class BadReply(Exception):
     """Why one reply is not trusted."""
 
 
@@ -34,33 +33,6 @@ class Upload:
     update: Tensor
     buffers: Mapping[str, Tensor]
     count: int | None
-
-
-@dataclass(frozen=True)
-class Inbox:
-    """A round's replies by sender, in the order of their ids, and why the others are missing."""
-
-    contents: dict[int, RecordDict] = field(default_factory=dict)
-    refused: dict[int, str] = field(default_factory=dict)
-
-
-def sort_replies(sent: Sequence[Message], replies: Iterable[Message]) -> Inbox:
-    """Take one reply per message. The sender is whoever that message went to."""
-    first: dict[tuple[str, int], Message] = {}
-    for reply in replies:
-        first.setdefault((reply.metadata.reply_to_message_id, reply.metadata.src_node_id), reply)
-    inbox = Inbox()
-    for node, message_id in sorted((m.metadata.dst_node_id, m.metadata.message_id) for m in sent):
-        # Flower itself answers for a node that has died, under its own node id.
-        notice = first.get((message_id, SERVER_NODE))
-        answer = first.get((message_id, node), notice if notice and notice.has_error() else None)
-        if answer is None:
-            inbox.refused[node] = NO_REPLY
-        elif answer.has_error():
-            inbox.refused[node] = f"failed: {printable(answer.error.reason or 'no reason given')}"
-        else:
-            inbox.contents[node] = answer.content
-    return inbox
 
 
 @dataclass(frozen=True)
@@ -77,14 +49,14 @@ class Gate:
         try:
             reply = self.codec.decode_update(tensors, sent)
         except ValueError as error:
-            raise Refusal(f"badly packed: {error}") from None
+            raise BadReply(f"badly packed: {error}") from None
         buffers = {name: reply.buffers[name] for name in self.codec.buffers}
         if not (in_range(reply.vector) and all(map(all_finite, buffers.values()))):
             name = next((name for name, tensor in tensors.items() if not all_finite(tensor)), None)
-            raise Refusal(f"{name} holds NaN or infinity" if name else "its update overflows")
+            raise BadReply(f"{name} holds NaN or infinity" if name else "its update overflows")
         for name, buffer in buffers.items():
             if name.endswith(("running_var", "num_batches_tracked")) and (buffer < 0).any():
-                raise Refusal(f"{name} is negative")
+                raise BadReply(f"{name} is negative")
         return Upload(reply.vector, reply.buffers, count)
 
     def _arrays(self, content: RecordDict) -> ArrayRecord:
@@ -93,7 +65,7 @@ class Gate:
             return records[self.arrays_key]
         if len(records) == 1:
             return next(iter(records.values()))
-        raise Refusal(f"it holds no model under {self.arrays_key!r}")
+        raise BadReply(f"it holds no model under {self.arrays_key!r}")
 
 
 def read_tensors(
@@ -101,9 +73,9 @@ def read_tensors(
 ) -> dict[str, Tensor]:
     """Exactly the expected tensors, matched by name."""
     if missing := [name for name in slots if name not in record]:
-        raise Refusal(f"{missing[0]} is missing")
+        raise BadReply(f"{missing[0]} is missing")
     if unknown := [name for name in record if name not in slots and name not in ignored]:
-        raise Refusal(f"{printable(unknown[0])} is not in the model")
+        raise BadReply(f"{printable(unknown[0])} is not in the model")
     return {name: _read_tensor(name, record[name], slot) for name, slot in slots.items()}
 
 
@@ -113,7 +85,7 @@ def read_count(content: RecordDict, key: str = COUNT) -> int | None:
         if key in metrics:
             count = metrics[key]
             if isinstance(count, list) or not 0 <= count <= MAX_COUNT or count != int(count):
-                raise Refusal(f"{key} is {printable(str(count))}, which is no count of examples")
+                raise BadReply(f"{key} is {printable(str(count))}, which is no count of examples")
             return int(count)
     return None
 
@@ -141,13 +113,13 @@ def _read_tensor(name: str, array: Array, slot: Slot) -> Tensor:
     try:
         header, claims = npy.read_header(array.data), (tuple(array.shape), array.dtype)
     except Exception:
-        raise Refusal(f"{name} is not a NumPy array") from None
+        raise BadReply(f"{name} is not a NumPy array") from None
     expected = dtype_name(slot.dtype)
     for shape, dtype in [(header.shape, header.dtype), claims]:
         if shape != slot.shape:
-            raise Refusal(f"{name} has shape {printable(str(shape))}, not {slot.shape}")
+            raise BadReply(f"{name} has shape {printable(str(shape))}, not {slot.shape}")
         if dtype != expected:
-            raise Refusal(f"{name} has dtype {printable(str(dtype))}, not {expected}")
+            raise BadReply(f"{name} has dtype {printable(str(dtype))}, not {expected}")
     if len(array.data) - header.size != slot.size * slot.dtype.itemsize:
-        raise Refusal(f"{name} has the wrong number of bytes for its shape")
+        raise BadReply(f"{name} has the wrong number of bytes for its shape")
     return torch.from_numpy(header.values(array.data))

@@ -5,19 +5,21 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.data import Dataset
 
+from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.data.datasets import in_memory
 from fedthorn.core.data.examples import Batch, Examples
-from fedthorn.core.learner import Learner
 from fedthorn.core.log import log
-from fedthorn.core.scenario import TrainSettings
 from fedthorn.core.seeds import derive, numpy_generator
-from fedthorn.core.weights import Weights
+from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.weights import Weights
 
 # A round scores many models on the same batches, so those of a small set are prepared only once.
 CACHED_VALUES = 50_000_000
@@ -25,7 +27,7 @@ SMALL = 50
 WORTH_SPREADING_SECONDS = 0.003
 """A loss that takes less is not worth a trip to a worker. The result is the same either way."""
 
-Score = Callable[[Weights, Tensor], Sequence[float]]
+Scorer = Callable[[Weights, Tensor], Sequence[float]]
 """The reference loss of some weights moved by each of n x d updates."""
 
 
@@ -37,7 +39,7 @@ class Reference:
 
     def __init__(self, learner: Learner, examples: Examples) -> None:
         self.learner = learner
-        self.elsewhere: Score | None = None
+        self.task = examples.schema.task
         self._fastest = math.inf
         # Shuffled, so that each batch has the statistics of the whole.
         order = np.random.default_rng(0).permutation(len(examples))
@@ -50,16 +52,29 @@ class Reference:
             self._cached = list(self._batches())
         self.begin(learner.read(), TrainSettings(), seed=0)
 
-    def begin(self, weights: Weights, settings: TrainSettings, seed: int) -> None:
+    @classmethod
+    def of_dataset(cls, learner: Learner, dataset: Dataset[Any]) -> Self:
+        """With no scenario to name the task, it is regression if each output has a target."""
+        examples = in_memory(dataset)
+        outputs = learner.outputs(learner.read(), examples.subset(examples.rows[:1]))
+        if outputs.numel() != examples.labels[0].size:
+            classes = [str(number) for number in range(outputs.shape[1])]
+            schema = examples.schema.model_copy(update={"classes": classes})
+            examples = replace(examples, schema=schema)
+        return cls(learner, examples)
+
+    def begin(
+        self, weights: Weights, settings: TrainSettings, seed: int, scorer: Scorer | None = None
+    ) -> None:
         """Start a round from these weights."""
-        self.weights, self.settings, self.seed = weights, settings, seed
+        self.weights, self.settings, self.seed, self._scorer = weights, settings, seed, scorer
         self._steps: dict[bool, Weights] = {}
 
     def part(self, positions: slice) -> Self:
         """For this round only, the same with some of the examples. Their order is shuffled once."""
         part = copy(self)
         part.examples = self.examples.subset(np.arange(len(self.examples))[positions])
-        part.elsewhere, part._cached, part._steps = None, [], {}
+        part._scorer, part._cached, part._steps = None, [], {}
         return part
 
     @torch.no_grad()
@@ -68,8 +83,8 @@ class Reference:
         return float(sum(self._loss_shares()))
 
     def losses(self, updates: Tensor) -> Tensor:
-        if self.elsewhere and WORTH_SPREADING_SECONDS < self._fastest < math.inf:
-            return torch.tensor(self.elsewhere(self.weights, updates), dtype=torch.float64)
+        if self._scorer and WORTH_SPREADING_SECONDS < self._fastest < math.inf:
+            return torch.tensor(self._scorer(self.weights, updates), dtype=torch.float64)
         losses = []
         for update in updates:
             started = time.perf_counter()
@@ -83,18 +98,18 @@ class Reference:
         return self.examples.batch(positions, self.learner.device)
 
     def model(self, update: Tensor | None = None) -> Callable[[Tensor], Tensor]:
-        """From inputs to outputs. It holds until the next call of any method here but `sample`."""
+        """The model after `update`. It is valid until another method but `sample` is called."""
         self._take_on(self.weights if update is None else self.weights.moved(update))
         return lambda inputs: torch.cat([*map(self.learner.forward, self._chunks(inputs))])
 
     @torch.enable_grad()
     def gradient(self, update: Tensor, batch: Batch | None = None) -> Tensor:
-        """Of the loss on a batch, or on all examples, at the current model moved by `update`."""
+        """The gradient of the loss on a batch, or on all examples, after `update`."""
         self._take_on(self.weights.moved(update))
         return self._gradient_of_sum(self._loss_shares(batch))
 
     def gradient_of(self, value: Tensor) -> Tensor:
-        """Of a number that was computed from the outputs of `model`."""
+        """The gradient of a number that was computed from the outputs of `model`."""
         return self._gradient_of_sum([value])
 
     def step(self, *, shuffled: bool = False) -> Tensor:
@@ -167,8 +182,7 @@ def warn_if_thin(examples: Examples, name: str) -> None:
     """A defence can only favour what its clean examples show."""
     if len(examples) < SMALL:
         log.warning("the %s set has only %d examples; 100 to 500 judge better", name, len(examples))
-    present = set(examples.labels.ravel().tolist())
-    classes = examples.schema.classes or []
-    if absent := [label for number, label in enumerate(classes) if number not in present]:
+    counts = examples.schema.task.class_counts(examples.labels)
+    if absent := [label for label, count in counts.items() if not count]:
         listed = ", ".join(absent[:10]) + (", ..." if len(absent) > 10 else "")
         log.warning("the %s set lacks class %s; clients that hold it may be refused", name, listed)

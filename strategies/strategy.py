@@ -1,27 +1,29 @@
-"""The adapter between Flower's messages and a rule."""
-
-from __future__ import annotations
+"""A round as a Flower Strategy, for an app whose clients are plain Flower."""
 
 import copy
+import json
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from statistics import median
-from typing import Any
+from typing import Any, TypedDict
 
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import Dataset
 
-from fedthorn.core.codec import Codec
-from fedthorn.core.data.datasets import in_memory
+from fedthorn.core.config.scenario import ServerSettings, TrainSettings
 from fedthorn.core.errors import InputError
-from fedthorn.core.learner import Learner, choose_device
 from fedthorn.core.log import log
-from fedthorn.core.losses import Loss
-from fedthorn.core.messages import (
+from fedthorn.core.seeds import derive
+from fedthorn.core.tasks.base import Loss
+from fedthorn.core.training.learner import Learner, choose_device
+from fedthorn.core.training.weights import Layout, Slot
+from fedthorn.core.wire.codec import Codec
+from fedthorn.core.wire.messages import (
     ARRAYS,
     CONFIG,
     COUNT,
@@ -30,44 +32,84 @@ from fedthorn.core.messages import (
     from_record,
     to_record,
 )
-from fedthorn.core.scenario import TrainSettings
-from fedthorn.core.seeds import derive
-from fedthorn.core.weights import Layout, Slot
-from fedthorn.strategies.exchange import Exchange
-from fedthorn.strategies.gate import Gate, Refusal, read_count, read_figures
-from fedthorn.strategies.judge import Judge, Outcome
+from fedthorn.strategies.dispatch import Dispatch
+from fedthorn.strategies.functional import make_rule
+from fedthorn.strategies.gate import BadReply, Gate, read_count, read_figures
+from fedthorn.strategies.optimizers import server_optimizer
+from fedthorn.strategies.outcomes import Outcome
 from fedthorn.strategies.reference import Reference
+from fedthorn.strategies.round import Round, RoundPlan
 from fedthorn.strategies.rules.base import Rule
 from fedthorn.strategies.sampling import FractionOfNodes
+from fedthorn.strategies.state import State
+
+STATE_FORMAT = 1
+HEADER = "fedthorn-strategy"
+"""The entry of a saved state that holds its format, rule, seed and round, as JSON."""
 
 MergeMetrics = Callable[[list[RecordDict], str], MetricRecord]
+
+
+class StrategyOptions(TypedDict, total=False):
+    """The keyword arguments of `RuleStrategy`, which every built-in Strategy passes on."""
+
+    loss: Loss
+    train: Mapping[str, Any] | None
+    server: Mapping[str, Any] | None
+    seed: int | None
+    attackers: Callable[[int], Iterable[int]] | None
+    fraction_train: float
+    fraction_evaluate: float
+    min_train_nodes: int
+    min_evaluate_nodes: int
+    min_available_nodes: int
+    weighted_by_key: str
+    arrayrecord_key: str
+    configrecord_key: str
+    train_metrics_aggr_fn: MergeMetrics | None
+    evaluate_metrics_aggr_fn: MergeMetrics | None
 
 
 class RuleStrategy(Strategy):
     """Any rule, behind the gate, in the place of Flower's `FedAvg`.
 
     Args:
-        rule: What turns the clients' updates into one.
+        rule: What turns the clients' updates into one: a `Rule`, such as
+            `make_rule("nnm+median", f=2)`, or the name of one that needs no parameters.
         model: The model whose `state_dict` the clients exchange. It is copied, never changed.
         reference: Clean `(input, label)` examples, for the rules that need them.
         loss: From outputs and labels to their mean loss on the reference set.
-        train: How the clients train, by the keys of a scenario's `[train]`. The server's own
-            step does the same. Left out, it uses those keys' defaults.
-        seed: For sampling and the rule. Left out, it is random and so unknown to clients.
-        attackers: The bad nodes of a round, whose replies are dropped. For controls.
+        train: How the clients train, by the keys of a scenario's `[train]`. The server trains on
+            its reference set in the same way. Left out, it uses those keys' defaults.
+        server: The server's optimiser, by the keys of a scenario's `[server]`, such as
+            `{"optimizer": "adam", "lr": 0.01}`. Left out, the rule's update is added as it is.
+        seed: The seed of sampling and of the rule. Left out, it is random, so no client knows it.
+        attackers: From a round's number to the nodes whose replies are dropped. For controls.
+        fraction_train: The share of the connected nodes that train in a round.
+        fraction_evaluate: The share of the connected nodes that evaluate in a round.
+        min_train_nodes: The fewest nodes that train in a round.
+        min_evaluate_nodes: The fewest nodes that evaluate in a round.
+        min_available_nodes: A round waits until this many nodes are connected.
+        weighted_by_key: The metric in which a client gives its number of examples.
+        arrayrecord_key: The name of the record that holds the model in a message.
+        configrecord_key: The name of the record that holds the round's settings in a message.
+        train_metrics_aggr_fn: Merges the accepted clients' metrics. Left out, each metric's median
+            is taken, which a minority of liars cannot move far.
+        evaluate_metrics_aggr_fn: Merges the metrics of an evaluation, with the same default.
 
-    The other arguments are those of Flower's `FedAvg`. Left to its default, a clients' metric is
-    merged by its median, which a minority of liars cannot move far.
+    Attributes:
+        outcomes: What became of each sampled client in the last round.
     """
 
     def __init__(
         self,
-        rule: Rule,
+        rule: Rule | str,
         model: nn.Module | None = None,
         reference: Dataset[Any] | None = None,
         *,
         loss: Loss = cross_entropy,
         train: Mapping[str, Any] | None = None,
+        server: Mapping[str, Any] | None = None,
         seed: int | None = None,
         attackers: Callable[[int], Iterable[int]] | None = None,
         fraction_train: float = 1.0,
@@ -81,18 +123,19 @@ class RuleStrategy(Strategy):
         train_metrics_aggr_fn: MergeMetrics | None = None,
         evaluate_metrics_aggr_fn: MergeMetrics | None = None,
     ) -> None:
-        name = type(rule).__name__
-        if rule.needs_attackers and attackers is None:
+        self.rule = make_rule(rule) if isinstance(rule, str) else rule
+        name = type(self.rule).__name__
+        if self.rule.needs_attackers and attackers is None:
             raise InputError(f"{name} needs attackers=")
-        self.rule = rule
         self.model = copy.deepcopy(model)
         self.train = None if train is None else TrainSettings.parse(train)
+        self.server = ServerSettings.parse(server or {})
         self.reference = None
-        if rule.needs_reference:
+        if self.rule.needs_reference:
             if self.model is None or reference is None:
                 raise InputError(f"{name} needs model= and reference=")
             device = choose_device((self.train or TrainSettings()).device)
-            self.reference = Reference(Learner(self.model, loss, device), in_memory(reference))
+            self.reference = Reference.of_dataset(Learner(self.model, loss, device), reference)
         self.seed = secrets.randbits(63) if seed is None else seed
         self.attackers = attackers
         self.sample_train = FractionOfNodes(fraction_train, min_train_nodes, min_available_nodes)
@@ -105,8 +148,32 @@ class RuleStrategy(Strategy):
         self.merge_train = train_metrics_aggr_fn or _medians
         self.merge_evaluate = evaluate_metrics_aggr_fn or _medians
         self.outcomes: list[Outcome] = []
-        """What became of each client in the last round."""
-        self._judge: Judge | None = None
+        self._round: Round | None = None
+        self._restored: State = {}
+        self._rounds_done = self._offset = 0
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy of the rule's and the optimiser's state, the seed, and the number of rounds done.
+
+        It is all tensors, so safetensors or an `ArrayRecord` can hold it. It lacks the model.
+        """
+        state = self._round.state_dict() if self._round else self._restored
+        header = {"format": STATE_FORMAT, "rule": type(self.rule).__name__}
+        text = json.dumps(header | {"seed": int(self.seed), "rounds": self._rounds_done})
+        copies = {name: tensor.clone().contiguous() for name, tensor in state.items()}
+        return copies | {HEADER: torch.tensor(list(text.encode()), dtype=torch.uint8)}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Makes the next round, or the next `start`, go on from where that state was taken."""
+        if HEADER not in state:
+            raise InputError("that is not the state_dict of a FedThorn Strategy")
+        header = json.loads(bytes(state[HEADER].tolist()))
+        if header["format"] > STATE_FORMAT:
+            raise InputError(f"that state has format {header['format']}, from a newer FedThorn")
+        if header["rule"] != (name := type(self.rule).__name__):
+            raise InputError(f"that is the state of {header['rule']}, not of {name}")
+        self.seed, self._rounds_done, self._round = header["seed"], header["rounds"], None
+        self._restored = {name: tensor.clone() for name, tensor in state.items() if name != HEADER}
 
     def summary(self) -> None:
         log.info("\t├──> Rule: %r", self.rule)
@@ -116,50 +183,57 @@ class RuleStrategy(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._global = from_record(arrays)
-        if self._judge is None or server_round == 1:
-            self._judge = self._new_judge()
+        if self._round is not None and server_round == 1:  # started again, from scratch
+            self._round, self._restored, self._rounds_done = None, {}, 0
+        if self._round is None:
+            self._round = self._new_round()
+            self._round.load_state_dict(self._restored)
+            # Flower's loop always counts from 1, and a restored run goes on counting.
+            self._offset = max(0, self._rounds_done + 1 - server_round)
         if self.rule.proximal_mu:
             config[PROXIMAL_MU] = self.rule.proximal_mu
-        seed = derive(self.seed, "sample", server_round)
+        number = server_round + self._offset
+        seed = derive(self.seed, "sample", number)
         nodes = self.sample_train(grid, seed) if self.rule.needs_clients else []
-        return self._send(MessageType.TRAIN, server_round, arrays, config, grid, nodes)
+        return self._address(MessageType.TRAIN, number, arrays, config, grid, nodes)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        assert self._judge is not None, "configure_train comes first"
-        layout = self._judge.gate.codec.layout
-        inbox = self._exchange.receive(replies)
-        attackers = set(self.attackers(server_round)) if self.attackers else ()
-        seed = derive(self.seed, "rule", server_round)
-        ruling = self._judge(layout.weights(self._global), inbox, self.train, seed, attackers)
-        self.outcomes = ruling.outcomes
-        ruling.log(server_round)
+        assert self._round is not None, "configure_train comes first"
+        number, layout = server_round + self._offset, self._round.gate.codec.layout
+        attackers = set(self.attackers(number)) if self.attackers else ()
+        plan = RoundPlan(number, derive(self.seed, "rule", number), self.train, attackers)
+        inbox = self._dispatch.collect(replies)
+        result = self._round.aggregate(layout.weights(self._global), inbox, plan)
+        self.outcomes, self._rounds_done = result.outcomes, number
 
-        tensors = self._global | layout.tensors(ruling.weights)
+        tensors = self._global | layout.tensors(result.weights)
         tensors |= {alias: tensors[name] for alias, name in self._aliases.items()}
-        accepted = [inbox.contents[o.id] for o in ruling.outcomes if o.reason is None]
+        accepted = [inbox.contents[one.id] for one in result.outcomes if one.reason is None]
         return to_record(tensors), self._merge(self.merge_train, accepted)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        nodes = self.sample_evaluate(grid, derive(self.seed, "evaluate", server_round))
-        return self._send(MessageType.EVALUATE, server_round, arrays, config, grid, nodes)
+        number = server_round + self._offset
+        nodes = self.sample_evaluate(grid, derive(self.seed, "evaluate", number))
+        return self._address(MessageType.EVALUATE, number, arrays, config, grid, nodes)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         contents = []
-        for node, content in self._exchange.receive(replies).contents.items():
+        for node, content in self._dispatch.collect(replies).contents.items():
             try:
                 read_count(content, self.count_key)
                 contents.append(content)
-            except Refusal as refusal:
-                log.info("Round %d: left out the figures of %d: %s", server_round, node, refusal)
+            except BadReply as reason:
+                log.info("Round %d: left out the figures of %d: %s", server_round, node, reason)
         return self._merge(self.merge_evaluate, contents)
 
-    def _new_judge(self) -> Judge:
+    def _new_round(self) -> Round:
+        """It is made from the first arrays, since without a model only those show the layout."""
         self._aliases: dict[str, str] = {}
         if self.model is None:
             layout = Layout.of_state(self._global)
@@ -179,21 +253,21 @@ class RuleStrategy(Strategy):
         constants = reference.learner.constant_buffers(reference.examples) if reference else {}
         codec = Codec(layout, constants=constants)
         gate = Gate(codec, self.arrays_key, self.count_key, ignored=set(self._global))
-        return Judge(gate, self.rule, self.reference)
+        return Round(gate, self.rule, reference, server_optimizer(self.server))
 
-    def _send(
+    def _address(
         self,
         kind: str,
-        server_round: int,
+        number: int,
         arrays: ArrayRecord,
         config: ConfigRecord,
         grid: Grid,
         nodes: list[int],
     ) -> list[Message]:
-        config[ROUND] = server_round
+        config[ROUND] = number
         content = RecordDict({self.arrays_key: arrays, self.config_key: config})
-        self._exchange = Exchange(grid, kind, server_round, [(node, content) for node in nodes])
-        return self._exchange.messages
+        self._dispatch = Dispatch(grid, kind, number, dict.fromkeys(nodes, content))
+        return self._dispatch.messages
 
     def _merge(self, merge: MergeMetrics, contents: list[RecordDict]) -> MetricRecord | None:
         try:

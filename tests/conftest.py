@@ -1,4 +1,7 @@
 import os
+import sys
+from importlib import import_module
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 
 import pytest
@@ -19,3 +22,21 @@ def shared_data():
     if not (folder / "MNIST").is_dir():
         pytest.skip("MNIST is not at hand; set FEDTHORN_TEST_DATA to a folder that holds it")
     return folder
+
+
+@pytest.fixture(scope="session")
+def byzfl():
+    """ByzFL's rules and attacks, without the plotting set-up that importing all of it runs."""
+    package = sys.modules["byzfl"] = module_from_spec(find_spec("byzfl"))
+    for part in ("aggregators", "attacks"):
+        import_module(f"byzfl.{part}")
+    return package
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """CI has every tool and data set, so a test that skips there fails, unless it needs a GPU."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and "GPU" not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", str(report.longrepr)
+    return report

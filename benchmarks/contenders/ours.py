@@ -7,7 +7,7 @@ from pathlib import Path
 from harness import since_launch, tell_rounds
 
 from fedthorn.client.attacks import Attack
-from fedthorn.core.scenario_file import load_scenario
+from fedthorn.core.config.scenario_file import load_scenario
 
 
 class Idle(Attack):

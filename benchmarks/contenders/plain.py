@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedthorn.core.networks import lenet
-from fedthorn.core.process import prepare_process
+from fedthorn.core.training.networks import lenet
+from fedthorn.core.training.process import prepare_process
 
 CLIENTS, SAMPLED, STEPS, BATCH = 100, 10, 10, 32
 

@@ -1,20 +1,17 @@
 """An attack that tries itself out on the defence before it is sent."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+import torch
+
+from fedthorn.client.attacks.alie import spread
 from fedthorn.client.attacks.base import Collusion, Scene
-from fedthorn.core.lazy import torch
-from fedthorn.core.limits import Steps
-
-if TYPE_CHECKING:
-    from fedthorn.client.attacks.rehearsal import Rehearsal
-    from fedthorn.strategies.reference import Reference
+from fedthorn.client.attacks.rehearsal import Rehearsal
+from fedthorn.core.config.limits import Steps
+from fedthorn.strategies.reference import Reference
 
 DRIFTS = (0.75, 1.25, 1.75, 2.25, 3.0)
-"""In standard deviations of the honest updates."""
+"""The shifts of the mean to try, in standard deviations of the honest updates."""
 
 
 class Adaptive(Collusion):
@@ -37,7 +34,7 @@ class Adaptive(Collusion):
 
         The drift builds up over the rounds, so one round's loss does not show its harm.
         """
-        mean, drift = honest.mean(0), -honest.std(0, correction=int(len(honest) > 1))
+        mean, drift = honest.mean(0), -spread(honest)
         plans = ((mean + z * drift).expand(scene.accomplices, -1) for z in DRIFTS)
         furthest = rehearsal.worst_accepted(plans, honest, lambda update: float(update @ drift))
         return mean if furthest is None else furthest[0]

@@ -1,18 +1,13 @@
 """A backdoor that hides from the defence in use."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+import torch
 
 from fedthorn.client.attacks.adaptive import Adaptive
 from fedthorn.client.attacks.backdoor import Patch
 from fedthorn.client.attacks.base import Scene
-from fedthorn.core.lazy import torch
-from fedthorn.core.limits import Steps
-
-if TYPE_CHECKING:
-    from fedthorn.client.attacks.rehearsal import Rehearsal
-    from fedthorn.strategies.reference import Reference
+from fedthorn.client.attacks.rehearsal import Rehearsal
+from fedthorn.core.config.limits import Steps
+from fedthorn.strategies.reference import Reference
 
 BATCH, STEPS = 64, 8
 STEALTH = (0.1, 3.0)

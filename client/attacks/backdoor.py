@@ -1,16 +1,14 @@
 """A trigger that makes the model give a chosen label."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Literal
 
+import torch
 from pydantic import NonNegativeInt, PositiveFloat
 
 from fedthorn.client.attacks.base import Attack, Scene
+from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.schema import Schema
-from fedthorn.core.lazy import torch
-from fedthorn.core.settings import Problems
 
 SIDE, WHITE = 3, 255
 

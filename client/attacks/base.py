@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from fedthorn.core.catalog import ATTACKS, Catalog
+import torch
+
+from fedthorn.core.config.catalog import ATTACKS, Catalog
+from fedthorn.core.config.settings import Settings
 from fedthorn.core.data.schema import Schema
-from fedthorn.core.lazy import torch
-from fedthorn.core.settings import Settings
 
 if TYPE_CHECKING:
     from fedthorn.client.attacks.rehearsal import Rehearsal
@@ -33,6 +34,10 @@ class Scene:
     rehearse: Callable[[], Rehearsal] | None = None
     accomplices: int = 1
     """How many attackers' updates a `Collusion` is making."""
+    update_of: Callable[[int], torch.Tensor | None] | None = None
+    """In a simulation, any client's honest update in this round, whether it was sampled or not."""
+    honest_clients: Sequence[int] = ()
+    """In a simulation, the clients that have data and never attack."""
 
     def rehearsal(self) -> Rehearsal:
         """A copy of the defence to try updates on."""

@@ -1,11 +1,9 @@
 """Taking the model and giving nothing."""
 
-from __future__ import annotations
-
+import torch
 from pydantic import NonNegativeFloat
 
 from fedthorn.client.attacks.base import Attack, Scene
-from fedthorn.core.lazy import torch
 
 
 class FreeRider(Attack):

@@ -1,11 +1,9 @@
 """The ToFi paper's noise attack."""
 
-from __future__ import annotations
-
+import torch
 from pydantic import PositiveFloat
 
 from fedthorn.client.attacks.base import Attack, Scene
-from fedthorn.core.lazy import torch
 
 
 class Gaussian(Attack):

@@ -1,11 +1,9 @@
 """Inner product manipulation (Xie et al., "Fall of Empires")."""
 
-from __future__ import annotations
-
+import torch
 from pydantic import PositiveFloat
 
 from fedthorn.client.attacks.base import Collusion, Scene
-from fedthorn.core.lazy import torch
 
 
 class Ipm(Collusion):

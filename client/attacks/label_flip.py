@@ -1,9 +1,8 @@
 """Consistent wrong labels."""
 
-from __future__ import annotations
+import torch
 
 from fedthorn.client.attacks.base import Attack, Scene
-from fedthorn.core.lazy import torch
 
 
 class LabelFlip(Attack):
@@ -12,4 +11,4 @@ class LabelFlip(Attack):
     def poison(
         self, inputs: torch.Tensor, labels: torch.Tensor, scene: Scene
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        return inputs, scene.schema.outputs - 1 - labels
+        return inputs, scene.schema.task.flipped(labels)

@@ -1,11 +1,10 @@
 """An attack on the protocol, not on the rule."""
 
-from __future__ import annotations
-
 import math
 
+import torch
+
 from fedthorn.client.attacks.base import Attack, Scene, Silence
-from fedthorn.core.lazy import torch
 
 
 class Malformed(Attack):

@@ -1,9 +1,8 @@
 """Shejwalkar and Houmansadr, "Manipulating the Byzantine"."""
 
-from __future__ import annotations
+import torch
 
 from fedthorn.client.attacks.base import Collusion, Scene
-from fedthorn.core.lazy import torch
 
 
 class MinMax(Collusion):

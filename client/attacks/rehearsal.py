@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedthorn.core.config.scenario import Scenario, TrainSettings
 from fedthorn.core.data.examples import Examples
-from fedthorn.core.learner import Learner
-from fedthorn.core.scenario import Scenario, TrainSettings
-from fedthorn.core.weights import Weights
-from fedthorn.strategies.fedta.plan import build_rule
+from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.weights import Weights
 from fedthorn.strategies.reference import Reference
-from fedthorn.strategies.rules.base import Context, Rule
+from fedthorn.strategies.rules.base import Context, Rule, Verdict
 
 OWN_EXAMPLES = 500
 
@@ -43,7 +42,22 @@ class Rehearsal:
         own, _ = examples.split(OWN_EXAMPLES, np.random.default_rng(seed))
         reference = Reference(learner, own)
         reference.begin(received, train, seed)
-        return cls(build_rule(getattr(rule, tier)) if scenario.two_tiers else rule, reference)
+        return cls(getattr(rule, tier).build() if scenario.two_tiers else rule, reference)
+
+    def verdict(self, plan: Tensor, honest: Tensor) -> Verdict:
+        """The rule's verdict on the attackers' updates, which come first, and the honest ones."""
+        others = honest.repeat(max(1, self.rule.fewest_updates), 1)
+        others = others[: max(len(honest), self.rule.fewest_updates - len(plan))]
+        updates, reference = torch.cat([plan, others]), self.reference
+        context = Context(
+            clients=range(len(updates)),
+            counts=[1] * len(updates),
+            lr=reference.settings.gradient_step,
+            seed=reference.seed,
+            model=reference.weights.vector,
+            reference_set=reference,
+        )
+        return self.rule(updates, context)
 
     def worst_accepted(
         self, plans: Iterable[Tensor], honest: Tensor, harm: Callable[[Tensor], float]
@@ -51,18 +65,7 @@ class Rehearsal:
         """The plan, an update for each attacker, that does most harm and is not refused whole."""
         worst, most = None, -torch.inf
         for plan in plans:
-            others = honest.repeat(max(1, self.rule.fewest_updates), 1)
-            others = others[: max(len(honest), self.rule.fewest_updates - len(plan))]
-            updates, train = torch.cat([plan, others]), self.reference.settings
-            context = Context(
-                clients=range(len(updates)),
-                counts=[1] * len(updates),
-                lr=train.lr if train.optimizer == "sgd" else None,
-                seed=self.reference.seed,
-                model=self.reference.weights.vector,
-                reference_set=self.reference,
-            )
-            verdict = self.rule(updates, context)
+            verdict = self.verdict(plan, honest)
             if verdict.update is None or all(row in verdict.reasons for row in range(len(plan))):
                 continue
             if (done := harm(verdict.update)) > most:

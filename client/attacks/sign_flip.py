@@ -1,9 +1,8 @@
 """Gradient ascent."""
 
-from __future__ import annotations
+import torch
 
 from fedthorn.client.attacks.base import Attack, Scene
-from fedthorn.core.lazy import torch
 
 
 class SignFlip(Attack):

@@ -1,9 +1,8 @@
 """The ToFi paper's data attack."""
 
-from __future__ import annotations
+import torch
 
 from fedthorn.client.attacks.base import Attack, Scene
-from fedthorn.core.lazy import torch
 
 
 class WrongLabel(Attack):
@@ -12,8 +11,4 @@ class WrongLabel(Attack):
     def poison(
         self, inputs: torch.Tensor, labels: torch.Tensor, scene: Scene
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        if scene.schema.classes is None:  # targets are standardised
-            random = torch.randn(labels.shape, generator=scene.generator)
-        else:
-            random = torch.randint(scene.schema.outputs, labels.shape, generator=scene.generator)
-        return inputs, random.to(labels)
+        return inputs, scene.schema.task.random_labels(labels, scene.generator)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedthorn.core import kit as files
-from fedthorn.core.catalog import ATTACKS, MODELS, STRATEGIES, Catalog
+from fedthorn.core.config.catalog import ATTACKS, MODELS, STRATEGIES, Catalog
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.toml_text import read_toml
 from fedthorn.core.errors import InputError
-from fedthorn.core.kit import Kit
-from fedthorn.core.scenario import Scenario
-from fedthorn.core.toml_text import read_toml
+from fedthorn.core.kits import kit as files
+from fedthorn.core.kits.kit import Kit
 
 FLAGS = {
     "model.name": "--model MODULE:FUNCTION",
@@ -26,13 +26,16 @@ def read_scenario(kit: Kit, local: Mapping[str, object]) -> Scenario:
     own = {key: value for key, value in local.items() if value is not None}
     for key, value in (own | {"model.weights": str(weights) if weights.exists() else None}).items():
         _put(values, key, value)
+    if "attack.name" in own:
+        values["attack"].pop("also", None)
     scenario = Scenario.parse(values)
 
     if scenario.data.locations:
         raise InputError(f"{path} names data files, which only --data may do")
     for key, name, catalog in _named_code(scenario):
         if key not in own and not (isinstance(name, str) and catalog.is_built_in(name)):
-            cure = f"name your own copy with {FLAGS[key]}" if key in FLAGS else "ask for a new kit"
+            flag = FLAGS.get("attack.name" if catalog is ATTACKS else key)
+            cure = f"name your own copy with {flag}" if flag else "ask for a new kit"
             raise InputError(f"the kit's {key} is {name}, which is not built in: {cure}")
     # A kit leaves out the server's files. Without a name it means own data, not the default set.
     named = "name" in scenario.data.model_fields_set
@@ -55,6 +58,8 @@ def _named_code(scenario: Scenario) -> Iterator[tuple[str, object, Catalog]]:
         if (name := getattr(scenario.model, key)) is not None:
             yield f"model.{key}", name, MODELS
     yield "attack.name", scenario.attack.name, ATTACKS
+    for label, group in scenario.attack.also.items():
+        yield f"attack.also.{label}.name", group.name, ATTACKS
     yield "strategy.name", scenario.strategy.name, STRATEGIES
     for key in ("assistant_rule", "server_rule"):
         if (rule := scenario.strategy.parameters.get(key)) is not None:

@@ -13,13 +13,13 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from fedthorn.core.config.limits import MAX_ARRAY_BYTES, MAX_ARRAY_EXAMPLES
+from fedthorn.core.config.scenario import DataSettings
 from fedthorn.core.data.cells import FLOAT32_MAX, Cells
 from fedthorn.core.data.examples import ArraySource
 from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
-from fedthorn.core.limits import MAX_ARRAY_BYTES, MAX_ARRAY_EXAMPLES
-from fedthorn.core.scenario import DataSettings
 
 LABEL_NAMES = ["y", "label", "labels"]
 

@@ -11,14 +11,14 @@ import pyarrow as pa
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from fedthorn.core.catalog import import_object
+from fedthorn.core.config.catalog import import_object
+from fedthorn.core.config.scenario import DataSettings
 from fedthorn.core.data.cells import Cells
 from fedthorn.core.data.examples import ArraySource, Examples, Rows
 from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
-from fedthorn.core.scenario import DataSettings
-from fedthorn.core.seeds import seeded_globals
+from fedthorn.core.training.randomness import seeded_globals
 
 
 @dataclass(frozen=True)

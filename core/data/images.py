@@ -18,15 +18,15 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from fedthorn.core.config.limits import MAX_PIXELS
+from fedthorn.core.config.scenario import DataSettings
 from fedthorn.core.data.cells import Cells
 from fedthorn.core.data.examples import ArraySource, Rows, Source
 from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.table_file import TableFile
 from fedthorn.core.errors import InputError
-from fedthorn.core.limits import MAX_PIXELS
 from fedthorn.core.log import log
-from fedthorn.core.scenario import DataSettings
 from fedthorn.core.text import is_utf8
 
 SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff"}

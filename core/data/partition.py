@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedthorn.core.config.scenario import DataSettings
+from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.examples import Rows
-from fedthorn.core.scenario import DataSettings
 from fedthorn.core.seeds import numpy_generator
-from fedthorn.core.settings import Problems
 
 
 def partition(labels: NDArray[Any], clients: int, data: DataSettings, seed: int) -> list[Rows]:

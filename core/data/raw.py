@@ -8,11 +8,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from fedthorn.core.config.scenario import DataSettings
 from fedthorn.core.data.cells import Cells
 from fedthorn.core.data.examples import Examples, Source
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
-from fedthorn.core.scenario import DataSettings
 
 
 class Raw(ABC):
@@ -45,9 +45,7 @@ class Raw(ABC):
         return self.labels
 
     def encoded_labels(self, schema: Schema) -> np.ndarray[Any, Any]:
-        if schema.classes is not None:
-            return self.given_labels().codes(schema.classes, "classes")
-        return schema.scaled(self.given_labels().numbers()[:, None])
+        return schema.task.encode(self.given_labels())
 
     def examples(self, schema: Schema) -> Examples:
         source = self.inputs(schema)

@@ -1,11 +1,15 @@
 """The one description of the data that every party shares, and that is saved with the model."""
 
-from typing import Any, Literal
+from __future__ import annotations
 
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Literal
 
-from fedthorn.core.settings import Settings
+from fedthorn.core.config.catalog import TASKS, import_object
+from fedthorn.core.config.settings import Settings, added
+from fedthorn.core.errors import InputError
+
+if TYPE_CHECKING:
+    from fedthorn.core.tasks.base import Task
 
 
 class Column(Settings):
@@ -25,9 +29,9 @@ class Schema(Settings):
     format: Literal[1] = 1
     kind: Literal["image", "table", "array"]
     shape: list[int]
-    """Of one model input. Images are channels, height, width."""
+    """The shape of one model input. Images are channels, height, width."""
     classes: list[str] | None
-    """Their names, in the order of the model's outputs; none for regression."""
+    """The classes' names, in the order of the model's outputs; none for regression."""
     mean: list[float] = [0.0]
     std: list[float] = [1.0]
     """A model sees `(stored value - mean) / std`, per channel or per feature."""
@@ -42,14 +46,17 @@ class Schema(Settings):
     target_std: float = 1.0
     """A regression model learns `(label - target_mean) / target_std`."""
 
+    task_name: str | None = added(None)
+    """Left out, it is `classification` where there are classes, and else `regression`."""
+
+    @property
+    def task(self) -> Task:
+        name = self.task_name or ("regression" if self.classes is None else "classification")
+        if name not in TASKS:
+            raise InputError(f"the data's task is {name}, which needs a newer FedThorn")
+        task: Task = import_object(TASKS[name])(self)
+        return task
+
     @property
     def outputs(self) -> int:
-        return 1 if self.classes is None else len(self.classes)
-
-    def scaled(self, labels: NDArray[Any]) -> NDArray[Any]:
-        """Labels as the model learns them."""
-        if self.classes is not None:
-            return labels
-        # Rounded first, as the server's own labels are before it knows their mean.
-        labels = labels.astype(np.float32)
-        return ((labels.astype(np.float64) - self.target_mean) / self.target_std).astype(np.float32)
+        return self.task.outputs

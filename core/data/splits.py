@@ -9,14 +9,14 @@ from typing import Any, cast
 
 import numpy as np
 
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.examples import Examples, Rows
 from fedthorn.core.data.named import load_named
 from fedthorn.core.data.partition import group, partition
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
-from fedthorn.core.scenario import Scenario
 from fedthorn.core.seeds import numpy_generator
-from fedthorn.core.settings import Problems
 
 REFERENCE_SIZE = 500
 PUBLIC_SIZE = 5000
@@ -79,7 +79,7 @@ def load_splits(scenario: Scenario) -> Splits:
 
 def load_site(scenario: Scenario, schema: Schema, client: int, location: str | None) -> Examples:
     """What a deployed client trains on: its own data, or its shard of a named data set."""
-    from fedthorn.core.data.own import open_under
+    from fedthorn.core.data.load import open_under
 
     if location is not None:
         return replace(open_under(schema, location).examples(schema), augment=scenario.data.augment)
@@ -92,7 +92,7 @@ def load_site(scenario: Scenario, schema: Schema, client: int, location: str | N
 def _load_own(scenario: Scenario) -> Splits:
     from fedthorn.core.data.cells import vocabulary
     from fedthorn.core.data.datasets import RawDataset
-    from fedthorn.core.data.own import describe, open_raw, with_scaling
+    from fedthorn.core.data.load import describe, open_raw, with_scaling
     from fedthorn.core.data.tables import RawTable
 
     data = scenario.data
@@ -109,7 +109,7 @@ def _load_own(scenario: Scenario) -> Splits:
         inputs=data.standardise and not isinstance(first, RawDataset),
     )
     splits = splits.changed(
-        lambda one: replace(one, schema=schema, labels=schema.scaled(one.labels)),
+        lambda one: replace(one, schema=schema, labels=schema.task.scaled(one.labels)),
         *("train", "test", "reference", "validation", "public"),
     )
     if data.split_by is None or data.path is None:

@@ -16,9 +16,9 @@ import pyarrow.csv
 import pyarrow.parquet
 from numpy.typing import NDArray
 
+from fedthorn.core.config.limits import MAX_PARQUET_CELLS
 from fedthorn.core.data.cells import Cells
 from fedthorn.core.errors import InputError, suggest
-from fedthorn.core.limits import MAX_PARQUET_CELLS
 
 SEPARATORS = ",;\t|"
 BLANK = f'{SEPARATORS}" \r\n'

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from fedthorn.core.config.scenario import DataSettings
 from fedthorn.core.data.cells import Cells, vocabulary
 from fedthorn.core.data.examples import ArraySource
 from fedthorn.core.data.raw import Raw
@@ -14,7 +15,6 @@ from fedthorn.core.data.schema import Column, Schema
 from fedthorn.core.data.table_file import TableFile, key_of
 from fedthorn.core.errors import InputError, suggest
 from fedthorn.core.log import log
-from fedthorn.core.scenario import DataSettings
 
 MAX_CATEGORIES = 200
 OTHER_USES = "if the column holds categories, name it in data.categories; to drop it, data.ignore"

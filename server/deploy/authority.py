@@ -16,18 +16,18 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fedthorn.core import kit as files
-from fedthorn.core.address import Address, as_ip, parse_host
 from fedthorn.core.errors import InputError
-from fedthorn.core.keys import PrivateKey, PublicKey, generate_key, private_key_bytes
-from fedthorn.core.kit import Kit, Listener, Manifest, Uplink
-from fedthorn.server.deploy.certificates import (
+from fedthorn.core.kits import kit as files
+from fedthorn.core.kits.address import Address, as_ip, parse_host
+from fedthorn.core.kits.certificates import (
     CERTIFICATE_DAYS,
     Credentials,
     create_authority,
     issue_certificate,
 )
-from fedthorn.server.deploy.roster import Member, Roster
+from fedthorn.core.kits.keys import PrivateKey, PublicKey, generate_key, private_key_bytes
+from fedthorn.core.kits.kit import Kit, Listener, Manifest, Uplink
+from fedthorn.core.kits.roster import Member, Roster
 
 _CA_KEY = "ca.key"
 _CLIENT_FILES = (files.CA_CERTIFICATE, files.SCENARIO, files.SCHEMA, files.WEIGHTS, files.PUBLIC)

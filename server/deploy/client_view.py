@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from fedthorn.core.scenario import Scenario
+from fedthorn.core.config.scenario import Scenario
 
 # Listed by name, so that a key added to scenarios later stays the server's until it is added here.
 _CLIENT_KEYS: dict[str, Any] = {

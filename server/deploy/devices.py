@@ -2,15 +2,15 @@
 
 from contextlib import AbstractContextManager
 
-from fedthorn.core import kit as files
-from fedthorn.core.fleet import Notify
-from fedthorn.core.kit import Kit
-from fedthorn.core.learner import Learner
-from fedthorn.server.deploy.grid import LinkGrid, Waiting
+from fedthorn.core.kits import kit as files
+from fedthorn.core.kits.kit import Kit
+from fedthorn.core.kits.roster import RosterFile
+from fedthorn.core.log import Notify
+from fedthorn.core.training.learner import Learner
+from fedthorn.core.transport.grid import LinkGrid, Waiting
+from fedthorn.core.transport.replies import reply_limit
+from fedthorn.core.transport.superlink import host_superlink
 from fedthorn.server.deploy.plan import listening
-from fedthorn.server.deploy.replies import reply_limit
-from fedthorn.server.deploy.roster import RosterFile
-from fedthorn.server.deploy.superlink import host_superlink
 
 
 def host_devices(

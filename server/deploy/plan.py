@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from fedthorn.core import kit as files
-from fedthorn.core.address import Address, as_ip
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.scenario_file import flatten, load_scenario
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import read_json
-from fedthorn.core.fleet import Notify
-from fedthorn.core.kit import Kit
-from fedthorn.core.scenario import Scenario
-from fedthorn.core.scenario_file import flatten, load_scenario
+from fedthorn.core.kits import kit as files
+from fedthorn.core.kits.address import Address, as_ip
+from fedthorn.core.kits.certificates import Credentials
+from fedthorn.core.kits.kit import Kit
+from fedthorn.core.kits.roster import RosterFile
+from fedthorn.core.log import Notify
+from fedthorn.core.transport.superlink import all_interfaces, require_free
 from fedthorn.server.deploy.authority import read_credentials
-from fedthorn.server.deploy.certificates import Credentials
 from fedthorn.server.deploy.client_view import assistant_view, client_view
-from fedthorn.server.deploy.roster import RosterFile
-from fedthorn.server.deploy.superlink import all_interfaces, require_free
 
 # Each party has its own value for these.
 _LOCAL_KEYS = {"data.dir", "train.device", "train.threads", "federation.join_timeout"}

@@ -12,18 +12,18 @@ from typing import Any
 import numpy as np
 import tomli_w
 
-from fedthorn.core import kit as files
-from fedthorn.core.address import Address
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.scenario_file import dump_scenario
 from fedthorn.core.data.examples import CPU, Examples
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError, suggest
 from fedthorn.core.files import read_file
-from fedthorn.core.keys import PublicKey
-from fedthorn.core.models import build_model
-from fedthorn.core.scenario import Scenario
-from fedthorn.core.scenario_file import dump_scenario
+from fedthorn.core.kits import kit as files
+from fedthorn.core.kits.address import Address
+from fedthorn.core.kits.certificates import CERTIFICATE_DAYS
+from fedthorn.core.kits.keys import PublicKey
+from fedthorn.core.training.models import build_model
 from fedthorn.server.deploy.authority import Authority
-from fedthorn.server.deploy.certificates import CERTIFICATE_DAYS
 from fedthorn.server.deploy.client_view import assistant_view, client_view
 
 Applicant = tuple[str, PublicKey | None]
@@ -52,7 +52,8 @@ def provision(
         scenario = splits.sized(scenario)
         # A model that cannot be built should fail here, and not on every machine.
         build_model(scenario.model.name, splits.schema, scenario.seed, scenario.model.weights)
-        scenario.attack.build().check(splits.schema)
+        for group in scenario.attack.groups:
+            group.build().check(splits.schema)
         shared = {files.SCHEMA: splits.schema.model_dump_json(indent=2).encode()}
         if scenario.model.weights is not None:
             shared[files.WEIGHTS] = read_file(Path(scenario.model.weights))
@@ -131,7 +132,7 @@ def _npz(examples: Examples) -> bytes:
 def _ever_attack(
     scenario: Scenario, attackers: Callable[[int], frozenset[int]], parties: int
 ) -> frozenset[int]:
-    first = attackers(scenario.attack.start_round)
+    first = attackers(max((group.start_round for group in scenario.attack.groups), default=1))
     return frozenset(range(parties)) if first and scenario.attack.schedule == "per-round" else first
 
 

@@ -5,15 +5,16 @@ from collections.abc import Callable
 
 from flwr.app import Context, RecordDict
 
-from fedthorn.core import kit as files
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError
-from fedthorn.core.fleet import Notify
+from fedthorn.core.kits import kit as files
+from fedthorn.core.log import Notify
+from fedthorn.core.transport.grid import Waiting
+from fedthorn.core.transport.replies import reply_limit
+from fedthorn.core.transport.superlink import host_superlink
+from fedthorn.core.wire.messages import to_record
 from fedthorn.server.app import Job, make_server_app
-from fedthorn.server.deploy.grid import Waiting
 from fedthorn.server.deploy.plan import ServerPlan
-from fedthorn.server.deploy.replies import reply_limit
-from fedthorn.server.deploy.superlink import host_superlink
 from fedthorn.server.description import Description
 from fedthorn.server.records import Record
 from fedthorn.server.run_folder import RunFolder
@@ -51,11 +52,11 @@ def serve(
         on_start=on_start,
         names=names,
     )
-    model_bytes = job.strategy.initial_arrays().count_bytes()
+    model_bytes = to_record(job.coordinator.arrays()).count_bytes()
     if scenario.two_tiers:
         model_bytes *= 2  # an assistant also sends its rule's memory
     # With two tiers, the same share of the round's assistants.
-    quorum = math.ceil(federation.quorum * scenario.seats_at_server / federation.per_round)
+    quorum = math.ceil(federation.quorum * scenario.nodes_per_round / federation.per_round)
     waiting = Waiting(
         quorum=quorum, join_timeout=federation.join_timeout, patience=federation.patience
     )
@@ -64,7 +65,7 @@ def serve(
         credentials=plan.credentials,
         roster=plan.roster,
         max_reply_bytes=reply_limit(model_bytes),
-        model=job.strategy.signature(),
+        model=job.coordinator.signature,
         waiting=waiting,
         notify=notify,
     ) as grid:

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from rich.filesize import decimal
 
-from fedthorn.core.scenario import Scenario
-from fedthorn.core.toml_text import read_toml
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.toml_text import read_toml
 from fedthorn.server.records import Record
 from fedthorn.server.report import plots
 from fedthorn.server.report.page import Chart, Page, Section
@@ -63,11 +63,8 @@ def curve_of(records: Sequence[Record], figure: str, *path: str) -> dict[int, fl
 def _subtitle(scenario: Scenario) -> str:
     attack, federation = scenario.attack, scenario.federation
     rule, model = (part.name.rpartition(":")[2] for part in (scenario.strategy, scenario.model))
-    threat = (
-        "no attack"
-        if attack.name == "none"
-        else f"{attack.fraction:.0%} {attack.name.rpartition(':')[2]}"
-    )
+    groups = [f"{one.fraction:.0%} {one.name.rpartition(':')[2]}" for one in attack.groups]
+    threat = ", ".join(groups) or "no attack"
     size = f"{federation.per_round} of {federation.clients} clients a round"
     return " · ".join([rule, scenario.data.name or "own data", model, size, threat])
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from fedthorn.core.reasons import FLAGGED
+from fedthorn.core.wire.reasons import FLAGGED
 from fedthorn.server.records import Record, flagged_in
 from fedthorn.server.report import plots
 from fedthorn.server.report.page import Chart, Section

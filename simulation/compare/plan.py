@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from fedthorn.client.attacks import Attack
-from fedthorn.core.catalog import ATTACKS, STRATEGIES
-from fedthorn.core.errors import InputError
-from fedthorn.core.limits import MAX_RUNS
-from fedthorn.core.scenario import AttackSettings, Scenario, share_of
-from fedthorn.core.scenario_file import (
+from fedthorn.core.config.catalog import ATTACKS, STRATEGIES
+from fedthorn.core.config.limits import MAX_RUNS
+from fedthorn.core.config.scenario import AttackSettings, Scenario, share_of
+from fedthorn.core.config.scenario_file import (
     SECTIONS,
     VARY,
     anchored,
@@ -30,8 +29,9 @@ from fedthorn.core.scenario_file import (
     read_scenario_values,
     takes,
 )
-from fedthorn.core.settings import Problems
-from fedthorn.core.toml_text import read_toml
+from fedthorn.core.config.settings import Problems
+from fedthorn.core.config.toml_text import read_toml
+from fedthorn.core.errors import InputError
 from fedthorn.server.comparison import RULE, Cell
 from fedthorn.simulation.defaults import starting_file, suited_to_own_data
 
@@ -126,7 +126,9 @@ def _with_fitting_f(
     asked = flat.get("strategy.f")
     if asked is None and attacked:
         plain = from_flat({k: v for k, v in flat.items() if not k.startswith("strategy.")})
-        asked = share_of(plain.attack.fraction or largest_fraction, plain.federation.per_round)
+        asked = share_of(
+            plain.attack.total_fraction or largest_fraction, plain.federation.per_round
+        )
     if not isinstance(asked, int) or asked < 0:
         return from_flat(flat), None
     least = from_flat(flat | {"strategy.f": 0})
@@ -144,7 +146,8 @@ def _shared_by_controls(
 ) -> tuple[dict[str, Any], Scenario]:
     """A control uses nothing that attackers send, so one run of it serves several attacks."""
     attack, rule = scenario.attack, scenario.strategy.name
-    if rule not in CONTROLS or type(attack.build()).measure is not Attack.measure:
+    measured = any(type(one.build()).measure is not Attack.measure for one in attack.groups)
+    if rule not in CONTROLS or measured or attack.also:
         return values, scenario
     if rule == "server-only":
         attack = AttackSettings()

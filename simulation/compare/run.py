@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data.splits import Splits, load_splits
 from fedthorn.core.errors import InputError
-from fedthorn.core.models import build_model
-from fedthorn.core.scenario import Scenario
+from fedthorn.core.training.models import build_model
 from fedthorn.server.comparison import Cell, Comparison
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.simulation.compare.plan import Planned
 from fedthorn.simulation.engines.cluster import ray_session
-from fedthorn.simulation.luggage import Luggage
 from fedthorn.simulation.memory import gpu_bytes
 from fedthorn.simulation.run import simulate
+from fedthorn.simulation.user_files import UserFiles
 
 Files = dict[str, bytes]
 Result = tuple[Cell, Exception | None]
@@ -87,7 +87,7 @@ def _on_ray(waiting: Sequence[Planned], out: Path, workers: int | None) -> Itera
             folder = (out / one.cell.folder).resolve()
             try:
                 where = (
-                    (RunFolder(folder).files(), Luggage.of(one.scenario)) if remote else (folder,)
+                    (RunFolder(folder).files(), UserFiles.of(one.scenario)) if remote else (folder,)
                 )
                 running[task.remote(one.scenario, load_splits(one.scenario), *where)] = one.cell
             except InputError as error:
@@ -112,9 +112,11 @@ def _run(scenario: Scenario, splits: Splits, folder: Path) -> None:
     simulate(scenario, folder, engine="local", resume=True, splits=splits)
 
 
-def _run_elsewhere(scenario: Scenario, splits: Splits, begun: Files, luggage: Luggage) -> Files:
+def _run_elsewhere(
+    scenario: Scenario, splits: Splits, begun: Files, user_files: UserFiles
+) -> Files:
     """A cluster's nodes need not share a file system, so the run folder travels."""
-    luggage.unpack()
+    user_files.unpack()
     with tempfile.TemporaryDirectory() as place:
         RunFolder(Path(place)).restore(begun)
         _run(scenario, splits, Path(place))

@@ -12,11 +12,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from fedthorn.core.config.scenario import TrainSettings
 from fedthorn.core.errors import InputError, RunError
-from fedthorn.core.lazy import torch
 from fedthorn.core.offline import QUIET_ENVIRONMENT
-from fedthorn.core.scenario import TrainSettings
-from fedthorn.simulation.engines import keeper
+from fedthorn.simulation.engines import ray_launcher
 
 LOCAL = "local"
 MULTI_NODE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
@@ -75,7 +76,7 @@ def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Callable[
         }
     with ExitStack() as stack:
         launcher = subprocess.Popen(
-            [sys.executable, "-P", "-m", keeper.__name__, given],
+            [sys.executable, "-P", "-m", ray_launcher.__name__, given],
             env={**os.environ, **environment, **({} if given == LOCAL else QUICK_ATTEMPT)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -123,10 +124,10 @@ def _card_bytes() -> int:
 def _address_from(lines: Iterable[str], given: str) -> str:
     cause = "Ray aborted"
     for line in lines:
-        if line.startswith(keeper.READY):
-            return line.removeprefix(keeper.READY).strip()
-        if line.startswith(keeper.FAILED):
-            cause = line.removeprefix(keeper.FAILED).strip()
+        if line.startswith(ray_launcher.READY):
+            return line.removeprefix(ray_launcher.READY).strip()
+        if line.startswith(ray_launcher.FAILED):
+            cause = line.removeprefix(ray_launcher.FAILED).strip()
     if given == LOCAL:
         raise RunError(f"Ray did not start ({cause}); --engine local does without it")
     raise RunError(

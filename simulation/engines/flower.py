@@ -11,10 +11,13 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
 from fedthorn.core.errors import RunError
-from fedthorn.core.messages import CONFIG, address
+from fedthorn.core.wire.messages import CONFIG, address
 from fedthorn.simulation.engines.cluster import Cluster, fetched
-from fedthorn.simulation.population import PARTITION_ID, Population, deliver
+from fedthorn.simulation.staging import Simulation
+from fedthorn.simulation.worker import Worker
 
+PARTITION_ID = "partition-id"
+"""The key under which Flower's simulation tells a node which one it is."""
 SILENT = "silent"
 """Flower's runtime needs a reply to everything, so this one stands for none."""
 FROM_A_CLIENT = 100
@@ -22,10 +25,11 @@ FROM_A_CLIENT = 100
 POLL_SECONDS = 0.01
 
 
-def run(app: ServerApp, population: Population, cluster: Cluster) -> None:
+def run(simulation: Simulation, cluster: Cluster) -> None:
     import ray
     from flwr.simulation import run_simulation
 
+    population = simulation.population
     stopped, finished = threading.Event(), threading.Event()
     outer = ServerApp()
 
@@ -33,7 +37,7 @@ def run(app: ServerApp, population: Population, cluster: Cluster) -> None:
     def main(grid: Grid, context: Context) -> None:
         try:
             relay = Relay(grid, len(population.nodes), stopped)
-            population.serve(app, relay.carry)
+            simulation.serve(relay.carry)
         finally:
             finished.set()
 
@@ -47,7 +51,7 @@ def run(app: ServerApp, population: Population, cluster: Cluster) -> None:
     try:
         run_simulation(
             outer,
-            _client_app(ray.put(population)),
+            _client_app(ray.put(Worker(population))),
             num_supernodes=len(population.nodes),
             backend_config={"client_resources": dict(resources)},
         )
@@ -126,7 +130,8 @@ def _client_app(shared: Any) -> ClientApp:
     @app.train()
     @app.evaluate()
     def forward(message: Message, context: Context) -> Message:
-        reply = deliver(fetched(shared).app, int(context.node_config[PARTITION_ID]), message)
+        worker: Worker = fetched(shared)
+        reply = worker.answer(message, int(context.node_config[PARTITION_ID]))
         if reply is not None and reply.has_content():
             return reply
         reason = SILENT if reply is None else reply.error.reason

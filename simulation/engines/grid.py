@@ -6,10 +6,10 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
-from fedthorn.core.messages import address
-from fedthorn.strategies.reference import Score
+from fedthorn.core.wire.messages import address
 
 Carry = Callable[[list[Message]], list[Message]]
+"""Takes messages to their nodes, and gives the replies of those that answered."""
 
 
 class CallGrid(Grid):
@@ -17,8 +17,6 @@ class CallGrid(Grid):
 
     def __init__(self, nodes: Sequence[int], carry: Carry) -> None:
         self._nodes, self._carry = nodes, carry
-        self.score: Score | None = None
-        """The engine's way to spread reference scoring over its workers, if it has one."""
         self._run = Run.create_empty(run_id=0)
         self._replies: dict[str, Message] = {}
 

@@ -13,11 +13,11 @@ from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 from pydantic import AfterValidator, Field, NonNegativeInt, ValidationError
 from torch import Tensor
 
-from fedthorn.core.messages import to_record
-from fedthorn.core.settings import Settings
+from fedthorn.core.config.settings import Settings
 from fedthorn.core.text import printable
-from fedthorn.core.weights import Slot
-from fedthorn.strategies.gate import Refusal, read_tensors
+from fedthorn.core.training.weights import Slot
+from fedthorn.core.wire.messages import to_record
+from fedthorn.strategies.gate import BadReply, read_tensors
 
 STUDENT, ASSISTANT, TEACHER = "student", "assistant", "teacher"
 NOTES, MEMORY = "notes", "memory"
@@ -37,18 +37,20 @@ class Notes(Settings):
         try:
             notes = cls.model_validate_json(text if isinstance(text, str) else "")
         except ValidationError:
-            raise Refusal("its notes are malformed") from None
+            raise BadReply("its notes are malformed") from None
         held = content.array_records.get(MEMORY, ArrayRecord())
         slots = {MEMORY: Slot(held[MEMORY].shape[:1], torch.uint8)} if MEMORY in held else {}
         return notes, read_tensors(held, slots).get(MEMORY)
 
 
-class Briefing(Notes):
+class Assignment(Notes):
+    """What the server asks of an assistant in a round."""
+
     devices: NonNegativeInt
-    """How many to sample."""
+    """How many devices to sample."""
     seed: NonNegativeInt
     decay: float
-    """Of the public learning rate."""
+    """What the public learning rate is multiplied by in this round."""
     deadline: float
     """Seconds to wait for the devices."""
 
@@ -63,8 +65,8 @@ class DeviceOutcome(Settings):
     drill: bool = False
 
 
-class Debriefing(Notes):
-    """An assistant's account of its devices. It goes into the log, and never into a model."""
+class AssistantReport(Notes):
+    """What an assistant says of its devices. It goes into the log, and never into a model."""
 
     devices: list[DeviceOutcome]
     bytes_up: Bytes

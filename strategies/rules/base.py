@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import torch
 from pydantic import NonNegativeInt, ValidationInfo, model_validator
 
-from fedthorn.core.catalog import STRATEGIES, Catalog
-from fedthorn.core.lazy import torch
-from fedthorn.core.scenario import Seats
-from fedthorn.core.settings import Problems, Settings
+from fedthorn.core.config.catalog import STRATEGIES, Catalog
+from fedthorn.core.config.scenario import RoundSize
+from fedthorn.core.config.settings import Problems, Settings
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -106,14 +106,14 @@ class Rule(Settings):
 
     @model_validator(mode="after")
     def _can_be_honoured(self, info: ValidationInfo) -> Self:
-        if not isinstance(seats := info.context, Seats):
+        if not isinstance(size := info.context, RoundSize):
             return self
-        if self.needs_attackers and not seats.simulated:
+        if self.needs_attackers and not size.simulated:
             raise Problems(("name", "only a simulation knows who the attackers are"))
-        if self.fewest_updates > seats.updates:
+        if self.fewest_updates > size.updates:
             f = getattr(self, "f", None)
             key, given = ("name", "") if f is None else ("f", f"with f = {f} ")
-            needs = f"needs {self.fewest_updates} updates, but a round has {seats.updates}"
+            needs = f"needs {self.fewest_updates} updates, but a round has {size.updates}"
             raise Problems((key, f"{given}this rule {needs}"))
         return self
 
@@ -132,8 +132,8 @@ class ExpectsAttackers(Rule):
     @classmethod
     def _as_many_as_attack(cls, given: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
         # No other default is safe: with f = 0 most of these rules are the plain mean.
-        if isinstance(seats := info.context, Seats) and seats.attackers is not None:
-            return {"f": seats.attackers} | given
+        if isinstance(size := info.context, RoundSize) and size.attackers is not None:
+            return {"f": size.attackers} | given
         return given
 
 

@@ -1,13 +1,12 @@
 """Bulyan (El Mhamdi et al., "The Hidden Vulnerability of Distributed Learning")."""
 
-from __future__ import annotations
+import torch
 
-from fedthorn.core.lazy import torch
 from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Verdict, refuse
-from fedthorn.strategies.rules.chunks import column_ranges
 from fedthorn.strategies.rules.geometry import squared_distances
 from fedthorn.strategies.rules.krum import krum_scores
 from fedthorn.strategies.rules.order import middle_mean
+from fedthorn.strategies.updates import column_ranges
 
 
 class Bulyan(ExpectsAttackers):

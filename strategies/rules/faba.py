@@ -1,8 +1,7 @@
 """FABA (Xia et al., "An Algorithm for Fast Aggregation against Byzantine Attacks")."""
 
-from __future__ import annotations
+import torch
 
-from fedthorn.core.lazy import torch
 from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Verdict, refuse
 from fedthorn.strategies.rules.geometry import squared_distances
 

@@ -1,12 +1,10 @@
 """The plain mean."""
 
-from __future__ import annotations
-
 from statistics import median
 
+import torch
 from pydantic import Field
 
-from fedthorn.core.lazy import torch
 from fedthorn.strategies.rules.base import Context, Rule, Verdict
 
 

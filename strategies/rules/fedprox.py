@@ -1,6 +1,6 @@
 """FedProx (Li et al., "Federated Optimization in Heterogeneous Networks")."""
 
-from fedthorn.core.limits import RateOrZero
+from fedthorn.core.config.limits import RateOrZero
 from fedthorn.strategies.rules.fedavg import FedAvg
 
 

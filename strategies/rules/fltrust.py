@@ -1,8 +1,7 @@
 """FLTrust (Cao et al., "Byzantine-robust Federated Learning via Trust Bootstrapping")."""
 
-from __future__ import annotations
+import torch
 
-from fedthorn.core.lazy import torch
 from fedthorn.strategies.rules.base import ALL_REFUSED, Context, Rule, Verdict, refuse
 from fedthorn.strategies.rules.geometry import cosines, norms
 

@@ -1,11 +1,9 @@
 """The geometric median (Pillutla et al., "Robust Aggregation for Federated Learning")."""
 
-from __future__ import annotations
-
+import torch
 from pydantic import PositiveFloat
 
-from fedthorn.core.lazy import torch
-from fedthorn.core.limits import Steps
+from fedthorn.core.config.limits import Steps
 from fedthorn.strategies.rules.base import Context, Rule, Verdict
 from fedthorn.strategies.rules.geometry import gram
 

@@ -1,14 +1,12 @@
 """Lengths, angles and distances of n x d updates, in chunks that stay in the CPU's cache."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from fedthorn.core.lazy import torch
-from fedthorn.strategies.rules.chunks import column_ranges, over_columns
+from fedthorn.strategies.updates import column_ranges, over_columns
 
 
 def norms(updates: torch.Tensor) -> torch.Tensor:

@@ -1,8 +1,7 @@
 """Krum (Blanchard et al., "Machine Learning with Adversaries")."""
 
-from __future__ import annotations
+import torch
 
-from fedthorn.core.lazy import torch
 from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Verdict, refuse
 from fedthorn.strategies.rules.geometry import squared_distances
 

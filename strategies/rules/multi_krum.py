@@ -1,8 +1,7 @@
 """Multi-Krum (Blanchard et al., "Machine Learning with Adversaries")."""
 
-from __future__ import annotations
+import torch
 
-from fedthorn.core.lazy import torch
 from fedthorn.strategies.rules.base import Context, Verdict, refuse
 from fedthorn.strategies.rules.geometry import squared_distances
 from fedthorn.strategies.rules.krum import Krum, krum_scores

@@ -1,16 +1,14 @@
 """Per-coordinate order statistics over n x d updates, in chunks that stay in the CPU's cache."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from fedthorn.core.lazy import torch
-from fedthorn.strategies.rules.chunks import over_columns
+from fedthorn.strategies.updates import over_columns
 
 MOST_FOR_A_NETWORK = 24
 """With more rows than this, sorting each column is faster than a sorting network over the rows."""

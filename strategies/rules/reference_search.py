@@ -1,11 +1,10 @@
 """The ToFi paper's naive algorithm."""
 
-from __future__ import annotations
-
 import math
 
-from fedthorn.core.lazy import torch
-from fedthorn.core.limits import Steps
+import torch
+
+from fedthorn.core.config.limits import Steps
 from fedthorn.strategies.rules.base import NOT_FINITE, Context, Rule, Verdict, refuse
 from fedthorn.strategies.rules.geometry import norms
 

@@ -1,8 +1,7 @@
 """The control that does without clients."""
 
-from __future__ import annotations
+import torch
 
-from fedthorn.core.lazy import torch
 from fedthorn.strategies.rules.base import Context, Rule, Verdict
 
 

@@ -1,13 +1,11 @@
 """ToFi (Xia, Tao and Li, "An Algorithm to Defend Against Byzantine Attacks in FL")."""
 
-from __future__ import annotations
-
 import math
 from typing import Literal
 
+import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from fedthorn.core.lazy import torch
 from fedthorn.strategies.rules.base import NOT_FINITE, Context, Rule, Verdict, refuse
 from fedthorn.strategies.rules.geometry import cosines, norms
 

@@ -1,8 +1,7 @@
 """The trimmed mean (Yin et al., "Byzantine-Robust Distributed Learning")."""
 
-from __future__ import annotations
+import torch
 
-from fedthorn.core.lazy import torch
 from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Verdict
 from fedthorn.strategies.rules.order import middle_mean, middle_shares
 

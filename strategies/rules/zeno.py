@@ -1,12 +1,10 @@
 """Zeno (Xie et al., "Distributed SGD with Suspicion-based Fault-tolerance")."""
 
-from __future__ import annotations
-
 import math
 
+import torch
 from pydantic import NonNegativeFloat
 
-from fedthorn.core.lazy import torch
 from fedthorn.strategies.rules.base import NOT_FINITE, Context, ExpectsAttackers, Verdict, refuse
 from fedthorn.strategies.rules.geometry import norms
 

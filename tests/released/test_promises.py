@@ -17,11 +17,19 @@ from types import SimpleNamespace
 import pytest
 from filelock import FileLock
 
-from fedthorn.core.scenario_file import load_scenario
-from tests.deploy.parties import Party
-from tests.deploy.parties import fedthorn as command
-from tests.deploy.toys import free_port
-from tests.support import ROOT, fedthorn, flwr_run, rounds_of, run_locally, sets, summary_of
+from fedthorn.core.config.scenario_file import load_scenario
+from tests.support.commands import (
+    ROOT,
+    fedthorn,
+    flwr_run,
+    rounds_of,
+    run_locally,
+    sets,
+    summary_of,
+)
+from tests.support.parties import Party
+from tests.support.parties import fedthorn as command
+from tests.support.toys import free_port
 
 RELEASE = "0d56dc2"
 SHORT = ["seed=0", "rounds=4", "train.steps=2", "train.device=cpu", "federation.clients=12"]

@@ -4,14 +4,9 @@ Each part of a step is bounded, but attackers can leave a model so brittle that 
 training, or a cut at a trigger, throws it back.
 """
 
-from __future__ import annotations
+import torch
 
-from typing import TYPE_CHECKING
-
-from fedthorn.core.lazy import torch
-
-if TYPE_CHECKING:
-    from fedthorn.strategies.reference import Reference
+from fedthorn.strategies.reference import Reference
 
 MOST_RISE = 0.1
 """Of the loss in one round, as a share."""
@@ -20,8 +15,8 @@ LOW_LOSS = 0.7
 BRAKE_BATCH = 500
 
 
-def sets_back(update: torch.Tensor, judge: Reference) -> bool:
+def sets_back(update: torch.Tensor, reference: Reference) -> bool:
     """Whether the update would raise the loss by more than a round may."""
-    judge = judge.part(slice(BRAKE_BATCH))
-    before = judge.loss()
-    return not judge.loss(update) - before <= MOST_RISE * max(before, LOW_LOSS)
+    reference = reference.part(slice(BRAKE_BATCH))
+    before = reference.loss()
+    return not reference.loss(update) - before <= MOST_RISE * max(before, LOW_LOSS)

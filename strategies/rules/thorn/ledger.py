@@ -1,13 +1,12 @@
 """What Thorn remembers of each client."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from fedthorn.core.lazy import torch
-from fedthorn.core.reasons import FLAGGED, TRUSTED, UNPROVEN
+import torch
+
+from fedthorn.core.wire.reasons import FLAGGED, TRUSTED, UNPROVEN
 
 CREDIT_RATE = 2.0
 MOST_CREDIT = 2.0

@@ -1,13 +1,8 @@
 """How much of each accepted update goes into the model."""
 
-from __future__ import annotations
+import torch
 
-from typing import TYPE_CHECKING
-
-from fedthorn.core.lazy import torch
-
-if TYPE_CHECKING:
-    from fedthorn.strategies.reference import Reference
+from fedthorn.strategies.reference import Reference
 
 FIT_STEPS, FIT_BATCH = 4, 200
 START, STRIDE, MOST = 0.12, 0.06, 0.3

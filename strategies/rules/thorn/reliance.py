@@ -1,13 +1,8 @@
 """How far the server leans on its clients, and what it may then spare from its own training."""
 
-from __future__ import annotations
+import torch
 
-from typing import TYPE_CHECKING
-
-from fedthorn.core.lazy import torch
-
-if TYPE_CHECKING:
-    from fedthorn.strategies.reference import Reference
+from fedthorn.strategies.reference import Reference
 
 CHANCE_TRUST = 0.1
 """What a useless client has, on average, by luck."""

@@ -1,24 +1,20 @@
 """Thorn's round: test, remember, mix, disarm, and brake."""
 
-from __future__ import annotations
+from typing import Annotated, Literal
 
-from typing import TYPE_CHECKING, Annotated, Literal
-
+import torch
 from pydantic import Field, PositiveFloat
 
-from fedthorn.core.lazy import torch
-from fedthorn.core.scenario import Share
+from fedthorn.core.config.scenario import Share
+from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.base import Context, Rule, Verdict, refuse
 from fedthorn.strategies.rules.geometry import cosines, norms
 from fedthorn.strategies.rules.thorn.brake import sets_back
-from fedthorn.strategies.rules.thorn.erosion import erosion, ignorance
+from fedthorn.strategies.rules.thorn.erosion import erosion
 from fedthorn.strategies.rules.thorn.ledger import Ledger
 from fedthorn.strategies.rules.thorn.mixing import FIT_STEPS, fitted, seats
 from fedthorn.strategies.rules.thorn.reliance import held_out, reliance, remember
 from fedthorn.strategies.rules.thorn.triggers import disarmed
-
-if TYPE_CHECKING:
-    from fedthorn.strategies.reference import Reference
 
 DAMAGING = "it undoes what the model knows, as false labels or noise would"
 TOO_LONG = "it is far longer than training could make it"
@@ -29,11 +25,11 @@ SET_BACK = "the step would have raised the loss on the reference set too far"
 EROSION_BATCH, HELP_BATCH = 250, 500
 """The most reference examples that a round's updates are tested on."""
 ALWAYS_TOLERATED = 0.1
-"""Of erosion."""
+"""Erosion below this is never struck."""
 LENIENCE = 2.25
-"""Times the tolerance, for a model that knows nothing: honest updates undo more of a poor model."""
+"""The tolerance grows by this factor for a model that knows nothing, of which more is undone."""
 ABSURD_LENGTH = 20
-"""In lengths of an update trained on shuffled labels, which is longer than an honest one."""
+"""An update this many times as long as one trained on shuffled labels is struck."""
 
 
 class Thorn(Rule):
@@ -47,7 +43,7 @@ class Thorn(Rule):
     length: PositiveFloat = 0.4
     """Updates are shortened to this share of the length of one trained on shuffled labels."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.7
-    """Over the clients' mixed updates."""
+    """The momentum that the clients' mixed update gets."""
     server_share: Share = 0.25
     """The least part of the server's own step that is taken. It is 1 when no client is trusted."""
     trigger_size: Annotated[float, Field(gt=0, le=1)] = 0.02
@@ -55,7 +51,7 @@ class Thorn(Rule):
     without: Literal[
         "nothing", "hold-out", "erosion", "credit", "clip", "seats", "fit", "triggers", "brake"
     ] = "nothing"
-    """A step to leave out."""
+    """One of Thorn's steps to leave out, for an ablation."""
 
     @property
     def fewest_updates(self) -> int:
@@ -64,13 +60,13 @@ class Thorn(Rule):
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
         reference, state = context.reference, context.state
         split = self.without != "hold-out"
-        judge, lessons = held_out(reference, state) if split else (reference, reference)
+        judging_set, lessons = held_out(reference, state) if split else (reference, reference)
         own, false = lessons.step(), reference.step(shuffled=True)
         # Not the median length, which a majority could shrink until nothing is learnt.
         longest = self.length * float(false.norm())
 
-        damage = self._damage(updates, false, judge)
-        slope = judge.gradient(torch.zeros_like(own), judge.sample(HELP_BATCH, "help"))
+        damage = self._damage(updates, false, judging_set)
+        slope = judging_set.gradient(torch.zeros_like(own), judging_set.sample(HELP_BATCH, "help"))
         helps = cosines(updates, -slope)
         # With two classes, noise has an even chance of setting them further apart.
         absurd = (norms(updates) > ABSURD_LENGTH * false.norm()) & (self.without != "clip")
@@ -94,7 +90,7 @@ class Thorn(Rule):
         shares = torch.zeros_like(trust)
         if says.any():
             steps = 0 if self.without == "fit" else FIT_STEPS
-            coefficients = fitted(parts, says.to(parts), velocity + own, judge, steps)
+            coefficients = fitted(parts, says.to(parts), velocity + own, judging_set, steps)
             velocity += coefficients @ parts
             shares[sound] = torch.nn.functional.normalize(coefficients.double(), p=1, dim=0)
         state["velocity"] = velocity
@@ -105,8 +101,8 @@ class Thorn(Rule):
             update = disarmed(update, reference, state, self.trigger_size, relied * longest)
         scores = {"damage": damage, "help": helps, "credit": ledger.credit}
         # On examples that the server trains on, any step but its own would look like a setback.
-        guarded = relied and judge is not reference and self.without != "brake"
-        if guarded and sets_back(update, judge):
+        guarded = relied and judging_set is not reference and self.without != "brake"
+        if guarded and sets_back(update, judging_set):
             state["velocity"] = torch.zeros_like(own)
             return Verdict(None, None, reasons, scores, SET_BACK, ledger.standings)
         return Verdict(update, shares, reasons, scores, standings=ledger.standings)
@@ -121,10 +117,10 @@ class Thorn(Rule):
         with torch.no_grad():
             before = reference.model()(inputs)
             by_false, *by_clients = (
-                erosion(before, reference.model(update)(inputs), labels)
+                erosion(reference.task, before, reference.model(update)(inputs), labels)
                 for update in (false, *updates)
             )
-        tolerance = self.tolerance * max(1.0, LENIENCE * ignorance(before, labels))
+        tolerance = self.tolerance * max(1.0, LENIENCE * reference.task.ignorance(before, labels))
         limit = max(ALWAYS_TOLERATED, tolerance * min(1.0, by_false))
         return torch.tensor(by_clients, dtype=torch.float64) / limit
 

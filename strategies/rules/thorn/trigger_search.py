@@ -1,17 +1,14 @@
 """Finding the few pixels that best force a label on the model."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from fedthorn.core.lazy import torch
-from fedthorn.core.seeds import torch_generator
+import torch
 
-if TYPE_CHECKING:
-    Model = Callable[[torch.Tensor], torch.Tensor]
+from fedthorn.core.training.randomness import torch_generator
+
+Model = Callable[[torch.Tensor], torch.Tensor]
 
 TARGETS = 10
 """The most classes that a round searches."""

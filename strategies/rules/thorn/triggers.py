@@ -4,17 +4,13 @@ A backdoor can ride on an update that is as good as any on clean examples, so no
 finds it. But whatever the attackers chose, the model that they leave behind shows it.
 """
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
-from fedthorn.core.lazy import torch
+import torch
+
+from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.thorn.trigger_search import Trigger, strongest
 from fedthorn.strategies.rules.thorn.watchlist import Watchlist
-
-if TYPE_CHECKING:
-    from fedthorn.strategies.reference import Reference
 
 SEARCH_BATCH, CUT_BATCH = 32, 64
 CUTS = 4

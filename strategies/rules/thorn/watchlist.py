@@ -1,12 +1,11 @@
 """What Thorn remembers of the triggers that it has found."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Self
 
-from fedthorn.core.lazy import torch
+import torch
+
 from fedthorn.strategies.rules.thorn.trigger_search import Trigger
 
 FADING = 0.1

@@ -1,0 +1,32 @@
+"""Which attack a party carries out in each round, if any."""
+
+from collections.abc import Callable
+
+from fedthorn.client.attacks import Attack
+from fedthorn.core.config.scenario import Scenario
+
+HONEST = Attack()
+
+Conduct = Callable[[int, int], Attack]
+"""From a party's id and a round's number."""
+
+
+def clients_conduct(scenario: Scenario) -> Conduct:
+    attacks: list[Attack] = [group.build() for group in scenario.attack.groups]
+
+    def conduct(client: int, server_round: int) -> Attack:
+        groups = zip(attacks, scenario.attack_groups(server_round), strict=True)
+        return next((attack for attack, members in groups if client in members), HONEST)
+
+    return conduct
+
+
+def assistants_conduct(scenario: Scenario) -> Conduct:
+    attack: Attack = scenario.attack.main.build()
+    return lambda number, at: attack if number in scenario.attacking_assistants(at) else HONEST
+
+
+def drill_conduct(scenario: Scenario) -> Conduct:
+    """The attack that an operator named, in every round."""
+    attack: Attack = scenario.attack.main.build()
+    return lambda party, server_round: attack

@@ -1,0 +1,86 @@
+"""Loading and checking a deployed party's data and models, before it joins."""
+
+from dataclasses import dataclass, replace
+
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
+
+from fedthorn.client.app import make_assistant_app, make_client_app
+from fedthorn.client.assistant import Assistant
+from fedthorn.client.conduct import assistants_conduct, clients_conduct, drill_conduct
+from fedthorn.client.site import Site
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.data.arrays import read_npz
+from fedthorn.core.data.examples import ArraySource, Examples
+from fedthorn.core.data.splits import load_site
+from fedthorn.core.errors import InputError
+from fedthorn.core.kits import kit as files
+from fedthorn.core.kits.kit import Kit
+from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.models import build_model
+from fedthorn.core.training.process import prepare_process
+
+
+@dataclass(frozen=True)
+class Party:
+    """A client or an assistant that is ready to join."""
+
+    app: ClientApp
+    signature: str
+    """Describes its models, which the server compares with its own."""
+    description: str
+
+    @classmethod
+    def of_site(cls, site: Site) -> "Party":
+        model, learner = site.scenario.model.name, site.learner
+        description = f"{len(site.examples):,} examples, model {model}, device {learner.device}"
+        return cls(make_client_app(lambda _: site), learner.signature, description)
+
+    @classmethod
+    def of_assistant(cls, assistant: Assistant, devices: Grid) -> "Party":
+        devices.get_node_ids()  # waits for them, so that the server's first round finds them there
+        models, (student, _) = assistant.scenario.model, assistant.learners.values()
+        description = (
+            f"{len(assistant.distiller.public):,} public examples, "
+            f"models {models.name} and {models.assistant}, "
+            f"rule {assistant.config.assistant_rule.name}, device {student.device}"
+        )
+        return cls(
+            make_assistant_app(assistant, lambda _: devices), assistant.signature, description
+        )
+
+
+def load_client(kit: Kit, scenario: Scenario, *, data: str | None, drill: bool) -> Site:
+    """With `drill`, it carries out the scenario's attack in every round."""
+    client, schema = kit.uplink.id, kit.schema()
+    if data is None and scenario.data.name and client >= scenario.federation.clients:
+        raise InputError(
+            f"{kit.uplink.name} was added later, so {scenario.data.name} has no shard for it; "
+            "name its own data with --data"
+        )
+    prepare_process(scenario.train.threads)
+    examples = load_site(scenario, schema, client, data)
+    network = build_model(scenario.model.name, schema, scenario.seed, scenario.model.weights)
+    learner = Learner.of(network, schema, scenario.train)
+    if len(examples):
+        learner.check(examples)
+    conduct = drill_conduct(scenario) if drill else clients_conduct(scenario)
+    attacks = drill and scenario.attack.name != "none"
+    return Site(client, scenario, learner, examples, conduct, drill=attacks)
+
+
+def load_assistant(kit: Kit, scenario: Scenario, *, data: str | None, drill: bool) -> Assistant:
+    if not scenario.two_tiers or scenario.model.assistant is None:
+        raise InputError(f"{kit.folder / files.SCENARIO} is damaged; copy the kit again")
+    prepare_process(scenario.train.threads)
+    schema, stored = kit.schema(), read_npz(kit.folder / files.PUBLIC)
+    if stored.keys() != {"inputs", "labels"}:
+        raise InputError(f"{kit.folder / files.PUBLIC} is damaged; copy the kit again")
+    public = Examples.of(ArraySource(stored["inputs"]), stored["labels"], schema)
+    public = replace(public, augment=scenario.data.augment)
+    conduct = drill_conduct(scenario) if drill else assistants_conduct(scenario)
+    private = load_site(scenario, schema, 0, data) if data else None
+    assistant = Assistant(scenario, public, conduct, private)
+    for learner in assistant.learners.values():
+        learner.check(public)
+    return assistant

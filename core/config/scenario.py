@@ -1,0 +1,434 @@
+"""What a scenario can say: one class per section of the file."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
+from pydantic import NonNegativeFloat as Amount
+from pydantic import NonNegativeInt as Count
+from pydantic import PositiveFloat as Positive
+from pydantic import PositiveInt as AtLeastOne
+
+from fedthorn.core.config import limits
+from fedthorn.core.config.catalog import ATTACKS, DATA_SETS, MODELS, STRATEGIES, TASKS
+from fedthorn.core.config.limits import Rate, RateOrZero, Steps
+from fedthorn.core.config.settings import Problems, Settings, added
+from fedthorn.core.errors import InputError, suggest
+from fedthorn.core.seeds import numpy_generator
+
+TWO_TIERS = "fedta"
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def _distinct(names: list[str]) -> list[str]:
+    if len(set(names)) < len(names):
+        raise InputError("names a value twice")
+    return names
+
+
+Names = Annotated[
+    list[Annotated[str, BeforeValidator(lambda name: str(name).strip())]], AfterValidator(_distinct)
+]
+
+
+class DataSettings(Settings):
+    path: str | None = None
+    """Your own training data: a table, a folder of images, an .npz file, or `module:function`."""
+    test: str | None = None
+    """Your own test set. Left out, it is split off from `path`."""
+    reference: str | None = None
+    """The server's own clean examples. Left out, they are split off."""
+    public: str | None = None
+    """FedTA's public set. Left out, it is split off from the training data."""
+    name: str | None = Field(
+        default_factory=lambda given: None if given.get("path") or given.get("test") else "digits"
+    )
+    """A named data set, in place of your own: `digits` if there is neither."""
+    dir: str = "data"
+    """Where a named data set's files are, or go."""
+    partition: Literal["contiguous", "sorted", "iid", "dirichlet", "shards"] = "sorted"
+    """How the training data is dealt to the clients."""
+    alpha: Rate = 0.5
+    """The `dirichlet` partition's concentration: the smaller, the fewer clients share a class."""
+    labels_per_client: AtLeastOne = 2
+    """How many classes each client holds under the `shards` partition."""
+    reference_size: Count | None = None
+    """Test examples that become the server's reference set: 500, or a third of a small test set."""
+    validation_size: Count = 0
+    """Training examples set aside, for choosing settings without touching the test set."""
+    public_size: Count | None = None
+    """Training examples that become FedTA's public set: 5,000, or a fifth of a small set."""
+    augment: bool = False
+    """Train on random crops of images, and mirror all but digits."""
+    label: str | None = None
+    """The column, or the array, that holds the labels: `label` if left out."""
+    task: str = "auto"
+    """`classification` or `regression`. `auto` is regression where the labels have fractions."""
+    classes: Annotated[Names, Field(min_length=2)] | None = None
+    """All the classes, where the server's own data lacks some."""
+    categories: dict[str, Names] = {}
+    """All the values of a column, or `[]` to take those of the server's data as categories."""
+    ignore: list[str] = []
+    """Columns to leave out, such as identifiers."""
+    split_by: str | None = None
+    """In place of `partition`: a column, such as the site, with one value per simulated client."""
+    test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.3
+    """The share of `path` that is held out when there is no `test`."""
+    standardise: bool = True
+    """Scale your inputs to mean 0 and deviation 1, as measured on the server's own data."""
+    fill_missing: bool = False
+    """Take a table's empty number as its column's mean, and an empty category as none."""
+    image_size: Annotated[int, Field(ge=4, le=2048)] | None = None
+    """The side that your images are resized to: 64, unless all have one size up to that."""
+
+    @property
+    def locations(self) -> dict[str, str]:
+        """The user's own files, by key."""
+        given = {key: getattr(self, key) for key in ("path", "test", "reference", "public")}
+        return {key: location for key, location in given.items() if location is not None}
+
+    @property
+    def server_has_its_own(self) -> bool:
+        """Whether neither the test set nor the reference set is split off from `path`."""
+        return self.test is not None and self.reference is not None
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if self.name is not None and self.locations:
+            key = next(iter(self.locations))
+            raise Problems((key, "cannot go with a named data set; give data.path or data.test"))
+        if self.name is not None and self.split_by:
+            raise Problems(("split_by", "takes a column of the table in data.path"))
+        if self.classes and self.task == "regression":
+            raise Problems(("classes", "a regression has none"))
+        return self
+
+    @field_validator("task")
+    @classmethod
+    def _known_task(cls, name: str) -> str:
+        if name not in (known := ["auto", *TASKS]):
+            raise InputError(f"unknown task {name!r}; {suggest(name, known)}")
+        return name
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if name not in DATA_SETS:
+            raise InputError(f"unknown data set {name!r}; {suggest(name, DATA_SETS)}")
+        return name
+
+
+class ModelSettings(Settings):
+    name: str = "mlp"
+    """The model that clients train: a built-in, or `module:function`."""
+    weights: str | None = None
+    """A safetensors file with its starting weights."""
+    assistant: str | None = None
+    """FedTA's medium model, where `name` is the student: `cnn-medium` or `mlp-medium`."""
+    teacher: str | None = None
+    """FedTA's large model: `cnn-large` or `mlp-large`."""
+
+    @field_validator("name", "assistant", "teacher")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        MODELS.locate(name)
+        return name
+
+
+class FederationSettings(Settings):
+    clients: Annotated[int, Field(ge=1, le=limits.MAX_CLIENTS)] = 100
+    """How many clients there are."""
+    per_round: AtLeastOne = Field(default_factory=lambda given: min(10, given.get("clients", 1)))
+    """How many clients are sampled for a round: 10, or all if there are fewer."""
+    quorum: AtLeastOne = Field(default_factory=lambda given: (given.get("per_round", 1) + 1) // 2)
+    """The fewest replies with which a deployed round ends: half of `per_round`."""
+    deadline: Positive = 600.0
+    """Seconds that a deployed round waits for replies."""
+    join_timeout: Amount = 600.0
+    """Seconds that a deployment waits for every party before its first round."""
+    patience: Amount = 1800.0
+    """Seconds that a deployment stays below quorum before it stops."""
+    holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of its data that each client keeps back to evaluate the model on."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = added(0.0)
+    """In simulation, the chance that a sampled client does not answer."""
+    bits: Literal[32, 16, 8, 4] = 32
+    """Bits per parameter on the wire, in both directions."""
+    assistants: AtLeastOne = Field(
+        default_factory=lambda given: min(20, max(1, given.get("clients", 1) // 5))
+    )
+    """How many assistants FedTA has: one for every five clients, and 20 at most."""
+    assistants_per_round: AtLeastOne = Field(
+        default_factory=lambda given: min(5, given.get("assistants", 1), given.get("per_round", 1))
+    )
+    """How many assistants share a round's `per_round` devices: 5, or all if there are fewer."""
+    assignment: Literal["random", "similar"] = "random"
+    """How devices get their assistant. `similar` groups them by their updates, in simulation."""
+
+    @model_validator(mode="after")
+    def _counts_fit(self) -> Self:
+        if self.per_round > self.clients:
+            raise Problems(
+                ("per_round", f"is {self.per_round}, but clients is only {self.clients}")
+            )
+        return self
+
+
+class TrainSettings(Settings):
+    steps: Steps = 10
+    """Batches that a client trains on in a round."""
+    epochs: Annotated[int, Field(ge=1, le=limits.MAX_EPOCHS)] | None = None
+    """Passes over its data, in place of `steps`."""
+    batch_size: Annotated[int, Field(ge=1, le=limits.MAX_BATCH_SIZE)] = 32
+    """Examples in a batch."""
+    lr: Rate = 0.05
+    """The learning rate."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """How the learning rate falls over the rounds."""
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    """The clients' optimiser. It starts anew in each round, unless `keep_state` is set."""
+    keep_state: bool = added(False)
+    """Let each client keep its optimiser's state, such as its momentum, from round to round."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The momentum of `sgd`, as in torch."""
+    weight_decay: RateOrZero = 0.0
+    """The weight decay, as in torch's optimisers."""
+    loss: Literal["auto", "cross-entropy", "focal", "mse", "mae", "huber"] = "auto"
+    """`auto` is `cross-entropy` for classes and `mse` for numbers."""
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d{1,2})?)$")] = "auto"
+    """`auto` is `cuda` where there is a GPU, else `cpu`."""
+    threads: Annotated[int, Field(ge=1, le=limits.MAX_THREADS)] = 1
+    """CPU threads per party. Results repeat bit for bit only at the same number."""
+
+    @property
+    def gradient_step(self) -> float | None:
+        """What a gradient is multiplied by. Adam's rate says nothing of that."""
+        return self.lr if self.optimizer == "sgd" else None
+
+    def in_round(self, server_round: int, rounds: int) -> Self:
+        """These settings with the learning rate that the schedule gives that round."""
+        if self.schedule == "constant":
+            return self
+        decay = (1 + math.cos(math.pi * (server_round - 1) / rounds)) / 2
+        return self.model_copy(update={"lr": self.lr * decay, "schedule": "constant"})
+
+
+class ServerSettings(Settings):
+    optimizer: Literal["sgd", "momentum", "adam", "yogi"] = "sgd"
+    """How the server applies the rule's update: as it is, or as FedAvgM, FedAdam or FedYogi do."""
+    lr: Rate = Field(
+        default_factory=lambda given: 0.01 if given.get("optimizer") in ("adam", "yogi") else 1.0
+    )
+    """The server's learning rate: 1, or 0.01 for `adam` and `yogi`."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """The momentum of the optimiser `momentum`, and beta 1 of `adam` and `yogi`."""
+    beta2: Annotated[float, Field(ge=0, lt=1)] = 0.99
+    """How slowly `adam` and `yogi` forget the squares of earlier updates."""
+    tau: Rate = 0.001
+    """What `adam` and `yogi` add to their denominator. The larger, the less they adapt."""
+
+    @model_validator(mode="after")
+    def _momentum_acts(self) -> Self:
+        if self.optimizer == "sgd" and self.momentum not in (0, 0.9):
+            raise Problems(("momentum", 'does nothing under sgd; set optimizer = "momentum"'))
+        return self
+
+
+class Choice(Settings):
+    """A section that names a rule or an attack, whose own parameters stand beside the name."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class RuleChoice(Choice):
+    def build(self) -> Any:
+        return STRATEGIES.load(self.name).parse(self.parameters)
+
+
+class StrategySettings(RuleChoice):
+    name: str = "thorn"
+    """The rule, with any transforms in front of it, or `fedta`."""
+    informed: bool = False
+    """Drop the attackers' replies before the rule sees them: a control, in simulation only."""
+
+
+class AttackGroup(Choice):
+    """Some clients, and the attack that they share."""
+
+    name: str = "none"
+    """The attack."""
+    fraction: Share = 0.3
+    """The share of all clients that carry it out."""
+    start_round: AtLeastOne = 1
+    """They behave until this round."""
+
+    def build(self) -> Any:
+        return ATTACKS.load(self.name).parse(self.parameters)
+
+
+class AttackSettings(Choice):
+    name: str = "none"
+    """The attack."""
+    fraction: Share = 0.3
+    """The share of all clients that carry it out."""
+    schedule: Literal["fixed", "per-round"] = "fixed"
+    """Whether the same clients attack throughout, or others are drawn each round."""
+    start_round: AtLeastOne = 1
+    """Attackers behave until this round."""
+    assistants: Count = 0
+    """How many of FedTA's assistants attack as well."""
+    also: dict[str, AttackGroup] = added({})
+    """Further attacks by other clients, as in `attack.also.alie.fraction = 0.1`."""
+
+    @field_validator("also", mode="before")
+    @classmethod
+    def _named_by_label(cls, tables: Any) -> Any:
+        if not (isinstance(tables, dict) and all(isinstance(t, dict) for t in tables.values())):
+            raise InputError("takes a table for each attack, as in attack.also.alie.fraction = 0.1")
+        return {label: {"name": label} | tables[label] for label in sorted(tables)}
+
+    @property
+    def groups(self) -> list[AttackGroup]:
+        """This attack and the further ones. The name `none` turns them all off."""
+        return [] if self.name == "none" else [self.main, *self.also.values()]
+
+    @property
+    def main(self) -> AttackGroup:
+        own = {"name": self.name, "fraction": self.fraction, "start_round": self.start_round}
+        return AttackGroup.parse(own | self.parameters)
+
+    @property
+    def total_fraction(self) -> float:
+        return self.fraction + sum(group.fraction for group in self.also.values())
+
+
+@dataclass(frozen=True)
+class RoundSize:
+    """What a rule will face, so that it can refuse at the start what it cannot honour."""
+
+    updates: int
+    attackers: int | None
+    """How many of the updates are expected to be bad, where that is known."""
+    simulated: bool
+    above: RoundSize | None = None
+    """With two tiers these are an assistant's counts, and this holds the server's."""
+
+
+class Scenario(Settings):
+    """One run, simulated or deployed."""
+
+    seed: Count = 0
+    """Every random choice derives from it."""
+    server_seed: Count | None = None
+    """Takes the place of `seed` for the server's own choices, such as whom to sample."""
+    rounds: Annotated[int, Field(ge=1, le=limits.MAX_ROUNDS)] = 100
+    """How many rounds to run."""
+    evaluate_every: AtLeastOne = 10
+    """Rounds between evaluations. The last round is always evaluated."""
+    data: DataSettings = DataSettings()
+    model: ModelSettings = ModelSettings()
+    federation: FederationSettings = FederationSettings()
+    train: TrainSettings = TrainSettings()
+    server: ServerSettings = added(ServerSettings())
+    strategy: StrategySettings = StrategySettings()
+    attack: AttackSettings = AttackSettings()
+
+    @property
+    def secret_seed(self) -> int:
+        return self.seed if self.server_seed is None else self.server_seed
+
+    @property
+    def two_tiers(self) -> bool:
+        return self.strategy.name == TWO_TIERS
+
+    @property
+    def nodes_per_round(self) -> int:
+        """How many nodes the server itself hears from in a round."""
+        return self.federation.assistants_per_round if self.two_tiers else self.federation.per_round
+
+    def attack_groups(self, server_round: int) -> list[frozenset[int]]:
+        """For each of `attack.groups`, the clients that carry it out in a round if sampled."""
+        clients, drawn, start = self.federation.clients, [], 0
+        for group in self.attack.groups:
+            end = start + share_of(group.fraction, clients)
+            drawn.append(self._drawn("attackers", range(start, end), clients, group, server_round))
+            start = end
+        return drawn
+
+    def attackers(self, server_round: int) -> frozenset[int]:
+        return frozenset().union(*self.attack_groups(server_round))
+
+    def attacking_assistants(self, server_round: int) -> frozenset[int]:
+        attack, among = self.attack, self.federation.assistants
+        count = attack.assistants if self.two_tiers and attack.groups else 0
+        return self._drawn("assistants", range(count), among, attack.main, server_round)
+
+    def assistant_of(self, client: int) -> int:
+        """At random, in groups of equal size. Clients that are added later take turns."""
+        order = _shuffled(self.seed, "assignment", 0, self.federation.clients)
+        return (order[client] if client < len(order) else client) % self.federation.assistants
+
+    def all_attackers(self) -> list[int]:
+        """The clients that are set to attack in any round."""
+        first = 1 if self.attack.schedule == "per-round" else self.rounds
+        return sorted(frozenset().union(*map(self.attackers, range(first, self.rounds + 1))))
+
+    def round_size(self, *, simulated: bool) -> RoundSize:
+        federation, attack = self.federation, self.attack
+        known = simulated and attack.name != "none"
+        updates, above = federation.per_round, None
+        if self.two_tiers:
+            assistants = federation.assistants_per_round
+            above = RoundSize(
+                assistants, attack.assistants if known and attack.assistants else None, simulated
+            )
+            updates = min(updates // assistants, federation.clients // federation.assistants)
+        return RoundSize(
+            updates, share_of(attack.total_fraction, updates) if known else None, simulated, above
+        )
+
+    def with_section(self, section: str, **values: Any) -> Self:
+        """A copy with some values of one section replaced."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+    def _drawn(
+        self, purpose: str, places: range, among: int, group: AttackGroup, server_round: int
+    ) -> frozenset[int]:
+        if server_round < group.start_round:
+            return frozenset()
+        draw = server_round if self.attack.schedule == "per-round" else 0
+        return _drawn_at(places, self.seed, purpose, draw, among)
+
+
+# Every client asks in every round, so a draw is made only once.
+@lru_cache(maxsize=8)
+def _shuffled(seed: int, purpose: str, draw: int, among: int) -> list[int]:
+    return list(map(int, numpy_generator(seed, purpose, draw).permutation(among)))
+
+
+@lru_cache(maxsize=8)
+def _drawn_at(places: range, seed: int, purpose: str, draw: int, among: int) -> frozenset[int]:
+    return frozenset(_shuffled(seed, purpose, draw, among)[places.start : places.stop])
+
+
+def share_of(fraction: float, count: int) -> int:
+    """Rounded as people round: halves go up."""
+    return math.floor(fraction * count + 0.5)

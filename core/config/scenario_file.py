@@ -1,0 +1,296 @@
+"""Reading a scenario from TOML and `--set` pairs, checking all of it, and writing it back."""
+
+import inspect
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tomli_w
+
+from fedthorn.core.config.catalog import (
+    ATTACKS,
+    STRATEGIES,
+    Catalog,
+    anchor,
+    names_code,
+    split_chain,
+)
+from fedthorn.core.config.limits import MAX_MAGNITUDE, MAX_NESTING
+from fedthorn.core.config.scenario import TWO_TIERS, Choice, FederationSettings, Scenario
+from fedthorn.core.config.settings import Problems, Settings
+from fedthorn.core.config.toml_text import parse_toml, read_toml
+from fedthorn.core.errors import InputError, suggest
+from fedthorn.core.text import is_utf8
+
+SECTIONS: dict[str, type[Settings]] = {
+    name: type(field.default)
+    for name, field in Scenario.model_fields.items()
+    if isinstance(field.default, Settings)
+}
+AnyChoice = TypeVar("AnyChoice", bound=Choice)
+MAX_PATH = 4096
+VARY = "vary"
+"""The section that holds a comparison's axes. A single run passes over it."""
+DATA_KEYS = {"data.path", "data.test", "data.reference", "data.public"}
+PATH_KEYS = {"data.dir", "model.weights", *DATA_KEYS}
+TEXT_KEYS = {"data.label", "data.split_by", *PATH_KEYS}
+WHOLE_KEYS = {"data.categories"}
+"""Tables whose own keys are column names, which may hold dots."""
+CODE_KEYS = {"model.name", "model.assistant", "model.teacher", "strategy.name", "attack.name"}
+CODE_KEYS |= {
+    f"strategy.{tier}_rule{end}" for tier in ("server", "assistant") for end in ("", ".name")
+}
+QUORUM = [("quorum", "per_round")]
+TIER_COUNTS = [
+    ("assistants", "clients"),
+    ("assistants_per_round", "assistants"),
+    ("assistants_per_round", "per_round"),
+]
+"""In each pair of keys of `[federation]`, the first is at most the second."""
+
+
+def load_scenario(
+    path: Path | None = None, overrides: Iterable[str] = (), *, simulated: bool = True
+) -> Scenario:
+    """Paths in the file are relative to the file, and those in `overrides` to where we stand."""
+    values = {} if path is None else read_scenario_values(path)
+    return from_flat(combine(values, parse_overrides(overrides)), simulated=simulated)
+
+
+def read_scenario_values(path: Path) -> dict[str, Any]:
+    values = {key: value for key, value in read_toml(path).items() if key != VARY}
+    return anchored(flatten(values), path.parent)
+
+
+def parse_overrides(pairs: Iterable[str]) -> dict[str, Any]:
+    return anchored(flatten(dict(map(_parse_override, pairs))), Path())
+
+
+def combine(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Naming another rule or attack drops the file's parameters that the new one does not take."""
+    kept = dict(values)
+    if "data.path" in changes:
+        kept.pop("data.name", None)
+    if changes.get("server.optimizer") not in (None, values.get("server.optimizer", "sgd")):
+        kept = {key: value for key, value in kept.items() if not key.startswith("server.")}
+    for section, catalog in [("strategy", STRATEGIES), ("attack", ATTACKS)]:
+        name = changes.get(f"{section}.name")
+        if name not in (None, values.get(f"{section}.name")):
+            own = [key for key in kept if key.startswith(f"{section}.")]
+            kept = {k: v for k, v in kept.items() if k not in own or takes(catalog, name, k)}
+    return _with_fitting_counts(kept, changes)
+
+
+def _with_fitting_counts(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved count that only followed from another follows it again, once it no longer fits."""
+    combined, prefix = {**values, **changes}, "federation."
+    saved = {key.removeprefix(prefix): v for key, v in values.items() if key.startswith(prefix)}
+    counts = [("per_round", "clients"), *QUORUM]
+    counts += TIER_COUNTS if combined.get("strategy.name") == TWO_TIERS else []
+    for part, whole in counts:
+        with suppress(Problems, KeyError, TypeError):  # a bad value is complained of later
+            derived = FederationSettings.parse({k: v for k, v in saved.items() if k != part})
+            followed = saved[part] == getattr(derived, part) and prefix + part not in changes
+            if followed and saved[part] > combined[prefix + whole]:
+                combined[prefix + part] = combined[prefix + whole]
+    return combined
+
+
+def takes(catalog: Catalog, name: object, key: str) -> bool:
+    """Whether a key of its section is one that the named rule or attack can be given."""
+    section, field, *_ = *key.split("."), ""
+    try:
+        fields = getattr(catalog.load(str(name)), "model_fields", {})
+    except InputError:
+        return True  # the name is what will be complained of
+    return field in fields or field in SECTIONS[section].model_fields
+
+
+def from_flat(flat: Mapping[str, Any], *, simulated: bool = True) -> Scenario:
+    flat = anchored({"data.dir": Scenario().data.dir}, Path()) | dict(flat)
+    if "federation.clients" not in flat:
+        flat = {**flat, **_a_client_per_site(flat.get("data.path"), flat.get("data.split_by"))}
+    return parse_scenario(_nest(flat), simulated=simulated)
+
+
+def parse_scenario(values: Mapping[str, Any], *, simulated: bool = True) -> Scenario:
+    """Check every section, and fill in the parameters of the strategy and the attack."""
+    problems: list[tuple[str, str]] = []
+
+    @contextmanager
+    def collecting(section: str) -> Iterator[None]:
+        try:
+            yield
+        except Problems as error:
+            problems.extend(error.under(section))
+
+    sections: dict[str, Any] = {}
+    for name, kind in SECTIONS.items():
+        with collecting(name):
+            if not isinstance(given := values.get(name, {}), Mapping):
+                raise Problems(("", f"is a section; did you mean {name}.name = {given!r}?"))
+            sections[name] = kind.parse(given)
+    scenario = Scenario(**sections)
+    with collecting(""):
+        top = {key: value for key, value in values.items() if key not in SECTIONS}
+        scenario = Scenario.parse(top | sections)
+
+    # What a rule can honour depends on these two, so it is not judged by their defaults.
+    sound = {"federation", "attack"} <= sections.keys()
+    for name, catalog, context in [
+        ("strategy", STRATEGIES, scenario.round_size(simulated=simulated) if sound else None),
+        ("attack", ATTACKS, None),
+    ]:
+        with collecting(name):
+            filled = fill_choice(getattr(scenario, name), catalog, context)
+            scenario = scenario.model_copy(update={name: filled})
+    also = dict(scenario.attack.also)
+    for label, group in also.items():
+        with collecting(f"attack.also.{label}"):
+            also[label] = fill_choice(group, ATTACKS, None)
+    scenario = scenario.with_section("attack", also=also)
+    problems += _conflicts(scenario, simulated) if sound else []
+    problems += [one for one in _unusable_values(values) if one[0] not in dict(problems)]
+    if problems:
+        raise Problems(*problems)
+    return scenario
+
+
+def _unusable_values(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """What no key can take, also no key of a user's own rule or attack."""
+    for key, value in flatten(values).items():
+        if isinstance(value, int) and abs(value) > MAX_MAGNITUDE and "seed" not in key:
+            yield key, f"is beyond {MAX_MAGNITUDE:g}, which is the limit"
+        elif isinstance(value, str) and not is_utf8(value):
+            yield key, f"{value} is not a UTF-8 name; rename it"
+
+
+def _conflicts(scenario: Scenario, simulated: bool) -> Iterator[tuple[str, str]]:
+    federation = scenario.federation
+    # A saved scenario holds every count, also those that this kind of run has no use for.
+    for part, whole in (TIER_COUNTS if scenario.two_tiers else []) + ([] if simulated else QUORUM):
+        if (count := getattr(federation, part)) > (limit := getattr(federation, whole)):
+            yield f"federation.{part}", f"is {count}, but {whole} is only {limit}"
+    if (total := scenario.attack.total_fraction) > 1 + 1e-9:
+        yield "attack.also", f"the attacks' fractions add up to {total:g}, which is more than 1"
+    if scenario.strategy.informed and not simulated:
+        yield "strategy.informed", "only a simulation knows who the attackers are"
+    if not scenario.two_tiers:
+        return
+    if federation.assignment == "similar" and not simulated:
+        yield "federation.assignment", "kits fix each device's assistant, so it must be random"
+    most = federation.assistants_per_round * -(-federation.clients // federation.assistants)
+    if federation.per_round > most:
+        yield "federation.per_round", f"a round's assistants have only {most} devices between them"
+    if federation.holdout:
+        yield "federation.holdout", "fedta's devices do not evaluate, so it must be 0"
+    if scenario.attack.assistants > federation.assistants:
+        yield "attack.assistants", f"there are only {federation.assistants} assistants"
+
+
+def fill_choice(choice: AnyChoice, catalog: Catalog, context: object) -> AnyChoice:
+    """Have the named rule or attack check its parameters, and add those left to default."""
+    try:
+        kind = catalog.load(choice.name)
+    except InputError as error:
+        raise Problems(("name", str(error))) from None
+    if getattr(kind, "catalog", None) is not catalog:
+        base = "Attack" if catalog is ATTACKS else "Rule"
+        raise Problems(("name", f"{choice.name} is not a subclass of {base}"))
+    if inspect.isabstract(kind):
+        raise Problems(("name", f"{choice.name} must define {', '.join(kind.__abstractmethods__)}"))
+    keys = [*type(choice).model_fields, *kind.model_fields]
+    problems = [
+        (key, f"unknown key for {choice.name}; {suggest(key, keys)}")
+        for key in choice.parameters
+        if key not in keys
+    ]
+    try:
+        built = kind.parse({k: v for k, v in choice.parameters.items() if k in keys}, context)
+    except Problems as error:
+        problems += error.problems
+    if problems:
+        raise Problems(*problems)
+    return choice.model_copy(update=built.model_dump(exclude_none=True))
+
+
+def dump_scenario(scenario: Scenario) -> str:
+    return tomli_w.dumps(scenario.model_dump(exclude_none=True))
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping) and prefix + key not in WHOLE_KEYS:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in sorted(flat.items()):  # a key comes before those that extend it
+        *sections, leaf = key.split(".")
+        table = nested
+        for section in sections:
+            table = table.setdefault(section, {})
+            if not isinstance(table, dict):
+                raise InputError(f"{key}: {section} is a value, not a section")
+        table[leaf] = value
+    return nested
+
+
+def _parse_override(pair: str) -> tuple[str, Any]:
+    key, equals, text = (part.strip() for part in pair.partition("="))
+    if not (key and equals):
+        raise InputError(f"--set takes KEY=VALUE, such as train.lr=0.1, not {pair!r}")
+    if key.count(".") >= MAX_NESTING:
+        raise InputError(f"a key of --set has more than {MAX_NESTING} parts, which is the limit")
+    try:
+        value = parse_toml(f"value = {text}", f"the value of {key[:60]}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, text  # a word needs no quotes
+    return key, text if key in TEXT_KEYS and not isinstance(value, str) else value
+
+
+def _a_client_per_site(path: object, column: object) -> dict[str, int]:
+    if not (isinstance(path, str) and isinstance(column, str) and Path(path).is_file()):
+        return {}
+    from fedthorn.core.data.cells import vocabulary
+    from fedthorn.core.data.table_file import read_table_file
+
+    cells = read_table_file(Path(path), [column]).column(column)
+    return {"federation.clients": len(vocabulary([cells], "the file"))}
+
+
+def anchored(flat: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """With the paths and the code that it names made absolute."""
+    resolved = dict(flat)
+    for key, value in flat.items():
+        if not isinstance(value, str):
+            continue
+        if "\0" in value or ((key in PATH_KEYS or holds_code(key)) and len(value) > MAX_PATH):
+            raise Problems((key, "is no name that a file could have"))
+        if holds_code(key) or (key in DATA_KEYS and names_code(value)):
+            resolved[key] = anchor(value, folder, Path())
+        elif key in PATH_KEYS:
+            resolved[key] = str((folder / os.path.expanduser(value)).resolve())  # noqa: PTH111 (it never raises)
+    return resolved
+
+
+def code_files(scenario: Scenario) -> set[Path]:
+    """The `.py` files that a scenario names."""
+    values = flatten(scenario.model_dump(exclude_none=True))
+    named = (str(value) for key, value in values.items() if holds_code(key) or key in DATA_KEYS)
+    files = (part.rpartition(":")[0] for name in named for part in split_chain(name))
+    return {Path(file) for file in files if file.endswith(".py")}
+
+
+def holds_code(key: str) -> bool:
+    return key in CODE_KEYS or bool(re.fullmatch(r"attack\.also\..+\.name", key))

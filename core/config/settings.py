@@ -1,0 +1,69 @@
+"""The base of everything that a scenario can set, and its complaints in plain words."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from fedthorn.core.errors import InputError, suggest
+
+
+class Problems(InputError):
+    """All that is wrong with some settings, as `(key, complaint)` pairs."""
+
+    def __init__(self, *problems: tuple[str, str]) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "\n".join(f"{key}: {text}" if key else text for key, text in self.problems)
+
+    def under(self, section: str) -> list[tuple[str, str]]:
+        return [(_join(section, key), text) for key, text in self.problems]
+
+
+class Settings(BaseModel):
+    """Typed, frozen parameters. The docstring under each is its entry in `fedthorn list`."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], context: object = None) -> Self:
+        """Build from users' values, or raise every problem with them at once."""
+        try:
+            return cls.model_validate(dict(values), context=context)
+        except ValidationError as error:
+            found = [problem for detail in error.errors() for problem in cls._explain(detail)]
+            raise Problems(*found) from None
+
+    @classmethod
+    def _explain(cls, detail: Mapping[str, Any]) -> list[tuple[str, str]]:
+        key = ".".join(map(str, detail["loc"]))
+        match detail["type"]:
+            case "value_error":
+                cause = detail["ctx"]["error"]
+                return cause.under(key) if isinstance(cause, Problems) else [(key, str(cause))]
+            case "default_factory_not_called":  # only an echo of another problem
+                return []
+            case "extra_forbidden":
+                return [(key, f"unknown key; {suggest(key, cls.model_fields)}")]
+            case "missing":
+                return [(key, f"must be given. {cls.model_fields[key].description or ''}".strip())]
+            case _:
+                given = repr(detail["input"])[:200]
+                return [(key, f"{detail['msg'].removeprefix('Input ')}, not {given}")]
+
+
+def _join(section: str, key: str) -> str:
+    return f"{section}.{key}".strip(".")
+
+
+def added(default: Any) -> Any:
+    """The default of a key that is newer than the first release.
+
+    At that default it is left out of saved scenarios and of messages, so that the folders of stored
+    comparisons keep their names.
+    """
+    return Field(default, exclude_if=lambda value: value == default)

@@ -1,0 +1,1 @@
+"""What a deployed party is given: its kit, keys, certificates and list of members."""

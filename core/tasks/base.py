@@ -1,0 +1,102 @@
+"""What a task must provide. A new one is a subclass, and a line in the catalog's `TASKS`."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedthorn.core.config.scenario import DataSettings
+from fedthorn.core.config.settings import Problems
+from fedthorn.core.data.cells import Cells
+from fedthorn.core.data.schema import Schema
+
+Labels = NDArray[Any]
+"""One for each example, in the form that the loss takes."""
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""From a batch's outputs and labels to their mean loss."""
+Figures = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    schema: Schema
+
+    losses: ClassVar[Mapping[str, Loss]]
+    """Those that `train.loss` can name. The first is the default."""
+
+    @classmethod
+    @abstractmethod
+    def describe(cls, labels: Sequence[Cells], data: DataSettings) -> dict[str, Any]:
+        """The schema's fields that say what a label is, from the server's own labels."""
+
+    @property
+    @abstractmethod
+    def outputs(self) -> int:
+        """How many values the model gives for an example."""
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """A few words for a run's description."""
+
+    @abstractmethod
+    def encode(self, labels: Cells) -> Labels:
+        """From labels as the user wrote them."""
+
+    def label_scaling(self, labels: Labels) -> dict[str, float]:
+        """The schema's fields that standardise these labels, if they need that."""
+        return {}
+
+    def scaled(self, labels: Labels) -> Labels:
+        """Labels that were encoded before the schema had its scaling, with that applied."""
+        return labels
+
+    def class_counts(self, labels: Labels) -> dict[str, int]:
+        """How many examples each class has. Empty for a task without classes."""
+        return {}
+
+    def loss(self, name: str) -> Loss:
+        if name == "auto":
+            return next(iter(self.losses.values()))
+        if name not in self.losses:
+            task = type(self).__name__.lower()
+            raise Problems(("train.loss", f"{task} takes {', '.join(self.losses)}, not {name}"))
+        return self.losses[name]
+
+    @abstractmethod
+    def soft_loss(self, outputs: Tensor, taught: Tensor, temperature: float) -> Tensor:
+        """How far the outputs are from a teacher's, for distillation."""
+
+    @abstractmethod
+    def measure(self, outputs: Tensor, labels: Labels, *, in_full: bool) -> Figures:
+        """The main metric, or in full all of them. One that is not finite is `None`."""
+
+    @abstractmethod
+    def predictions(self, outputs: Tensor) -> dict[str, Sequence[str]]:
+        """The columns that `predict` writes, by heading."""
+
+    @abstractmethod
+    def flipped(self, labels: Tensor) -> Tensor:
+        """Labels that are consistently wrong, for an attack."""
+
+    @abstractmethod
+    def random_labels(self, like: Tensor, generator: torch.Generator) -> Tensor:
+        """Labels that say nothing of the inputs, for an attack."""
+
+    @staticmethod
+    @abstractmethod
+    def margins(outputs: Tensor, labels: Tensor) -> Tensor:
+        """How clearly the outputs follow the labels, unmoved by a shift that all examples share."""
+
+    @staticmethod
+    def ignorance(outputs: Tensor, labels: Tensor) -> float:
+        """The model's errors as a share of a blind guess's, or 0 where that is not defined."""
+        return 0.0
+
+
+def finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

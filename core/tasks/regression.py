@@ -1,0 +1,73 @@
+"""One number for each example, which the model learns standardised."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import huber_loss, l1_loss, mse_loss
+
+from fedthorn.core.config.scenario import DataSettings
+from fedthorn.core.data.cells import Cells
+from fedthorn.core.tasks.base import Figures, Labels, Loss, Task, finite
+
+
+def _of_any_shape(loss: Loss) -> Loss:
+    return lambda outputs, labels: loss(outputs.reshape(labels.shape), labels)
+
+
+class Regression(Task):
+    losses = {
+        "mse": _of_any_shape(mse_loss),
+        "mae": _of_any_shape(l1_loss),
+        "huber": _of_any_shape(huber_loss),
+    }
+
+    @classmethod
+    def describe(cls, labels: Sequence[Cells], data: DataSettings) -> dict[str, Any]:
+        return {"classes": None}
+
+    @property
+    def outputs(self) -> int:
+        return 1
+
+    def __str__(self) -> str:
+        return "regression"
+
+    def encode(self, labels: Cells) -> Labels:
+        return self.scaled(labels.numbers()[:, None])
+
+    def label_scaling(self, labels: Labels) -> dict[str, float]:
+        targets = labels.astype(np.float64)
+        return {"target_mean": float(targets.mean()), "target_std": float(targets.std()) or 1.0}
+
+    def scaled(self, labels: Labels) -> Labels:
+        # Rounded first, as the server's own labels are before it knows their mean.
+        rounded = labels.astype(np.float32).astype(np.float64)
+        return ((rounded - self.schema.target_mean) / self.schema.target_std).astype(np.float32)
+
+    def soft_loss(self, outputs: Tensor, taught: Tensor, temperature: float) -> Tensor:
+        return mse_loss(outputs.ravel(), taught.ravel())
+
+    def measure(self, outputs: Tensor, labels: Labels, *, in_full: bool) -> Figures:
+        errors = (outputs.double().ravel() - torch.tensor(labels).ravel()) * self.schema.target_std
+        return {"rmse": finite(errors.square().mean().sqrt().item())}
+
+    def predictions(self, outputs: Tensor) -> dict[str, Sequence[str]]:
+        values = outputs.double().ravel() * self.schema.target_std + self.schema.target_mean
+        return {"prediction": [f"{value:.7g}" for value in values.tolist()]}
+
+    def flipped(self, labels: Tensor) -> Tensor:
+        return 0 - labels
+
+    def random_labels(self, like: Tensor, generator: torch.Generator) -> Tensor:
+        return torch.randn(like.shape, generator=generator).to(like)
+
+    @staticmethod
+    def margins(outputs: Tensor, labels: Tensor) -> Tensor:
+        """The slope of each output on its target."""
+        targets = labels.cpu().double().reshape(len(labels), -1)
+        targets = targets - targets.mean(0)
+        products = (outputs.cpu().double().reshape(targets.shape) * targets).sum(0)
+        return products / targets.square().sum(0).clamp(min=1e-12)

@@ -1,0 +1,1 @@
+"""Models, their weights, and the loop that trains them."""

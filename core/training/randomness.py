@@ -1,0 +1,40 @@
+"""Seeding torch, and the global generators that a user's code may draw from."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from fedthorn.core.seeds import derive
+
+
+def torch_generator(seed: int, *purpose: str | int) -> torch.Generator:
+    return torch.Generator().manual_seed(derive(seed, *purpose))
+
+
+@contextmanager
+def seeded_torch(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed torch's global generator, which layers and dropout draw from, and then restore it."""
+    cards = [device] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(cards):
+        torch.default_generator.manual_seed(seed)
+        for card in cards:
+            with torch.cuda.device(card):
+                torch.cuda.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """The same for all that a user's code may draw from: torch, NumPy and `random`."""
+    states = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        with seeded_torch(seed):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

@@ -1,0 +1,125 @@
+"""A model as one flat vector and its buffers, and the way back to named tensors."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Always on the CPU, and never changed in place."""
+
+    vector: Tensor
+    """All trained parameters."""
+    buffers: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def moved(self, update: Tensor) -> Weights:
+        return Weights(self.vector + update, self.buffers)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The shape and type of one tensor on the wire."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Slot:
+        # The wire is NumPy's format, which has no bfloat16.
+        dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
+        return cls(tuple(tensor.shape), dtype)
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which tensors of a model travel, and where each parameter lies in the vector."""
+
+    parameters: Mapping[str, Slot]
+    buffers: Mapping[str, Slot]
+
+    @classmethod
+    def of(cls, model: nn.Module) -> Layout:
+        """Frozen parameters stay at home, and tied ones travel once."""
+        saved = model.state_dict()
+        return cls(
+            {name: Slot.of(p) for name, p in model.named_parameters() if p.requires_grad},
+            {name: Slot.of(b) for name, b in model.named_buffers() if name in saved},
+        )
+
+    @classmethod
+    def of_state(cls, state: Mapping[str, Tensor]) -> Layout:
+        """Without the model, buffers are known by their type and by BatchNorm's names."""
+        slots = {name: Slot.of(tensor) for name, tensor in state.items()}
+        buffers = {
+            name: slot
+            for name, slot in slots.items()
+            if not slot.dtype.is_floating_point or name.endswith(("running_mean", "running_var"))
+        }
+        return cls({name: slot for name, slot in slots.items() if name not in buffers}, buffers)
+
+    @cached_property
+    def slots(self) -> dict[str, Slot]:
+        return {**self.parameters, **self.buffers}
+
+    @cached_property
+    def size(self) -> int:
+        return sum(slot.size for slot in self.parameters.values())
+
+    @property
+    def bytes(self) -> int:
+        """The size of all the tensors, unpacked."""
+        return sum(slot.size * slot.dtype.itemsize for slot in self.slots.values())
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """The vector's type. Rules never work in half precision."""
+        double = any(slot.dtype == torch.float64 for slot in self.parameters.values())
+        return torch.float64 if double else torch.float32
+
+    def flatten(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        parts = [tensors[name].reshape(-1) for name in self.parameters]
+        return torch.cat(parts).detach().to("cpu", self.dtype)
+
+    def unflatten(self, vector: Tensor) -> dict[str, Tensor]:
+        parts = vector.split([slot.size for slot in self.parameters.values()])
+        return {
+            name: part.view(slot.shape)
+            for (name, slot), part in zip(self.parameters.items(), parts, strict=True)
+        }
+
+    def read_buffers(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            name: tensors[name].detach().to("cpu", slot.dtype, copy=True)
+            for name, slot in self.buffers.items()
+        }
+
+    def weights(self, tensors: Mapping[str, Tensor]) -> Weights:
+        return Weights(self.flatten(tensors), self.read_buffers(tensors))
+
+    def rounded(self, weights: Weights) -> Weights:
+        """Through the model's own types, so that what is kept is exactly what is sent next."""
+        return self.weights(self.tensors(weights))
+
+    def tensors(self, weights: Weights) -> dict[str, Tensor]:
+        named = self.unflatten(weights.vector) | dict(weights.buffers)
+        return {name: named[name].to(slot.dtype) for name, slot in self.slots.items()}
+
+
+def signature(model: nn.Module) -> str:
+    """A line that two parties can compare: the same for the same names, shapes and types."""
+    parameters = [(name, Slot.of(p), p.requires_grad) for name, p in model.named_parameters()]
+    described = sorted(map(str, [*parameters, *Layout.of(model).buffers.items()]))
+    digest = hashlib.sha256(repr(described).encode()).hexdigest()[:12]
+    return f"{sum(slot.size for _, slot, _ in parameters):,} parameters (layout {digest})"

@@ -1,0 +1,1 @@
+"""Flower's Fleet API over gRPC, both ends. No other folder uses gRPC or Flower's protobufs."""

@@ -1,0 +1,159 @@
+"""Decides on every call from its headers, before its body is read, and says why it refuses.
+
+Flower's own node authentication is not used: it lets any key activate any node, reads a stranger's
+request in full, and gives neither side a reason that an operator could act on.
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import unquote
+
+import grpc
+from cryptography.exceptions import UnsupportedAlgorithm
+from flwr.common.constant import PUBLIC_KEY_HEADER, SIGNATURE_HEADER, TIMESTAMP_HEADER
+from flwr.supercore.primitives.asymmetric import bytes_to_public_key, verify_signature
+
+from fedthorn.core.kits.keys import PublicKey, public_key_text
+from fedthorn.core.log import Notify
+from fedthorn.core.text import printable
+from fedthorn.core.transport import protocol
+from fedthorn.core.transport.protocol import Refusal, RefusedError
+from fedthorn.core.transport.service import JOIN, FleetService
+from fedthorn.core.transport.switchboard import Session, Switchboard
+
+MOST_SECONDS_AHEAD, MOST_SECONDS_BEHIND = 5, 305
+"""How far the time that a call was signed at may be from the server's, as in Flower."""
+# An honest client has two calls open, and a few dead ones after its link was cut.
+MAX_CALLS_PER_MEMBER = 8
+# The server shows these elsewhere, or they are no news.
+_UNREPORTED = {Refusal.NOT_JOINED, Refusal.RUN_OVER, Refusal.BAD_REPLY}
+_REPEAT_SECONDS = 60
+_MAX_REPORTS_AT_ONCE = 100
+
+
+class Admission(grpc.GenericRpcHandler):  # type: ignore[misc]
+    def __init__(self, switchboard: Switchboard, fleet: FleetService, notify: Notify) -> None:
+        self._switchboard = switchboard
+        self._calls = fleet.calls
+        self._notify = notify
+        self._lock = threading.Lock()
+        self._open_calls: Counter[int] = Counter()
+        self._reported: dict[tuple[str, Refusal], float] = {}
+
+    def service(self, handler_call_details: Any) -> Any:
+        method = handler_call_details.method
+        headers = dict(handler_call_details.invocation_metadata)
+
+        def handle(bodies: Iterator[bytes], context: Any) -> bytes:
+            caller = f"a caller at {_peer_host(context)}"
+            try:
+                key, signed_at = _verify_signature(headers)
+                session = self._switchboard.session_for_key(key)
+                caller = session.member.name
+                self._admit(session, method, headers, signed_at)
+                with self._counted(session):
+                    # No body means that the upload broke off. The client may try again.
+                    if (body := next(bodies, None)) is None:
+                        return b""
+                    return bytes(self._calls[method](session, headers, body).SerializeToString())
+            except RefusedError as error:
+                self._report(caller, error)
+                context.set_trailing_metadata([(protocol.REFUSAL_TRAILER, error.refusal.value)])
+                context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
+                raise
+
+        # On the wire a unary call is a stream of one. As a stream, it is read only on demand.
+        return grpc.stream_unary_rpc_method_handler(handle)
+
+    def _admit(
+        self, session: Session, method: str, headers: Mapping[str, Any], signed_at: datetime
+    ) -> None:
+        _check_version(headers.get(protocol.VERSION_HEADER))
+        _check_clock(signed_at)
+        if method not in self._calls:
+            name = printable(method)
+            raise RefusedError(Refusal.CLOSED_CALL, f"this server does not offer {name}")
+        self._switchboard.dismiss_if_over(session)
+        if method == JOIN:
+            return
+        with self._switchboard.changed:
+            if session.instance is None:
+                raise RefusedError(Refusal.NOT_JOINED, "the client has not joined this server")
+            if session.instance != headers.get(protocol.INSTANCE_HEADER):
+                session.contested = True
+                raise RefusedError(Refusal.REPLACED, "a newer process has joined with the same key")
+            self._switchboard.heard_from(session)
+
+    @contextmanager
+    def _counted(self, session: Session) -> Iterator[None]:
+        """Keeps one member from tying up the threads and memory that the others need."""
+        with self._lock:
+            if self._open_calls[session.member.id] >= MAX_CALLS_PER_MEMBER:
+                raise RefusedError(Refusal.BUSY, "too many calls are open at once")
+            self._open_calls[session.member.id] += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._open_calls[session.member.id] -= 1
+
+    def _report(self, caller: str, error: RefusedError) -> None:
+        """At most once a minute for each caller and cause, so that no one can flood the log."""
+        if error.refusal in _UNREPORTED:
+            return
+        now = time.monotonic()
+        with self._lock:
+            recent = {k: at for k, at in self._reported.items() if now - at < _REPEAT_SECONDS}
+            if (caller, error.refusal) in recent or len(recent) >= _MAX_REPORTS_AT_ONCE:
+                return
+            self._reported = {**recent, (caller, error.refusal): now}
+        self._notify(f"refused {caller}: {error}")
+
+
+def _verify_signature(headers: Mapping[str, Any]) -> tuple[PublicKey, datetime]:
+    try:
+        key, timestamp = bytes_to_public_key(headers[PUBLIC_KEY_HEADER]), headers[TIMESTAMP_HEADER]
+        public_key_text(key)  # Fails for the curves that no member's key can have.
+        signed_at = datetime.fromisoformat(timestamp)
+        if (
+            isinstance(key, PublicKey)
+            and signed_at.tzinfo
+            and verify_signature(key, timestamp.encode("ascii"), headers[SIGNATURE_HEADER])
+        ):
+            return key, signed_at
+    except (KeyError, ValueError, TypeError, UnsupportedAlgorithm):
+        pass
+    raise RefusedError(Refusal.UNSIGNED, "the call has no valid signature")
+
+
+def _check_version(theirs: str | None) -> None:
+    ours = protocol.own_version()
+    series = protocol.release_series(ours)
+    if theirs is None:
+        raise RefusedError(Refusal.VERSION, "only `fedthorn client` can join this server")
+    if protocol.release_series(theirs) != series:
+        raise RefusedError(
+            Refusal.VERSION,
+            f"the client runs FedThorn {printable(theirs)} and the server {ours}; "
+            f"the client needs {series}.x",
+        )
+
+
+def _check_clock(signed_at: datetime) -> None:
+    age = (datetime.now(UTC) - signed_at).total_seconds()
+    if not -MOST_SECONDS_AHEAD < age < MOST_SECONDS_BEHIND:
+        direction = "behind" if age > 0 else "ahead of"
+        raise RefusedError(
+            Refusal.CLOCK,
+            f"the client's clock is {abs(age):.0f} s {direction} the server's; set both by NTP",
+        )
+
+
+def _peer_host(context: Any) -> str:
+    # gRPC writes a peer as ipv4:10.0.0.5:40312 or ipv6:%5B::1%5D:40312.
+    return unquote(context.peer()).partition(":")[2].rpartition(":")[0]

@@ -1,0 +1,84 @@
+"""Finds out why a server cannot be reached. gRPC reports every such failure as UNAVAILABLE."""
+
+import socket
+import ssl
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from cryptography import x509
+
+from fedthorn.core.kits.address import Address
+from fedthorn.core.text import printable
+
+_PROBE_SECONDS = 5.0
+# OpenSSL's X509_V_ERR_* codes.
+_NOT_YET_VALID, _EXPIRED, _WRONG_NAME, _WRONG_IP = 9, 10, 62, 64
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: str
+    needs_operator: bool = False
+    """False if it may only be that the server has not started."""
+
+
+def diagnose(address: Address, ca_pem: bytes) -> Diagnosis | None:
+    """Tries a TLS handshake with the server. None if that works."""
+    try:
+        _handshake(address, ca_pem, check_name=True)
+    except ssl.SSLCertVerificationError as error:
+        # A certificate from the future may only mean that the clock is not set yet.
+        lasting = error.verify_code != _NOT_YET_VALID
+        return Diagnosis(_certificate_problem(error, address, ca_pem), needs_operator=lasting)
+    except socket.gaierror:
+        return Diagnosis(f"the name {address.host} does not resolve; check the address")
+    except ConnectionRefusedError:
+        return Diagnosis("nothing listens there; the server is not up, or the address is wrong")
+    except TimeoutError:
+        return Diagnosis("no answer; check the address, and any firewall on the way")
+    except (ssl.SSLEOFError, ConnectionError):
+        # Also what a forwarded port does while the server behind it is down.
+        return Diagnosis("the connection is closed at once; the server may not be up")
+    except ssl.SSLError:
+        return Diagnosis("what answers there does not speak TLS; check the address", True)
+    except OSError as error:
+        return Diagnosis(f"{str(error.strerror).lower()}; check the address and the network")
+    return None
+
+
+def _handshake(address: Address, ca_pem: bytes, *, check_name: bool) -> bytes:
+    context = ssl.create_default_context(cadata=ca_pem.decode())
+    context.check_hostname = check_name
+    context.set_alpn_protocols(["h2"])
+    with (
+        socket.create_connection((address.host, address.port), _PROBE_SECONDS) as plain,
+        context.wrap_socket(plain, server_hostname=address.host) as secured,
+    ):
+        return secured.getpeercert(binary_form=True) or b""
+
+
+def _certificate_problem(
+    error: ssl.SSLCertVerificationError, address: Address, ca_pem: bytes
+) -> str:
+    today = f"this machine's clock says {datetime.now(UTC):%Y-%m-%d}"
+    if error.verify_code in (_WRONG_NAME, _WRONG_IP):
+        return (
+            f"its certificate does not cover {address.host}{_covered_names(address, ca_pem)}; "
+            "use a name that it covers, or have it renewed with this one"
+        )
+    if error.verify_code == _EXPIRED:
+        if x509.load_pem_x509_certificate(ca_pem).not_valid_after_utc < datetime.now(UTC):
+            return f"the federation's CA has expired ({today}); provision again, or set the clock"
+        return f"its certificate has expired ({today}); have it renewed, or set the clock"
+    if error.verify_code == _NOT_YET_VALID:
+        return f"its certificate is not valid yet ({today}); set the clock"
+    return "this kit is from another federation: its CA did not sign that server's certificate"
+
+
+def _covered_names(address: Address, ca_pem: bytes) -> str:
+    try:
+        certificate = x509.load_der_x509_certificate(_handshake(address, ca_pem, check_name=False))
+        names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    except (OSError, ValueError, x509.ExtensionNotFound):
+        return ""
+    return printable(f", only {', '.join(str(name.value) for name in names)}")

@@ -1,0 +1,215 @@
+"""The Grid of a deployment: client ids for node ids, and a limit on every wait."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from flwr.app import DEFAULT_TTL, Error, Message, MessageType, Metadata, RecordDict
+from flwr.serverapp import Grid
+from flwr.supercore.run import Run
+
+from fedthorn.core.errors import RunError
+from fedthorn.core.kits.roster import list_names
+from fedthorn.core.log import Notify
+from fedthorn.core.transport.protocol import message_with
+from fedthorn.core.transport.switchboard import Question, Switchboard
+
+_REMINDER_SECONDS = 60.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Waiting:
+    quorum: int
+    """The fewest clients that a round needs, both connected before it and answering in it."""
+    join_timeout: float
+    """Seconds to wait for every member before the first round."""
+    patience: float
+    """Seconds to wait below the quorum before the run stops."""
+
+
+class LinkGrid(Grid):
+    def __init__(self, switchboard: Switchboard, waiting: Waiting, notify: Notify) -> None:
+        self._switchboard = switchboard
+        self._waiting = waiting
+        self._notify = notify
+        self._run = Run.create_empty(run_id=0)
+        self._started = False
+        self._open: dict[str, tuple[Metadata, Question]] = {}
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def name_of(self, client_id: int) -> str:
+        return self._switchboard.name_of(client_id)
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        metadata = Metadata(
+            run_id=self._run.run_id,
+            message_id="",
+            src_node_id=0,
+            dst_node_id=dst_node_id,
+            reply_to_message_id="",
+            group_id=group_id,
+            created_at=time.time(),
+            ttl=ttl or DEFAULT_TTL,
+            message_type=message_type,
+        )
+        return message_with(metadata, content)
+
+    def get_node_ids(self) -> list[int]:
+        """The connected clients, once there are enough. The first call waits for all."""
+        with self._switchboard.changed:
+            if not self._started:
+                self._wait_for_everyone()
+                self._started = True
+            self._wait_for_quorum(
+                self._waiting.quorum, lambda: len(self._online()), self._offline, "connected"
+            )
+            return self._online()
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        message_ids = []
+        for message in messages:
+            question = self._switchboard.ask(message.metadata.dst_node_id, message)
+            message_id = message.metadata.message_id or question.id
+            self._close([message_id])
+            self._open[message_id] = message.metadata, question
+            message_ids.append(message_id)
+        return message_ids
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        replies = []
+        for message_id in message_ids:
+            if message_id in self._open:
+                asked, question = self._open[message_id]
+                if question.answer is not None:
+                    replies.append(_stamp_reply(question.answer, asked, message_id))
+                    self._close([message_id])
+        return replies
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        """Returns when all have answered or are lost, or after `timeout`, given a quorum."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        with self._switchboard.changed:
+            message_ids = self.push_messages(messages)
+            try:
+                self._wait_for_answers([self._open[key][1] for key in message_ids], deadline)
+                return self.pull_messages(message_ids)
+            finally:
+                self._close(message_ids)
+
+    def _close(self, message_ids: list[str]) -> None:
+        for message_id in message_ids:
+            if entry := self._open.pop(message_id, None):
+                self._switchboard.withdraw(entry[1])
+
+    def _wait_for_answers(self, questions: list[Question], deadline: float) -> None:
+        def missing() -> list[int]:
+            return [question.member_id for question in questions if question.answer is None]
+
+        def nobody_to_wait_for() -> bool:
+            return set(missing()).isdisjoint(self._online())
+
+        def in_time_to_wait_for() -> bool:
+            return time.monotonic() < deadline and not nobody_to_wait_for()
+
+        # Evaluation changes nothing in the model, so too few answers to it never stop a run.
+        categories = {q.message.metadata.message_type.split(".")[0] for q in questions}
+        quorum = min(self._waiting.quorum, len(questions))
+        needed = 0 if categories == {MessageType.EVALUATE} else quorum
+        while True:
+            self._wait(
+                nobody_to_wait_for, deadline, lambda: f"waiting for {self._names(missing())}"
+            )
+            self._wait_for_quorum(
+                needed, lambda: len(questions) - len(missing()), missing, "answered"
+            )
+            # A lost client that has come back to make the quorum may not be the only one.
+            if not in_time_to_wait_for():
+                return
+
+    def _wait_for_everyone(self) -> None:
+        deadline = time.monotonic() + self._waiting.join_timeout
+
+        def status() -> str:
+            seconds = max(deadline - time.monotonic(), 0)
+            return f"waiting up to {seconds:.0f} s for {self._names(self._offline())} to join"
+
+        if self._offline():
+            self._notify(status())
+        self._wait(lambda: not self._offline(), deadline, status)
+        if self._offline() and len(self._online()) >= self._waiting.quorum:
+            self._notify(f"starting without {self._names(self._offline())}")
+
+    def _wait_for_quorum(
+        self, needed: int, count: Callable[[], int], missing: Callable[[], list[int]], verb: str
+    ) -> None:
+        if count() >= needed:
+            return
+        deadline = time.monotonic() + self._waiting.patience
+
+        def shortfall() -> str:
+            return f"{count()} {verb}, {needed} needed"
+
+        def absent() -> str:
+            return self._names(missing()) or "more members to be added"
+
+        def status() -> str:
+            seconds = max(deadline - time.monotonic(), 0)
+            return f"below quorum ({shortfall()}): waiting up to {seconds:.0f} s for {absent()}"
+
+        self._notify(status())
+        if not self._wait(lambda: count() >= needed, deadline, status):
+            raise RunError(
+                f"stopped below quorum ({shortfall()}) after waiting "
+                f"{self._waiting.patience:g} s for {absent()}; go on with --resume"
+            )
+
+    def _wait(self, done: Callable[[], bool], deadline: float, status: Callable[[], str]) -> bool:
+        """Whether `done` came true in time. A long wait says what it is for, now and then."""
+        while True:
+            remaining = deadline - time.monotonic()
+            if self._switchboard.changed.wait_for(done, max(min(remaining, _REMINDER_SECONDS), 0)):
+                return True
+            if remaining <= _REMINDER_SECONDS:
+                return False
+            self._notify(status())
+
+    def _online(self) -> list[int]:
+        return [session.member.id for session in self._switchboard.sessions() if session.online]
+
+    def _offline(self) -> list[int]:
+        return [session.member.id for session in self._switchboard.sessions() if not session.online]
+
+    def _names(self, client_ids: list[int]) -> str:
+        return list_names([self.name_of(client_id) for client_id in client_ids])
+
+
+def _stamp_reply(answer: RecordDict | Error, asked: Metadata, message_id: str) -> Message:
+    """All metadata comes from the question. None of it is the client's word."""
+    metadata = Metadata(
+        run_id=asked.run_id,
+        message_id=f"reply-to-{message_id}",
+        src_node_id=asked.dst_node_id,
+        dst_node_id=asked.src_node_id,
+        reply_to_message_id=message_id,
+        group_id=asked.group_id,
+        created_at=time.time(),
+        ttl=asked.ttl,
+        message_type=asked.message_type,
+    )
+    return message_with(metadata, answer)

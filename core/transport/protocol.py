@@ -1,0 +1,95 @@
+"""What both ends agree on, on top of Flower's Fleet API.
+
+A message travels whole, inside the call that announces it. Flower's other way, a tree of objects
+that follow one by one, would let a client leave a reply half uploaded in the server's store.
+"""
+
+from enum import StrEnum
+from functools import cache
+from importlib.metadata import version
+
+from flwr.app import ArrayRecord, Error, Message, Metadata, RecordDict
+from flwr.app.message.message import make_message
+from flwr.common.serde import recorddict_to_proto
+from flwr.common.serde_utils import error_to_proto, metadata_to_proto
+from flwr.proto.message_pb2 import Message as MessageProto
+
+VERSION_HEADER = "fedthorn-version"
+# Random for each client process, so that the server can tell a restart from a second copy.
+INSTANCE_HEADER = "fedthorn-instance"
+MODEL_HEADER = "fedthorn-model"
+REFUSAL_TRAILER = "fedthorn-refusal"
+
+# How long the server holds a request for work before it answers that there is none.
+POLL_SECONDS = 10.0
+HEARTBEAT_SECONDS = 4.0
+# The most that gRPC can carry in one call.
+MAX_MESSAGE_BYTES = 2**31 - 1
+
+# Pings find a dead link while a long transfer has no deadline of its own.
+KEEPALIVE_OPTIONS = (
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+class Refusal(StrEnum):
+    """Why the server turned a call down. It decides what the client does next."""
+
+    UNSIGNED = "unsigned"
+    UNKNOWN_KEY = "unknown-key"
+    REVOKED_KEY = "revoked-key"
+    VERSION = "version"
+    OTHER_MODEL = "other-model"
+    CLOCK = "clock"
+    REPLACED = "replaced"
+    NOT_JOINED = "not-joined"
+    BUSY = "busy"
+    CLOSED_CALL = "closed-call"
+    BAD_REPLY = "bad-reply"
+    LATE_REPLY = "late-reply"
+    RUN_OVER = "run-over"
+
+
+class RefusedError(Exception):
+    def __init__(self, refusal: Refusal, reason: str) -> None:
+        super().__init__(reason)
+        self.refusal = refusal
+
+
+def message_with(metadata: Metadata, body: RecordDict | Error) -> Message:
+    """Flower's public constructors choose the metadata themselves."""
+    if isinstance(body, Error):
+        return make_message(metadata, error=body)
+    return make_message(metadata, content=body)
+
+
+def encode_into(target: MessageProto, message: Message) -> None:
+    """As Flower's `message_to_proto`, which copies each tensor once per level of nesting."""
+    target.metadata.CopyFrom(metadata_to_proto(message.metadata))
+    if message.has_error():
+        target.error.CopyFrom(error_to_proto(message.error))
+        return
+    target.content.SetInParent()
+    for name, record in message.content.items():
+        if not isinstance(record, ArrayRecord):
+            target.content.MergeFrom(recorddict_to_proto(RecordDict({name: record})))
+            continue
+        arrays = target.content.items.add(key=name).array_record
+        arrays.SetInParent()
+        for key, array in record.items():
+            value = arrays.items.add(key=key).value
+            value.dtype, value.stype, value.data = array.dtype, array.stype, array.data
+            value.shape.extend(array.shape)
+
+
+@cache
+def own_version() -> str:
+    return version("fedthorn")
+
+
+def release_series(full_version: str) -> str:
+    """Versions that share major and minor number work together."""
+    return ".".join(full_version.split(".")[:2])

@@ -1,0 +1,246 @@
+"""The server's bookkeeping: who is connected, what each was asked, and what each answered.
+
+An answer goes into a slot that the question opened, so a client never chooses where it is filed.
+"""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from flwr.app import DEFAULT_TTL, Error, Message, Metadata, RecordDict
+
+from fedthorn.core.kits.keys import PublicKey, fingerprint, public_key_text
+from fedthorn.core.kits.roster import Member, Roster
+from fedthorn.core.log import Notify
+from fedthorn.core.transport.protocol import Refusal, RefusedError, message_with
+from fedthorn.core.wire.messages import SERVER_NODE
+
+Answer = RecordDict | Error
+
+
+@dataclass(eq=False)
+class Question:
+    """One message to one member, and the only slot for its answer."""
+
+    member_id: int
+    message: Message
+    answer: Answer | None = None
+    delivered: bool = False
+
+    @property
+    def id(self) -> str:
+        return self.message.metadata.message_id
+
+
+@dataclass(eq=False)
+class Session:
+    """A member's connection to this server, across its restarts."""
+
+    member: Member
+    wake: threading.Condition
+    instance: str | None = None
+    """The random id of the process that has joined."""
+    joins: int = 0
+    last_heard: float = 0.0
+    online: bool = False
+    dismissed: bool = False
+    contested: bool = False
+    """Whether two live processes have this key. Restarted, they would evict each other for ever."""
+    unanswered: dict[str, Question] = field(default_factory=dict)
+
+
+class Switchboard:
+    """Safe to use from any thread. Hold `changed` to see one state across several calls."""
+
+    def __init__(self, roster: Callable[[], Roster], notify: Notify, silence: float) -> None:
+        self._lock = threading.RLock()
+        self.changed = threading.Condition(self._lock)
+        self.run_over = False
+        self._read_roster = roster
+        self._roster = Roster()
+        self._notify = notify
+        self._silence = silence
+        self._sessions: dict[int, Session] = {}
+        self._sessions_by_key: dict[str | None, Session] = {}
+        self._follow_roster(announce=False)
+
+    def sessions(self) -> list[Session]:
+        with self._lock:
+            return [self._sessions[member_id] for member_id in sorted(self._sessions)]
+
+    def name_of(self, member_id: int) -> str:
+        with self._lock:
+            return self._roster.names.get(member_id, f"client {member_id}")
+
+    def session_for_key(self, key: PublicKey) -> Session:
+        text = public_key_text(key)
+        with self._lock:
+            self._follow_roster()
+            if session := self._sessions_by_key.get(text):
+                return session
+            for member in self._roster.members:
+                if text in member.revoked_keys:
+                    raise RefusedError(Refusal.REVOKED_KEY, f"the key of {member.name} is revoked")
+        raise RefusedError(
+            Refusal.UNKNOWN_KEY, f"the key {fingerprint(key)} is not on the list of members"
+        )
+
+    def join(self, session: Session, instance: str) -> None:
+        """The newest process with a key takes over, and is asked what is still open."""
+        with self._lock:
+            if session.online and session.instance != instance:
+                if session.contested:
+                    raise RefusedError(Refusal.BUSY, "another process is connected with this key")
+                self._notify(f"{session.member.name} joined again, from a new process")
+            session.instance = instance
+            session.joins += 1
+            for question in session.unanswered.values():
+                question.delivered = False
+            session.wake.notify_all()
+            self.heard_from(session)
+
+    def heard_from(self, session: Session) -> None:
+        with self._lock:
+            session.last_heard = time.monotonic()
+            self._set_online(session, True, "joined")
+
+    def leave(self, session: Session) -> None:
+        with self._lock:
+            session.instance = None
+            session.joins += 1
+            session.wake.notify_all()
+            self._set_online(session, False, "left")
+
+    def refresh(self) -> None:
+        """Takes in what no call announces: a changed roster, and members that fell silent."""
+        with self._lock:
+            self._follow_roster()
+            for session in self._sessions.values():
+                if time.monotonic() - session.last_heard > self._silence:
+                    self._set_online(session, False, f"is lost: silent for {self._silence:g} s")
+
+    def ask(self, member_id: int, message: Message) -> Question:
+        with self._lock:
+            session = self._sessions.get(member_id)
+            metadata = Metadata(
+                run_id=message.metadata.run_id,
+                # Never used twice, so that a late reply fits no later question.
+                message_id=secrets.token_hex(32),
+                src_node_id=SERVER_NODE,
+                dst_node_id=member_id,
+                reply_to_message_id="",
+                group_id=message.metadata.group_id,
+                created_at=time.time(),
+                ttl=DEFAULT_TTL,
+                message_type=message.metadata.message_type,
+            )
+            question = Question(member_id, message_with(metadata, message.content))
+            if session:
+                session.unanswered[question.id] = question
+                session.wake.notify_all()
+            return question
+
+    def next_message(self, session: Session, timeout: float) -> Message | None:
+        """Waits for a question. A call left over from before the last join gets none."""
+        with self._lock:
+            joins = session.joins
+
+            def superseded() -> bool:
+                return self.run_over or session.joins != joins
+
+            def undelivered() -> Question | None:
+                return next((one for one in session.unanswered.values() if not one.delivered), None)
+
+            session.wake.wait_for(lambda: superseded() or undelivered(), timeout)
+            if superseded() or (question := undelivered()) is None:
+                return None
+            question.delivered = True
+            return question.message
+
+    def answer(self, session: Session, question_id: str, answer: Answer) -> None:
+        with self._lock:
+            question = session.unanswered.get(question_id)
+            if question is None:
+                if any(question_id in other.unanswered for other in self._sessions.values()):
+                    raise RefusedError(Refusal.BAD_REPLY, "the reply answers for another client")
+                raise RefusedError(
+                    Refusal.LATE_REPLY, "the reply came after its round, or a second time"
+                )
+            question.answer = answer
+            self.withdraw(question)
+            self.changed.notify_all()
+
+    def forfeit(self, session: Session, reason: str) -> None:
+        """A reply that cannot be read uses up its sender's turn, and no one else's."""
+        with self._lock:
+            if oldest := next(iter(session.unanswered), None):
+                self.answer(session, oldest, Error(0, reason))
+
+    def withdraw(self, question: Question) -> None:
+        with self._lock:
+            if session := self._sessions.get(question.member_id):
+                session.unanswered.pop(question.id, None)
+
+    def dismiss_all(self, timeout: float) -> None:
+        """Ends the run, and waits a little for every member to have heard."""
+        with self._lock:
+            self.run_over = True
+            for session in self._sessions.values():
+                session.wake.notify_all()
+            self.changed.wait_for(
+                lambda: all(s.dismissed for s in self._sessions.values()), timeout
+            )
+
+    def dismiss_if_over(self, session: Session) -> None:
+        with self._lock:
+            if self.run_over:
+                session.dismissed = True
+                self.changed.notify_all()
+                raise RefusedError(Refusal.RUN_OVER, "the run is over")
+
+    def release_callers(self) -> None:
+        """Ends the waits of all held calls, without telling anyone that the run is over."""
+        with self._lock:
+            for session in self._sessions.values():
+                session.joins += 1
+                session.wake.notify_all()
+
+    def _set_online(self, session: Session, online: bool, what_happened: str) -> None:
+        if session.online == online:
+            return
+        session.online, session.contested = online, False
+        self.changed.notify_all()
+        if not self.run_over:
+            connected = sum(other.online for other in self._sessions.values())
+            count = f"{connected} of {len(self._sessions)} connected"
+            self._notify(f"{session.member.name} {what_happened} ({count})")
+
+    def _follow_roster(self, *, announce: bool = True) -> None:
+        roster = self._read_roster()
+        if roster is self._roster:
+            return
+        self._roster = roster
+        keys = {member.id: member.key for member in roster.active}
+        for session in self.sessions():
+            if keys.get(session.member.id) != session.member.key:
+                self._remove(session)
+        for member in roster.active:
+            if member.id not in self._sessions:
+                self._add(member)
+                if announce:
+                    self._notify(f"{member.name} may now join")
+
+    def _add(self, member: Member) -> None:
+        session = Session(member, threading.Condition(self._lock))
+        self._sessions[member.id] = self._sessions_by_key[member.key] = session
+
+    def _remove(self, session: Session) -> None:
+        while session.unanswered:
+            self.forfeit(session, "its key was revoked")
+        del self._sessions[session.member.id], self._sessions_by_key[session.member.key]
+        session.online = False
+        self.leave(session)
+        self.changed.notify_all()
+        self._notify(f"the key of {session.member.name} is revoked")

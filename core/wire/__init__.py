@@ -1,0 +1,1 @@
+"""Weights and orders as Flower messages, whatever carries them."""

@@ -1,0 +1,99 @@
+"""Weights as they go on the wire: named tensors, or packed to 16, 8 or 4 bits.
+
+Packed, the parameter vector is cut into blocks. Each block has one bfloat16 scale and a signed
+integer code per value. What goes down is the weights; what comes up is the difference from them,
+which is far smaller and so loses far less. Buffers are few and are never packed.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from fedthorn.core.training.randomness import torch_generator
+from fedthorn.core.training.weights import Layout, Slot, Weights
+
+BLOCK = 64
+CODES, SCALES = "packed.codes", "packed.scales"
+_CODE_TYPES = {16: torch.int16, 8: torch.int8, 4: torch.uint8}
+
+
+@dataclass(frozen=True)
+class Codec:
+    layout: Layout
+    bits: int = 32
+    constants: Mapping[str, Tensor] = field(default_factory=dict)
+    """Buffers that training does not change. They never travel, so no sender can set them."""
+
+    @cached_property
+    def buffers(self) -> dict[str, Slot]:
+        """The buffers that do travel."""
+        return {n: slot for n, slot in self.layout.buffers.items() if n not in self.constants}
+
+    @property
+    def packed(self) -> bool:
+        return self.bits < 32
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        """Exactly what a message holds."""
+        if not self.packed:
+            return {**self.layout.parameters, **self.buffers}
+        blocks = -(-self.layout.size // BLOCK)
+        width = BLOCK // 2 if self.bits == 4 else BLOCK
+        return {
+            CODES: Slot((blocks, width), _CODE_TYPES[self.bits]),
+            SCALES: Slot((blocks, 1), torch.int16),  # the bits of a bfloat16
+            **self.buffers,
+        }
+
+    def encode(self, weights: Weights, seed: int | None = None) -> dict[str, Tensor]:
+        """For the way down. With a seed it rounds at random, and otherwise to the nearest."""
+        if not self.packed:
+            return {
+                n: t for n, t in self.layout.tensors(weights).items() if n not in self.constants
+            }
+        return self._pack(weights.vector, seed) | {n: weights.buffers[n] for n in self.buffers}
+
+    def decode(self, tensors: Mapping[str, Tensor]) -> Weights:
+        vector = self._unpack(tensors) if self.packed else self.layout.flatten(tensors)
+        return Weights(vector, {**self.constants, **{name: tensors[name] for name in self.buffers}})
+
+    def encode_reply(self, trained: Weights, received: Weights, seed: int = 0) -> dict[str, Tensor]:
+        """For the way up."""
+        return self.encode(trained.moved(-received.vector) if self.packed else trained, seed)
+
+    def decode_update(self, tensors: Mapping[str, Tensor], sent: Weights) -> Weights:
+        """What a reply would change in the parameters, and the buffers that it holds."""
+        reply = self.decode(tensors)
+        return reply if self.packed else reply.moved(-sent.vector)
+
+    def _pack(self, vector: Tensor, seed: int | None) -> dict[str, Tensor]:
+        top = self._top_code
+        blocks = pad(vector.float(), (0, -len(vector) % BLOCK)).view(-1, BLOCK)
+        # The margin covers bfloat16's rounding, so the largest value is never cut off.
+        scales = (blocks.abs().amax(1, keepdim=True) * (1.01 / top)).bfloat16()
+        # Rounding at random is right on average, so small changes survive many rounds.
+        dither = 0.5 if seed is None else torch.rand(blocks.shape, generator=torch_generator(seed))
+        codes = (blocks / scales).nan_to_num_(0).add_(dither).floor_().clamp_(-top, top)
+        if self.bits == 4:
+            low, high = (codes + top).chunk(2, dim=1)
+            codes = low + 16 * high
+        return {CODES: codes.to(_CODE_TYPES[self.bits]), SCALES: scales.view(torch.int16)}
+
+    def _unpack(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        codes, scales = tensors[CODES], tensors[SCALES].view(torch.bfloat16).float()
+        if self.bits == 4:
+            codes = torch.cat([codes & 15, codes >> 4], dim=1).float() - self._top_code
+        if not (scales.isfinite() & (scales >= 0)).all():
+            raise ValueError("a scale is negative or not finite")
+        if codes.float().abs().max() > self._top_code:
+            raise ValueError(f"a code is beyond {self._top_code}")
+        return (codes * scales).view(-1)[: self.layout.size].to(self.layout.dtype)
+
+    @property
+    def _top_code(self) -> int:
+        return (1 << self.bits - 1) - 1

@@ -1,0 +1,123 @@
+"""What the parties say to each other, as Flower messages."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from flwr.app import (
+    DEFAULT_TTL,
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    Error,
+    Message,
+    Metadata,
+    MetricRecord,
+    RecordDict,
+)
+from torch import Tensor
+
+from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.wire import npy
+
+# These follow Flower's own strategies, so that clients written for those fit ours.
+ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
+ROUND, COUNT, PROXIMAL_MU = "server-round", "num-examples", "proximal-mu"
+
+DRILL = "drill"
+"""A metric by which a client says that its operator told it to attack."""
+SERVER_NODE = 1
+NUMPY = "numpy.ndarray"
+
+
+@dataclass(frozen=True)
+class Orders:
+    """How to train in one round. They are data: no order can name code to run."""
+
+    server_round: int
+    train: TrainSettings
+    bits: int = 32
+    proximal_mu: float = 0.0
+
+    def record(self) -> ConfigRecord:
+        train = self.train.model_dump_json(exclude={"device", "threads"})
+        return ConfigRecord(
+            {
+                ROUND: self.server_round,
+                PROXIMAL_MU: self.proximal_mu,
+                "bits": self.bits,
+                "train": train,
+            }
+        )
+
+    @classmethod
+    def read(cls, message: Message) -> Orders:
+        config = {key: str(value) for key, value in message.content.config_records[CONFIG].items()}
+        train = TrainSettings.model_validate_json(config["train"])
+        return cls(int(config[ROUND]), train, int(config["bits"]), float(config[PROXIMAL_MU]))
+
+
+def address(content: RecordDict, node: int, kind: str, server_round: int, run_id: int) -> Message:
+    """A message to one node. Flower's short form works only inside a Flower run."""
+    metadata = Metadata(
+        run_id=run_id,
+        message_id=f"{kind}/{server_round}/{node}",
+        src_node_id=SERVER_NODE,
+        dst_node_id=node,
+        reply_to_message_id="",
+        group_id=str(server_round),
+        created_at=time.time(),
+        ttl=DEFAULT_TTL,
+        message_type=kind,
+    )
+    return Message(content=content, metadata=metadata)  # type: ignore[call-overload,no-any-return]
+
+
+def answer(message: Message, arrays: ArrayRecord | None, metrics: Mapping[str, Any]) -> Message:
+    content = RecordDict({METRICS: MetricRecord(dict(metrics))})
+    if arrays is not None:
+        content[ARRAYS] = arrays
+    return Message(content, reply_to=message)
+
+
+def failure(message: Message, reason: str) -> Message:
+    """The reply of a party that could not do what the message asked."""
+    return Message(Error(0, reason), reply_to=message)
+
+
+def to_record(tensors: Mapping[str, Tensor]) -> ArrayRecord:
+    record = ArrayRecord()
+    for name, tensor in tensors.items():
+        values = tensor.numpy()
+        record[name] = Array(dtype_name(tensor.dtype), values.shape, NUMPY, npy.to_bytes(values))
+    return record
+
+
+def from_record(record: ArrayRecord) -> dict[str, Tensor]:
+    """For a sender that is trusted. Replies go through the gate."""
+    return {
+        name: torch.from_numpy(npy.read_header(array.data).values(array.data))
+        for name, array in record.items()
+    }
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def payload_bytes(message: Message) -> int:
+    """Of its keys and values. Flower's own count raises on an empty string or list."""
+    records = message.content.values() if message.has_content() else []
+    return sum(len(key) + _size(value) for record in records for key, value in record.items())
+
+
+def _size(value: object) -> int:
+    if isinstance(value, Array):
+        return len(value.data)
+    if isinstance(value, list):
+        return sum(map(_size, value))
+    return len(value) if isinstance(value, str | bytes) else 8

@@ -1,0 +1,101 @@
+"""What one process does for a simulation: it answers as any node, and scores updates."""
+
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from flwr.app import Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedthorn.client.app import Silence, make_assistant_app, make_client_app
+from fedthorn.client.assistant import Assistant
+from fedthorn.client.conduct import assistants_conduct, clients_conduct
+from fedthorn.client.site import Site
+from fedthorn.core.training.process import prepare_process
+from fedthorn.core.training.weights import Weights
+from fedthorn.core.wire.messages import failure
+from fedthorn.simulation.client_states import attach_changed, by_client, states_in
+from fedthorn.simulation.collusion import Conspiracy
+from fedthorn.simulation.dropout import Dropout
+from fedthorn.simulation.engines.grid import CallGrid
+from fedthorn.simulation.population import Population
+from fedthorn.strategies.reference import Reference
+
+
+class Worker:
+    """Its apps are built in the process that first uses them, and then kept warm."""
+
+    def __init__(self, population: Population) -> None:
+        self.population = population
+        self._states = by_client({})
+        """The states of the clients behind the message that is being answered."""
+
+    def answer(self, message: Message, node: int | None = None) -> Message | None:
+        """As the node that the message is addressed to, unless another is named."""
+        self._states = states_in(message)
+        reply = _deliver(self.app, message.metadata.dst_node_id if node is None else node, message)
+        attach_changed(reply, self._states)
+        return reply
+
+    def answer_all(self, messages: list[Message]) -> list[Message]:
+        return [reply for message in messages if (reply := self.answer(message)) is not None]
+
+    def score(
+        self, update: NDArray[Any], vector: NDArray[Any], buffers: Mapping[str, Tensor]
+    ) -> float:
+        """The loss on the reference set of these weights, moved by the update."""
+        self._reference.weights = Weights(torch.tensor(vector), buffers)
+        return self._reference.loss(torch.tensor(update))
+
+    def warm_up(self) -> ClientApp:
+        return self.app
+
+    @property
+    def app(self) -> ClientApp:
+        return self._assistants_app if self.population.scenario.two_tiers else self._clients_app
+
+    @cached_property
+    def _reference(self) -> Reference:
+        return Reference(self.population.new_learner(), self.population.reference)
+
+    @cached_property
+    def _clients_app(self) -> ClientApp:
+        population, scenario = self.population, self.population.scenario
+        prepare_process(scenario.train.threads)
+        learner, conduct = population.new_learner(), clients_conduct(scenario)
+
+        def find_site(context: Context) -> Site:
+            client = context.node_id
+            examples, state = population.examples_of(client), self._states[client]
+            return Site(client, scenario, learner, examples, conduct, state, simulated=True)
+
+        return make_client_app(find_site)
+
+    @cached_property
+    def _assistants_app(self) -> ClientApp:
+        """An assistant's devices run in the same worker as it does."""
+        population, scenario = self.population, self.population.scenario
+        arriving = Dropout(partial(_deliver_all, self._clients_app), scenario)
+        carry = Conspiracy(arriving, population, lambda client: self._states[client])
+        assistant = Assistant(scenario, population.public, assistants_conduct(scenario))
+        return make_assistant_app(
+            assistant, lambda n: CallGrid(population.clients_behind(n), carry)
+        )
+
+
+def _deliver_all(app: ClientApp, messages: list[Message]) -> list[Message]:
+    replies = (_deliver(app, message.metadata.dst_node_id, message) for message in messages)
+    return [reply for reply in replies if reply is not None]
+
+
+def _deliver(app: ClientApp, node: int, message: Message) -> Message | None:
+    """As in Flower, an exception in the app becomes an error reply."""
+    try:
+        return app(message, Context(message.metadata.run_id, node, {}, RecordDict(), {}))
+    except Silence:
+        return None
+    except Exception as error:
+        return failure(message, f"{type(error).__name__}: {error}")

@@ -1,0 +1,140 @@
+"""The server's side of a scenario: it holds the weights, and runs one round after another."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.app import MessageType
+from flwr.serverapp import Grid
+from torch import Tensor
+
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.settings import Problems
+from fedthorn.core.data.splits import Splits
+from fedthorn.core.seeds import derive
+from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.models import build_model
+from fedthorn.core.training.weights import Weights
+from fedthorn.core.wire.codec import Codec
+from fedthorn.core.wire.messages import COUNT
+from fedthorn.strategies.dispatch import Dispatch
+from fedthorn.strategies.gate import Gate, read_figures
+from fedthorn.strategies.optimizers import server_optimizer
+from fedthorn.strategies.outcomes import Outcome
+from fedthorn.strategies.reference import Reference, Scorer, warn_if_thin
+from fedthorn.strategies.round import Round, RoundPlan
+from fedthorn.strategies.rules.base import Rule
+from fedthorn.strategies.sampling import draw
+from fedthorn.strategies.state import State
+
+SITE_FIGURES = {COUNT: "examples", "loss": "loss", "accuracy": "accuracy", "rmse": "rmse"}
+
+
+@dataclass(frozen=True)
+class RoundReport:
+    """What goes into a round's line of `rounds.jsonl`."""
+
+    clients: list[Outcome]
+    bytes_up: int
+    bytes_down: int
+    note: str | None = None
+    tiers: dict[str, Any] | None = None
+
+
+class Coordinator(ABC):
+    signature: str
+    """Describes the models that a node must have in order to join."""
+
+    @abstractmethod
+    def run_round(self, number: int, grid: Grid, scorer: Scorer | None) -> RoundReport: ...
+
+    @abstractmethod
+    def models(self) -> dict[str, tuple[Learner, Weights]]:
+        """What to evaluate and save, by name. The first is the run's result."""
+
+    @abstractmethod
+    def arrays(self) -> State:
+        """All trained weights, by name."""
+
+    @abstractmethod
+    def state_dict(self) -> State:
+        """All else that the next round depends on."""
+
+    @abstractmethod
+    def restore(self, arrays: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None: ...
+
+    def ask_sites(self, number: int, grid: Grid) -> list[dict[str, Any]] | None:
+        """What each client says of the model on its own held-out data, if they keep any."""
+        return None
+
+
+class FlatCoordinator(Coordinator):
+    """For clients that talk to the server itself."""
+
+    def __init__(self, scenario: Scenario, splits: Splits) -> None:
+        self.scenario, named = scenario, scenario.model
+        model = build_model(named.name, splits.schema, scenario.seed, named.weights)
+        self.learner = learner = Learner.of(model, splits.schema, scenario.train)
+        learner.check(splits.test)
+        self.weights, self.signature = learner.read(), learner.signature
+        codec = Codec(
+            learner.layout, scenario.federation.bits, learner.constant_buffers(splits.test)
+        )
+
+        rule: Rule = scenario.strategy.build()
+        reference = None
+        if rule.needs_reference:
+            if not len(splits.reference):
+                needs = f"is 0, but {scenario.strategy.name} needs a reference set"
+                raise Problems(("data.reference_size", needs))
+            warn_if_thin(splits.reference, "reference")
+            reference = Reference(learner, splits.reference)
+        self.round = Round(Gate(codec), rule, reference, server_optimizer(scenario.server))
+
+    def run_round(self, number: int, grid: Grid, scorer: Scorer | None) -> RoundReport:
+        federation, nodes = self.scenario.federation, []
+        if self.round.rule.needs_clients:
+            seed = derive(self.scenario.secret_seed, "sample", number)
+            nodes = draw(grid.get_node_ids(), federation.per_round, seed)
+        plan = self._plan(number, scorer)
+        result = self.round.run(grid, nodes, self.weights, plan, federation.deadline)
+        self.weights = self.learner.layout.rounded(result.weights)
+        return RoundReport(result.outcomes, result.bytes_up, result.bytes_down, result.note)
+
+    def models(self) -> dict[str, tuple[Learner, Weights]]:
+        return {"model": (self.learner, self.weights)}
+
+    def arrays(self) -> State:
+        return self.learner.layout.tensors(self.weights)
+
+    def state_dict(self) -> State:
+        return self.round.state_dict()
+
+    def restore(self, arrays: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
+        self.weights = self.learner.layout.weights(arrays)
+        self.round.load_state_dict(state)
+
+    def ask_sites(self, number: int, grid: Grid) -> list[dict[str, Any]] | None:
+        if not self.scenario.federation.holdout:
+            return None
+        content = self.round.content(self.weights, self._plan(number))
+        contents = dict.fromkeys(sorted(grid.get_node_ids()), content)
+        dispatch = Dispatch(grid, MessageType.EVALUATE, number, contents)
+        sites = []
+        for client, reply in dispatch.send(self.scenario.federation.deadline).contents.items():
+            said = read_figures(reply)
+            figures = {ours: said[name] for name, ours in SITE_FIGURES.items() if name in said}
+            sites.append({"id": client} | figures)
+        return sites
+
+    def _plan(self, number: int, scorer: Scorer | None = None) -> RoundPlan:
+        scenario = self.scenario
+        informed = scenario.strategy.informed or self.round.rule.needs_attackers
+        return RoundPlan(
+            number,
+            derive(scenario.secret_seed, "rule", number),
+            scenario.train.in_round(number, scenario.rounds),
+            scenario.attackers(number) if informed else (),
+            scorer,
+        )

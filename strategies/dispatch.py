@@ -1,0 +1,64 @@
+"""Sending messages to some nodes, and matching their replies to them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from fedthorn.core.text import printable
+from fedthorn.core.wire.messages import SERVER_NODE, address, payload_bytes
+from fedthorn.core.wire.reasons import NO_REPLY
+
+
+@dataclass(frozen=True)
+class Inbox:
+    """The replies by sender, in the order of their ids, and why the others are missing."""
+
+    contents: dict[int, RecordDict] = field(default_factory=dict)
+    missing: dict[int, str] = field(default_factory=dict)
+    bytes_up: int = 0
+    bytes_down: int = 0
+
+
+class Dispatch:
+    def __init__(
+        self, grid: Grid, kind: str, server_round: int, contents: Mapping[int, RecordDict]
+    ) -> None:
+        self._grid = grid
+        self.messages = [
+            address(content, node, kind, server_round, grid.run.run_id)
+            for node, content in contents.items()
+        ]
+
+    def send(self, timeout: float) -> Inbox:
+        """Sends the messages, and waits for the replies."""
+        asked = self.messages
+        return self.collect(self._grid.send_and_receive(asked, timeout=timeout) if asked else [])
+
+    def collect(self, replies: Iterable[Message]) -> Inbox:
+        """Takes one reply for each message. Its sender is whoever that message went to."""
+        replies = list(replies)
+        first: dict[tuple[str, int], Message] = {}
+        for reply in replies:
+            about = reply.metadata
+            first.setdefault((about.reply_to_message_id, about.src_node_id), reply)
+
+        up, down = (sum(map(payload_bytes, way)) for way in (replies, self.messages))
+        inbox = Inbox(bytes_up=up, bytes_down=down)
+        asked = sorted((one.metadata.dst_node_id, one.metadata.message_id) for one in self.messages)
+        for node, message_id in asked:
+            # Flower itself answers for a node that has died, under its own node id.
+            notice = first.get((message_id, SERVER_NODE))
+            answer = first.get(
+                (message_id, node), notice if notice and notice.has_error() else None
+            )
+            if answer is None:
+                inbox.missing[node] = NO_REPLY
+            elif answer.has_error():
+                inbox.missing[node] = (
+                    f"failed: {printable(answer.error.reason or 'no reason given')}"
+                )
+            else:
+                inbox.contents[node] = answer.content
+        return inbox

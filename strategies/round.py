@@ -1,0 +1,178 @@
+"""One round of training, for every Strategy, command and tier. It knows no scenario.
+
+send -> clients train -> gate -> updates -> transforms and rule -> server step -> result
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from flwr.app import MessageType, RecordDict
+from flwr.serverapp import Grid
+from torch import Tensor
+
+from fedthorn.core.config.scenario import ServerSettings, TrainSettings
+from fedthorn.core.log import log
+from fedthorn.core.training.weights import Weights
+from fedthorn.core.wire.messages import ARRAYS, CONFIG, DRILL, Orders, to_record
+from fedthorn.strategies.buffers import merge_buffer
+from fedthorn.strategies.dispatch import Dispatch, Inbox
+from fedthorn.strategies.gate import BadReply, Gate, all_finite, read_figures
+from fedthorn.strategies.optimizers import ServerOptimizer, server_optimizer
+from fedthorn.strategies.outcomes import Outcome, outcomes_of
+from fedthorn.strategies.reference import Reference, Scorer
+from fedthorn.strategies.rules.base import Context, Rule, Verdict
+from fedthorn.strategies.state import State, section, with_prefix, without_section
+from fedthorn.strategies.updates import Updates
+
+KNOWN_ATTACKER = "a known attacker"
+OPTIMIZER = "server-optimizer"
+
+Buffers = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class RoundPlan:
+    """All that differs from one round to the next, but for the weights and the replies."""
+
+    number: int
+    seed: int
+    """The seed of the rule's random choices."""
+    train: TrainSettings | None = None
+    """How the clients train, if that is known."""
+    attackers: Collection[int] = ()
+    """Clients whose replies are dropped unseen. Only controls have any."""
+    scorer: Scorer | None = None
+    """A way to spread the reference set's losses over workers."""
+
+
+@dataclass(frozen=True)
+class RoundResult:
+    weights: Weights
+    outcomes: list[Outcome]
+    note: str | None
+    """Why the model stayed as it was, if it did."""
+    bytes_up: int
+    bytes_down: int
+
+
+@dataclass
+class Round:
+    """Can be run again and again. Between runs it keeps only what `state_dict` gives."""
+
+    gate: Gate
+    rule: Rule
+    reference: Reference | None = None
+    optimizer: ServerOptimizer = field(default_factory=lambda: server_optimizer(ServerSettings()))
+    _rule_state: State = field(default_factory=dict, init=False)
+    _optimizer_state: State = field(default_factory=dict, init=False)
+
+    def state_dict(self) -> State:
+        return self._rule_state | with_prefix(OPTIMIZER, self._optimizer_state)
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self._rule_state = without_section(OPTIMIZER, state)
+        self._optimizer_state = section(OPTIMIZER, state)
+
+    def run(
+        self, grid: Grid, nodes: Iterable[int], weights: Weights, plan: RoundPlan, timeout: float
+    ) -> RoundResult:
+        """The whole round, with FedThorn's own clients."""
+        contents = dict.fromkeys(nodes, self.content(weights, plan))
+        inbox = Dispatch(grid, MessageType.TRAIN, plan.number, contents).send(timeout)
+        return self.aggregate(weights, inbox, plan)
+
+    def content(self, weights: Weights, plan: RoundPlan) -> RecordDict:
+        """What one of FedThorn's own clients is sent."""
+        codec = self.gate.codec
+        orders = Orders(
+            plan.number, plan.train or TrainSettings(), codec.bits, self.rule.proximal_mu
+        )
+        return RecordDict({ARRAYS: to_record(codec.encode(weights)), CONFIG: orders.record()})
+
+    def aggregate(
+        self,
+        sent: Weights,
+        inbox: Inbox,
+        plan: RoundPlan,
+        starts: Mapping[int, Weights] | None = None,
+    ) -> RoundResult:
+        """The round's second half. `starts` is what each node was sent, if not `sent` for all."""
+        updates, buffers, refused = self._admit(sent, inbox, plan.attackers, starts)
+        verdict, weights = self._judge(sent, updates, plan), sent
+        if verdict.update is not None:
+            step, optimizer_state = self.optimizer(verdict.update, self._optimizer_state)
+            moved = self._with_buffers(sent.moved(step), buffers, verdict.reasons)
+            changed = [moved.vector, *(moved.buffers[name] for name in self.gate.codec.buffers)]
+            if all(map(all_finite, changed)):
+                weights, self._optimizer_state = moved, optimizer_state
+            else:
+                verdict = replace(verdict, update=None, note="the new model would not be finite")
+
+        outcomes = outcomes_of(updates.clients, verdict)
+        outcomes += [Outcome(one, reason=why, admitted=False) for one, why in refused.items()]
+        drills = {one for one, content in inbox.contents.items() if DRILL in read_figures(content)}
+        outcomes = [replace(one, drill=one.id in drills) for one in outcomes]
+        outcomes.sort(key=lambda outcome: outcome.id)
+        _log(plan.number, outcomes, verdict.note)
+        return RoundResult(weights, outcomes, verdict.note, inbox.bytes_up, inbox.bytes_down)
+
+    def _admit(
+        self,
+        sent: Weights,
+        inbox: Inbox,
+        attackers: Collection[int],
+        starts: Mapping[int, Weights] | None,
+    ) -> tuple[Updates, list[Buffers], dict[int, str]]:
+        """The updates and buffers that pass the gate, row by row, and why the others do not."""
+        updates = Updates(len(inbox.contents), sent.vector)
+        buffers, refused = [], dict(inbox.missing)
+        for client, content in inbox.contents.items():
+            start = starts[client] if starts else sent
+            try:
+                if client in attackers:
+                    raise BadReply(KNOWN_ATTACKER)
+                upload = self.gate.admit(content, start)
+            except BadReply as reason:
+                refused[client] = str(reason)
+                continue
+            update = upload.update + start.vector - sent.vector if starts else upload.update
+            updates.append(client, update, upload.count)
+            buffers.append(upload.buffers)
+        return updates, buffers, refused
+
+    def _judge(self, sent: Weights, updates: Updates, plan: RoundPlan) -> Verdict:
+        if len(updates) < (fewest := self.rule.fewest_updates):
+            return Verdict(None, note=f"{len(updates)} usable replies, but the rule needs {fewest}")
+        if self.reference is not None:
+            self.reference.begin(sent, plan.train or TrainSettings(), plan.seed, plan.scorer)
+        context = Context(
+            clients=updates.clients,
+            counts=updates.counts,
+            lr=plan.train.gradient_step if plan.train else None,
+            seed=plan.seed,
+            state=self._rule_state,
+            model=sent.vector,
+            reference_set=self.reference,
+        )
+        return self.rule(updates.matrix(), context)
+
+    def _with_buffers(
+        self, weights: Weights, admitted: Sequence[Buffers], refused_rows: Collection[int]
+    ) -> Weights:
+        codec = self.gate.codec
+        buffers = {**weights.buffers, **codec.constants}
+        accepted = [one for row, one in enumerate(admitted) if row not in refused_rows]
+        if accepted and self.reference is None:
+            for name in codec.buffers:
+                groups = ([one[name] for one in group] for group in (accepted, admitted))
+                buffers[name] = merge_buffer(name, *groups)
+        weights = codec.layout.rounded(Weights(weights.vector, buffers))
+        return self.reference.remeasure(weights, codec.buffers) if self.reference else weights
+
+
+def _log(number: int, outcomes: Iterable[Outcome], note: str | None) -> None:
+    for outcome in outcomes:
+        if outcome.reason is not None:
+            log.info("Round %d: refused %d: %s", number, outcome.id, outcome.reason)
+    if note is not None:
+        log.info("Round %d: the model stays as it was: %s", number, note)

@@ -1,0 +1,21 @@
+"""Norm clipping."""
+
+import torch
+from pydantic import PositiveFloat
+
+from fedthorn.strategies.rules.geometry import norms
+from fedthorn.strategies.transforms.base import Mix
+
+
+class Clip(Mix):
+    """Shorten each update to at most a length."""
+
+    blends = False
+
+    norm: PositiveFloat | None = None
+    """The longest that an update may be. Left out, it is the round's median."""
+
+    def mixing(self, updates: torch.Tensor, seed: int) -> torch.Tensor:
+        lengths = norms(updates)
+        limit = self.norm or lengths.median()
+        return (limit / lengths).where(lengths > limit, 1).diag()

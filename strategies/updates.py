@@ -1,0 +1,54 @@
+"""A round's updates, and work on them in ranges of columns that stay in the CPU's cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+import torch
+from threadpoolctl import ThreadpoolController
+
+CHUNK_VALUES = 1 << 18
+
+Result = TypeVar("Result")
+_native_pools = cache(ThreadpoolController)
+
+
+class Updates:
+    """A row for each reply that passed the gate, written once, as it is decoded."""
+
+    def __init__(self, most_rows: int, like: torch.Tensor) -> None:
+        self._rows = like.new_empty(most_rows, len(like))
+        self.clients: list[int] = []
+        self.counts: list[int | None] = []
+
+    def __len__(self) -> int:
+        return len(self.clients)
+
+    def append(self, client: int, update: torch.Tensor, count: int | None) -> None:
+        self._rows[len(self)] = update
+        self.clients.append(client)
+        self.counts.append(count)
+
+    def matrix(self) -> torch.Tensor:
+        """The n x d tensor that a rule gets. It is a view, not a copy."""
+        return self._rows[: len(self)]
+
+
+def column_ranges(updates: torch.Tensor) -> list[slice]:
+    width = max(256, CHUNK_VALUES // max(1, len(updates)))
+    return [slice(start, start + width) for start in range(0, updates.shape[1], width)]
+
+
+def over_columns(work: Callable[[slice], Result], updates: torch.Tensor) -> Iterator[Result]:
+    """The results of NumPy work on each range, in order, from as many threads as torch may use.
+
+    The ranges do not depend on that number, and so neither do the results.
+    """
+    ranges = column_ranges(updates)
+    threads = min(torch.get_num_threads(), len(ranges))
+    # BLAS would split each small product again, over cores that are already busy.
+    with _native_pools().limit(limits=1, user_api="blas"), ThreadPoolExecutor(threads) as pool:
+        yield from (map if threads == 1 else pool.map)(work, ranges)

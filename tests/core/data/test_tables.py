@@ -1,0 +1,203 @@
+"""Tables as people save them give the clean file's inputs, or a message that names the cause."""
+
+import io
+
+import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
+import pytest
+import torch
+
+from fedthorn.core.config.scenario_file import load_scenario
+from fedthorn.core.csv_text import write_csv
+from fedthorn.core.data.splits import load_site, load_splits
+from fedthorn.core.errors import InputError
+
+HEADER = "age,ward,dose,outcome"
+ROWS = [f"{20 + i},{'AB'[i % 3 == 0]},{i / 4},{['well', 'ill'][i % 2]}" for i in range(12)]
+CLEAN = "\n".join([HEADER, *ROWS, ""])
+
+
+def write(folder, content, name="table.csv"):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder / name
+
+
+def scenario_for(file, *pairs):
+    own = [f"data.test={file}", "data.reference_size=0", "data.label=outcome"]
+    return load_scenario(None, [*own, *pairs])
+
+
+def as_server(file, *pairs):
+    return load_splits(scenario_for(file, *pairs)).test
+
+
+def as_site(tmp_path, content, *pairs):
+    scenario = scenario_for(write(tmp_path, CLEAN, "server.csv"), *pairs)
+    return load_site(scenario, load_splits(scenario).schema, 0, str(write(tmp_path, content)))
+
+
+def everything(examples):
+    return next(examples.in_order(len(examples)))
+
+
+def test_a_table_by_hand(tmp_path):
+    examples = as_server(write(tmp_path, "outcome,x,colour\nb,1,red\na,3,blue\n"))
+    inputs, labels = everything(examples)
+    assert inputs.tolist() == [[0, 1, -1], [1, 0, 1]]  # blue, red, and x standardised
+    assert (examples.schema.classes, labels.tolist()) == (["a", "b"], [1, 0])
+
+
+SAME = {
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "byte-order mark": "\ufeff" + CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "empty rows": "\n,,,\n" + CLEAN.replace("ill\n", "ill\n\n,,,\n,\n  \n"),
+    "header spelling": CLEAN.replace(HEADER, " AGE , Ward,dose ,OUTCOME"),
+    "spaces in cells": CLEAN.replace(",", ", "),
+    "quotes": '"' + CLEAN.strip().replace(",", '","').replace("\n", '"\n"') + '"',
+    "an empty last column": CLEAN.replace("\n", ",\n"),
+    "columns reversed": "\n".join(",".join(row.split(",")[::-1]) for row in [HEADER, *ROWS]),
+}
+
+
+@pytest.mark.parametrize("content", SAME.values(), ids=SAME)
+def test_another_way_to_save_it_gives_the_same_inputs(tmp_path, content):
+    expected = everything(as_server(write(tmp_path, CLEAN, "clean.csv")))
+    torch.testing.assert_close(everything(as_server(write(tmp_path, content))), expected)
+    torch.testing.assert_close(everything(as_site(tmp_path, content)), expected)
+
+
+def test_parquet_gives_the_same_inputs(tmp_path):
+    clean = write(tmp_path, CLEAN)
+    pyarrow.parquet.write_table(pyarrow.csv.read_csv(clean), tmp_path / "t.parquet")
+    found = everything(as_server(tmp_path / "t.parquet"))
+    torch.testing.assert_close(found, everything(as_server(clean)))
+
+
+REFUSED = {
+    "row 2, column 'dose': '0,0' is not a number; write numbers with a decimal point": (
+        CLEAN.replace(",", ";").replace(".", ",")
+    ),
+    "row 2 has 5 cells, but the header has 4": CLEAN.replace(".", ","),
+    "a title above the header": "Ward report, 2024\n" + CLEAN,
+    "another encoding": CLEAN.replace("well", "guéri").encode("cp1252"),
+    'save it as "CSV UTF-8"': CLEAN.encode("utf-16"),
+    "row 5, column 'age' is empty": CLEAN.replace("\n21,", "\n\n,,\n,"),
+    "row 3, column 'age' is empty or missing": CLEAN.replace("21,", "NA,"),
+    "row 3, column 'age': '21 years' is not a number": CLEAN.replace("21,", "21 years,"),
+    "row 3, column 'age' is infinite": CLEAN.replace("21,", "1e99,"),
+    "row 2, column 'outcome' is empty": CLEAN.replace("well", "", 1),
+    "row 14, column 'age': 'age' is not a number": CLEAN + CLEAN,
+    "2 columns named 'age'": CLEAN.replace(HEADER, "age,ward,age,outcome"),
+    "row 3 opens a quote": CLEAN.replace("ill", '"ill', 1),
+    "row 3, column 'outcome' is empty or missing": CLEAN.replace("ill", "NA", 1),
+    "row 3, column 'ward' is empty or missing": CLEAN.replace("21,A", "21,n/a"),
+    "row 3 has 3 cells, but the header has 4$": CLEAN.replace("21,A", "21"),
+    "has no rows": HEADER + "\n,,,\n",
+    "is empty": "",
+}
+
+
+@pytest.mark.parametrize(("complaint", "content"), REFUSED.items(), ids=REFUSED)
+def test_what_is_ambiguous_is_named(tmp_path, complaint, content):
+    with pytest.raises(InputError, match=complaint):
+        as_server(write(tmp_path, content))
+    with pytest.raises(InputError, match=complaint):
+        as_site(tmp_path, content)
+
+
+def test_labels_that_differ_in_case_are_refused_until_the_classes_are_known(tmp_path):
+    mixed = CLEAN.replace("ill", "ILL", 1)
+    with pytest.raises(InputError, match=r"row 5.*only in letter case"):
+        as_server(write(tmp_path, mixed))
+    listed = as_server(write(tmp_path, mixed), 'data.classes=["ill", "well"]')
+    assert listed.labels.tolist() == as_site(tmp_path, mixed).labels.tolist() == [1, 0] * 6
+
+
+def test_one_name_in_two_forms_is_never_two_classes(tmp_path):
+    accented = CLEAN.replace("well", "gu\u00e9ri").replace("\u00e9", "e\u0301", 1)
+    assert as_server(write(tmp_path, accented)).schema.classes == ["gu\u00e9ri", "ill"]
+    for form in ("ill.", "\uff49ll"):
+        with pytest.raises(InputError, match="only in letter case or form"):
+            as_server(write(tmp_path, CLEAN.replace("ill", form, 1)))
+
+
+def test_a_site_with_one_class_and_an_extra_column_lines_up(tmp_path):
+    site = as_site(tmp_path, "note,outcome,dose,ward,age\nhello,well,0.0,B,20\n")
+    whole = everything(as_server(write(tmp_path, CLEAN)))
+    torch.testing.assert_close(everything(site), tuple(part[:1] for part in whole))
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (CLEAN.replace("21,A", "21,C"), r"table\.csv, row 3, column 'ward': 'C' is not among"),
+        (CLEAN.replace("ill", "dead"), "row 3, column 'outcome': 'dead' is not among"),
+        (CLEAN.replace("dose", "dosage"), "has no column 'dose'; did you mean 'dosage'"),
+    ],
+)
+def test_a_site_that_does_not_fit_is_told_where(tmp_path, content, complaint):
+    with pytest.raises(InputError, match=complaint):
+        as_site(tmp_path, content)
+
+
+def test_gaps_are_filled_only_on_request(tmp_path):
+    site = as_site(tmp_path, f"{HEADER}\n,,1.375,ill\n", "data.fill_missing=true")
+    assert everything(site)[0].tolist() == [[0, 0, 0, 0]]
+
+
+def test_identifiers_must_be_ignored_and_numbers_can_be_categories(tmp_path):
+    file = write(
+        tmp_path, "id,zone,outcome\n" + "".join(f"P{i},{i % 3},{i % 2}\n" for i in range(50))
+    )
+    with pytest.raises(InputError, match=r"50 different texts.*data\.ignore"):
+        as_server(file)
+    schema = as_server(file, 'data.ignore=["id"]', "data.categories.zone=[]").schema
+    assert [(column.name, column.categories) for column in schema.columns] == [
+        ("zone", list("012"))
+    ]
+
+
+def test_the_task_follows_the_labels_unless_they_are_ambiguous(tmp_path):
+    def schema(labels, *pairs):
+        content = "x;outcome\n" + "".join(f"{i};{label}\n" for i, label in enumerate(labels))
+        return as_server(write(tmp_path, content), *pairs).schema
+
+    assert schema(["10", "2", "2.0"]).classes == ["2", "10"]
+    assert (schema([0.5, 2.5]).classes, schema([0.5, 2.5]).target_mean) == (None, 1.5)
+    with pytest.raises(InputError, match=r"data\.task"):
+        schema(range(30))
+    assert schema(range(30), "data.task=regression").classes is None
+    with pytest.raises(InputError, match="decimal point"):
+        schema(["0,5", "2,5"])
+    with pytest.raises(InputError, match=r"'0\.5%' is not a number"):
+        schema([f"{n}.5%" for n in range(30)])
+
+
+def test_a_measurement_with_a_unit_is_no_category_but_a_few_doses_are(tmp_path):
+    def table(values):
+        return write(
+            tmp_path, "x,outcome\n" + "".join(f"{n % values} mg,{n % 2}\n" for n in range(400))
+        )
+
+    assert as_server(table(3)).schema.shape == [3]
+    with pytest.raises(InputError, match="'0 mg' is not a number"):
+        as_server(table(60))
+
+
+def test_splitting_by_a_column_makes_a_client_of_each_value(tmp_path):
+    file = write(tmp_path, CLEAN)
+    scenario = scenario_for(file, f"data.path={file}", "data.split_by=ward")
+    splits = load_splits(scenario)
+    assert (scenario.federation.clients, splits.site_names) == (2, ["A", "B"])
+    assert np.array_equal(splits.shards(scenario)[1], [0, 3, 6, 9])
+    assert [column.name for column in splits.schema.columns] == ["age", "dose"]
+
+
+def test_text_that_looks_like_a_formula_stays_text():
+    file = io.StringIO()
+    write_csv(file, [["=1+1", "@a", "-x", "+1+1", "-1.5", "1e-9", "ok"]])
+    assert file.getvalue() == "'=1+1,'@a,'-x,'+1+1,-1.5,1e-9,ok\n"

@@ -1,0 +1,61 @@
+"""Small settings, models and contexts that several folders of tests share."""
+
+import torch
+from torch.utils.data import TensorDataset
+
+from fedthorn.client.attacks import Scene
+from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.data.schema import Schema
+from fedthorn.core.training.learner import Learner
+from fedthorn.strategies import Context
+from fedthorn.strategies.reference import Reference
+
+SCHEMA = Schema(kind="image", shape=[1, 7, 7], classes=list("abcd"), mean=[55.0], std=[100.0])
+
+
+SMALL_FEDTA = ["strategy.name=fedta", "model.name=mlp", "federation.clients=24", "rounds=4"]
+SMALL_FEDTA += ["federation.assistants=4", "federation.per_round=16", "data.partition=shards"]
+SMALL_FEDTA += ["data.public_size=40", "train.steps=3", "strategy.augment_public=false"]
+SMALL_FEDTA += ["strategy.teacher_steps=8", "strategy.handdown_steps=4", "strategy.student_steps=5"]
+DEFENDED = ["strategy.assistant_rule=tofi", "strategy.server_rule=tofi"]
+ATTACKED = ["attack.name=gaussian", "attack.assistants=1"]
+
+
+MODELS = """
+import torch
+from torch import nn
+
+def odd():
+    model = nn.Sequential(
+        nn.Flatten(), nn.Linear(64, 48), nn.BatchNorm1d(48), nn.ReLU(), nn.Dropout(0.1),
+        nn.Linear(48, 48), nn.ReLU(), nn.Linear(48, 48), nn.Linear(48, 10),
+    )
+    model[1].requires_grad_(False)
+    model[7].weight = model[5].weight
+    return model
+
+def half(): return odd().half()
+def bfloat(): return odd().bfloat16()
+def double(): return odd().double()
+def too_narrow(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 3))
+def wrong_input(): return nn.Linear(5, 10)
+def in_place(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 10), nn.Tanh(), nn.ReLU(True))
+def no_model(): return 7
+"""
+
+
+def scene(received=(0.0, 0.0)):
+    return Scene(0, 1, torch.tensor(received), SCHEMA, torch.Generator().manual_seed(0))
+
+
+def bowl(rows, lr=1.0, state=None):
+    """A context whose model is 0 and whose loss is half the squared distance from (1, 0)."""
+    model = torch.nn.Linear(2, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    data = TensorDataset(torch.eye(2), torch.tensor([[1.0], [0.0]]))
+    reference = Reference.of_dataset(Learner(model, torch.nn.functional.mse_loss), data)
+    reference.begin(reference.weights, TrainSettings(steps=1, lr=0.5), seed=0)
+    state = {} if state is None else state
+    return torch.tensor(rows), Context(
+        range(len(rows)), lr=lr, state=state, reference_set=reference
+    )

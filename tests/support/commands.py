@@ -1,0 +1,115 @@
+"""Ways to run FedThorn as a user does."""
+
+import json
+import os
+import re
+import runpy
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from fedthorn.core.config.scenario_file import load_scenario
+from fedthorn.simulation.run import simulate
+from tests.support.network import Machine
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+FEDTHORN = str(BIN / "fedthorn")
+
+
+def fedthorn(*arguments, status=0, **options):
+    done = subprocess.run(
+        [FEDTHORN, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def sets(*pairs):
+    return [word for pair in pairs for word in ("--set", pair)]
+
+
+def run_locally(out, *pairs, file=None, **options):
+    """Simulate in this process, and give the summary."""
+    return simulate(load_scenario(file, pairs), out, engine="local", **options)
+
+
+def summary_of(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def rounds_of(folder):
+    file = folder / "rounds.jsonl"
+    lines = file.read_text().split("\n")[:-1] if file.exists() else []
+    return [json.loads(line) for line in lines]
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+def marked_environment(mark):
+    """Every descendant inherits the mark, however it detaches itself."""
+    return os.environ | {"FEDTHORN_TEST_MARK": str(mark), "SPT_NOENV": "1"}
+
+
+def marked_processes(mark):
+    found = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        try:
+            if f"FEDTHORN_TEST_MARK={mark}\0".encode() in (folder / "environ").read_bytes():
+                found.append(int(folder.name))
+        except OSError:
+            continue
+    return found
+
+
+def titles_of(mark):
+    """The command line of each marked process."""
+    titles = {}
+    for process in marked_processes(mark):
+        with suppress(OSError):
+            titles[process] = Path(f"/proc/{process}/cmdline").read_bytes()
+    return titles
+
+
+def end_marked_processes(mark):
+    for process in marked_processes(mark):
+        with suppress(ProcessLookupError):
+            os.kill(process, signal.SIGKILL)
+
+
+def example(name, tmp_path):
+    leftovers = shutil.ignore_patterns("data", "runs", "kits")
+    folder = shutil.copytree(ROOT / "examples" / name, tmp_path / name, ignore=leftovers)
+    runpy.run_path(str(folder / "make_data.py"), run_name="__main__")
+    return folder
+
+
+def flwr_run(app, home, programs=BIN):
+    """The Flower example's last accuracy. Flower's own SuperLink has no authentication, so it
+    gets a network of its own."""
+    app = shutil.copytree(app, home / "app")
+    (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    environment = marked_environment(home) | {
+        "PATH": f"{programs}:{os.environ['PATH']}",
+        "HOME": str(home),
+        "RAY_ADDRESS": "local",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    command = [programs / "flwr", "run", app, "--stream", "--federation-config", "num-supernodes=5"]
+    with ExitStack() as stack:
+        stack.callback(end_marked_processes, home)  # Flower leaves its SuperLink running
+        command = [*Machine(stack).prefix, *command]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    output = done.stdout + done.stderr
+    assert len(re.findall(r"Round 8: refused \d+", output)) >= 3, output
+    return float(re.search(r"round 8: test accuracy ([\d.]+)", output)[1])

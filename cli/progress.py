@@ -55,7 +55,7 @@ def round_progress(title: str, rounds: int) -> Iterator[Callable[[Record], None]
 
 
 def print_description(*descriptions: Description) -> None:
-    """Of one run, or of all those of a comparison."""
+    """Says what one run, or all the runs of a comparison, will do."""
     table = _two_columns()
     for topic in descriptions[0]:
         lines = list(dict.fromkeys(description[topic] for description in descriptions))

@@ -29,7 +29,7 @@ def make_client_app(find_site: Callable[[Context], Site]) -> ClientApp:
 
 
 def make_assistant_app(assistant: Assistant, devices_of: Callable[[int], Grid]) -> ClientApp:
-    """The same for a FedTA assistant, whose number is its node's id."""
+    """The ClientApp of a FedTA assistant, whose number is its node's id."""
     app = ClientApp()
 
     @app.train()

@@ -8,7 +8,7 @@ from fedthorn.core.config.scenario import Scenario
 HONEST = Attack()
 
 Conduct = Callable[[int, int], Attack]
-"""From a party's id and a round's number."""
+"""Gives the attack of a party, by its id, in a round."""
 
 
 def clients_conduct(scenario: Scenario) -> Conduct:

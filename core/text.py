@@ -10,7 +10,7 @@ _RAW_BYTES = range(0xDC80, 0xDD00)
 
 
 def visible(text: str) -> str:
-    """With each character that could steer a terminal or break a page written as its escape."""
+    """Writes each character that could steer a terminal or break a page as its escape."""
     return _UNSAFE.sub(lambda match: _escape(ord(match[0])), text)
 
 

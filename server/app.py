@@ -37,7 +37,7 @@ MAY_CHANGE = {
     *("rounds", "evaluate_every", "data.dir", "train.device", "train.threads"),
     *(f"federation.{key}" for key in ("quorum", "deadline", "join_timeout", "patience")),
 }
-"""On a resume. The rest would make it another experiment."""
+"""The keys that a resume may change. Any other would make it another experiment."""
 MAY_CHANGE_DEPLOYED = {"federation.per_round", "model.weights", *DATA_KEYS}
 """A deployment may move to another machine. Its data must still give the same schema."""
 
@@ -54,7 +54,7 @@ class Job:
     on_round: Callable[[Record], None] = lambda record: None
     on_start: Callable[[Description], None] = lambda description: None
     names: Mapping[int, str] = field(default_factory=dict)
-    """Of the clients that have one."""
+    """The clients' names, for those that have one."""
     labels: Sequence[Sequence[int]] = ()
     """Each client's examples by class, which only a simulation knows."""
     assistant_of: Callable[[int], int] | None = None

@@ -81,7 +81,7 @@ def check_format(found: int, path: Path) -> None:
 
 
 def tensors_sha256(tensors: Mapping[str, Tensor]) -> str:
-    """Over the names, types, shapes and values, and so free of any file format."""
+    """A hash of the names, types, shapes and values, and so free of any file format."""
     import torch
 
     digest = hashlib.sha256()

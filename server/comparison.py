@@ -24,13 +24,13 @@ FORMAT = 1
 MANIFEST = "comparison.json"
 RULE, ATTACK, SEED = "strategy.name", "attack.name", "seed"
 ONLY_COLUMN = "result"
-"""Its heading, where the attack is not varied."""
+"""The heading of a table's one column, where the attack is not varied."""
 FIGURES = ["accuracy", "balanced_accuracy", "auroc", "rmse", "loss", "backdoor_success"]
 
 
 class Cell(Settings):
     values: dict[str, Any]
-    """Of the varied keys. `None` where a key is not one that this run's rule or attack takes."""
+    """The varied keys' values, with `None` for a key that this rule or attack does not take."""
     folder: str
     note: str | None = None
     error: str | None = None
@@ -77,7 +77,7 @@ class Table:
     rows: dict[str, list[Entry]]
 
     def worst(self, row: str) -> str:
-        """Over the attacks. A rule with a missing cell has no known worst case."""
+        """A row's worst mean over the attacks, which is unknown if a cell is missing."""
         means = [entry.mean for entry in self.rows[row]]
         known = [mean for mean in means if mean is not None]
         if len(known) < len(means):
@@ -115,7 +115,7 @@ class Comparison:
         return cls(path, manifest.cells)
 
     def record_failure(self, cell: Cell, error: str) -> Cell:
-        """Of all the cells that share this one's run."""
+        """Marks all the cells that share this one's run as failed."""
         self.cells = [
             one.model_copy(update={"error": error}) if one.folder == cell.folder else one
             for one in self.cells

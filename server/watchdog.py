@@ -72,7 +72,7 @@ class Watchdog:
             raise self._never_moved()
 
     def at_end(self, loss: float | None) -> None:
-        """The same for a run too short to be stopped, and for a model that has blown up."""
+        """Fails a run that was too short to be stopped, or whose model has blown up."""
         if self._attacked:
             return
         for tier in (self._assistants, self._clients):

@@ -21,7 +21,7 @@ def starting_file(name: str | None, keys: Collection[str]) -> Path | None:
 
 
 def suited_to_own_data(given: Mapping[str, Any]) -> dict[str, Any]:
-    """With equal shares for as many clients as the data can feed, unless it says otherwise."""
+    """Adds equal shares for as many clients as the data can feed, unless others are given."""
     values = OWN_DATA | dict(given)
     data = from_flat({key: one for key, one in values.items() if key.startswith("data.")}).data
     if data.path is None or data.split_by is not None or "federation.clients" in values:

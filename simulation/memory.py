@@ -9,7 +9,7 @@ from fedthorn.core.training.learner import GPU_CHUNK
 from fedthorn.core.training.models import in_precision_of
 
 CONTEXT_BYTES = 1 << 30
-"""For CUDA itself and its libraries' workspaces."""
+"""What CUDA itself and its libraries' workspaces take."""
 COPIES = 6
 """Weights, gradients, two of Adam's moments, FedProx's anchor, and a model for scoring."""
 

@@ -34,7 +34,7 @@ class Worker:
         """The states of the clients behind the message that is being answered."""
 
     def answer(self, message: Message, node: int | None = None) -> Message | None:
-        """As the node that the message is addressed to, unless another is named."""
+        """Answers as the node that the message is addressed to, unless another is named."""
         self._states = states_in(message)
         reply = _deliver(self.app, message.metadata.dst_node_id if node is None else node, message)
         attach_changed(reply, self._states)

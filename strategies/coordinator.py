@@ -70,7 +70,7 @@ class Coordinator(ABC):
 
 
 class FlatCoordinator(Coordinator):
-    """For clients that talk to the server itself."""
+    """Coordinates clients that talk to the server itself."""
 
     def __init__(self, scenario: Scenario, splits: Splits) -> None:
         self.scenario, named = scenario, scenario.model

@@ -25,7 +25,7 @@ class Outcome:
 
 
 def outcomes_of(clients: Sequence[int], verdict: Verdict) -> list[Outcome]:
-    """For the clients whose updates the rule judged, in the order of its rows."""
+    """The outcomes of the clients whose updates the rule judged, in the order of its rows."""
     rows = range(len(clients))
     if verdict.update is None:
         shares = [0.0 for _ in rows]

@@ -71,7 +71,7 @@ class Reference:
         self._steps: dict[bool, Weights] = {}
 
     def part(self, positions: slice) -> Self:
-        """For this round only, the same with some of the examples. Their order is shuffled once."""
+        """A reference set of some of the examples, valid for this round. They are shuffled once."""
         part = copy(self)
         part.examples = self.examples.subset(np.arange(len(self.examples))[positions])
         part._scorer, part._cached, part._steps = None, [], {}

@@ -233,7 +233,7 @@ class RuleStrategy(Strategy):
         return self._merge(self.merge_evaluate, contents)
 
     def _new_round(self) -> Round:
-        """It is made from the first arrays, since without a model only those show the layout."""
+        """Makes the round from the first arrays. Without a model, only they show the layout."""
         self._aliases: dict[str, str] = {}
         if self.model is None:
             layout = Layout.of_state(self._global)

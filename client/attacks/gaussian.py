@@ -12,7 +12,7 @@ class Gaussian(Attack):
     trains = False
 
     sigma: PositiveFloat = 1.0
-    """Its standard deviation."""
+    """The standard deviation of the noise."""
 
     def tamper(self, trained: torch.Tensor, scene: Scene) -> torch.Tensor:
         return torch.empty_like(trained).normal_(0, self.sigma, generator=scene.generator)

@@ -10,7 +10,7 @@ class Ipm(Collusion):
     """The mean of the honest updates, times `-epsilon`."""
 
     epsilon: PositiveFloat = 2.0
-    """How hard to pull back."""
+    """The honest mean is multiplied by minus this."""
 
     def craft(self, honest: torch.Tensor, scene: Scene) -> torch.Tensor:
         return -self.epsilon * honest.mean(0)

@@ -18,7 +18,7 @@ class FixedMimic(Collusion):
     """A copy of the same honest client's update in every round, whether it is sampled or not."""
 
     target: NonNegativeInt | None = None
-    """That client's id. Left out, it is the lowest of a client that never attacks."""
+    """The id of the client to copy. Left out, it is the first that never attacks."""
 
     def craft(self, honest: torch.Tensor, scene: Scene) -> torch.Tensor:
         target = next(iter(scene.honest_clients), None) if self.target is None else self.target

@@ -10,7 +10,7 @@ class OneBit(Attack):
     """Honest weights, with one coordinate set to a random value."""
 
     scale: PositiveFloat = 1e30
-    """That value's standard deviation. Much less only kills the one unit that it hits."""
+    """The random value's standard deviation. A far smaller one kills only the unit that it hits."""
 
     def tamper(self, trained: torch.Tensor, scene: Scene) -> torch.Tensor:
         tampered = trained.clone()

@@ -21,7 +21,7 @@ OWN_EXAMPLES = 500
 
 @dataclass(frozen=True)
 class Rehearsal:
-    """It knows the rule and its parameters, but not the server's examples, seed or memory."""
+    """A copy of the rule, without the server's examples, seed or state."""
 
     rule: Rule
     reference: Reference
@@ -37,7 +37,7 @@ class Rehearsal:
         seed: int,
         tier: str = "assistant_rule",
     ) -> Rehearsal:
-        """For one round. With two tiers, `tier` names the rule that the attackers face."""
+        """Sets one up for a round. With two tiers, `tier` names the rule that they face."""
         rule = scenario.strategy.build()
         own, _ = examples.split(OWN_EXAMPLES, np.random.default_rng(seed))
         reference = Reference(learner, own)

@@ -5,9 +5,9 @@ from typing import Annotated
 from pydantic import Field
 
 MAX_SETTINGS_BYTES = 4 << 20
-"""Of a scenario file or a `kit.json`."""
+"""The size of a scenario file or a `kit.json`."""
 MAX_NESTING = 32
-"""Of tables and lists in a scenario, and of the parts of a dotted key."""
+"""The depth of tables and lists in a scenario, and the number of parts in a dotted key."""
 MAX_DIGITS = 100
 
 MAX_CLIENTS = 1_000_000
@@ -19,7 +19,7 @@ MAX_THREADS = 1_024
 MAX_WORKERS = 10_000
 MAX_RATE = 1_000_000
 MAX_MAGNITUDE = 1e38
-"""Of a whole number. About the largest float32."""
+"""The largest whole number in a scenario, which is about the largest float32."""
 MAX_RUNS = 10_000
 
 MAX_CLASSES = 10_000
@@ -27,7 +27,7 @@ MAX_ARRAY_BYTES = 16 << 30
 MAX_ARRAY_EXAMPLES = 20_000_000
 MAX_PARQUET_CELLS = 2_000_000_000
 MAX_PIXELS = 178_000_000
-"""Just under Pillow's own limit."""
+"""The pixels of one image. It is just under Pillow's own limit."""
 
 Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 StepsOrZero = Annotated[int, Field(ge=0, le=MAX_STEPS)]

@@ -270,7 +270,7 @@ def _a_client_per_site(path: object, column: object) -> dict[str, int]:
 
 
 def anchored(flat: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """With the paths and the code that it names made absolute."""
+    """The same values, with the paths and the code that they name made absolute."""
     resolved = dict(flat)
     for key, value in flat.items():
         if not isinstance(value, str):

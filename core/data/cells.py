@@ -20,7 +20,7 @@ from fedthorn.core.errors import InputError
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 WITH_COMMA = r"^[+-]?\d[\d. ]*,\d[\d,.]*([eE][+-]?\d+)?$"
 NO_LETTERS = r"^\PL*\d\PL*$"
-"""Such as 1,5 or 12% or 2024-01-31: a quantity, which must not pass for a category."""
+"""Matches a quantity such as 1,5 or 12% or 2024-01-31, which must not pass for a category."""
 WITH_UNIT = r"^[^\pL\d]{0,2}\d[\d.,]* ?(%|°|°?\pL{1,5}(/\pL{1,5})?)$"
 MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "?"]
 MOST_CODES = 12
@@ -50,7 +50,7 @@ class Cells:
             ) from None
 
     def share(self, pattern: str) -> float:
-        """Of the values that are not missing, those that match."""
+        """The share of the values that match, among those that are not missing."""
         text = self.text()
         present = text.filter(pc.invert(_missing(text)))
         return float(pc.mean(pc.match_substring_regex(present, pattern)).as_py() or 0)
@@ -67,7 +67,7 @@ class Cells:
         )
 
     def numbers(self, *, allow_missing: bool = False, hint: str = "") -> NDArray[np.float64]:
-        """With NaN where a value is missing, if that is allowed."""
+        """The values as numbers, with NaN where one is missing, if that is allowed."""
         if self.stored_as_numbers:
             numbers = _numpy(self.values).astype(np.float64)
         else:

@@ -120,7 +120,7 @@ def open_folder(folder: Path) -> RawImages:
 
 
 def open_parquet(file: TableFile, label: str) -> RawImages | None:
-    """Its images, if it has a column of `{bytes, path}`."""
+    """The file's images, if it has a column of `{bytes, path}`."""
     fields = [
         f for f in file.table.schema if pa.types.is_struct(f.type) and "bytes" in f.type.names
     ]

@@ -52,7 +52,7 @@ FIRST_LABELS = {
     "mnist": ([5, 0, 4, 1, 9, 2, 1, 3, 1, 4, 3, 5], [7, 2, 1, 0, 4, 1, 4, 9, 5, 9, 0, 6]),
     "fashion-mnist": ([9, 0, 0, 3, 0, 2, 7, 2, 5, 5, 0, 9], [9, 2, 1, 1, 6, 1, 4, 6, 5, 7, 4, 5]),
 }
-"""Of the training and the test set. These two have files of the same names and sizes."""
+"""The first labels of the training and test sets tell these two apart. Their files look alike."""
 
 
 @lru_cache(maxsize=1)  # a comparison asks again for every run

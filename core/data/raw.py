@@ -20,7 +20,7 @@ class Raw(ABC):
     """The kinds of schema that it can serve."""
     origin: str
     labels: Cells | None
-    """None in data that is only to be predicted."""
+    """Data that is only to be predicted has no labels."""
 
     @classmethod
     @abstractmethod

@@ -40,14 +40,14 @@ class Schema(Settings):
     label: str | None = None
     """The name of the label column."""
     columns: list[Column] = []
-    """In the order of the model's inputs, where a category column takes one input per category."""
+    """A table's columns, in the order of the model's inputs. Each category takes one input."""
     fill_missing: bool = False
     target_mean: float = 0.0
     target_std: float = 1.0
     """A regression model learns `(label - target_mean) / target_std`."""
 
     task_name: str | None = added(None)
-    """Left out, it is `classification` where there are classes, and else `regression`."""
+    """The task. Left out, it is `classification` if there are classes, and else `regression`."""
 
     @property
     def task(self) -> Task:

@@ -35,7 +35,7 @@ class TableFile:
     path: Path
     table: pa.Table
     row_numbers: NDArray[Any]
-    """As a spreadsheet would show them."""
+    """Each row's number, as a spreadsheet would show it."""
 
     @property
     def names(self) -> list[str]:

@@ -18,7 +18,7 @@ from fedthorn.core.data.schema import Schema
 Labels = NDArray[Any]
 """One for each example, in the form that the loss takes."""
 Loss = Callable[[Tensor, Tensor], Tensor]
-"""From a batch's outputs and labels to their mean loss."""
+"""Gives the mean loss of a batch's outputs and labels."""
 Figures = dict[str, Any]
 
 
@@ -27,7 +27,7 @@ class Task(ABC):
     schema: Schema
 
     losses: ClassVar[Mapping[str, Loss]]
-    """Those that `train.loss` can name. The first is the default."""
+    """The losses that `train.loss` can name. The first is the default."""
 
     @classmethod
     @abstractmethod
@@ -45,7 +45,7 @@ class Task(ABC):
 
     @abstractmethod
     def encode(self, labels: Cells) -> Labels:
-        """From labels as the user wrote them."""
+        """Turns labels as the user wrote them into those that the loss takes."""
 
     def label_scaling(self, labels: Labels) -> dict[str, float]:
         """The schema's fields that standardise these labels, if they need that."""

@@ -28,7 +28,7 @@ def seeded_torch(seed: int, device: torch.device | None = None) -> Iterator[None
 
 @contextmanager
 def seeded_globals(seed: int) -> Iterator[None]:
-    """The same for all that a user's code may draw from: torch, NumPy and `random`."""
+    """Seeds all that a user's code may draw from, torch, NumPy and `random`, for the block."""
     states = random.getstate(), np.random.get_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)

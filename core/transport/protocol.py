@@ -67,7 +67,7 @@ def message_with(metadata: Metadata, body: RecordDict | Error) -> Message:
 
 
 def encode_into(target: MessageProto, message: Message) -> None:
-    """As Flower's `message_to_proto`, which copies each tensor once per level of nesting."""
+    """Does what Flower's `message_to_proto` does, without a copy for each level of nesting."""
     target.metadata.CopyFrom(metadata_to_proto(message.metadata))
     if message.has_error():
         target.error.CopyFrom(error_to_proto(message.error))

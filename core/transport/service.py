@@ -15,7 +15,7 @@ JOIN = "/flwr.proto.Fleet/ActivateNode"
 
 Headers = Mapping[str, Any]
 Call = Callable[[Session, Headers, bytes], Any]
-"""From the caller, and its request's headers and body, to the response as a protobuf."""
+"""Takes the caller, and its request's headers and body, and gives the response as a protobuf."""
 
 
 class FleetService:

@@ -51,7 +51,7 @@ class Codec:
         }
 
     def encode(self, weights: Weights, seed: int | None = None) -> dict[str, Tensor]:
-        """For the way down. With a seed it rounds at random, and otherwise to the nearest."""
+        """Encodes the server's weights. With a seed it rounds at random, else to the nearest."""
         if not self.packed:
             return {
                 n: t for n, t in self.layout.tensors(weights).items() if n not in self.constants
@@ -63,7 +63,7 @@ class Codec:
         return Weights(vector, {**self.constants, **{name: tensors[name] for name in self.buffers}})
 
     def encode_reply(self, trained: Weights, received: Weights, seed: int = 0) -> dict[str, Tensor]:
-        """For the way up."""
+        """Encodes a client's weights, or if packed their difference from those it received."""
         return self.encode(trained.moved(-received.vector) if self.packed else trained, seed)
 
     def decode_update(self, tensors: Mapping[str, Tensor], sent: Weights) -> Weights:

@@ -98,7 +98,7 @@ def to_record(tensors: Mapping[str, Tensor]) -> ArrayRecord:
 
 
 def from_record(record: ArrayRecord) -> dict[str, Tensor]:
-    """For a sender that is trusted. Replies go through the gate."""
+    """Decodes the tensors of a trusted sender. Replies go through the gate instead."""
     return {
         name: torch.from_numpy(npy.read_header(array.data).values(array.data))
         for name, array in record.items()
@@ -110,7 +110,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def payload_bytes(message: Message) -> int:
-    """Of its keys and values. Flower's own count raises on an empty string or list."""
+    """The size of a message's keys and values. Flower's own count raises on an empty string."""
     records = message.content.values() if message.has_content() else []
     return sum(len(key) + _size(value) for record in records for key, value in record.items())
 

@@ -21,7 +21,7 @@ class Header:
     fortran_order: bool
     dtype: str
     size: int
-    """In bytes. The values follow it."""
+    """The header's length in bytes. The values follow it."""
 
     def values(self, data: bytes) -> NDArray[Any]:
         flat = np.frombuffer(data, self.dtype, offset=self.size)

@@ -111,7 +111,7 @@ class Authority:
         return Roster.read(self.server.folder / files.ROSTER)
 
     def delegates(self) -> list["Authority"]:
-        """Those of the assistants, in the order of their ids."""
+        """The assistants' authorities, in the order of their ids."""
         if self.server.listener.serves != "assistant":
             return []
         kits = [Kit.open(self.kit_folder(member), "assistant") for member in self.roster().members]

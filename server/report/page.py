@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 @dataclass(frozen=True)
 class Chart:
     name: str
-    """Of its file, when figures are saved."""
+    """The name of its file, when figures are saved."""
     figure: Figure
 
 

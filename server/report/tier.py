@@ -11,7 +11,7 @@ from fedthorn.server.report import plots
 from fedthorn.server.report.page import Chart, Section
 
 MAX_ROWS = 2000
-"""Of a map. Beyond that it shows evenly spaced parties."""
+"""The most rows of a map. Beyond that it shows evenly spaced parties."""
 
 
 class Tier:

@@ -161,7 +161,7 @@ def _shared_by_controls(
 
 
 def _states_of_files(scenario: Scenario) -> Iterator[str]:
-    """So that a run is made anew once the user's code or data has changed."""
+    """The sizes and times of the user's files, so that a run is made anew once they change."""
     places = [*scenario.data.locations.values(), *filter(None, [scenario.model.weights])]
     for path in sorted({*map(Path, places), *code_files(scenario)}):
         yield _state_of(path)

@@ -97,7 +97,7 @@ def _on_ray(waiting: Sequence[Planned], out: Path, workers: int | None) -> Itera
 
 
 def _gpu_bytes(waiting: Sequence[Planned]) -> int:
-    """Of the most demanding run."""
+    """The GPU memory that the most demanding run needs."""
     needs = []
     for scenario in {
         (one.scenario.model, one.scenario.train): one.scenario for one in waiting

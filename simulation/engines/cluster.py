@@ -40,7 +40,7 @@ class Capacity:
 class Cluster:
     resources: Mapping[str, float]
     workers: int | None
-    """As many as the user asked for."""
+    """How many workers the user asked for, if any number."""
     train: TrainSettings
     remote: bool = False
 

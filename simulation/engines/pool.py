@@ -74,7 +74,7 @@ class Pool:
         self._starting[actor.warm_up.remote(self._held)] = actor
 
     def _actors(self) -> list[Any]:
-        """Those that are ready. One that Ray has no room for yet holds up nobody."""
+        """The actors that are ready. One that Ray has no room for yet holds up nobody."""
         import ray
 
         while self._starting:

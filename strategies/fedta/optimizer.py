@@ -18,7 +18,7 @@ from fedthorn.strategies.state import State
 def student_step(
     config: FedTAConfig, layout: Layout, weights: Tensor, update: Tensor, state: State
 ) -> tuple[Tensor, State]:
-    """As the server's other optimisers, from the merged update and state to a step and state."""
+    """Turns the merged update and the state into a step and a new state."""
     plain = ServerSettings(optimizer="momentum", momentum=config.momentum)
     velocity, state = momentum(plain, update, state)
     steps = layout.unflatten(velocity)

@@ -34,7 +34,7 @@ class Context:
     lr: float | None = None
     """The step size of the clients' gradient descent, where it is known."""
     seed: int = 0
-    """For this round's random choices."""
+    """The seed of this round's random choices."""
     state: dict[str, Tensor] = field(default_factory=dict)
     """The rule's memory from round to round. It goes into the checkpoint."""
     model: Tensor | None = None
@@ -96,7 +96,7 @@ class Rule(Settings):
 
     @property
     def fewest_updates(self) -> int:
-        """With fewer, the model stays as it is."""
+        """The fewest updates that it works on. With fewer, the model stays as it is."""
         return 1
 
     @property

@@ -14,7 +14,7 @@ class CenteredClipping(Rule):
     radius: PositiveFloat = 1.0
     """The longest pull that one update can have."""
     steps: Steps = 3
-    """How often to repeat."""
+    """How many times to clip and move."""
 
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
         centre = context.state.get("centre", torch.zeros_like(updates[0]))

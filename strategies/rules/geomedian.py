@@ -14,7 +14,7 @@ class GeoMedian(Rule):
     tolerance: PositiveFloat = 1e-6
     """Stop when a step is this small, as a share of the median distance."""
     max_steps: Steps = 1000
-    """Of Weiszfeld's iteration."""
+    """The most steps of Weiszfeld's iteration."""
 
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
         # Every iterate is a mix of the updates, so the search needs only their inner products.

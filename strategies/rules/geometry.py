@@ -16,7 +16,7 @@ def norms(updates: torch.Tensor) -> torch.Tensor:
 
 
 def cosines(updates: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
-    """Of each row's angle with the vector; 0 where either has no length."""
+    """The cosine of each row's angle with the vector, or 0 where either has no length."""
     products = [
         updates[:, part].double() @ vector[part].double() for part in column_ranges(updates)
     ]

@@ -15,7 +15,7 @@ class ReferenceSearch(Rule):
     needs_reference = True
 
     steps: Steps = 20
-    """Of gradient descent on the coefficients."""
+    """How many steps of gradient descent to take on the coefficients."""
 
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
         losses = context.reference.losses(updates)

@@ -9,7 +9,7 @@ import torch
 from fedthorn.strategies.reference import Reference
 
 MOST_RISE = 0.1
-"""Of the loss in one round, as a share."""
+"""The share by which one round may raise the loss."""
 LOW_LOSS = 0.7
 """A lower loss may rise as far as this one may: honest rounds swing it by a large share."""
 BRAKE_BATCH = 500

@@ -10,7 +10,7 @@ from fedthorn.core.wire.reasons import FLAGGED, TRUSTED, UNPROVEN
 
 CREDIT_RATE = 2.0
 MOST_CREDIT = 2.0
-"""Either way: good conduct cannot be saved up for long, and bad conduct can be made good."""
+"""Credit is capped both ways: good conduct cannot be saved up, and bad conduct can be made good."""
 FORGETTING = 0.25
 """The share of its past that counts for nothing at each new upload of a client."""
 
@@ -34,7 +34,7 @@ class Ledger:
         state["ledger"] = state["ledger"].index_copy(0, places, entries)
 
     def after(self, struck: torch.Tensor, help_given: torch.Tensor) -> Self:
-        """With one more upload each: whether it did damage, and how it helped, from -1 to 1."""
+        """Adds an upload for each client: whether it did damage, and how it helped, -1 to 1."""
         kept = 1 - FORGETTING
         return type(self)(
             (self.credit + CREDIT_RATE * help_given).clamp(-MOST_CREDIT, MOST_CREDIT),
@@ -49,7 +49,7 @@ class Ledger:
 
     @property
     def trust(self) -> torch.Tensor:
-        """From 0, where every client starts, to 1."""
+        """Each client's trust, from 0, where every client starts, to 1."""
         return self.credit.clamp(0, 1)
 
     @property

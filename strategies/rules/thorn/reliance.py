@@ -8,8 +8,8 @@ CHANCE_TRUST = 0.1
 """What a useless client has, on average, by luck."""
 LEAST_TRUST, FULL_TRUST = 0.5, 2.5
 """Between these totals beyond luck, the server goes from learning alone to relying on clients."""
-ONE_SEAT = 0.21
-"""Just over the most reliance that a single client, or a crowd that shares a seat, can earn."""
+ONE_CLIENT = 0.21
+"""Just over the most reliance that one client, or a crowd of near-identical ones, can earn."""
 HELD_OUT, FEWEST_TO_SPLIT = 0.4, 100
 """The share of the reference set that only judges, and the smallest set that can spare it."""
 PATIENCE = 20
@@ -24,7 +24,7 @@ def remember(state: dict[str, torch.Tensor], seats: torch.Tensor, trust: torch.T
 
 
 def reliance(state: dict[str, torch.Tensor]) -> float:
-    """From 0, where the server learns alone, to 1."""
+    """How far the server relies on its clients: from 0, where it learns alone, to 1."""
     beyond = float(state.get("trust", 0)) - LEAST_TRUST
     return min(1, max(0, beyond / (FULL_TRUST - LEAST_TRUST)))
 
@@ -36,7 +36,7 @@ def held_out(reference: Reference, state: dict[str, torch.Tensor]) -> tuple[Refe
     server that learns alone needs all that it has.
     """
     count = len(reference.examples)
-    alone = state.get("rounds", 0) >= PATIENCE and reliance(state) <= ONE_SEAT
+    alone = state.get("rounds", 0) >= PATIENCE and reliance(state) <= ONE_CLIENT
     if alone or count < FEWEST_TO_SPLIT:
         return reference, reference
     judges = int(HELD_OUT * count)

@@ -60,8 +60,8 @@ class Thorn(Rule):
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
         reference, state = context.reference, context.state
         split = self.without != "hold-out"
-        judging_set, lessons = held_out(reference, state) if split else (reference, reference)
-        own, false = lessons.step(), reference.step(shuffled=True)
+        judging_set, training_set = held_out(reference, state) if split else (reference, reference)
+        own, false = training_set.step(), reference.step(shuffled=True)
         # Not the median length, which a majority could shrink until nothing is learnt.
         longest = self.length * float(false.norm())
 
@@ -83,21 +83,21 @@ class Thorn(Rule):
         places = torch.ones(len(parts)) if self.without == "seats" else seats(parts)
         remember(state, places, trust[sound])
         relied = reliance(state)
-        says = relied * places * trust[sound]
+        influence = relied * places * trust[sound]
 
         own *= max(self.server_share, 1 - relied)
         velocity = self.momentum * state.get("velocity", torch.zeros_like(own))
         shares = torch.zeros_like(trust)
-        if says.any():
+        if influence.any():
             steps = 0 if self.without == "fit" else FIT_STEPS
-            coefficients = fitted(parts, says.to(parts), velocity + own, judging_set, steps)
+            coefficients = fitted(parts, influence.to(parts), velocity + own, judging_set, steps)
             velocity += coefficients @ parts
             shares[sound] = torch.nn.functional.normalize(coefficients.double(), p=1, dim=0)
         state["velocity"] = velocity
 
         update = velocity + own
         if self.without != "triggers":
-            # Cuts cost a little accuracy, and where no client has a say there is nothing to cut.
+            # Cuts cost a little accuracy, and without clients there is nothing to cut.
             update = disarmed(update, reference, state, self.trigger_size, relied * longest)
         scores = {"damage": damage, "help": helps, "credit": ledger.credit}
         # On examples that the server trains on, any step but its own would look like a setback.

@@ -14,7 +14,7 @@ TARGETS = 10
 """The most classes that a round searches."""
 TRIAL_BATCH = 16
 NOISE = 0.4
-"""Its deviation, as a share of the range of the colours."""
+"""The deviation of the noise that the search adds, as a share of the range of the colours."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Trigger:
         return self.colours.where(self.pixels, images)
 
     def lead(self, outputs: torch.Tensor, predicted: torch.Tensor) -> torch.Tensor:
-        """Of the target's output over that of the class that the clean image gets."""
+        """How far the target's output leads that of the class that the clean image gets."""
         return outputs[:, self.target] - outputs.gather(1, predicted[:, None])[:, 0]
 
     def effects(self, clean: torch.Tensor, stamped: torch.Tensor) -> torch.Tensor:

@@ -36,7 +36,7 @@ class Watchlist:
         state["watched_cuts"] = torch.tensor(list(self.cut.items()), dtype=torch.float64)
 
     def after(self, found: list[Trigger]) -> Self:
-        """With the first of these, the strongest, and the one whose target was cut most lately."""
+        """Watches the strongest trigger, which is first, and the one that was cut most lately."""
         cut = {target: (1 - FADING) * length for target, length in self.cut.items()}
         stubborn = max(found, key=lambda one: cut.get(one.target, 0))
         triggers = found[:1] if stubborn is found[0] else [found[0], stubborn]

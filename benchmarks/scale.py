@@ -1,11 +1,5 @@
-"""How time and memory grow: with clients, with those sampled, with rounds, and with table rows."""
+"""How time and memory grow: with clients, with those sampled, and with rounds."""
 
-import tempfile
-from pathlib import Path
-
-import numpy as np
-import pyarrow as pa
-import pyarrow.csv
 from harness import arguments, measure, mnist_pairs, ratio
 
 options = arguments(__doc__, repeats=2)
@@ -25,14 +19,3 @@ ratio("A round: 100 sampled / 10", runs["all sampled"], runs["100"], "round")
 long = ["ours.py", "--memory", "rounds=2000", "train.steps=1", "attack.name=gaussian"]
 (run,) = measure({"long": long}, 1)["long"]
 ratio("Memory, MB: round 2,000 / round 500", [{"MB": run["late"]}], [{"MB": run["early"]}], "MB")
-
-with tempfile.TemporaryDirectory() as folder:
-    generator, tables = np.random.default_rng(0), {}
-    for rows in (1_000_000, 100_000):
-        columns = {f"x{n}": generator.normal(size=rows).round(4) for n in range(20)}
-        columns |= {name: generator.choice(["a", "b", "c"], rows) for name in ("ward", "label")}
-        pyarrow.csv.write_csv(pa.table(columns), file := Path(folder, f"{rows}.csv"))
-        tables[str(rows)] = ["table.py", file]
-    large, small = measure(tables, options.repeats).values()
-ratio("Reading a table, seconds: 1,000,000 rows / 100,000", large, small, "seconds")
-ratio("Reading a table, MB: 1,000,000 rows / 100,000", large, small, "megabytes")

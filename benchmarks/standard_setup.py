@@ -60,7 +60,8 @@ def on_byzfl(scenario: Scenario) -> float:
             one.set_model_state(server.get_dict_parameters())
             one.compute_gradients()
         momenta = [one.get_flat_gradients_with_momentum() for one in clients]
-        server.update_model_with_gradients(momenta + liars.apply_attack(momenta))
+        forged = liars.apply_attack([one.numpy() for one in momenta])  # far quicker on NumPy
+        server.update_model_with_gradients([*momenta, *map(torch.from_numpy, forged)])
     return server.compute_test_accuracy()
 
 
@@ -69,7 +70,7 @@ if __name__ == "__main__":
     parser.add_argument("--data", default="data", help="where MNIST is, or goes")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
-    for partition in ("iid", "dirichlet"):
+    for partition in ("dirichlet", "iid"):
         for attack in ATTACKS:
             pairs = [
                 f"data.dir={options.data}",

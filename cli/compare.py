@@ -17,6 +17,7 @@ from fedthorn.core.config.limits import MAX_WORKERS
 from fedthorn.core.errors import RunError
 from fedthorn.server.comparison import Cell, Comparison
 from fedthorn.server.description import describe
+from fedthorn.server.gains import gain_tables
 
 
 class Engine(StrEnum):
@@ -27,6 +28,12 @@ class Engine(StrEnum):
 class Format(StrEnum):
     svg = "svg"
     png = "png"
+    pdf = "pdf"
+
+
+class TableFormat(StrEnum):
+    latex = "latex"
+    markdown = "markdown"
 
 
 def compare(
@@ -85,23 +92,34 @@ def report(
     figures: Annotated[
         Format | None, typer.Option(help="Also save each figure as a file in DIR/figures.")
     ] = None,
+    tables: Annotated[
+        TableFormat | None, typer.Option(help="Also save a comparison's tables, for a paper.")
+    ] = None,
 ) -> None:
     """Write DIR/report.html, also while the run is going."""
-    from fedthorn.server.report import write_report
+    from fedthorn.server.report import write_report, write_tables
 
+    if tables is not None:
+        results.print(str(write_tables(folder, tables)))
     results.print(str(write_report(folder, figures)))
 
 
 def _print_tables(comparison: Comparison) -> None:
-    for found in comparison.tables():
-        header, *rows = found.text()
-        table = Table(*header, box=box.SIMPLE_HEAD, pad_edge=False)
-        for column in table.columns[1:]:
-            column.justify = "right"
-        for row in rows:
-            table.add_row(*row)
-        # Wider than the terminal if need be: a figure must never be cut short.
-        table.width = Measurement.get(results, results.options.update_width(10_000), table).maximum
-        results.print(table, crop=False)
+    for table in comparison.tables():
+        _print_table(table.text())
+    for gains in gain_tables(comparison):
+        results.print(gains.title, style="bold")
+        _print_table(gains.rows)
     for remark in comparison.remarks():
         results.print(remark)
+
+
+def _print_table(rows: list[list[str]]) -> None:
+    table = Table(*rows[0], box=box.SIMPLE_HEAD, pad_edge=False)
+    for column in table.columns[1:]:
+        column.justify = "right"
+    for row in rows[1:]:
+        table.add_row(*row)
+    # Wider than the terminal if need be: a figure must never be cut short.
+    table.width = Measurement.get(results, results.options.update_width(10_000), table).maximum
+    results.print(table, crop=False)

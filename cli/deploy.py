@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -20,8 +20,12 @@ from fedthorn.cli.simulate import Overrides
 from fedthorn.core.config.catalog import anchor
 from fedthorn.core.config.limits import MAX_THREADS
 from fedthorn.core.errors import InputError
+from fedthorn.core.metrics import leading_metric
 from fedthorn.core.wire.reasons import NO_REPLY
 from fedthorn.server.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from fedthorn.core.data.examples import Examples
 
 KitFolder = Annotated[Path, typer.Argument(metavar="KIT", help="This party's kit.")]
 Listen = Annotated[
@@ -51,11 +55,22 @@ Wait = Annotated[
 ]
 
 
+Strict = Annotated[
+    bool, typer.Option("--strict", help="Do not join if the data looks wrong, as in another unit.")
+]
+OwnData = Annotated[
+    str | None,
+    typer.Option(
+        metavar="PATH", help="This site's data.", show_default="its shard of the named data set"
+    ),
+]
+DataDir = Annotated[Path | None, typer.Option(help="Where the named data set is on this machine.")]
+
 NEWEST_TESTED_FLOWER = "1.42.0"
 
 
 def register(app: typer.Typer) -> None:
-    for command in (kits.provision, server, client, assistant, kits.keygen):
+    for command in (kits.provision, server, check, client, assistant, kits.keygen):
         app.command(rich_help_panel="Deployment")(command)
     app.add_typer(kits.app, name="kits", rich_help_panel="Deployment")
 
@@ -100,22 +115,16 @@ def server(
 
 def client(
     kit: KitFolder,
-    data: Annotated[
-        str | None,
-        typer.Option(
-            metavar="PATH", help="This site's data.", show_default="its shard of the named data set"
-        ),
-    ] = None,
+    data: OwnData = None,
     model: OwnModel = None,
     attack: Drill = None,
     key: OwnKey = None,
     address: Uplink = None,
-    data_dir: Annotated[
-        Path | None, typer.Option(help="Where the named data set is on this machine.")
-    ] = None,
+    data_dir: DataDir = None,
     device: Device = None,
     threads: Threads = None,
     wait: Wait = 3600,
+    strict: Strict = False,
 ) -> None:
     """Join a federation, and train until its run is over. Needs no inbound port."""
     with service("stopped"):
@@ -129,10 +138,53 @@ def client(
         data, model, attack = _anchored(data, model, attack)
         local = {"data.dir": data_dir and str(data_dir), "model.name": model, "attack.name": attack}
         scenario = read_scenario(own, local | {"train.device": device, "train.threads": threads})
-        party = Party.of_site(load_client(own, scenario, data=data, drill=attack is not None))
+        site = load_client(own, scenario, data=data, drill=attack is not None)
+        _check_data(site.examples, data, strict)
+        party = Party.of_site(site)
         _introduce(own.uplink.name, party.description, scenario.attack.name)
         join.take_part(own, connection, party, wait=wait, notify=say)
     results.print("The run is over.")
+
+
+def check(
+    kit: KitFolder,
+    data: OwnData = None,
+    model: OwnModel = None,
+    attack: Drill = None,
+    key: OwnKey = None,
+    address: Uplink = None,
+    data_dir: DataDir = None,
+    device: Device = None,
+) -> None:
+    """Test a site's data, model and connection before the run. No value leaves the site."""
+    with service("stopped"):
+        from fedthorn.client.deploy import join
+        from fedthorn.client.deploy.check import check_connection, check_data, refuse_serious
+        from fedthorn.client.deploy.kit_scenario import read_scenario
+        from fedthorn.client.deploy.load import Party, load_client
+        from fedthorn.core.data.checks import log_findings
+        from fedthorn.core.kits.kit import Kit
+
+        own = Kit.open(kit, "client")
+        connection = join.connect(own, address=address, key=key)
+        data, model, attack = _anchored(data, model, attack)
+        local = {"data.dir": data_dir and str(data_dir), "model.name": model, "attack.name": attack}
+        scenario = read_scenario(own, local | {"train.device": device})
+        party = Party.of_site(site := load_client(own, scenario, data=data, drill=False))
+        results.print(f"The data loads and the model trains: {party.description}.")
+        findings, trouble = (
+            check_data(site.examples, data),
+            check_connection(connection, party.signature),
+        )
+    if trouble is None:
+        results.print(f"{connection.address} would admit {own.uplink.name}.")
+    log_findings(findings)
+    if trouble is not None:
+        if trouble.serious:
+            raise InputError(trouble.text)
+        log_findings([trouble])
+    refuse_serious(findings)
+    results.print("The data passes." if trouble else "All is in order.")
 
 
 def assistant(
@@ -152,6 +204,7 @@ def assistant(
     device: Device = None,
     threads: Threads = None,
     wait: Wait = 3600,
+    strict: Strict = False,
 ) -> None:
     """Be a FedTA assistant: join the server, and serve a group of devices."""
     with service("stopped"):
@@ -170,12 +223,22 @@ def assistant(
         from fedthorn.server.deploy.devices import host_devices
 
         middle = load_assistant(own, scenario, data=data, drill=attack is not None)
+        _check_data(middle.private, data, strict)
         student, timeout = middle.learners["student"], scenario.federation.join_timeout
         with host_devices(own, student, listen=listen, join_timeout=timeout, notify=say) as devices:
             party = Party.of_assistant(middle, devices)
             _introduce(own.uplink.name, party.description, scenario.attack.name)
             join.take_part(own, connection, party, wait=wait, notify=say)
     results.print("The run is over.")
+
+
+def _check_data(examples: "Examples | None", origin: str | None, strict: bool) -> None:
+    from fedthorn.client.deploy.check import check_data, refuse_serious
+    from fedthorn.core.data.checks import log_findings
+
+    log_findings(findings := check_data(examples, origin))
+    if strict:
+        refuse_serious(findings)
 
 
 def _introduce(name: str, description: str, attack: str) -> None:
@@ -231,7 +294,10 @@ def client_news(names: Callable[[], Mapping[int, str]]) -> Callable[[Record], No
                 say(f"{prefix} {name} {news.get(reason, f'is refused: {reason}')}")
             standing[name] = gist
         if sites := record.get("sites"):
-            claims = ", ".join(f"{name_of.get(site['id'])} {headline(site)}" for site in sites)
+            claims = ", ".join(
+                f"{name_of.get(site['id'])} {headline(site, leading_metric(record))}"
+                for site in sites
+            )
             say(f"{prefix} on their own data, sites report: {claims}")
 
     return tell

@@ -11,7 +11,7 @@ from fedthorn.cli import compare, deploy, listing, predict, simulate
 from fedthorn.cli.console import messages, results
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.errors import InputError, RunError
-from fedthorn.core.log import log
+from fedthorn.core.log import NOTE, log
 from fedthorn.core.offline import stay_offline
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -24,8 +24,18 @@ deploy.register(app)
 
 
 class _Warnings(logging.Handler):
+    """Shows each once: a comparison meets the same in every run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        messages.print(f"Warning: {record.getMessage()}", style="yellow")
+        if record.getMessage() in self._shown:
+            return
+        self._shown.add(record.getMessage())
+        kind, style = ("Note", None) if record.levelno == NOTE else ("Warning", "bold yellow")
+        messages.print(f"{kind}: {record.getMessage()}", style=style)
 
 
 def _show_version(asked: bool) -> None:
@@ -47,7 +57,7 @@ def main() -> None:
     stay_offline()
     # Flower narrates every step. What matters of it is in the progress bar and the run folder.
     logging.getLogger("flwr").addFilter(lambda record: record.levelno >= logging.ERROR)
-    log.setLevel(logging.WARNING)
+    log.setLevel(NOTE)
     log.addHandler(_Warnings())
     log.propagate = False
     try:

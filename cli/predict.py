@@ -16,7 +16,7 @@ from fedthorn.server.run_folder import RunFolder
 
 
 def predict(
-    run: Annotated[Path, typer.Argument(help="The folder of a finished run.")],
+    run: Annotated[Path, typer.Argument(help="The folder of a run, finished or stopped.")],
     data: Annotated[str, typer.Option(metavar="PATH", help="A table, images or an .npz file.")],
     out: Annotated[
         Path | None, typer.Option(help="A new CSV file.", show_default="standard output")

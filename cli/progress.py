@@ -10,7 +10,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from fedthorn.cli.console import messages, results
+from fedthorn.core.metrics import METRICS, leading_metric
 from fedthorn.core.text import visible
+from fedthorn.core.wire.reasons import ABSENT
 from fedthorn.server.description import Description
 from fedthorn.server.report import write_report
 
@@ -37,7 +39,9 @@ def round_progress(title: str, rounds: int) -> Iterator[Callable[[Record], None]
 
     def show(record: Record) -> None:
         nonlocal score, refused, sampled
-        reasons = [client["reason"] for client in record["clients"]]
+        reasons = [
+            client["reason"] for client in record["clients"] if client["reason"] not in ABSENT
+        ]
         refused, sampled = refused + sum(map(bool, reasons)), sampled + len(reasons)
         if evaluated := "loss" in record:
             score = f"{headline(record)}  "
@@ -64,24 +68,30 @@ def print_description(*descriptions: Description) -> None:
     messages.print(table, "", soft_wrap=False)
 
 
-def headline(figures: Record) -> str:
-    if "accuracy" in figures:
-        return f"accuracy {figures['accuracy']:.1%}"
-    return f"RMSE {_number(figures.get('rmse'))}"
+def headline(figures: Record, metric: str | None = None) -> str:
+    """The leading metric, with its interval if it has one."""
+    name = metric or leading_metric(figures)
+    if figures.get(name) is None and "accuracy" in figures:  # as at a site that has one class
+        return f"{METRICS[name].title} undefined, accuracy {figures['accuracy']:.1%}"
+    shown, text = METRICS[name], f"{METRICS[name].title} {METRICS[name].text(figures.get(name))}"
+    if interval := figures.get("interval"):
+        text += f" (95%: {' to '.join(map(shown.text, interval))})"
+    return text
 
 
 def details(figures: Record) -> list[str]:
-    if "recall" not in figures:
-        return []
-    weakest = min(figures["recall"], key=figures["recall"].get)
-    return [
-        f"balanced accuracy {figures['balanced_accuracy']:.1%}, AUROC {_number(figures['auroc'])}",
-        f"lowest recall {figures['recall'][weakest]:.1%}, for class {weakest}",
-    ]
+    """The other metrics, and the class that is found least often."""
+    others = [name for name in METRICS if name in figures and name != leading_metric(figures)]
+    texts = [f"{METRICS[name].title} {METRICS[name].text(figures[name])}" for name in others]
+    lines = [", ".join(texts[start : start + 3]) for start in range(0, len(texts), 3)]
+    if recall := figures.get("recall"):
+        weakest = min(recall, key=recall.get)
+        lines.append(f"lowest recall {recall[weakest]:.1%}, for class {weakest}")
+    return lines
 
 
 def print_summary(summary: Record, out: Path) -> None:
-    names = summary.get("names", {})
+    names, metric = summary.get("names", {}), leading_metric(summary)
 
     def listed(clients: Iterable[int]) -> str:
         labels = [names.get(str(client), str(client)) for client in clients]
@@ -89,17 +99,26 @@ def print_summary(summary: Record, out: Path) -> None:
         return ", ".join(labels[:MOST_IDS]) + more
 
     table = _two_columns()
-    table.add_row("Test", f"{headline(summary)}, loss {_number(summary['loss'])}")
+    table.add_row("Test", headline(summary))
     for line in details(summary):
         table.add_row("", line)
     if "backdoor_success" in summary:
         table.add_row("Backdoor", f"succeeds on {summary['backdoor_success']:.1%}")
     if "validation" in summary:
-        table.add_row("Validation", headline(summary["validation"]))
-    for name, model in summary.get("models", {}).items():
-        table.add_row(name.capitalize(), f"{headline(model)}, {model['parameters']:,} parameters")
+        table.add_row("Validation", headline(summary["validation"], metric))
+    if summary.get("threshold") is not None:
+        table.add_row("Threshold", f"{summary['threshold']:.3g}, chosen on held-out data")
+    if "best_round" in summary and "models" not in summary:
+        table.add_row(
+            "Kept", f"the model of round {summary['best_round']}, the best on held-out data"
+        )
+    for name, model in list(summary.get("models", {}).items())[:MOST_IDS]:
+        title = listed([int(name[5:])]) if name.startswith("site-") else name.capitalize()
+        table.add_row(title, f"{headline(model, metric)}, {model['parameters']:,} parameters")
     for site in summary.get("sites", [])[:MOST_IDS]:
-        table.add_row(f"Site {listed([site['id']])}", f"says {headline(site)} on its own data")
+        table.add_row(
+            f"Site {listed([site['id']])}", f"says {headline(site, metric)} on its own data"
+        )
 
     flagged, attackers = set(summary["flagged"]), set(summary.get("attackers", []))
     if attackers:
@@ -110,10 +129,13 @@ def print_summary(summary: Record, out: Path) -> None:
     if assistants := summary.get("tiers", {}).get("flagged_assistants"):
         table.add_row("", f"and assistant {', '.join(map(str, assistants))}")
     traffic = f"{decimal(summary['bytes_up'])} up, {decimal(summary['bytes_down'])} down"
-    table.add_row("Rounds", f"{summary['rounds']} in {summary['seconds']:.1f} s, {traffic}")
+    early = ", stopped early," * summary.get("stopped_early", False)
+    table.add_row("Rounds", f"{summary['rounds']}{early} in {summary['seconds']:.1f} s, {traffic}")
     table.add_row("Model", f"sha256 {summary['model_sha256'][:16]}")
     table.add_row("Folder", str(out))
     table.add_row("Report", str(write_report(out)))
+    for warning in summary.get("data_warnings", [])[:MOST_IDS]:
+        table.add_row("Warning", warning, style="yellow")
     results.print(table, soft_wrap=False)
 
 
@@ -122,7 +144,3 @@ def _two_columns() -> Table:
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
     return table
-
-
-def _number(value: float | None) -> str:
-    return "not finite" if value is None else f"{value:.4g}"

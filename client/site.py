@@ -14,12 +14,13 @@ from fedthorn.client.state import ClientState
 from fedthorn.client.turn import Turn
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.splits import split_holdout
 from fedthorn.core.errors import InputError
-from fedthorn.core.seeds import derive, numpy_generator
+from fedthorn.core.seeds import derive
 from fedthorn.core.training.learner import Learner
-from fedthorn.core.training.metrics import evaluate
 from fedthorn.core.training.optimizers import Optimizer, make_optimizer
 from fedthorn.core.training.randomness import torch_generator
+from fedthorn.core.training.scoring import Scores
 from fedthorn.core.training.weights import Slot, Weights
 from fedthorn.core.wire.codec import Codec
 from fedthorn.core.wire.messages import (
@@ -53,7 +54,7 @@ class Site:
 
     def train(self, message: Message) -> Message:
         orders, learner = Orders.read(message), self.learner
-        _, examples = self._held_out()
+        _, examples = split_holdout(self.examples, self.scenario, self.client)
         if not len(examples):
             return failure(message, NO_EXAMPLES)
         seed = derive(self.scenario.seed, "train", orders.server_round, self.client)
@@ -83,10 +84,12 @@ class Site:
 
     def evaluate(self, message: Message) -> Message:
         weights = read_weights(message, ARRAYS, codec_for(self.learner, message, ARRAYS))
-        held_out, _ = self._held_out()
+        held_out, _ = split_holdout(self.examples, self.scenario, self.client)
         if not len(held_out):
             return failure(message, NO_EXAMPLES)
-        figures = evaluate(self.learner, weights, held_out)
+        figures = Scores.of(
+            self.learner, weights, held_out, Orders.read(message).threshold
+        ).figures()
         known = {name: value for name, value in figures.items() if value is not None}
         return answer(message, None, known | {COUNT: len(held_out)})
 
@@ -101,12 +104,6 @@ class Site:
             self.client, orders.server_round, received.vector, examples.schema, generator, rehearse
         )
         return Turn(self.conduct(self.client, orders.server_round), scene, codec, received)
-
-    def _held_out(self) -> tuple[Examples, Examples]:
-        if not (count := int(self.scenario.federation.holdout * len(self.examples))):
-            return self.examples.subset(self.examples.rows[:0]), self.examples
-        generator = numpy_generator(self.scenario.seed, "holdout", self.client)
-        return self.examples.split(count, generator)
 
 
 def codec_for(learner: Learner, message: Message, key: str) -> Codec:

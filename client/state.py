@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 
@@ -20,4 +21,7 @@ class ClientState:
 
     def keep(self, server_round: int, tensors: Mapping[str, Tensor]) -> None:
         self._before = self.at_start_of(server_round)
-        self.latest, self.last_round = tensors, server_round
+        # Momentum that has overflowed once would spoil every later round.
+        sound = all(tensor.isfinite().all() for tensor in tensors.values())
+        self.latest = tensors if sound else {n: torch.zeros_like(one) for n, one in tensors.items()}
+        self.last_round = server_round

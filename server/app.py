@@ -6,28 +6,25 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
-import safetensors.torch
-import torch
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedthorn.core.config.scenario import Scenario, TrainSettings
 from fedthorn.core.config.scenario_file import DATA_KEYS
-from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.checks import Finding, log_findings
 from fedthorn.core.data.splits import Splits
 from fedthorn.core.files import replace_file
 from fedthorn.core.log import log
-from fedthorn.core.training.learner import Learner
-from fedthorn.core.training.metrics import evaluate
-from fedthorn.core.training.models import state_of
 from fedthorn.core.training.process import prepare_process
-from fedthorn.core.training.weights import Weights
-from fedthorn.server.checkpoint import Checkpoint, tensors_sha256
+from fedthorn.server.checkpoint import Checkpoint
 from fedthorn.server.description import Description, describe
-from fedthorn.server.records import Record, flagged_in
+from fedthorn.server.evaluation import Evaluator
+from fedthorn.server.records import Record
 from fedthorn.server.run_folder import RunFolder
-from fedthorn.server.summary import package_versions, tier_totals
+from fedthorn.server.selection import Selection
+from fedthorn.server.summary import save_model, totals
 from fedthorn.server.watchdog import Watchdog
+from fedthorn.strategies.controls import ControlCoordinator
 from fedthorn.strategies.coordinator import Coordinator, FlatCoordinator
 from fedthorn.strategies.fedta.coordinator import FedTACoordinator
 from fedthorn.strategies.reference import Scorer
@@ -35,10 +32,11 @@ from fedthorn.strategies.state import State
 
 MAY_CHANGE = {
     *("rounds", "evaluate_every", "data.dir", "train.device", "train.threads"),
+    "select.stop_after",
     *(f"federation.{key}" for key in ("quorum", "deadline", "join_timeout", "patience")),
 }
 """The keys that a resume may change. Any other would make it another experiment."""
-MAY_CHANGE_DEPLOYED = {"federation.per_round", "model.weights", *DATA_KEYS}
+MAY_CHANGE_DEPLOYED = {"federation.per_round", "model.weights", "data.sites", *DATA_KEYS}
 """A deployment may move to another machine. Its data must still give the same schema."""
 
 
@@ -59,48 +57,57 @@ class Job:
     """Each client's examples by class, which only a simulation knows."""
     assistant_of: Callable[[int], int] | None = None
     """With two tiers, each client's assistant, if that is not the scenario's random one."""
+    findings: Sequence[Finding] = ()
+    """What the checks of the sites' data found, which only a simulation knows."""
     client_states: State = field(default_factory=dict)
     """What simulated clients keep between rounds. The simulation fills it, and we save it."""
 
     def __post_init__(self) -> None:
         prepare_process(self.scenario.train.threads)
         self.scenario = self.splits.sized(self.scenario)
-        self.attacks = [group.build() for group in self.scenario.attack.groups]
-        for attack in self.attacks:
-            attack.check(self.splits.schema)
         _warn_of_idle_momentum(self.scenario.train)
-        assistant_of = self.assistant_of or self.scenario.assistant_of
-        self.coordinator: Coordinator = (
-            FedTACoordinator(self.scenario, self.splits, assistant_of)
-            if self.scenario.two_tiers
-            else FlatCoordinator(self.scenario, self.splits)
-        )
+        self.coordinator = self._new_coordinator()
+        self.evaluator = Evaluator(self.scenario, self.splits, self.coordinator.overall)
+        self.selection = Selection(self.scenario.select, self.evaluator.metric)
 
     def run(self, grid: Grid, scorer: Scorer | None = None) -> None:
         scenario, coordinator, folder = self.scenario, self.coordinator, self.folder
-        may_change = MAY_CHANGE if self.simulated else MAY_CHANGE | MAY_CHANGE_DEPLOYED
         with folder.claimed():
-            folder.check(self.resume)
-            checkpoint = folder.begin(
-                scenario, self.splits.schema, coordinator.arrays(), may_change
-            )
-            self._write_roster()
-            done = 0
-            if checkpoint is not None:
-                done = checkpoint.record["round"]
-                coordinator.restore(checkpoint.arrays, checkpoint.state)
-                self.client_states.update(checkpoint.clients)
-            self.on_start(describe(scenario, self.splits, simulated=self.simulated))
+            number = self._begin()
             watchdog = Watchdog(scenario, folder.records())
-            for number in range(done + 1, scenario.rounds + 1):
-                record = self._round(number, grid, scorer)
-                state = coordinator.state_dict()
-                folder.finish_round(
-                    Checkpoint(record, coordinator.arrays(), state, self.client_states)
-                )
+            while number < scenario.rounds and not self.selection.should_stop:
+                record = self._round(number := number + 1, grid, scorer)
+                states = coordinator.state_dict(), self.client_states, self.selection.state_dict()
+                folder.finish_round(Checkpoint(record, coordinator.arrays(), *states))
                 self.on_round(record)
                 watchdog.after_round(record)
             self._finish(watchdog)
+
+    def _new_coordinator(self) -> Coordinator:
+        scenario = self.scenario
+        if scenario.two_tiers:
+            return FedTACoordinator(
+                scenario, self.splits, self.assistant_of or scenario.assistant_of
+            )
+        return (FlatCoordinator if scenario.federates else ControlCoordinator)(
+            scenario, self.splits
+        )
+
+    def _begin(self) -> int:
+        """Starts the run or takes it up again, and gives the number of rounds that are done."""
+        scenario, coordinator, folder = self.scenario, self.coordinator, self.folder
+        may_change = MAY_CHANGE if self.simulated else MAY_CHANGE | MAY_CHANGE_DEPLOYED
+        folder.check(self.resume)
+        checkpoint = folder.begin(scenario, self.splits.schema, coordinator.arrays(), may_change)
+        self._write_roster()
+        self.on_start(describe(scenario, self.splits, simulated=self.simulated))
+        log_findings(self.findings)
+        if checkpoint is None:
+            return 0
+        coordinator.restore(checkpoint.arrays, checkpoint.state)
+        self.client_states.update(checkpoint.clients)
+        self.selection.restore(folder.records(), list(coordinator.models()), checkpoint.best)
+        return int(checkpoint.record["round"])
 
     def _round(self, number: int, grid: Grid, scorer: Scorer | None) -> Record:
         started = time.perf_counter()
@@ -109,74 +116,44 @@ class Job:
 
         record: Record = {"round": number}
         if number % self.scenario.evaluate_every == 0 or number == self.scenario.rounds:
-            record |= self._figures(self.splits.test)
-            if len(self.splits.validation):
-                record["validation"] = self._figures(self.splits.validation)
-            if (sites := self.coordinator.ask_sites(number, grid)) is not None:
-                record["sites"] = sites
+            models = self.coordinator.models()
+            record |= self.evaluator.record(self.evaluator.measure(models))
+            self.selection.consider(record, models)
+            sites = self.coordinator.ask_sites(number, grid, record.get("threshold"))
+            record |= {} if sites is None else {"sites": sites}
         reported = {key: value for key, value in asdict(report).items() if value is not None}
         return record | {"seconds": seconds} | reported
 
-    def _figures(self, examples: Examples, in_full: bool = False) -> Record:
-        """The first model's figures, and under `models` those of each if there are several."""
-        models = {
-            name: evaluate(learner, weights, examples, in_full=in_full)
-            | self._attack_figures(learner, examples)
-            for name, (learner, weights) in self.coordinator.models().items()
-        }
-        first = next(iter(models.values()))
-        return first | ({"models": models} if len(models) > 1 else {})
-
-    @torch.no_grad()
-    def _attack_figures(self, evaluated: Learner, examples: Examples) -> Record:
-        """Where two attacks give the same figure, such as a backdoor's success, the higher."""
-        figures: Record = {}
-        for attack in self.attacks:
-            batches = examples.in_order(evaluated.chunk, evaluated.device)
-            for name, value in attack.measure(evaluated.forward, batches, examples.schema).items():
-                figures[name] = max(value, figures.get(name, value))
-        return figures
-
     def _write_roster(self) -> None:
         roster = {"simulated": self.simulated, "names": dict(self.names), "labels": self.labels}
-        self.folder.write_roster(roster)
+        self.folder.write_roster(roster | {"findings": list(map(asdict, self.findings))})
 
     def _finish(self, watchdog: Watchdog) -> None:
-        scenario, records = self.scenario, self.folder.records()
-        summary: Record = {"rounds": scenario.rounds}
-        summary |= self._figures(self.splits.test, in_full=True)
+        scenario, folder, records = self.scenario, self.folder, self.folder.records()
+        models = self.selection.kept(self.coordinator.models())
+        measured = self.evaluator.measure(models)
+        summary: Record = {"rounds": len(records)} | self.evaluator.record(measured, in_full=True)
         watchdog.at_end(summary["loss"])
-        if len(self.splits.validation):
-            summary["validation"] = self._figures(self.splits.validation, in_full=True)
 
-        facts = {name: self._save(name, *m) for name, m in self.coordinator.models().items()}
-        main = next(iter(facts))
-        summary |= facts[main]
+        best = self.selection.best if scenario.select.keep == "best" else {}
+        facts = {name: save_model(folder, name, *model) for name, model in models.items()}
+        for name in facts.keys() & best.keys():
+            facts[name]["best_round"] = best[name].round
         for name, figures in summary.get("models", {}).items():
             figures |= facts[name]
+        main = next(iter(facts))
         if main != "model":
-            replace_file(self.folder.model_file(), self.folder.model_file(main).read_bytes())
-
-        summary["flagged"] = flagged_in(record["clients"] for record in records)
-        if scenario.two_tiers:
-            summary["tiers"] = tier_totals(records)
-        if self.simulated or scenario.attack.name != "none":
-            summary["attackers"] = scenario.all_attackers()
+            replace_file(folder.model_file(), folder.model_file(main).read_bytes())
+        summary |= facts[main] | totals(scenario, records, simulated=self.simulated)
+        if "sites" in (kept := records[summary.get("best_round", len(records)) - 1]):
+            summary["sites"] = kept["sites"]
         if self.names:
             summary["names"] = dict(self.names)
-            self._write_roster()  # clients may have been added
-        if "sites" in records[-1]:
-            summary["sites"] = records[-1]["sites"]
-        for total in ("seconds", "bytes_up", "bytes_down"):
-            summary[total] = sum(record[total] for record in records)
-        self.folder.write_summary(summary | {"versions": package_versions()})
-
-    def _save(self, name: str, learner: Learner, weights: Weights) -> Record:
-        learner.write(weights)
-        state = state_of(learner.model)
-        replace_file(self.folder.model_file(name), safetensors.torch.save(state))
-        size = sum(parameter.numel() for parameter in learner.model.parameters())
-        return {"model_sha256": tensors_sha256(state), "parameters": size}
+        if serious := [finding.text for finding in self.findings if finding.serious]:
+            summary["data_warnings"] = serious
+        self._write_roster()  # clients may have been added
+        folder.write_samples(self.evaluator.samples(measured))
+        folder.write_summary(summary)
 
 
 def make_server_app(job: Job, scorer: Scorer | None = None) -> ServerApp:

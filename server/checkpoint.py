@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 FORMAT = 2
 """The format of the run folder as a whole. It stands in the checkpoint and in the summary."""
-PARTS = ("arrays", "state", "clients")
+PARTS = ("arrays", "state", "clients", "best")
 FORMAT_1_METADATA = {"format", "record"}
 
 
@@ -29,6 +29,8 @@ class Checkpoint:
     state: Mapping[str, Tensor]
     clients: Mapping[str, Tensor]
     """What simulated clients keep between rounds."""
+    best: Mapping[str, Tensor]
+    """With `select.keep = "best"`, each model's best weights so far."""
     history: str | None = None
     """The SHA-256 of the lines before that one. Format 1 has none."""
 
@@ -41,7 +43,9 @@ class Checkpoint:
 
         tensors = {
             f"{part}/{name}": tensor.clone().contiguous()
-            for part, held in zip(PARTS, (self.arrays, self.state, self.clients), strict=True)
+            for part, held in zip(
+                PARTS, (self.arrays, self.state, self.clients, self.best), strict=True
+            )
             for name, tensor in held.items()
         }
         metadata = {

@@ -17,6 +17,7 @@ from fedthorn.core.config.settings import Settings
 from fedthorn.core.csv_text import write_csv
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import read_json, replace_file
+from fedthorn.core.metrics import SHOWN, leading_metric
 from fedthorn.server.records import Record
 from fedthorn.server.run_folder import RunFolder
 
@@ -25,7 +26,7 @@ MANIFEST = "comparison.json"
 RULE, ATTACK, SEED = "strategy.name", "attack.name", "seed"
 ONLY_COLUMN = "result"
 """The heading of a table's one column, where the attack is not varied."""
-FIGURES = ["accuracy", "balanced_accuracy", "auroc", "rmse", "loss", "backdoor_success"]
+FIGURES = [*SHOWN, "best_round", "threshold"]
 
 
 class Cell(Settings):
@@ -54,12 +55,11 @@ class Entry:
         return statistics.fmean(self.values) if self.values else None
 
     def text(self, figure: str) -> str:
-        scale, style = (1, ".4g") if figure == "rmse" else (100, ".1f")
         if self.mean is None:
             return "failed" if self.failed else "-"
-        text = format(scale * self.mean, style)
+        text = SHOWN[figure].bare(self.mean)
         if len(self.values) > 1:
-            text += f" ± {scale * statistics.stdev(self.values):{style}}"
+            text += f" ± {SHOWN[figure].bare(statistics.stdev(self.values))}"
         if len(self.values) < self.runs:
             text += (
                 f" ({self.failed} failed)"
@@ -82,11 +82,14 @@ class Table:
         known = [mean for mean in means if mean is not None]
         if len(known) < len(means):
             return "-"
-        worst = min(known) if self.figure == "accuracy" else max(known)
+        worst = min(known, key=SHOWN[self.figure].merit)
         return Entry([worst], 0, 1).text(self.figure)
 
+    def caption(self) -> str:
+        return f"Test {SHOWN[self.figure].heading}: mean ± standard deviation over the seeds."
+
     def text(self) -> list[list[str]]:
-        title = {"accuracy": "accuracy, %", "rmse": "RMSE"}.get(self.figure, "backdoor success, %")
+        title = SHOWN[self.figure].heading
         several = len(self.columns) > 1
         return [[title, *self.columns, *["worst"] * several]] + [
             [row, *(entry.text(self.figure) for entry in entries), *[self.worst(row)] * several]
@@ -131,10 +134,16 @@ class Comparison:
         """The runs by row, which is the rule and any other axis, and then by attack."""
         groups: dict[str, dict[str, list[Cell]]] = {}
         for cell in self.cells:
-            row = groups.setdefault(self._label(cell, RULE, "", (ATTACK, SEED)), {})
+            row = groups.setdefault(self.row_label(cell), {})
             column = self._label(cell, ATTACK, "attack.", (SEED,)) or ONLY_COLUMN
             row.setdefault(column, []).append(cell)
         return groups
+
+    def metric(self) -> str:
+        """The one that most of its runs lead with. Runs of format 1 have no say beside others."""
+        summaries = [summary for cell in self.cells if (summary := self.summary(cell))]
+        naming = [summary for summary in summaries if "metric" in summary] or summaries or [{}]
+        return statistics.mode(map(leading_metric, naming))
 
     def tables(self) -> list[Table]:
         groups, summaries = self.groups(), {cell.folder: self.summary(cell) for cell in self.cells}
@@ -145,7 +154,7 @@ class Comparison:
             return Entry([value for value in values if value is not None], failed, len(cells))
 
         tables = []
-        main = "rmse" if any("rmse" in summary for summary in summaries.values()) else "accuracy"
+        main = self.metric()
         for figure in (main, "backdoor_success"):
             columns = list(
                 {
@@ -164,25 +173,37 @@ class Comparison:
         return tables
 
     def remarks(self) -> list[str]:
-        notes = [
-            f"{self._label(cell, RULE, '', (ATTACK, SEED))}: {cell.note}"
-            for cell in self.cells
-            if cell.note
-        ]
+        notes = [f"{self.row_label(cell)}: {cell.note}" for cell in self.cells if cell.note]
         failures = [f"{cell.folder} failed: {cell.error}" for cell in self.cells if cell.error]
-        return list(dict.fromkeys([*notes, *failures]))
+        summaries = [self.summary(cell) for cell in self.cells]
+        warnings = [
+            f"Warning: {text}" for one in summaries for text in one.get("data_warnings", [])
+        ]
+        return list(dict.fromkeys([*self._uncertainty(summaries), *warnings, *notes, *failures]))
+
+    def _uncertainty(self, summaries: Sequence[Record]) -> list[str]:
+        name = self.metric()
+        if not (
+            known := [one for one in summaries if one.get("interval") and one["metric"] == name]
+        ):
+            return []
+        half = statistics.median((one["interval"][1] - one["interval"][0]) / 2 for one in known)
+        return [
+            f"On {known[0]['examples']:,} test examples, one run's {SHOWN[name].title} is "
+            f"uncertain by about ±{SHOWN[name].text(half)} (95%)."
+        ]
 
     def write_results(self) -> None:
         summaries = [self.summary(cell) for cell in self.cells]
         figures = [name for name in FIGURES if any(name in summary for summary in summaries)]
         figures += ["seconds", "bytes_up", "bytes_down", "model_sha256"]
-        rows: list[list[object]] = [[*self.cells[0].values, "status", *figures, "folder", "note"]]
+        header = [*self.cells[0].values, "status", *figures, "folder", "note"]
+        rows: list[list[object]] = [[*header, "metric", "interval_low", "interval_high"]]
         for cell, summary in zip(self.cells, summaries, strict=True):
             status = "failed" if cell.error else "done" if summary else "unfinished"
             found = [summary.get(name) for name in figures]
-            rows.append(
-                [*cell.values.values(), status, *found, cell.folder, cell.error or cell.note]
-            )
+            row = [*cell.values.values(), status, *found, cell.folder, cell.error or cell.note]
+            rows.append([*row, summary.get("metric"), *(summary.get("interval") or [None, None])])
         text = io.StringIO()
         write_csv(text, rows)
         replace_file(self.path / "results.csv", text.getvalue())
@@ -195,6 +216,9 @@ class Comparison:
         }
         short = {name: re.sub(r"/.*/|\.py(?=:)", "", name) for name in names}
         return short if len(set(short.values())) == len(names) else {}
+
+    def row_label(self, cell: Cell) -> str:
+        return self._label(cell, RULE, "", (ATTACK, SEED))
 
     def _save(self) -> None:
         replace_file(self.path / MANIFEST, Manifest(cells=self.cells).model_dump_json(indent=2))

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedthorn.core.config.catalog import short_name
 from fedthorn.core.config.scenario import Scenario, ServerSettings, share_of
+from fedthorn.core.config.sites import find_sites
+from fedthorn.core.text import list_names
 
 if TYPE_CHECKING:
     from fedthorn.core.data.splits import Splits
@@ -33,7 +36,9 @@ def describe(scenario: Scenario, splits: Splits | None = None, *, simulated: boo
 
 
 def _data(scenario: Scenario, splits: Splits | None, simulated: bool) -> str:
-    name = scenario.data.name or ", ".join(map(short_name, scenario.data.locations.values()))
+    data = scenario.data
+    files = [*(find_sites(data.sites).values() if data.sites else []), *data.locations.values()]
+    name = data.name or list_names([Path(file).name for file in files])
     if splits is None:
         return name
     sets = {"training": splits.train} if simulated else {}
@@ -46,6 +51,8 @@ def _partition(scenario: Scenario, simulated: bool) -> str:
     data = scenario.data
     if not simulated and data.name is None:
         return "each site's own data"
+    if data.sites is not None:
+        return "a client for each site"
     if data.split_by is not None:
         return f"a client for each value of {data.split_by}"
     details = {
@@ -77,6 +84,8 @@ def _rule(scenario: Scenario) -> str:
 
 
 def _attack(scenario: Scenario) -> str:
+    if not scenario.federates:
+        return "none"
     lines = []
     for group in scenario.attack.groups:
         count = share_of(group.fraction, scenario.federation.clients)

@@ -51,8 +51,19 @@ class RosterKeys(Required):
     labels: list[list[int]]
 
 
+class SamplesKeys(Required):
+    metric: str
+    models: dict[str, dict[str, dict[str, float | list[float | None] | None]]]
+
+
 _adapter = cache(TypeAdapter)
 _ANY_RECORD = TypeAdapter(Record)
+
+
+def of_model(figures: Record, name: str) -> Record:
+    """One model's figures. Only a run with several has them under `models`."""
+    own: Record = figures.get("models", {}).get(name, figures)
+    return own
 
 
 def flagged_in(rounds: Iterable[Iterable[Record]]) -> list[int]:

@@ -19,7 +19,7 @@ from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import append_to_file, read_file, read_json, replace_file
 from fedthorn.server.checkpoint import FORMAT, Checkpoint, check_format
-from fedthorn.server.records import Record, RosterKeys, RoundKeys, SummaryKeys
+from fedthorn.server.records import Record, RosterKeys, RoundKeys, SamplesKeys, SummaryKeys
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,6 +34,7 @@ class RunFolder:
         self.rounds_file = path / "rounds.jsonl"
         self.summary_file = path / "summary.json"
         self.checkpoint_file = path / "checkpoint.safetensors"
+        self.samples_file = path / "bootstrap.json"
         self._history = hashlib.sha256()
 
     def model_file(self, name: str = "model") -> Path:
@@ -77,7 +78,9 @@ class RunFolder:
         """Start the run, or find where it stopped."""
         checkpoint = None
         if self.scenario_file.exists():
-            self._check_same(scenario, schema, may_change)
+            self._check_same(scenario, may_change)
+            if self.schema() != schema:
+                raise InputError(f"the data is no longer what {self.schema_file} describes")
             if self.checkpoint_file.exists():
                 checkpoint = Checkpoint.read(self.checkpoint_file)
         if checkpoint and _shapes(checkpoint.arrays) != _shapes(arrays):
@@ -123,7 +126,17 @@ class RunFolder:
             raise InputError(f"{self.rounds_file} is damaged: it has {found} of {expected} rounds")
 
     def finished(self, rounds: int) -> bool:
-        return self.summary_file.exists() and self.summary()["rounds"] == rounds
+        summary = self.summary() if self.summary_file.exists() else {}
+        return summary.get("rounds") == rounds or summary.get("stopped_early", False)
+
+    def write_samples(self, samples: Record) -> None:
+        replace_file(self.samples_file, json.dumps(samples) + "\n")
+
+    def samples(self) -> Record:
+        """The bootstrap samples of a finished run's leading metric. Format 1 has none."""
+        if not (self.samples_file.exists() and self.summary_file.exists()):
+            return {}
+        return SamplesKeys.read(read_file(self.samples_file), self.samples_file)
 
     def write_roster(self, roster: Record) -> None:
         replace_file(self.roster_file, json.dumps(roster) + "\n")
@@ -144,21 +157,24 @@ class RunFolder:
     def schema(self) -> Schema:
         return read_json(self.schema_file, Schema)
 
-    def _check_same(self, scenario: Scenario, schema: Schema, may_change: Collection[str]) -> None:
+    def stored_schema(self) -> Schema | None:
+        """That of the run that was begun here, if any was."""
+        return self.schema() if self.scenario_file.exists() else None
+
+    def _check_same(self, scenario: Scenario, may_change: Collection[str]) -> None:
         before = flatten(read_toml(self.scenario_file))
         now = flatten(scenario.model_dump(exclude_none=True))
         # A key that is newer than the run stood at its default there.
         defaults = flatten(Scenario().model_dump(exclude_none=True))
         before = {key: value for key, value in defaults.items() if key in now} | before
+        unset = "its default"
         changes = [
-            f"  {key}: was {before.get(key)!r}, is now {now.get(key)!r}"
+            f"  {key}: was {before.get(key, unset)!r}, is now {now.get(key, unset)!r}"
             for key in sorted(before | now)
             if before.get(key) != now.get(key) and key not in may_change
         ]
         if changes:
             raise InputError("\n".join([f"{self.path} holds a run of another scenario:", *changes]))
-        if self.schema() != schema:
-            raise InputError(f"the data is no longer what {self.schema_file} describes")
 
     def _lines(self) -> list[bytes]:
         content = read_file(self.rounds_file) if self.rounds_file.exists() else b""

@@ -1,22 +1,48 @@
 """What a finished run comes to."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from importlib.metadata import version
 
+import safetensors.torch
+
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.files import replace_file
+from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.models import state_of
+from fedthorn.core.training.weights import Weights
+from fedthorn.server.checkpoint import tensors_sha256
 from fedthorn.server.records import Record, flagged_in
+from fedthorn.server.run_folder import RunFolder
 
 PACKAGES = ["fedthorn", "flwr", "ray", "torch", "torchvision", "numpy"]
 
 
-def tier_totals(records: Iterable[Record]) -> Record:
-    """For two tiers: the bytes on each hop, and the assistants that were flagged."""
-    tiers = [record["tiers"] for record in records]
+def save_model(folder: RunFolder, name: str, learner: Learner, weights: Weights) -> Record:
+    learner.write(weights)
+    state = state_of(learner.model)
+    replace_file(folder.model_file(name), safetensors.torch.save(state))
+    size = sum(parameter.numel() for parameter in learner.model.parameters())
+    return {"model_sha256": tensors_sha256(state), "parameters": size}
+
+
+def totals(scenario: Scenario, records: Sequence[Record], *, simulated: bool) -> Record:
+    """The part of a summary that comes from all the rounds."""
+    summary: Record = {"flagged": flagged_in(record["clients"] for record in records)}
+    if len(records) < scenario.rounds:
+        summary["stopped_early"] = True
+    if scenario.two_tiers:
+        summary["tiers"] = _tier_totals([record["tiers"] for record in records])
+    if simulated or scenario.attack.name != "none":
+        summary["attackers"] = scenario.all_attackers() if scenario.federates else []
+    for total in ("seconds", "bytes_up", "bytes_down"):
+        summary[total] = sum(record[total] for record in records)
+    return summary | {"versions": {package: version(package) for package in PACKAGES}}
+
+
+def _tier_totals(tiers: Sequence[Record]) -> Record:
+    """The bytes on each hop, and the assistants that were flagged."""
     hops = {
         hop: {way: sum(one[hop][way] for one in tiers) for way in ("bytes_up", "bytes_down")}
         for hop in ("server", "devices")
     }
     return hops | {"flagged_assistants": flagged_in(one["assistants"] for one in tiers)}
-
-
-def package_versions() -> dict[str, str]:
-    return {package: version(package) for package in PACKAGES}

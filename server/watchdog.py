@@ -81,7 +81,7 @@ class Watchdog:
         if self._idle_rounds and not self._moved:
             raise self._never_moved()
         if loss is None:
-            raise RunError("the model's test loss is not finite; lower train.lr, or check the data")
+            raise RunError("the model's test loss is not finite; try a lower train.lr")
         if loss > ABSURD_LOSS:
             log.warning("the test loss is %.3g: the model has diverged, or the data is off", loss)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from fedthorn.client.state import ClientState
 from fedthorn.core.wire.messages import address, from_record, to_record
 from fedthorn.simulation.engines.grid import Carry
-from fedthorn.strategies.state import State, with_prefix
+from fedthorn.strategies.state import State, joined
 
 RECORD = "client-states"
 
@@ -71,7 +71,4 @@ def by_client(tensors: Mapping[str, Tensor]) -> States:
 
 
 def flat(states: Mapping[int, ClientState]) -> State:
-    tensors: State = {}
-    for client, state in states.items():
-        tensors |= with_prefix(str(client), state.latest)
-    return tensors
+    return joined({str(client): state.latest for client, state in states.items()})

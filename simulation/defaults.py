@@ -5,6 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from fedthorn.core.config.scenario import OWN_DATA_KEYS
 from fedthorn.core.config.scenario_file import from_flat
 from fedthorn.simulation.presets import PRESETS, find_scenario
 
@@ -17,7 +18,7 @@ def starting_file(name: str | None, keys: Collection[str]) -> Path | None:
     """`keys` are those that the command line gives. Own data never inherits the demo's attack."""
     if name is not None:
         return find_scenario(name)
-    return None if {"data.path", "data.test"}.intersection(keys) else PRESETS["demo"]
+    return None if any(f"data.{key}" in keys for key in OWN_DATA_KEYS) else PRESETS["demo"]
 
 
 def suited_to_own_data(given: Mapping[str, Any]) -> dict[str, Any]:

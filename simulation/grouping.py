@@ -21,7 +21,9 @@ def by_similarity(population: Population) -> list[int]:
         if len(shard):
             batches = learner.batches(population.train.subset(shard), scenario.train, seed)
             trained = learner.train(start, batches, scenario.train, seed)
-            updates[device] = (trained.vector - start.vector)[-COORDINATES:].nan_to_num(0, 0, 0)
+            updates[device] = (
+                (trained.vector - start.vector)[-COORDINATES:].nan_to_num(0, 0, 0).numpy()
+            )
 
     groups = scenario.federation.assistants
     with threadpool_limits(1):  # sums in one order, so that a resumed run finds the same groups

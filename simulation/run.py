@@ -33,7 +33,9 @@ def simulate(
     folder.check(resume)
     with ExitStack() as stack:
         connect = (
-            None if engine == "local" else stack.enter_context(ray_session(workers, scenario.train))
+            None
+            if engine == "local" or not scenario.federates
+            else stack.enter_context(ray_session(workers, scenario.train))
         )
         # These take a while to import, which they do while Ray starts.
         from fedthorn.simulation.engines import actors, flower

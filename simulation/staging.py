@@ -17,6 +17,7 @@ from fedthorn.simulation.collusion import Conspiracy
 from fedthorn.simulation.dropout import Dropout
 from fedthorn.simulation.engines.grid import CallGrid, Carry
 from fedthorn.simulation.population import Population
+from fedthorn.simulation.site_checks import check_sites
 from fedthorn.strategies.reference import Scorer
 
 
@@ -46,7 +47,7 @@ def stage(
     on_round: Callable[[Record], None],
     on_start: Callable[[Description], None],
 ) -> Simulation:
-    splits = splits or load_splits(scenario)
+    splits = splits or load_splits(scenario, folder.stored_schema())
     scenario = splits.sized(scenario)
     shards = splits.shards(scenario)
     population = Population(scenario, splits.train, shards, splits.public, splits.reference)
@@ -59,6 +60,7 @@ def stage(
         on_round=on_round,
         on_start=on_start,
         names=dict(enumerate(splits.site_names)),
+        findings=check_sites(scenario, splits, shards),
         labels=population.label_counts(),
         assistant_of=lambda client: population.assistants[client],
     )

@@ -1,7 +1,7 @@
 """The server's side of a scenario: it holds the weights, and runs one round after another."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,14 @@ from torch import Tensor
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.splits import Splits
+from fedthorn.core.metrics import METRICS
 from fedthorn.core.seeds import derive
+from fedthorn.core.tasks.base import Figures
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.codec import Codec
-from fedthorn.core.wire.messages import COUNT
+from fedthorn.core.wire.messages import CONFIG, COUNT, THRESHOLD
 from fedthorn.strategies.dispatch import Dispatch
 from fedthorn.strategies.gate import Gate, read_figures
 from fedthorn.strategies.optimizers import server_optimizer
@@ -28,7 +30,7 @@ from fedthorn.strategies.rules.base import Rule
 from fedthorn.strategies.sampling import draw
 from fedthorn.strategies.state import State
 
-SITE_FIGURES = {COUNT: "examples", "loss": "loss", "accuracy": "accuracy", "rmse": "rmse"}
+SITE_FIGURES = {COUNT: "examples", **{name: name for name in METRICS}}
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,11 @@ class Coordinator(ABC):
     @abstractmethod
     def restore(self, arrays: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None: ...
 
-    def ask_sites(self, number: int, grid: Grid) -> list[dict[str, Any]] | None:
+    def overall(self, figures: Sequence[Figures]) -> Figures:
+        """The run's figures, from those of each of `models`."""
+        return figures[0]
+
+    def ask_sites(self, number: int, grid: Grid, threshold: float | None) -> list[Figures] | None:
         """What each client says of the model on its own held-out data, if they keep any."""
         return None
 
@@ -115,10 +121,12 @@ class FlatCoordinator(Coordinator):
         self.weights = self.learner.layout.weights(arrays)
         self.round.load_state_dict(state)
 
-    def ask_sites(self, number: int, grid: Grid) -> list[dict[str, Any]] | None:
+    def ask_sites(self, number: int, grid: Grid, threshold: float | None) -> list[Figures] | None:
         if not self.scenario.federation.holdout:
             return None
         content = self.round.content(self.weights, self._plan(number))
+        if threshold is not None:
+            content.config_records[CONFIG][THRESHOLD] = threshold
         contents = dict.fromkeys(sorted(grid.get_node_ids()), content)
         dispatch = Dispatch(grid, MessageType.EVALUATE, number, contents)
         sites = []

@@ -20,11 +20,12 @@ def make_rule(name: str, **parameters: Any) -> Rule:
     return kind.parse(parameters)
 
 
-def aggregate(name: str, updates: Any, **parameters: Any) -> Any:
+def aggregate(name: str, updates: Any, *, seed: int = 0, **parameters: Any) -> Any:
     """Turn n x d updates into one of length d: `aggregate("krum", updates, f=2)`.
 
     It takes a tensor, a NumPy array or a list of rows, and gives an array for an array and
-    otherwise a tensor. It serves the rules that need only the updates.
+    otherwise a tensor. It serves the rules that need only the updates. `seed` decides random
+    choices, such as the buckets.
     """
     rule = make_rule(name, **parameters)
     if rule.needs_reference or rule.needs_attackers:
@@ -39,7 +40,7 @@ def aggregate(name: str, updates: Any, **parameters: Any) -> Any:
         if not rows[row].float().isfinite().all():
             raise InputError(f"update {row} holds NaN, infinity, or a value beyond float32's range")
 
-    result = rule(rows, Context(clients=range(len(rows)))).update
+    result = rule(rows, Context(clients=range(len(rows)), seed=seed)).update
     if result is None:
         result = torch.zeros_like(rows[0])
     if given.is_floating_point():

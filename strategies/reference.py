@@ -18,12 +18,14 @@ from fedthorn.core.data.datasets import in_memory
 from fedthorn.core.data.examples import Batch, Examples
 from fedthorn.core.log import log
 from fedthorn.core.seeds import derive, numpy_generator
+from fedthorn.core.text import list_names
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.weights import Weights
 
 # A round scores many models on the same batches, so those of a small set are prepared only once.
 CACHED_VALUES = 50_000_000
-SMALL = 50
+SMALL, FEW = 50, 10
+"""With fewer examples than these, in a set or in one of its classes, a warning is given."""
 WORTH_SPREADING_SECONDS = 0.003
 """A loss that takes less is not worth a trip to a worker. The result is the same either way."""
 
@@ -179,10 +181,13 @@ class Reference:
 
 
 def warn_if_thin(examples: Examples, name: str) -> None:
-    """A defence can only favour what its clean examples show."""
+    """A few examples can only show what they hold, and a class with few is judged by chance."""
     if len(examples) < SMALL:
         log.warning("the %s set has only %d examples; 100 to 500 judge better", name, len(examples))
     counts = examples.schema.task.class_counts(examples.labels)
     if absent := [label for label, count in counts.items() if not count]:
-        listed = ", ".join(absent[:10]) + (", ..." if len(absent) > 10 else "")
-        log.warning("the %s set lacks class %s; clients that hold it may be refused", name, listed)
+        log.warning("the %s set lacks class %s, so it cannot judge by it", name, list_names(absent))
+    if few := [f"{count} of {label}" for label, count in counts.items() if 0 < count < FEW]:
+        log.warning(
+            "the %s set has too few examples to judge a class by: %s", name, list_names(few)
+        )

@@ -103,7 +103,7 @@ class Round:
             step, optimizer_state = self.optimizer(verdict.update, self._optimizer_state)
             moved = self._with_buffers(sent.moved(step), buffers, verdict.reasons)
             changed = [moved.vector, *(moved.buffers[name] for name in self.gate.codec.buffers)]
-            if all(map(all_finite, changed)):
+            if all(map(all_finite, [*changed, *optimizer_state.values()])):
                 weights, self._optimizer_state = moved, optimizer_state
             else:
                 verdict = replace(verdict, update=None, note="the new model would not be finite")

@@ -19,3 +19,8 @@ def section(prefix: str, tensors: Mapping[str, Tensor]) -> State:
 
 def without_section(prefix: str, tensors: Mapping[str, Tensor]) -> State:
     return {k: v for k, v in tensors.items() if not k.startswith(f"{prefix}.")}
+
+
+def joined(sections: Mapping[str, Mapping[str, Tensor]]) -> State:
+    """Several states as one, each with its name as a prefix."""
+    return {k: v for name, one in sections.items() for k, v in with_prefix(name, one).items()}

@@ -158,7 +158,7 @@ class RuleStrategy(Strategy):
         It is all tensors, so safetensors or an `ArrayRecord` can hold it. It lacks the model.
         """
         state = self._round.state_dict() if self._round else self._restored
-        header = {"format": STATE_FORMAT, "rule": type(self.rule).__name__}
+        header = {"format": STATE_FORMAT, "rule": self._kind}
         text = json.dumps(header | {"seed": int(self.seed), "rounds": self._rounds_done})
         copies = {name: tensor.clone().contiguous() for name, tensor in state.items()}
         return copies | {HEADER: torch.tensor(list(text.encode()), dtype=torch.uint8)}
@@ -170,8 +170,8 @@ class RuleStrategy(Strategy):
         header = json.loads(bytes(state[HEADER].tolist()))
         if header["format"] > STATE_FORMAT:
             raise InputError(f"that state has format {header['format']}, from a newer FedThorn")
-        if header["rule"] != (name := type(self.rule).__name__):
-            raise InputError(f"that is the state of {header['rule']}, not of {name}")
+        if header["rule"] != self._kind:
+            raise InputError(f"that is the state of {header['rule']}, not of {self._kind}")
         self.seed, self._rounds_done, self._round = header["seed"], header["rounds"], None
         self._restored = {name: tensor.clone() for name, tensor in state.items() if name != HEADER}
 
@@ -231,6 +231,10 @@ class RuleStrategy(Strategy):
             except BadReply as reason:
                 log.info("Round %d: left out the figures of %d: %s", server_round, node, reason)
         return self._merge(self.merge_evaluate, contents)
+
+    @property
+    def _kind(self) -> str:
+        return f"{type(self.rule).__name__} with {self.server.optimizer}"
 
     def _new_round(self) -> Round:
         """Makes the round from the first arrays. Without a model, only they show the layout."""

@@ -30,7 +30,7 @@ def read_scenario(kit: Kit, local: Mapping[str, object]) -> Scenario:
         values["attack"].pop("also", None)
     scenario = Scenario.parse(values)
 
-    if scenario.data.locations:
+    if scenario.data.locations or scenario.data.sites:
         raise InputError(f"{path} names data files, which only --data may do")
     for key, name, catalog in _named_code(scenario):
         if key not in own and not (isinstance(name, str) and catalog.is_built_in(name)):

@@ -81,6 +81,8 @@ STRATEGIES = Catalog(
         "fedta": "fedta.config:FedTAConfig",
         "oracle": "rules.oracle:Oracle",
         "server-only": "rules.server_only:ServerOnly",
+        "pooled": "controls:Pooled",
+        "alone": "controls:Alone",
     },
     chain="fedthorn.strategies.transforms.chain:chain",
 )

@@ -11,6 +11,8 @@ MAX_NESTING = 32
 MAX_DIGITS = 100
 
 MAX_CLIENTS = 1_000_000
+MAX_ALONE = 200
+"""The clients of the control `alone`, which holds a model for each."""
 MAX_ROUNDS = 10_000_000
 MAX_STEPS = 10_000_000
 MAX_EPOCHS = 100_000

@@ -25,9 +25,13 @@ from fedthorn.core.config.catalog import ATTACKS, DATA_SETS, MODELS, STRATEGIES,
 from fedthorn.core.config.limits import Rate, RateOrZero, Steps
 from fedthorn.core.config.settings import Problems, Settings, added
 from fedthorn.core.errors import InputError, suggest
+from fedthorn.core.metrics import METRICS
 from fedthorn.core.seeds import numpy_generator
 
 TWO_TIERS = "fedta"
+POOLED, ALONE = "pooled", "alone"
+OWN_DATA_KEYS = ("path", "sites", "test")
+"""Any of these keys of `[data]` takes the place of a named data set."""
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -52,8 +56,12 @@ class DataSettings(Settings):
     """The server's own clean examples. Left out, they are split off."""
     public: str | None = None
     """FedTA's public set. Left out, it is split off from the training data."""
+    sites: str | Annotated[list[str], Field(min_length=1)] | None = None
+    """In place of `path`: a folder, a glob or a list, with a simulated client for each entry."""
+    validation: str | None = None
+    """The server's examples for choosing the best model. Left out, see `validation_size`."""
     name: str | None = Field(
-        default_factory=lambda given: None if given.get("path") or given.get("test") else "digits"
+        default_factory=lambda given: None if any(map(given.get, OWN_DATA_KEYS)) else "digits"
     )
     """A named data set, in place of your own: `digits` if there is neither."""
     dir: str = "data"
@@ -78,10 +86,14 @@ class DataSettings(Settings):
     """`classification` or `regression`. `auto` is regression where the labels have fractions."""
     classes: Annotated[Names, Field(min_length=2)] | None = None
     """All the classes, where the server's own data lacks some."""
+    positive: Annotated[str, BeforeValidator(str)] | None = None
+    """Which of two classes F1 and average precision are about: a rare one, or else the last."""
     categories: dict[str, Names] = {}
     """All the values of a column, or `[]` to take those of the server's data as categories."""
     ignore: list[str] = []
     """Columns to leave out, such as identifiers."""
+    keep: list[str] = added([])
+    """Columns to learn from although they look like identifiers."""
     split_by: str | None = None
     """In place of `partition`: a column, such as the site, with one value per simulated client."""
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.3
@@ -90,13 +102,18 @@ class DataSettings(Settings):
     """Scale your inputs to mean 0 and deviation 1, as measured on the server's own data."""
     fill_missing: bool = False
     """Take a table's empty number as its column's mean, and an empty category as none."""
+    drop_unlabelled: bool = added(False)
+    """Leave out a table's rows that have no label."""
+    pixel_bits: Annotated[int, Field(ge=8, le=31)] | None = None
+    """The depth of images with more than 8 bits. Left out, it is what the server's images need."""
     image_size: Annotated[int, Field(ge=4, le=2048)] | None = None
     """The side that your images are resized to: 64, unless all have one size up to that."""
 
     @property
     def locations(self) -> dict[str, str]:
-        """The user's own files, by key."""
-        given = {key: getattr(self, key) for key in ("path", "test", "reference", "public")}
+        """The user's own files by key, but for those of `sites`."""
+        keys = ("path", "test", "reference", "validation", "public")
+        given = {key: getattr(self, key) for key in keys}
         return {key: location for key, location in given.items() if location is not None}
 
     @property
@@ -106,6 +123,8 @@ class DataSettings(Settings):
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
+        if self.sites is not None and (self.name or self.path or self.split_by):
+            raise Problems(("sites", "takes the place of data.name, data.path and data.split_by"))
         if self.name is not None and self.locations:
             key = next(iter(self.locations))
             raise Problems((key, "cannot go with a named data set; give data.path or data.test"))
@@ -207,6 +226,8 @@ class TrainSettings(Settings):
     """The weight decay, as in torch's optimisers."""
     loss: Literal["auto", "cross-entropy", "focal", "mse", "mae", "huber"] = "auto"
     """`auto` is `cross-entropy` for classes and `mse` for numbers."""
+    class_weights: Literal["balanced"] | dict[str, Rate] | None = None
+    """Weights in the loss: by class name, or `balanced` by the server's own share of each class."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d{1,2})?)$")] = "auto"
     """`auto` is `cuda` where there is a GPU, else `cpu`."""
     threads: Annotated[int, Field(ge=1, le=limits.MAX_THREADS)] = 1
@@ -232,8 +253,10 @@ class ServerSettings(Settings):
         default_factory=lambda given: 0.01 if given.get("optimizer") in ("adam", "yogi") else 1.0
     )
     """The server's learning rate: 1, or 0.01 for `adam` and `yogi`."""
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    """The momentum of the optimiser `momentum`, and beta 1 of `adam` and `yogi`."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = Field(
+        default_factory=lambda given: 0.0 if given.get("optimizer") == "sgd" else 0.9
+    )
+    """The momentum of the optimiser `momentum`, and beta 1 of `adam` and `yogi`: 0.9."""
     beta2: Annotated[float, Field(ge=0, lt=1)] = 0.99
     """How slowly `adam` and `yogi` forget the squares of earlier updates."""
     tau: Rate = 0.001
@@ -241,9 +264,31 @@ class ServerSettings(Settings):
 
     @model_validator(mode="after")
     def _momentum_acts(self) -> Self:
-        if self.optimizer == "sgd" and self.momentum not in (0, 0.9):
+        if self.optimizer == "sgd" and self.momentum:
             raise Problems(("momentum", 'does nothing under sgd; set optimizer = "momentum"'))
         return self
+
+
+class SelectSettings(Settings):
+    metric: str = "auto"
+    """The metric that leads. `auto` is accuracy or RMSE, but not if the classes are unbalanced."""
+    keep: Literal["last", "best"] = "last"
+    """Which evaluated model is the run's result. The best is chosen on held-out data."""
+    stop_after: AtLeastOne | None = None
+    """Stop after this many evaluations without a gain on held-out data."""
+    threshold: Literal["balanced_accuracy", "f1"] | None = None
+    """For two classes: choose the decision threshold that is best by this on held-out data."""
+
+    @property
+    def needs_held_out_data(self) -> bool:
+        return self.keep == "best" or self.stop_after is not None or self.threshold is not None
+
+    @field_validator("metric")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if name not in (known := ["auto", *METRICS]):
+            raise InputError(f"unknown metric {name!r}; {suggest(name, known)}")
+        return name
 
 
 class Choice(Settings):
@@ -305,6 +350,12 @@ class AttackSettings(Choice):
             raise InputError("takes a table for each attack, as in attack.also.alie.fraction = 0.1")
         return {label: {"name": label} | tables[label] for label in sorted(tables)}
 
+    @model_validator(mode="after")
+    def _further_attacks_run(self) -> Self:
+        if self.also and "name" not in self.model_fields_set:
+            raise Problems(("name", "must name the first attack; `also` holds the others"))
+        return self
+
     @property
     def groups(self) -> list[AttackGroup]:
         """This attack and the further ones. The name `none` turns them all off."""
@@ -348,6 +399,7 @@ class Scenario(Settings):
     federation: FederationSettings = FederationSettings()
     train: TrainSettings = TrainSettings()
     server: ServerSettings = added(ServerSettings())
+    select: SelectSettings = added(SelectSettings())
     strategy: StrategySettings = StrategySettings()
     attack: AttackSettings = AttackSettings()
 
@@ -358,6 +410,11 @@ class Scenario(Settings):
     @property
     def two_tiers(self) -> bool:
         return self.strategy.name == TWO_TIERS
+
+    @property
+    def federates(self) -> bool:
+        """False for the controls that train without any exchange."""
+        return self.strategy.name not in (POOLED, ALONE)
 
     @property
     def nodes_per_round(self) -> int:

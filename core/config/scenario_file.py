@@ -19,9 +19,17 @@ from fedthorn.core.config.catalog import (
     names_code,
     split_chain,
 )
-from fedthorn.core.config.limits import MAX_MAGNITUDE, MAX_NESTING
-from fedthorn.core.config.scenario import TWO_TIERS, Choice, FederationSettings, Scenario
+from fedthorn.core.config.limits import MAX_ALONE, MAX_MAGNITUDE, MAX_NESTING
+from fedthorn.core.config.scenario import (
+    ALONE,
+    TWO_TIERS,
+    Choice,
+    FederationSettings,
+    Scenario,
+    ServerSettings,
+)
 from fedthorn.core.config.settings import Problems, Settings
+from fedthorn.core.config.sites import find_sites
 from fedthorn.core.config.toml_text import parse_toml, read_toml
 from fedthorn.core.errors import InputError, suggest
 from fedthorn.core.text import is_utf8
@@ -35,15 +43,21 @@ AnyChoice = TypeVar("AnyChoice", bound=Choice)
 MAX_PATH = 4096
 VARY = "vary"
 """The section that holds a comparison's axes. A single run passes over it."""
-DATA_KEYS = {"data.path", "data.test", "data.reference", "data.public"}
-PATH_KEYS = {"data.dir", "model.weights", *DATA_KEYS}
-TEXT_KEYS = {"data.label", "data.split_by", *PATH_KEYS}
-WHOLE_KEYS = {"data.categories"}
-"""Tables whose own keys are column names, which may hold dots."""
+DATA_KEYS = {"data.path", "data.test", "data.reference", "data.validation", "data.public"}
+SITES = "data.sites"
+PATH_KEYS = {"data.dir", SITES, "model.weights", *DATA_KEYS}
+TEXT_KEYS = {"data.label", "data.positive", "data.split_by", *PATH_KEYS}
+WHOLE_KEYS = {"data.categories", "train.class_weights"}
+"""Tables whose own keys are names of columns or classes, which may hold dots."""
 CODE_KEYS = {"model.name", "model.assistant", "model.teacher", "strategy.name", "attack.name"}
 CODE_KEYS |= {
     f"strategy.{tier}_rule{end}" for tier in ("server", "assistant") for end in ("", ".name")
 }
+REPLACES = {
+    "data.path": {"data.name", SITES},
+    SITES: {"data.name", "data.path", "data.split_by", "federation.clients"},
+}
+"""Given on the command line, a key drops these from the file."""
 QUORUM = [("quorum", "per_round")]
 TIER_COUNTS = [
     ("assistants", "clients"),
@@ -73,10 +87,16 @@ def parse_overrides(pairs: Iterable[str]) -> dict[str, Any]:
 def combine(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Naming another rule or attack drops the file's parameters that the new one does not take."""
     kept = dict(values)
-    if "data.path" in changes:
-        kept.pop("data.name", None)
-    if changes.get("server.optimizer") not in (None, values.get("server.optimizer", "sgd")):
-        kept = {key: value for key, value in kept.items() if not key.startswith("server.")}
+    for key, replaced in REPLACES.items():
+        if key in changes:
+            kept = {one: value for one, value in kept.items() if one not in replaced}
+    if "server.optimizer" in changes:  # a saved scenario holds the old one's defaults
+        with suppress(Problems):
+            old = ServerSettings.parse({"optimizer": values.get("server.optimizer", "sgd")})
+            defaults = flatten({"server": old.model_dump()})
+            kept = {key: one for key, one in kept.items() if defaults.get(key, ...) != one}
+        if changes["server.optimizer"] == "sgd":
+            kept.pop("server.momentum", None)
     for section, catalog in [("strategy", STRATEGIES), ("attack", ATTACKS)]:
         name = changes.get(f"{section}.name")
         if name not in (None, values.get(f"{section}.name")):
@@ -113,7 +133,7 @@ def takes(catalog: Catalog, name: object, key: str) -> bool:
 def from_flat(flat: Mapping[str, Any], *, simulated: bool = True) -> Scenario:
     flat = anchored({"data.dir": Scenario().data.dir}, Path()) | dict(flat)
     if "federation.clients" not in flat:
-        flat = {**flat, **_a_client_per_site(flat.get("data.path"), flat.get("data.split_by"))}
+        flat = {**flat, **_a_client_per_site(flat)}
     return parse_scenario(_nest(flat), simulated=simulated)
 
 
@@ -179,6 +199,10 @@ def _conflicts(scenario: Scenario, simulated: bool) -> Iterator[tuple[str, str]]
         yield "attack.also", f"the attacks' fractions add up to {total:g}, which is more than 1"
     if scenario.strategy.informed and not simulated:
         yield "strategy.informed", "only a simulation knows who the attackers are"
+    if not (scenario.federates or simulated):
+        yield "strategy.name", f"{scenario.strategy.name} is a control, for simulation only"
+    if scenario.strategy.name == ALONE and federation.clients > MAX_ALONE:
+        yield "federation.clients", f"alone trains a model for each, and takes {MAX_ALONE} at most"
     if not scenario.two_tiers:
         return
     if federation.assignment == "similar" and not simulated:
@@ -226,7 +250,9 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested sections as dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        if isinstance(value, Mapping) and prefix + key not in WHOLE_KEYS:
+        if value == {} and prefix == "attack.also.":  # an attack with all its defaults
+            flat[f"{prefix}{key}.name"] = key
+        elif isinstance(value, Mapping) and prefix + key not in WHOLE_KEYS:
             flat |= flatten(value, f"{prefix}{key}.")
         else:
             flat[prefix + key] = value
@@ -256,16 +282,21 @@ def _parse_override(pair: str) -> tuple[str, Any]:
         value = parse_toml(f"value = {text}", f"the value of {key[:60]}")["value"]
     except tomllib.TOMLDecodeError:
         return key, text  # a word needs no quotes
-    return key, text if key in TEXT_KEYS and not isinstance(value, str) else value
+    is_list_of_sites = key == SITES and isinstance(value, list)
+    as_typed = key in TEXT_KEYS and not isinstance(value, str) and not is_list_of_sites
+    return key, text if as_typed else value
 
 
-def _a_client_per_site(path: object, column: object) -> dict[str, int]:
+def _a_client_per_site(flat: Mapping[str, Any]) -> dict[str, int]:
+    sites, path, column = (flat.get(key) for key in (SITES, "data.path", "data.split_by"))
+    if sites and isinstance(sites, str | list) and all(isinstance(one, str) for one in sites):
+        return {"federation.clients": len(find_sites(sites))}
     if not (isinstance(path, str) and isinstance(column, str) and Path(path).is_file()):
         return {}
     from fedthorn.core.data.cells import vocabulary
     from fedthorn.core.data.table_file import read_table_file
 
-    cells = read_table_file(Path(path), [column]).column(column)
+    cells = read_table_file(Path(path), [column], [column]).column(column)
     return {"federation.clients": len(vocabulary([cells], "the file"))}
 
 
@@ -273,6 +304,8 @@ def anchored(flat: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The same values, with the paths and the code that they name made absolute."""
     resolved = dict(flat)
     for key, value in flat.items():
+        if key == SITES and isinstance(value, list):
+            resolved[key] = [anchored({key: one}, folder)[key] for one in value]
         if not isinstance(value, str):
             continue
         if "\0" in value or ((key in PATH_KEYS or holds_code(key)) and len(value) > MAX_PATH):

@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedthorn.core.errors import InputError, suggest
 
+MOST_SHOWN = 40
+
 
 class Problems(InputError):
     """All that is wrong with some settings, as `(key, complaint)` pairs."""
@@ -16,7 +18,9 @@ class Problems(InputError):
         self.problems = problems
 
     def __str__(self) -> str:
-        return "\n".join(f"{key}: {text}" if key else text for key, text in self.problems)
+        lines = [f"{key}: {text}" if key else text for key, text in self.problems]
+        more = [f"and {len(lines) - MOST_SHOWN:,} more"] * (len(lines) > MOST_SHOWN)
+        return "\n".join(lines[:MOST_SHOWN] + more)
 
     def under(self, section: str) -> list[tuple[str, str]]:
         return [(_join(section, key), text) for key, text in self.problems]

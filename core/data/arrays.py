@@ -16,6 +16,7 @@ import torch
 from fedthorn.core.config.limits import MAX_ARRAY_BYTES, MAX_ARRAY_EXAMPLES
 from fedthorn.core.config.scenario import DataSettings
 from fedthorn.core.data.cells import FLOAT32_MAX, Cells
+from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.examples import ArraySource
 from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
@@ -71,7 +72,9 @@ class RawArrays(Raw):
         return range(len(self.values))
 
     @classmethod
-    def describe(cls, files: Sequence[Self], data: DataSettings) -> dict[str, Any]:
+    def describe(
+        cls, files: Sequence[Self], data: DataSettings, complaints: Complaints
+    ) -> dict[str, Any]:
         values = files[0].values
         pictures = values.ndim == 4 and values.dtype == np.uint8
         return {"kind": "image" if pictures else "array", "shape": list(values.shape[1:])}

@@ -29,9 +29,10 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 @dataclass(frozen=True)
 class Cells:
-    values: pa.Array
+    values: pa.Array | pa.ChunkedArray
     where: Callable[[int], str]
     """Names the file, row and column of a value, for a message."""
+    cure_for_gaps: str = ""
 
     def __len__(self) -> int:
         return len(self.values)
@@ -41,19 +42,33 @@ class Cells:
         kind = self.values.type
         return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
-    def text(self) -> pa.Array:
+    @cached_property
+    def _encoded(self) -> tuple[pa.Array, NDArray[Any]]:
+        """The distinct texts, trimmed, and each row's place among them."""
         try:
-            return pc.utf8_trim_whitespace(self.values.cast(pa.string()).fill_null(""))
+            texts = pa.table([self.values], ["text"])[0].cast(pa.string()).fill_null("")
         except pa.ArrowException:
             raise InputError(
-                f"{self.where(0)} holds {self.values.type}, which is neither a number nor text"
+                f"{self.where(0)} holds {self.values.type}, which is neither a number nor text; "
+                "drop it with data.ignore"
             ) from None
+        encoded = texts.combine_chunks().dictionary_encode()
+        return pc.utf8_trim_whitespace(encoded.dictionary), _numpy(encoded.indices)
+
+    def missing(self) -> NDArray[np.bool_]:
+        texts, places = self._encoded
+        return _numpy(_missing(texts)).take(places)
+
+    def first_row_of(self, name: str) -> int:
+        texts, places = self._encoded
+        return int(_numpy(pc.equal(texts, name))[places].argmax())
 
     def share(self, pattern: str) -> float:
         """The share of the values that match, among those that are not missing."""
-        text = self.text()
-        present = text.filter(pc.invert(_missing(text)))
-        return float(pc.mean(pc.match_substring_regex(present, pattern)).as_py() or 0)
+        texts, places = self._encoded
+        counts = np.bincount(places, minlength=len(texts)) * ~_numpy(_missing(texts))
+        matching = counts @ _numpy(pc.match_substring_regex(texts, pattern))
+        return float(matching / max(1, counts.sum()))
 
     def holds_measurements(self) -> bool:
         """Many different numbers with a unit, where a few would be doses, stages or the like."""
@@ -68,26 +83,32 @@ class Cells:
 
     def numbers(self, *, allow_missing: bool = False, hint: str = "") -> NDArray[np.float64]:
         """The values as numbers, with NaN where one is missing, if that is allowed."""
-        if self.stored_as_numbers:
-            numbers = _numpy(self.values).astype(np.float64)
-        else:
-            text = self.text()
-            missing = _missing(text)
-            sound = pc.or_(missing, pc.match_substring_regex(text, NUMBER))
-            if (row := pc.index(sound, False).as_py()) >= 0:
-                value = text[row].as_py()
-                if re.match(WITH_COMMA, value):
-                    hint = "; write numbers with a decimal point and no commas"
-                raise InputError(f"{self.where(row)}: {value[:60]!r} is not a number{hint}")
-            numbers = _numpy(pc.if_else(missing, None, text).cast(pa.float64()))
-        self._refuse(np.abs(numbers) > FLOAT32_MAX, "is infinite, or too large to train on")
-        if not allow_missing:
-            self._refuse(np.isnan(numbers), "is empty or missing")
+        numbers = self._as_numbers
+        if isinstance(numbers, int):
+            texts, places = self._encoded
+            if re.match(WITH_COMMA, value := texts[int(places[numbers])].as_py()):
+                hint = "; write numbers with a decimal point and no commas"
+            raise InputError(f"{self.where(numbers)}: {value[:60]!r} is not a number{hint}")
+        if not -FLOAT32_MAX <= numbers.min() <= numbers.max() <= FLOAT32_MAX:  # or one is NaN
+            self._refuse(np.abs(numbers) > FLOAT32_MAX, "is infinite, or too large to train on", "")
+            if not allow_missing:
+                self._refuse(np.isnan(numbers), "is empty or missing", self.cure_for_gaps)
         return numbers
+
+    @cached_property
+    def _as_numbers(self) -> NDArray[np.float64] | int:
+        """The numbers, or the first row that holds none."""
+        if self.stored_as_numbers:
+            return _numpy(self.values).astype(np.float64, copy=False)
+        texts, places = self._encoded
+        missing = _missing(texts)
+        if not (sound := _numpy(pc.or_(missing, pc.match_substring_regex(texts, NUMBER)))).all():
+            return int(sound[places].argmin())
+        return _numpy(pc.if_else(missing, None, texts).cast(pa.float64())).take(places)
 
     def names(self) -> list[str]:
         """The distinct values that are not missing."""
-        values = pc.unique(self.text()).to_pylist()
+        values = pc.unique(self._encoded[0]).to_pylist()
         return [_plain(value) for value in values if value.casefold() not in MISSING]
 
     def codes(
@@ -100,8 +121,7 @@ class Cells:
             name: i for i, name in enumerate(folded) if times[name] == 1
         }
         exact = {name: place for place, name in enumerate(known)}
-        encoded = self.text().dictionary_encode()
-        values, indices = encoded.dictionary.to_pylist(), _numpy(encoded.indices)
+        values, indices = self._encoded[0].to_pylist(), self._encoded[1]
         found = [exact.get(value, places.get(_folded(value), -2)) for value in values]
         codes: NDArray[np.int64] = np.array(found, np.int64)[indices]
         if (codes == -2).any():
@@ -112,13 +132,13 @@ class Cells:
                 f"the federation's {what} ({listed}), which data.{what} can list in full"
             )
         if not allow_missing:
-            self._refuse(codes == -1, "is empty or missing")
+            self._refuse(codes == -1, "is empty or missing", self.cure_for_gaps)
         return codes
 
-    def _refuse(self, bad: NDArray[np.bool_], complaint: str) -> None:
+    def _refuse(self, bad: NDArray[np.bool_], complaint: str, cure: str) -> None:
         if bad.any():
-            more = f", as are {bad.sum() - 1:,} more" if bad.sum() > 1 else ""
-            raise InputError(f"{self.where(int(bad.argmax()))} {complaint}{more}")
+            more = f" ({bad.sum():,} rows in all)" if bad.sum() > 1 else ""
+            raise InputError(f"{self.where(int(bad.argmax()))} {complaint}{more}{cure}")
 
 
 def vocabulary(columns: Iterable[Cells], key: str) -> list[str]:
@@ -127,7 +147,7 @@ def vocabulary(columns: Iterable[Cells], key: str) -> list[str]:
     for cells in columns:
         for name in cells.names():
             if (other := spellings.setdefault(_folded(name), name)) != name:
-                row = max(0, pc.index(cells.text(), name).as_py())
+                row = cells.first_row_of(name)
                 raise InputError(
                     f"{cells.where(row)}: {name!r} differs from {other!r} only in letter case "
                     f"or form; spell them alike, or list the right spellings in {key}"

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from fedthorn.core.config.catalog import import_object
 from fedthorn.core.config.scenario import DataSettings
 from fedthorn.core.data.cells import Cells
+from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.examples import ArraySource, Examples, Rows
 from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
@@ -60,7 +61,9 @@ class RawDataset(Raw):
         return range(self.count)
 
     @classmethod
-    def describe(cls, files: Sequence[Self], data: DataSettings) -> dict[str, Any]:
+    def describe(
+        cls, files: Sequence[Self], data: DataSettings, complaints: Complaints
+    ) -> dict[str, Any]:
         return {"kind": "array", "shape": files[0].shape}
 
     def _source(self, schema: Schema) -> DatasetSource:

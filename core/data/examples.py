@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -47,6 +47,21 @@ class ArraySource:
 
 
 @dataclass(frozen=True)
+class JoinedSource:
+    """Several sources, one after another."""
+
+    parts: Sequence[Source]
+    ends: Rows
+
+    def take(self, rows: Rows, device: torch.device) -> Tensor:
+        owners, starts = np.searchsorted(self.ends, rows, side="right"), np.r_[0, self.ends]
+        taken = [
+            self.parts[n].take(rows[owners == n] - starts[n], device) for n in np.unique(owners)
+        ]
+        return torch.cat(taken)[np.argsort(np.argsort(owners, kind="stable"))]
+
+
+@dataclass(frozen=True)
 class Examples:
     """Some rows of a source. Subsets are views: they copy row numbers and labels, never inputs."""
 
@@ -61,6 +76,18 @@ class Examples:
     @classmethod
     def of(cls, source: Source, labels: NDArray[Any], schema: Schema) -> Examples:
         return cls(source, np.arange(len(labels)), labels, schema)
+
+    @classmethod
+    def joined(cls, files: Sequence[Examples]) -> Examples:
+        """Whole files' examples as one set, in one array where they are alike."""
+        sources = [one.source for one in files]
+        arrays = [one for one in sources if isinstance(one, ArraySource)]
+        source: Source = JoinedSource(sources, np.cumsum([len(one) for one in files]))
+        if len(arrays) == len(files) and len({one.batch_dtype for one in arrays}) == 1:
+            source = ArraySource(
+                np.concatenate([one.values for one in arrays]), arrays[0].batch_dtype
+            )
+        return cls.of(source, np.concatenate([one.labels for one in files]), files[0].schema)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_scalings": {}}  # they may be on a GPU

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,7 +21,9 @@ from PIL import Image, ImageOps
 
 from fedthorn.core.config.limits import MAX_PIXELS
 from fedthorn.core.config.scenario import DataSettings
+from fedthorn.core.config.sites import is_visible
 from fedthorn.core.data.cells import Cells
+from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.examples import ArraySource, Rows, Source
 from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
@@ -31,7 +34,6 @@ from fedthorn.core.text import is_utf8
 
 SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff"}
 SUFFIXES |= {".avif", ".webp"}
-CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
 SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
 DEFAULT_SIDE = 64
 BILINEAR = Image.Resampling.BILINEAR
@@ -49,9 +51,12 @@ Encoded = str | bytes
 class EncodedSource:
     images: Sequence[Encoded]
     shape: Sequence[int]
+    bits: int
 
     def take(self, rows: Rows, device: torch.device) -> torch.Tensor:
-        pixels = [_pixels(self.images[row], self.shape, "an image") for row in rows.tolist()]
+        pixels = [
+            _pixels(self.images[row], self.shape, self.bits, "an image") for row in rows.tolist()
+        ]
         return torch.from_numpy(np.stack(pixels)).to(device)
 
 
@@ -68,7 +73,9 @@ class RawImages(Raw):
         return self.names
 
     @classmethod
-    def describe(cls, files: Sequence[Self], data: DataSettings) -> dict[str, Any]:
+    def describe(
+        cls, files: Sequence[Self], data: DataSettings, complaints: Complaints
+    ) -> dict[str, Any]:
         sizes, colour = set(), False
         for raw in files:
             for row, encoded in enumerate(raw.images):
@@ -79,19 +86,42 @@ class RawImages(Raw):
             (size,) = sizes
         else:
             size = (data.image_size or DEFAULT_SIDE,) * 2
-        return {"kind": "image", "shape": [3 if colour else 1, *size]}
+        bits = data.pixel_bits or max(raw._bits for raw in files)
+        return {"kind": "image", "shape": [3 if colour else 1, *size], "pixel_bits": bits}
 
     def _source(self, schema: Schema) -> Source:
-        shape = (len(self.images), *schema.shape)
+        shape, bits = (len(self.images), *schema.shape), self._bits_under(schema)
         resident = np.empty(shape, np.uint8) if np.prod(shape) <= MAX_RESIDENT_BYTES else None
         # All are decoded now in either case, so that a broken one is named before any round.
         for row, encoded in enumerate(self.images):
-            pixels = _pixels(encoded, schema.shape, self._where(row))
+            pixels = _pixels(encoded, schema.shape, bits, self._where(row))
             if resident is not None:
                 resident[row] = pixels
         if resident is None:
-            return EncodedSource(self.images, schema.shape)
+            return EncodedSource(self.images, schema.shape, bits)
         return ArraySource(resident)
+
+    @cached_property
+    def _bits(self) -> int:
+        """The depth that the brightest pixel needs. A 12-bit scanner's files claim 16."""
+        brightest = 255
+        for row, encoded in enumerate(self.images):
+            with _opened(encoded, self._where(row)) as image:
+                if image.mode.startswith("I"):
+                    brightest = max(brightest, int(np.asarray(image).max()))
+        return brightest.bit_length()
+
+    def _bits_under(self, schema: Schema) -> int:
+        if schema.pixel_bits is None:
+            return 16
+        if self._bits > schema.pixel_bits > 8:
+            log.warning(
+                "%s has pixels of %d bits, and those above the federation's %d are cut off; "
+                "data.pixel_bits can allow more",
+                *(self.origin, self._bits, schema.pixel_bits),
+            )
+        # Where the server has only ordinary images, deep ones are fitted to their range.
+        return self._bits if schema.pixel_bits == 8 else schema.pixel_bits
 
     def _where(self, row: int) -> str:
         return f"{self.origin}, row {self.names[row]}"
@@ -144,7 +174,7 @@ def open_parquet(file: TableFile, label: str) -> RawImages | None:
 
 def _visible_files(folder: Path) -> Iterator[Path]:
     def visible(names: list[str]) -> list[str]:
-        return [name for name in names if name[0] != "." and name.casefold() not in CLUTTER]
+        return [name for name in names if is_visible(name)]
 
     def fail(error: OSError) -> None:
         raise error
@@ -173,7 +203,7 @@ def _opened(encoded: Encoded, where: str) -> Iterator[Image.Image]:
         raise InputError(f"{name} is a broken image: {error}") from None
 
 
-def _pixels(encoded: Encoded, shape: Sequence[int], where: str) -> NDArray[np.uint8]:
+def _pixels(encoded: Encoded, shape: Sequence[int], bits: int, where: str) -> NDArray[np.uint8]:
     channels, height, width = shape
     mode = "RGB" if channels == 3 else "L"
     with _opened(encoded, where) as stored:
@@ -182,16 +212,18 @@ def _pixels(encoded: Encoded, shape: Sequence[int], where: str) -> NDArray[np.ui
         narrow, rows = Image.new(mode, (width, stored.height)), BAND_PIXELS // stored.width + 1
         for top in range(0, stored.height, rows):
             band = stored.crop((0, top, stored.width, min(top + rows, stored.height)))
-            narrow.paste(_converted(band, mode).resize((width, band.height), BILINEAR), (0, top))
+            narrow.paste(
+                _converted(band, mode, bits).resize((width, band.height), BILINEAR), (0, top)
+            )
         image = narrow.resize((width, height), BILINEAR)
     return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
 
 
-def _converted(image: Image.Image, mode: str) -> Image.Image:
+def _converted(image: Image.Image, mode: str, bits: int) -> Image.Image:
     if image.mode == "F":
         raise ValueError("its pixels are floats of no known range")
-    if image.mode.startswith("I"):  # 16 bits, which converting would clip to white
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.mode.startswith("I"):  # more than 8 bits, which converting would clip to white
+        image = Image.fromarray((np.asarray(image) >> bits - 8).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))

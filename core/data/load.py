@@ -1,6 +1,8 @@
 """Opening users' own data, and fixing the federation's schema from the server's part of it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +11,12 @@ import torch
 from fedthorn.core.config.catalog import TASKS, import_object, names_code
 from fedthorn.core.config.scenario import DataSettings
 from fedthorn.core.config.settings import Problems
+from fedthorn.core.config.sites import TABLE_SUFFIXES, find_sites
 from fedthorn.core.data.arrays import RawArrays
-from fedthorn.core.data.cells import NUMBER, WITH_COMMA, Cells
+from fedthorn.core.data.cells import NUMBER, WITH_COMMA, Cells, vocabulary
+from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.datasets import RawDataset
-from fedthorn.core.data.examples import CPU, Examples
+from fedthorn.core.data.examples import CPU, Examples, Rows
 from fedthorn.core.data.images import open_folder, open_parquet
 from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
@@ -21,13 +25,30 @@ from fedthorn.core.data.tables import RawTable
 from fedthorn.core.errors import InputError
 from fedthorn.core.text import is_utf8
 
-TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".tab", ".parquet"}
 MAX_GUESSED_CLASSES = 20
 SCALING_VALUES = 20_000_000
 """The scaling is measured on at most this many values of each set."""
 
 
-def open_raw(location: str, label: str | None, columns: Sequence[str] = ()) -> Raw:
+@dataclass(frozen=True)
+class Sites:
+    """The real sites of a simulation, from `data.sites` or `data.split_by`."""
+
+    names: list[str]
+    files: list[str]
+    of_row: Rows
+    """The site that each row of the training data comes from."""
+
+
+def open_raw(
+    location: str,
+    label: str | None,
+    columns: Sequence[str] = (),
+    texts: Sequence[str] = (),
+    *,
+    drop_unlabelled: bool = False,
+) -> Raw:
+    """A table should have these `columns`. Those in `texts` are never taken for numbers."""
     if names_code(location):
         return RawDataset(location)
     if not is_utf8(location):
@@ -42,31 +63,84 @@ def open_raw(location: str, label: str | None, columns: Sequence[str] = ()) -> R
             return RawArrays(path, label)
         if path.suffix.lower() not in TABLE_SUFFIXES:
             raise InputError(
-                f"cannot read {path}: data is a .csv, .tsv, .parquet or .npz file, "
+                f"cannot read {path}: data is a .csv, .tsv, .txt, .data, .parquet or .npz file, "
                 "a folder of images, or module:function"
             )
         label = label or "label"
-        file = read_table_file(path, [label, *columns])
+        file = read_table_file(path, [label, *columns], [label, *texts])
     except OSError as error:
         raise InputError(
             f"cannot read {error.filename or path}: {error.strerror or error}"
         ) from None
-    return open_parquet(file, label) or RawTable(file, label)
+    return open_parquet(file, label) or RawTable(file, label, drop_unlabelled=drop_unlabelled)
 
 
-def open_under(schema: Schema, location: str) -> Raw:
-    return open_raw(location, schema.label, [column.name for column in schema.columns])
+def open_under(schema: Schema, location: str, *, to_train: bool = True) -> Raw:
+    names = [column.name for column in schema.columns]
+    texts = [column.name for column in schema.columns if column.categories is not None]
+    drop = schema.drop_unlabelled and to_train
+    return open_raw(location, schema.label, names, texts, drop_unlabelled=drop)
 
 
-def describe(files: Sequence[Raw], data: DataSettings) -> Schema:
-    """All of the schema but its scaling."""
-    labels = [raw.given_labels() for raw in files]
-    task = (
-        data.task if data.task != "auto" else _task_of(labels, data, isinstance(files[0], RawTable))
+def read_own(data: DataSettings, stored: Schema | None) -> tuple[dict[str, Examples], Sites | None]:
+    """A scenario's files by key, unscaled, with the sites' as one under `path`.
+
+    A `stored` schema is kept, so that a run or a kit reads its data as it did at first.
+    """
+    sites = find_sites(data.sites) if data.sites else {}
+    wanted = [("path", location) for location in sites.values()] + list(data.locations.items())
+    complaints, files = Complaints(), []
+    texts = [*data.categories, data.split_by or ""]
+    texts += [column.name for column in stored.columns if column.categories] if stored else []
+    for key, location in wanted:
+        with complaints.noting():
+            raw = open_raw(location, data.label, texts=texts, drop_unlabelled=data.drop_unlabelled)
+            files.append((key, raw))
+    complaints.raise_any()
+
+    # A simulation knows no more of the sites' data than a deployed server would.
+    servers = [raw for key, raw in files if key != "path" or not data.server_has_its_own]
+    schema = stored.unscaled() if stored else _describe(servers, files, data, complaints)
+    parts = defaultdict(list)
+    for key, raw in files:
+        with complaints.noting():
+            parts[key].append(raw.examples(schema))
+    complaints.raise_any()
+
+    given = {key: Examples.joined(one) if len(one) > 1 else one[0] for key, one in parts.items()}
+    if sites:
+        of_row = np.repeat(np.arange(len(sites)), [len(one) for one in parts["path"]])
+        return given, Sites(list(sites), list(sites.values()), of_row)
+    if data.split_by is None or data.path is None:
+        return given, None
+    if not isinstance(table := files[0][1], RawTable):
+        raise Problems(("data.split_by", "takes a column, but data.path is not a table"))
+    cells = replace(table.file.column(data.split_by), cure_for_gaps="")
+    names = vocabulary([cells], "the file")
+    return given, Sites(names, [data.path] * len(names), cells.codes(names, "split_by"))
+
+
+def _describe(
+    servers: Sequence[Raw],
+    files: Sequence[tuple[str, Raw]],
+    data: DataSettings,
+    complaints: Complaints,
+) -> Schema:
+    """All of the schema that needs no split. It leaves out the columns that are complained of."""
+    first = servers[0]
+    of_inputs = first.describe(
+        [raw for raw in servers if type(raw) is type(first)], data, complaints
     )
-    alike = [raw for raw in files if type(raw) is type(files[0])]
-    of_labels = import_object(TASKS[task]).describe(labels, data)
-    return Schema(**files[0].describe(alike, data), **of_labels, label=data.label)
+    with complaints.noting():
+        labels = [raw.given_labels() for raw in servers]
+        task = _task_of(labels, data, isinstance(first, RawTable))
+        of_labels = import_object(TASKS[task]).describe(labels, data)
+        return Schema(**of_inputs, **of_labels, label=data.label)
+    for _, raw in files:  # the labels are at fault, and the inputs may be too
+        with complaints.noting():
+            raw.inputs(Schema(**of_inputs, classes=None))
+    complaints.raise_any()
+    raise AssertionError("the labels were complained of")
 
 
 def with_scaling(schema: Schema, own: Sequence[Examples], *, inputs: bool) -> Schema:
@@ -88,6 +162,8 @@ def with_scaling(schema: Schema, own: Sequence[Examples], *, inputs: bool) -> Sc
 
 
 def _task_of(labels: list[Cells], data: DataSettings, table: bool) -> str:
+    if data.task != "auto":
+        return data.task
     if data.classes is not None:
         return "classification"
     if any(one.share(WITH_COMMA) > 0.5 or (table and one.holds_measurements()) for one in labels):

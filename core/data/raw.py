@@ -10,6 +10,7 @@ import numpy as np
 
 from fedthorn.core.config.scenario import DataSettings
 from fedthorn.core.data.cells import Cells
+from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.examples import Examples, Source
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
@@ -24,8 +25,10 @@ class Raw(ABC):
 
     @classmethod
     @abstractmethod
-    def describe(cls, files: Sequence[Self], data: DataSettings) -> dict[str, Any]:
-        """The schema's fields that say what an input is."""
+    def describe(
+        cls, files: Sequence[Self], data: DataSettings, complaints: Complaints
+    ) -> dict[str, Any]:
+        """The schema's fields that say what an input is, less what is complained of."""
 
     @abstractmethod
     def _source(self, schema: Schema) -> Source: ...
@@ -48,5 +51,10 @@ class Raw(ABC):
         return schema.task.encode(self.given_labels())
 
     def examples(self, schema: Schema) -> Examples:
-        source = self.inputs(schema)
-        return Examples.of(source, self.encoded_labels(schema), schema)
+        complaints = Complaints()
+        with complaints.noting():
+            source = self.inputs(schema)
+        with complaints.noting():
+            labels = self.encoded_labels(schema)
+        complaints.raise_any()
+        return Examples.of(source, labels, schema)

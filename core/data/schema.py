@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from fedthorn.core.config.catalog import TASKS, import_object
 from fedthorn.core.config.settings import Settings, added
@@ -12,6 +12,19 @@ if TYPE_CHECKING:
     from fedthorn.core.tasks.base import Task
 
 
+class Profile(Settings):
+    """How the server's own values of a column are spread, for checking a site's against."""
+
+    low: float
+    high: float
+    mean: float
+    std: float
+    small: float
+    """The size that 2% of the values that are not 0 fall below."""
+    typical: float
+    """The median size of the values that are not 0."""
+
+
 class Column(Settings):
     """A table's input column: a number, or one of some categories."""
 
@@ -19,6 +32,7 @@ class Column(Settings):
     categories: list[str] | None = None
     mean: float = 0.0
     """What stands in for a missing number, where the schema fills those in."""
+    profile: Profile | None = added(None)
 
     @property
     def width(self) -> int:
@@ -46,8 +60,24 @@ class Schema(Settings):
     target_std: float = 1.0
     """A regression model learns `(label - target_mean) / target_std`."""
 
+    class_counts: list[int] | None = added(None)
+    """How many examples of each class the server holds."""
+    positive: str | None = added(None)
+    """Which of two classes is the one to find. Left out, it is the last."""
+    drop_unlabelled: bool = added(False)
+    pixel_bits: int | None = added(None)
+    """The depth of images with more than 8 bits. Left out, it is 16."""
     task_name: str | None = added(None)
     """The task. Left out, it is `classification` if there are classes, and else `regression`."""
+
+    @property
+    def scaling(self) -> dict[str, Any]:
+        return self.model_dump(include={"mean", "std", "target_mean", "target_std"})
+
+    def unscaled(self) -> Schema:
+        return self.model_copy(
+            update={key: Schema.model_fields[key].default for key in self.scaling}
+        )
 
     @property
     def task(self) -> Task:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -11,7 +11,10 @@ import numpy as np
 
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
+from fedthorn.core.data.checks import profiled
+from fedthorn.core.data.datasets import DatasetSource
 from fedthorn.core.data.examples import Examples, Rows
+from fedthorn.core.data.load import Sites, open_under, read_own, with_scaling
 from fedthorn.core.data.named import load_named
 from fedthorn.core.data.partition import group, partition
 from fedthorn.core.data.schema import Schema
@@ -31,13 +34,25 @@ class Splits:
     reference: Examples
     validation: Examples
     public: Examples
-    site_names: Sequence[str] = ()
-    site_of_row: Rows | None = None
-    """With `data.split_by`, the site that each row of the training file belongs to."""
+    sites: Sites | None = None
+    test_is_the_sites: bool = False
+    """Whether the test set is split off from the sites' data, so that each has a part in it."""
+
+    validation_is_reference: bool = False
+    """Whether the validation set is taken out of the reference set."""
+
+    @property
+    def site_names(self) -> list[str]:
+        return self.sites.names if self.sites else []
 
     @property
     def schema(self) -> Schema:
         return self.test.schema
+
+    @property
+    def servers_sets(self) -> list[Examples]:
+        """Those that the schema's scaling and counts are measured on."""
+        return [one for one in (self.reference, self.public, self.test) if len(one)]
 
     def changed(self, change: Callable[[Examples], Examples], *names: str) -> Splits:
         return replace(self, **{name: cast(Any, change(getattr(self, name))) for name in names})
@@ -46,6 +61,8 @@ class Splits:
         """The scenario with the sizes that depend on the data filled in: of sets, and of models."""
         cut = [name for name in ("reference", "public") if getattr(scenario.data, name) is None]
         sizes = {f"{name}_size": len(getattr(self, name)) for name in cut}
+        if "reference_size" in sizes and self.validation_is_reference:
+            sizes["reference_size"] = len(self.reference) + len(self.validation)
         scenario = scenario.with_section("data", **sizes)
         if not scenario.two_tiers:
             return scenario
@@ -59,27 +76,61 @@ class Splits:
         clients = scenario.federation.clients
         if not len(self.train):
             raise Problems(("data.path", "must be given: the clients need data to train on"))
-        if self.site_of_row is None:
+        if self.sites is None:
             return partition(self.train.labels, clients, scenario.data, scenario.seed)
         if clients != len(self.site_names):
-            sites = f"data.split_by gives {len(self.site_names)} sites"
+            sites = f"the data has {len(self.site_names)} sites"
             raise Problems(("federation.clients", f"is {clients}, but {sites}"))
-        return group(self.site_of_row[self.train.rows], clients)
+        return group(self.sites.of_row[self.train.rows], clients)
+
+    def tests_by_site(self) -> list[Rows]:
+        """Each site's positions in `test`, where that holds examples of theirs."""
+        if not (self.sites and self.test_is_the_sites):
+            return []
+        return group(self.sites.of_row[self.test.rows], len(self.sites.names))
 
 
-def load_splits(scenario: Scenario) -> Splits:
-    if scenario.data.name is None:
-        splits = _load_own(scenario)
+def load_splits(scenario: Scenario, stored: Schema | None = None) -> Splits:
+    """`stored` is the schema of the run or the kit that this data must still fit."""
+    data = scenario.data
+    if data.name is None:
+        given, sites = read_own(data, stored)
+        splits = replace(_cut(scenario, given), sites=sites, test_is_the_sites="test" not in given)
+        plain, first = splits.schema, next(iter(given.values())).source
+        as_given = not data.standardise or isinstance(first, DatasetSource)
+        schema = with_scaling(plain, splits.servers_sets, inputs=not as_given)
     else:
-        train, test = load_named(scenario.data.name, Path(scenario.data.dir))
+        train, test = load_named(data.name, Path(data.dir))
         splits = _cut(scenario, {"path": train, "test": test})
-    augment = scenario.data.augment
-    return splits.changed(lambda one: replace(one, augment=augment), "train", "reference", "public")
+        schema = splits.schema
+
+    if stored is None:
+        labels = np.concatenate([examples.labels for examples in splits.servers_sets])
+        facts = schema.task.label_facts(labels, data)
+        schema = schema.model_copy(update=facts | {"columns": profiled(splits.servers_sets)})
+    elif (stored.scaling, stored.shape) != (schema.scaling, schema.shape):
+        raise InputError("the server's data is no longer what the stored schema.json describes")
+    final = stored or schema
+    splits = splits.changed(
+        lambda one: replace(one, schema=final, labels=final.task.scaled(one.labels)),
+        *("train", "test", "reference", "validation", "public"),
+    )
+    if scenario.select.needs_held_out_data and not len(splits.validation):
+        splits = _with_validation_from_reference(splits, scenario)
+    return splits.changed(
+        lambda one: replace(one, augment=data.augment), "train", "reference", "public"
+    )
+
+
+def split_holdout(examples: Examples, scenario: Scenario, client: int) -> tuple[Examples, Examples]:
+    """The examples that a client keeps back to evaluate on, and those that it trains on."""
+    if not (count := int(scenario.federation.holdout * len(examples))):
+        return examples.subset(examples.rows[:0]), examples
+    return examples.split(count, numpy_generator(scenario.seed, "holdout", client))
 
 
 def load_site(scenario: Scenario, schema: Schema, client: int, location: str | None) -> Examples:
     """What a deployed client trains on: its own data, or its shard of a named data set."""
-    from fedthorn.core.data.load import open_under
 
     if location is not None:
         return replace(open_under(schema, location).examples(schema), augment=scenario.data.augment)
@@ -89,36 +140,22 @@ def load_site(scenario: Scenario, schema: Schema, client: int, location: str | N
     return splits.train.subset(splits.shards(scenario)[client])
 
 
-def _load_own(scenario: Scenario) -> Splits:
-    from fedthorn.core.data.cells import vocabulary
-    from fedthorn.core.data.datasets import RawDataset
-    from fedthorn.core.data.load import describe, open_raw, with_scaling
-    from fedthorn.core.data.tables import RawTable
-
-    data = scenario.data
-    files = {key: open_raw(location, data.label) for key, location in data.locations.items()}
-    first = next(iter(files.values()))
-    # A simulation knows no more of the sites' data than a deployed server would.
-    servers = [raw for key, raw in files.items() if key != "path" or not data.server_has_its_own]
-    plain = describe(servers, data)
-    splits = _cut(scenario, {key: raw.examples(plain) for key, raw in files.items()})
-
-    schema = with_scaling(
-        plain,
-        [splits.reference, splits.public, splits.test],
-        inputs=data.standardise and not isinstance(first, RawDataset),
+def _with_validation_from_reference(splits: Splits, scenario: Scenario) -> Splits:
+    """Half of each class, or all of the set under a rule that has no use for it."""
+    reference = splits.reference
+    if len(reference) < 2:
+        cure = "give data.validation, data.validation_size or a reference set"
+        raise Problems(("select", f"needs held-out data to choose on: {cure}"))
+    shuffled = numpy_generator(scenario.secret_seed, "validation").permutation(len(reference))
+    order = shuffled[np.argsort(reference.labels.ravel()[shuffled], kind="stable")]
+    in_use = getattr(scenario.strategy.build(), "needs_reference", False)
+    kept, held_out = (order[::2], order[1::2]) if in_use else (order[:0], order)
+    return replace(
+        splits,
+        reference=reference.subset(np.sort(kept)),
+        validation=reference.subset(np.sort(held_out)),
+        validation_is_reference=True,
     )
-    splits = splits.changed(
-        lambda one: replace(one, schema=schema, labels=schema.task.scaled(one.labels)),
-        *("train", "test", "reference", "validation", "public"),
-    )
-    if data.split_by is None or data.path is None:
-        return splits
-    if not isinstance(first, RawTable):
-        raise Problems(("data.split_by", "takes a column, but data.path is not a table"))
-    cells = first.file.column(data.split_by)
-    names = vocabulary([cells], "the file")
-    return replace(splits, site_names=names, site_of_row=cells.codes(names, "split_by"))
 
 
 def _cut(scenario: Scenario, given: dict[str, Examples]) -> Splits:
@@ -137,11 +174,13 @@ def _cut(scenario: Scenario, given: dict[str, Examples]) -> Splits:
 
     if "test" not in given:
         if (count := len(pools["path"])) < 4:
-            raise InputError(f"{data.path} has only {count} examples; too few to split")
+            raise InputError(
+                f"{data.path or data.sites} has only {count} examples; too few to split"
+            )
         size = min(count - 1, max(1, round(data.test_fraction * count)))
         pools["test"] = take("test", "path", None, size, scenario.seed)
     # A test file of the user's own stays whole, if there is anything else to take from.
-    pool = "path" if data.test and data.path else "test"
+    pool = "path" if data.test and "path" in given else "test"
     fitting = min(REFERENCE_SIZE, len(pools[pool]) // (3 if pool == "test" else 10))
     reference = take("reference", pool, data.reference_size, fitting, scenario.secret_seed)
     validation = take("validation", "path", data.validation_size, 0, scenario.seed)

@@ -10,6 +10,7 @@ from fedthorn.core.errors import InputError
 from fedthorn.core.files import read_json
 from fedthorn.core.kits.keys import PublicKey, parse_public_key, public_key_text, write_file
 from fedthorn.core.log import Notify
+from fedthorn.core.text import list_names
 
 _NAME = re.compile(r"(?![0-9]+$)\w[\w.-]{0,39}")
 
@@ -131,6 +132,7 @@ class RosterFile:
         return status.st_ino, status.st_mtime_ns, status.st_size
 
 
-def list_names(names: list[str], most: int = 8) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+def usable_name(text: str) -> str:
+    """The nearest name that a member can have, such as for a site that is named after its file."""
+    name = re.sub(r"[^\w.-]+", "-", text)[:35]
+    return name if _NAME.fullmatch(name) else f"site-{name}"

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedthorn.core.config.scenario import DataSettings
+from fedthorn.core.config.scenario import DataSettings, TrainSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.cells import Cells
 from fedthorn.core.data.schema import Schema
@@ -25,7 +25,11 @@ Figures = dict[str, Any]
 @dataclass(frozen=True)
 class Task(ABC):
     schema: Schema
+    threshold: float | None = None
+    """With two classes, the probability from which the positive one is predicted."""
 
+    metrics: ClassVar[Sequence[str]]
+    """Those of `core/metrics.py` that it has, beside the loss."""
     losses: ClassVar[Mapping[str, Loss]]
     """The losses that `train.loss` can name. The first is the default."""
 
@@ -51,6 +55,10 @@ class Task(ABC):
         """The schema's fields that standardise these labels, if they need that."""
         return {}
 
+    def label_facts(self, labels: Labels, data: DataSettings) -> dict[str, Any]:
+        """The schema's fields that say how the server's own labels are spread."""
+        return {}
+
     def scaled(self, labels: Labels) -> Labels:
         """Labels that were encoded before the schema had its scaling, with that applied."""
         return labels
@@ -59,7 +67,12 @@ class Task(ABC):
         """How many examples each class has. Empty for a task without classes."""
         return {}
 
-    def loss(self, name: str) -> Loss:
+    def loss(self, settings: TrainSettings) -> Loss:
+        if settings.class_weights is not None:
+            raise Problems(("train.class_weights", f"{self} has no classes"))
+        return self._named_loss(settings.loss)
+
+    def _named_loss(self, name: str) -> Loss:
         if name == "auto":
             return next(iter(self.losses.values()))
         if name not in self.losses:
@@ -71,9 +84,21 @@ class Task(ABC):
     def soft_loss(self, outputs: Tensor, taught: Tensor, temperature: float) -> Tensor:
         """How far the outputs are from a teacher's, for distillation."""
 
+    @property
+    def default_metric(self) -> str:
+        return self.metrics[0]
+
     @abstractmethod
-    def measure(self, outputs: Tensor, labels: Labels, *, in_full: bool) -> Figures:
-        """The main metric, or in full all of them. One that is not finite is `None`."""
+    def score(self, metric: str, outputs: Tensor, labels: Labels) -> float | None:
+        """One of `metrics`, or `None` where it is undefined or not finite."""
+
+    def details(self, outputs: Tensor, labels: Labels) -> Figures:
+        """Further figures for a run's summary."""
+        return {}
+
+    def best_threshold(self, metric: str, outputs: Tensor, labels: Labels) -> float | None:
+        """The threshold that is best by that metric, for a task that has one."""
+        return None
 
     @abstractmethod
     def predictions(self, outputs: Tensor) -> dict[str, Sequence[str]]:

@@ -1,29 +1,35 @@
 """One class for each example, and one logit for each class."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import cross_entropy, kl_div
 
 from fedthorn.core.config.limits import MAX_CLASSES
-from fedthorn.core.config.scenario import DataSettings
+from fedthorn.core.config.scenario import DataSettings, TrainSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.cells import Cells, vocabulary
-from fedthorn.core.errors import InputError
-from fedthorn.core.tasks.base import Figures, Labels, Task
+from fedthorn.core.errors import InputError, suggest
+from fedthorn.core.tasks.base import Figures, Labels, Loss, Task
+from fedthorn.core.tasks.ranking import Ranking
+
+UNBALANCED = 2
+"""Classes are unbalanced if one has more than this many times the examples of another."""
 
 
-def focal(outputs: Tensor, labels: Tensor) -> Tensor:
+def focal(outputs: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
     """Cross-entropy that discounts easy examples (gamma 2), for rare classes."""
     surprise = cross_entropy(outputs, labels, reduction="none")
-    return ((1 - (-surprise).exp()).square() * surprise).mean()
+    losses = (1 - (-surprise).exp()).square() * surprise
+    return losses.mean() if reduction == "mean" else losses
 
 
 class Classification(Task):
+    metrics = ("accuracy", "balanced_accuracy", "auroc", "average_precision", "f1")
     losses = {"cross-entropy": cross_entropy, "focal": focal}
 
     @classmethod
@@ -52,28 +58,101 @@ class Classification(Task):
         counts = np.bincount(labels, minlength=self.outputs).tolist()
         return dict(zip(self.classes, counts, strict=True))
 
+    def label_facts(self, labels: Labels, data: DataSettings) -> dict[str, Any]:
+        counts = self.class_counts(labels)
+        facts: dict[str, Any] = {"class_counts": list(counts.values())}
+        if data.positive is not None and (self.outputs != 2 or data.positive not in counts):
+            classes = ", ".join(self.classes[:10])
+            raise Problems(("data.positive", f"must be one of two classes, and they are {classes}"))
+        if self.outputs == 2:
+            rare = min(counts, key=counts.__getitem__) if _unbalanced(counts.values()) else None
+            facts["positive"] = data.positive or rare or self.classes[1]
+        return facts
+
+    @property
+    def positive(self) -> int:
+        """With two classes, the number of the one to find."""
+        return self.classes.index(self.schema.positive or self.classes[-1])
+
+    def loss(self, settings: TrainSettings) -> Loss:
+        loss: Any = self._named_loss(settings.loss)
+        if settings.class_weights is None:
+            return self._named_loss(settings.loss)
+        weights = torch.tensor(self._class_weights(settings.class_weights))
+        on_device = cache(weights.to)
+        # Not torch's own weighted mean, which divides by each batch's weights: a batch of one class
+        # would count the same whichever class that is.
+        return lambda outputs, labels: (
+            on_device(labels.device)[labels] * loss(outputs, labels, reduction="none")
+        ).mean()
+
+    def _class_weights(self, given: str | Mapping[str, float]) -> list[float]:
+        if not isinstance(given, str):
+            for name in given.keys() - self.classes:
+                problem = f"there is no class {name!r}; {suggest(name, self.classes)}"
+                raise Problems(("train.class_weights", problem))
+            return [float(given.get(name, 1)) for name in self.classes]
+        if (counts := self.schema.class_counts) is None:
+            raise Problems(("train.class_weights", "this schema has no counts; give the weights"))
+        return [sum(counts) / len(counts) / max(1, count) for count in counts]
+
     def soft_loss(self, outputs: Tensor, taught: Tensor, temperature: float) -> Tensor:
         own, target = ((one / temperature).log_softmax(1) for one in (outputs, taught))
         return temperature**2 * kl_div(own, target, reduction="batchmean", log_target=True)
 
-    def measure(self, outputs: Tensor, labels: Labels, *, in_full: bool) -> Figures:
-        correct = outputs.argmax(1).numpy() == labels
-        figures: Figures = {"accuracy": float(correct.mean())}
-        if in_full:
-            recall = {
-                self.classes[c]: float(correct[labels == c].mean()) for c in np.unique(labels)
-            }
-            figures |= {
-                "balanced_accuracy": sum(recall.values()) / len(recall),
-                "recall": recall,
-                "auroc": _auroc(outputs.double().softmax(1).numpy(), labels),
-            }
-        return figures
+    @property
+    def default_metric(self) -> str:
+        if not _unbalanced(self.schema.class_counts or [1]):
+            return "accuracy"
+        return "auroc" if self.outputs == 2 else "balanced_accuracy"
+
+    def score(self, metric: str, outputs: Tensor, labels: Labels) -> float | None:
+        """Beyond two classes, each class is set against the rest, and their figures averaged."""
+        if metric == "accuracy":
+            return float((self._decided(outputs) == labels).mean())
+        present = np.unique(labels)
+        wanted = [self.positive] if self.outputs == 2 else present
+        if metric in ("auroc", "average_precision"):
+            rankings = self._rankings(outputs, labels, wanted)
+            return (
+                float(np.mean([getattr(one, metric)() for one in rankings])) if rankings else None
+            )
+        decided = self._decided(outputs)
+        hits, truths, guesses = (
+            np.bincount(one, minlength=self.outputs)
+            for one in (labels[decided == labels], labels, decided)
+        )
+        if metric == "balanced_accuracy":
+            return float((hits[present] / truths[present]).mean())
+        cases = (truths + guesses)[wanted]
+        return float((2 * hits[wanted] / cases).mean()) if cases.all() else None
+
+    def details(self, outputs: Tensor, labels: Labels) -> Figures:
+        correct = self._decided(outputs) == labels
+        recall = {self.classes[c]: float(correct[labels == c].mean()) for c in np.unique(labels)}
+        return {"recall": recall}
+
+    def best_threshold(self, metric: str, outputs: Tensor, labels: Labels) -> float | None:
+        rankings = self._rankings(outputs, labels, [self.positive])
+        return rankings[0].best_threshold(metric) if rankings else None
+
+    def _decided(self, outputs: Tensor) -> Labels:
+        if self.threshold is None:
+            return outputs.argmax(1).numpy()
+        found = outputs.double().softmax(1)[:, self.positive].numpy() >= self.threshold
+        return np.where(found, self.positive, 1 - self.positive)
+
+    def _rankings(self, outputs: Tensor, labels: Labels, wanted: Iterable[int]) -> list[Ranking]:
+        """There are none if the labels hold one class only, or the model is ruined."""
+        chances = outputs.double().softmax(1).numpy()
+        if labels.min() == labels.max() or not np.isfinite(chances).all():
+            return []
+        return [Ranking.of(chances[:, one], labels == one) for one in wanted]
 
     def predictions(self, outputs: Tensor) -> dict[str, Sequence[str]]:
         chances = zip(self.classes, outputs.softmax(1).numpy().T, strict=True)
         return {
-            "prediction": [self.classes[chosen] for chosen in outputs.argmax(1).tolist()],
+            "prediction": [self.classes[chosen] for chosen in self._decided(outputs).tolist()],
             **{f"p({name})": [f"{one:.6g}" for one in column] for name, column in chances},
         }
 
@@ -107,11 +186,5 @@ class Classification(Task):
         return min(1.0, int((predicted != labels).sum()) / max(1.0, blind_errors))
 
 
-def _auroc(probabilities: NDArray[Any], labels: Labels) -> float | None:
-    """Each class against the rest, averaged over the classes that are present."""
-    from sklearn.metrics import roc_auc_score
-
-    present = np.unique(labels)
-    if len(present) < 2 or not np.isfinite(probabilities).all():
-        return None
-    return float(np.mean([roc_auc_score(labels == c, probabilities[:, c]) for c in present]))
+def _unbalanced(counts: Collection[int]) -> bool:
+    return max(counts) > UNBALANCED * min(count for count in counts if count)

@@ -10,7 +10,7 @@ from torch.nn.functional import huber_loss, l1_loss, mse_loss
 
 from fedthorn.core.config.scenario import DataSettings
 from fedthorn.core.data.cells import Cells
-from fedthorn.core.tasks.base import Figures, Labels, Loss, Task, finite
+from fedthorn.core.tasks.base import Labels, Loss, Task, finite
 
 
 def _of_any_shape(loss: Loss) -> Loss:
@@ -18,6 +18,7 @@ def _of_any_shape(loss: Loss) -> Loss:
 
 
 class Regression(Task):
+    metrics = ("rmse",)
     losses = {
         "mse": _of_any_shape(mse_loss),
         "mae": _of_any_shape(l1_loss),
@@ -50,9 +51,9 @@ class Regression(Task):
     def soft_loss(self, outputs: Tensor, taught: Tensor, temperature: float) -> Tensor:
         return mse_loss(outputs.ravel(), taught.ravel())
 
-    def measure(self, outputs: Tensor, labels: Labels, *, in_full: bool) -> Figures:
+    def score(self, metric: str, outputs: Tensor, labels: Labels) -> float | None:
         errors = (outputs.double().ravel() - torch.tensor(labels).ravel()) * self.schema.target_std
-        return {"rmse": finite(errors.square().mean().sqrt().item())}
+        return finite(errors.square().mean().sqrt().item())
 
     def predictions(self, outputs: Tensor) -> dict[str, Sequence[str]]:
         values = outputs.double().ravel() * self.schema.target_std + self.schema.target_mean

@@ -48,7 +48,7 @@ class Learner:
 
     @classmethod
     def of(cls, model: nn.Module, schema: Schema, settings: TrainSettings) -> Learner:
-        return cls(model, schema.task.loss(settings.loss), choose_device(settings.device))
+        return cls(model, schema.task.loss(settings), choose_device(settings.device))
 
     def read(self) -> Weights:
         return self.layout.weights(self._tensors())

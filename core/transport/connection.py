@@ -77,6 +77,12 @@ class FleetConnection:
         response = self._call(self._stub.ActivateNode, request, (protocol.MODEL_HEADER, model))
         self._node = Node(node_id=response.node_id)
 
+    def could_join(self, model: str) -> None:
+        """Raises what `join` would raise, and changes nothing at the server."""
+        request = fleet_pb2.ActivateNodeRequest(public_key=self._public_key)
+        headers = (protocol.MODEL_HEADER, model), (protocol.DRY_RUN_HEADER, "yes")
+        self._call(self._stub.ActivateNode, request, *headers)
+
     def heartbeat(self) -> None:
         # The response may queue behind a download. The next beat must not wait for it.
         request = SendNodeHeartbeatRequest(node=self._node)

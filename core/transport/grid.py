@@ -10,8 +10,8 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
 from fedthorn.core.errors import RunError
-from fedthorn.core.kits.roster import list_names
 from fedthorn.core.log import Notify
+from fedthorn.core.text import list_names
 from fedthorn.core.transport.protocol import message_with
 from fedthorn.core.transport.switchboard import Question, Switchboard
 

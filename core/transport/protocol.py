@@ -18,6 +18,8 @@ VERSION_HEADER = "fedthorn-version"
 # Random for each client process, so that the server can tell a restart from a second copy.
 INSTANCE_HEADER = "fedthorn-instance"
 MODEL_HEADER = "fedthorn-model"
+# With this header a join is only checked, so that a running client with the same key stays.
+DRY_RUN_HEADER = "fedthorn-dry-run"
 REFUSAL_TRAILER = "fedthorn-refusal"
 
 # How long the server holds a request for work before it answers that there is none.

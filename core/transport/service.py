@@ -39,7 +39,8 @@ class FleetService:
                 Refusal.OTHER_MODEL,
                 f"its model has {printable(theirs)}, but the server's has {self._model}",
             )
-        self._switchboard.join(session, headers.get(protocol.INSTANCE_HEADER, ""))
+        if protocol.DRY_RUN_HEADER not in headers:
+            self._switchboard.join(session, headers.get(protocol.INSTANCE_HEADER, ""))
         return fleet_pb2.ActivateNodeResponse(node_id=session.member.id)
 
     def _leave(self, session: Session, headers: Headers, body: bytes) -> Any:

@@ -28,6 +28,7 @@ from fedthorn.core.wire import npy
 ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
 ROUND, COUNT, PROXIMAL_MU = "server-round", "num-examples", "proximal-mu"
 
+THRESHOLD = "threshold"
 DRILL = "drill"
 """A metric by which a client says that its operator told it to attack."""
 SERVER_NODE = 1
@@ -42,9 +43,11 @@ class Orders:
     train: TrainSettings
     bits: int = 32
     proximal_mu: float = 0.0
+    threshold: float | None = None
+    """The decision threshold to evaluate with, if the server has chosen one."""
 
     def record(self) -> ConfigRecord:
-        train = self.train.model_dump_json(exclude={"device", "threads"})
+        train = self.train.model_dump_json(exclude={"device", "threads", "class_weights"})
         return ConfigRecord(
             {
                 ROUND: self.server_round,
@@ -58,7 +61,10 @@ class Orders:
     def read(cls, message: Message) -> Orders:
         config = {key: str(value) for key, value in message.content.config_records[CONFIG].items()}
         train = TrainSettings.model_validate_json(config["train"])
-        return cls(int(config[ROUND]), train, int(config["bits"]), float(config[PROXIMAL_MU]))
+        threshold = float(config[THRESHOLD]) if THRESHOLD in config else None
+        return cls(
+            int(config[ROUND]), train, int(config["bits"]), float(config[PROXIMAL_MU]), threshold
+        )
 
 
 def address(content: RecordDict, node: int, kind: str, server_round: int, run_id: int) -> Message:

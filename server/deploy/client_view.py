@@ -20,7 +20,7 @@ _CLIENT_KEYS: dict[str, Any] = {
     },
     "model": {"name"},
     "federation": {"clients", "holdout"},
-    "train": {"device", "threads", "loss"},
+    "train": {"device", "threads", "loss", "class_weights"},
 }
 
 

@@ -14,6 +14,7 @@ import tomli_w
 
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.scenario_file import dump_scenario
+from fedthorn.core.config.sites import find_sites
 from fedthorn.core.data.examples import CPU, Examples
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError, suggest
@@ -22,6 +23,7 @@ from fedthorn.core.kits import kit as files
 from fedthorn.core.kits.address import Address
 from fedthorn.core.kits.certificates import CERTIFICATE_DAYS
 from fedthorn.core.kits.keys import PublicKey
+from fedthorn.core.kits.roster import usable_name
 from fedthorn.core.training.models import build_model
 from fedthorn.server.deploy.authority import Authority
 from fedthorn.server.deploy.client_view import assistant_view, client_view
@@ -41,6 +43,8 @@ def provision(
     days: int = CERTIFICATE_DAYS,
 ) -> Authority:
     """Writes all kits or none. `site_keys` are by client name or id."""
+    if scenario.data.sites and not names:
+        names = [usable_name(name) for name in find_sites(scenario.data.sites)]
     applicants = _applicants(scenario.federation.clients, names, site_keys or {})
     addresses = _assistant_addresses(scenario, address, assistant_addresses)
     scenario = _without_sites_data(scenario)
@@ -52,6 +56,7 @@ def provision(
         scenario = splits.sized(scenario)
         # A model that cannot be built should fail here, and not on every machine.
         build_model(scenario.model.name, splits.schema, scenario.seed, scenario.model.weights)
+        splits.schema.task.loss(scenario.train)
         for group in scenario.attack.groups:
             group.build().check(splits.schema)
         shared = {files.SCHEMA: splits.schema.model_dump_json(indent=2).encode()}
@@ -99,7 +104,7 @@ def _without_sites_data(scenario: Scenario) -> Scenario:
     data = scenario.data
     cut_from_it = data.validation_size or (scenario.two_tiers and data.public is None)
     if data.server_has_its_own and not cut_from_it:
-        return scenario.with_section("data", path=None)
+        return scenario.with_section("data", path=None, sites=None)
     return scenario
 
 

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from flwr.app import Context, RecordDict
 
 from fedthorn.core.data.splits import load_splits
-from fedthorn.core.errors import InputError
-from fedthorn.core.kits import kit as files
 from fedthorn.core.log import Notify
 from fedthorn.core.transport.grid import Waiting
 from fedthorn.core.transport.replies import reply_limit
@@ -31,11 +29,7 @@ def serve(
 ) -> Record:
     """Runs it, and gives its summary."""
     scenario, federation = plan.scenario, plan.scenario.federation
-    splits = load_splits(scenario)
-    if splits.schema != plan.kit.schema():
-        raise InputError(
-            f"the server's data is no longer what {plan.kit.folder / files.SCHEMA} describes"
-        )
+    splits = load_splits(scenario, plan.kit.schema())
     names = plan.client_names()
 
     def after_round(record: Record) -> None:

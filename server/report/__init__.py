@@ -9,6 +9,8 @@ from fedthorn.core.errors import InputError
 from fedthorn.core.files import replace_file
 from fedthorn.core.text import visible
 from fedthorn.server.comparison import MANIFEST, Comparison
+from fedthorn.server.gains import gain_tables
+from fedthorn.server.report.paper import FORMATS
 from fedthorn.server.run_folder import RunFolder
 
 
@@ -28,7 +30,8 @@ def write_report(folder: Path, figures: str | None = None) -> Path:
 
     def drawn(chart: Chart, kind: str) -> bytes:
         stream = io.BytesIO()
-        chart.figure.savefig(stream, format=kind, dpi=200, metadata={"Date": None})
+        undated = {"CreationDate" if kind == "pdf" else "Date": None}
+        chart.figure.savefig(stream, format=kind, dpi=200, metadata=undated)
         return stream.getvalue()
 
     def embedded(chart: Chart) -> str:
@@ -49,3 +52,14 @@ def write_report(folder: Path, figures: str | None = None) -> Path:
         )
         replace_file(folder / "report.html", template.render(page=page, embedded=embedded))
     return folder / "report.html"
+
+
+def write_tables(folder: Path, form: str) -> Path:
+    """A comparison's tables for a paper, as `latex` or `markdown`."""
+    if not (folder / MANIFEST).is_file():
+        raise InputError(f"{folder} holds no comparison, so it has no table")
+    comparison, (write, name) = Comparison.open(folder), FORMATS[form]
+    tables = [write(table.caption(), table.text()) for table in comparison.tables()]
+    tables += [write(table.title, table.rows) for table in gain_tables(comparison)]
+    replace_file(folder / name, "\n".join(tables))
+    return folder / name

@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from fedthorn.core.metrics import SHOWN
 from fedthorn.server.comparison import ONLY_COLUMN, Comparison, Table
+from fedthorn.server.gains import gain_tables
 from fedthorn.server.report import plots
 from fedthorn.server.report.page import Chart, Page, Section
-from fedthorn.server.report.run_page import AXES, curve_of
+from fedthorn.server.report.run_page import axis_of, curve_of
 from fedthorn.server.run_folder import RunFolder
 
 
@@ -20,9 +22,11 @@ def comparison_page(comparison: Comparison) -> Page:
             panels.setdefault("" if column == ONLY_COLUMN else column, {})[row] = seeds
 
     sections = [_results(table) for table in tables]
+    about = "A gain whose interval spans 0 cannot be told from chance on so few examples."
+    sections += [Section(gains.title, about, table=gains.rows) for gains in gain_tables(comparison)]
     text = "A line is the mean over the seeds, and its band spans them."
     sections.append(
-        Section("Learning", text, Chart("learning", plots.curves(panels, AXES[figure])))
+        Section("Learning", text, Chart("learning", plots.curves(panels, axis_of(figure))))
     )
     if remarks := comparison.remarks():
         sections.append(Section("Notes", code="\n".join(remarks)))
@@ -36,8 +40,8 @@ def comparison_page(comparison: Comparison) -> Page:
 def _results(table: Table) -> Section:
     text = table.text()
     means = np.array([[entry.mean for entry in row] for row in table.rows.values()], float)
-    better = means if table.figure == "accuracy" else -means
+    better = means if SHOWN[table.figure].higher_is_better else -means
     drawn = plots.heat_map(better, [row[1:] for row in text[1:]], list(table.rows), table.columns)
-    about = "After the last round: mean ± standard deviation over the seeds. Lighter is better."
+    about = "Of each run's result: mean ± standard deviation over the seeds. Lighter is better."
     title = text[0][0][0].upper() + text[0][0][1:]
     return Section(title, about, Chart(table.figure.replace("_", "-"), drawn), text)

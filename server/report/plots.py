@@ -20,6 +20,7 @@ STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
     "svg.hashsalt": "fedthorn",
 }
 WIDTH = 9.5

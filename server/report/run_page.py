@@ -7,13 +7,14 @@ from rich.filesize import decimal
 
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.toml_text import read_toml
+from fedthorn.core.metrics import METRICS, SHOWN, leading_metric
 from fedthorn.server.records import Record
 from fedthorn.server.report import plots
 from fedthorn.server.report.page import Chart, Page, Section
 from fedthorn.server.report.tier import Tier
 from fedthorn.server.run_folder import RunFolder
 
-AXES = {"accuracy": "test accuracy, %", "rmse": "test RMSE"}
+MOST_CURVES = 12
 
 
 def run_page(folder: RunFolder) -> Page:
@@ -28,12 +29,12 @@ def run_page(folder: RunFolder) -> Page:
         {int(client): name for client, name in roster["names"].items()},
         scenario.attackers if known else None,
     )
-    sections = [*_learning(records), *clients.sections()]
+    sections = [*_findings(roster), *_learning(records, clients), *clients.sections()]
     if scenario.two_tiers:
         rounds = [record["tiers"]["assistants"] for record in records]
         attackers = scenario.attacking_assistants if known else None
         sections += Tier("assistant", rounds, {}, attackers).sections()
-    if roster.get("labels") and clients.order:
+    if roster["labels"] and clients.order:
         counts = np.array(roster["labels"])[clients.order]
         shares = counts / counts.sum(1, keepdims=True).clip(min=1)
         mix = plots.label_mix(shares, clients.labels, clients.guilty, folder.schema().classes or [])
@@ -48,6 +49,10 @@ def run_page(folder: RunFolder) -> Page:
     )
 
 
+def axis_of(figure: str) -> str:
+    return f"test {SHOWN[figure].heading}"
+
+
 def curve_of(records: Sequence[Record], figure: str, *path: str) -> dict[int, float]:
     """A figure by round, in the unit that is shown. `path` leads to it within a record."""
     curve = {}
@@ -56,7 +61,7 @@ def curve_of(records: Sequence[Record], figure: str, *path: str) -> dict[int, fl
         for key in path:
             holder = holder.get(key, {})
         if holder.get(figure) is not None:
-            curve[record["round"]] = holder[figure] * (1 if figure == "rmse" else 100)
+            curve[record["round"]] = SHOWN[figure].scaled(holder[figure])
     return curve
 
 
@@ -74,33 +79,47 @@ def _facts(scenario: Scenario, records: Sequence[Record], summary: Record) -> di
     facts = {
         "Rounds": f"{len(records)}" if summary else f"{len(records)} of {scenario.rounds} so far"
     }
-    for key, name, style in [
-        ("accuracy", "Test accuracy", ".1%"),
-        ("balanced_accuracy", "Balanced accuracy", ".1%"),
-        ("auroc", "AUROC", ".3f"),
-        ("rmse", "Test RMSE", ".4g"),
-        ("backdoor_success", "Backdoor success", ".1%"),
-    ]:
-        if latest.get(key) is not None:
-            facts[name] = format(latest[key], style)
+    leading = leading_metric(latest)
+    for name in dict.fromkeys([leading, *SHOWN]):
+        if latest.get(name) is not None and (name == leading or name != "loss"):
+            shown = SHOWN[name]
+            facts[f"Test {shown.title}"] = shown.text(latest[name])
+            if name == leading and latest.get("interval"):
+                facts["Its 95% interval"] = " to ".join(map(shown.text, latest["interval"]))
+    if "best_round" in summary:
+        facts["Kept"] = f"round {summary['best_round']}"
+    if summary.get("threshold") is not None:
+        facts["Threshold"] = f"{summary['threshold']:.3g}"
     return facts
 
 
-def _learning(records: Sequence[Record]) -> list[Section]:
+def _findings(roster: Record) -> list[Section]:
+    findings = roster.get("findings", [])
+    rows = [["Warning" if one["serious"] else "Note", one["text"]] for one in findings]
+    text = "A warning is probably a mistake in the data. A note may well be an honest difference."
+    return (
+        [Section("Checks of the sites' data", text, table=[["", "Finding"], *rows])] if rows else []
+    )
+
+
+def _learning(records: Sequence[Record], clients: Tier) -> list[Section]:
     if not (last := next((record for record in reversed(records) if "loss" in record), None)):
         return [Section("Learning", "No round has been evaluated yet.")]
-    figure = "accuracy" if "accuracy" in last else "rmse"
-    lines = {name: curve_of(records, figure, "models", name) for name in last.get("models", [])}
-    lines = lines or {"test": curve_of(records, figure)}
+    figure = leading_metric(last)
+    models = {
+        clients.name(int(name[5:])) if name.startswith("site-") else name: curve_of(
+            records, figure, "models", name
+        )
+        for name in list(last.get("models", []))[:MOST_CURVES]
+    }
+    lines = dict(models) or {"test": curve_of(records, figure)}
     lines["validation"] = curve_of(records, figure, "validation")
-    lines["backdoor success"] = curve_of(records, "backdoor_success")
-    drawn = plots.curves({"": {name: [one] for name, one in lines.items() if one}}, AXES[figure])
-    sizes = [["Model", AXES[figure]]] + [
-        [n, f"{lines[n].get(last['round'], np.nan):.4g}"] for n in last.get("models", [])
-    ]
-    return [
-        Section("Learning", chart=Chart("learning", drawn), table=sizes if len(sizes) > 1 else ())
-    ]
+    if SHOWN[figure].in_percent:
+        lines["backdoor success"] = curve_of(records, "backdoor_success")
+    drawn = plots.curves({"": {name: [one] for name, one in lines.items() if one}}, axis_of(figure))
+    rows = [[name, f"{curve.get(last['round'], np.nan):.4g}"] for name, curve in models.items()]
+    table = [["Model, in the last round", axis_of(figure)], *rows] if rows else []
+    return [Section("Learning", chart=Chart("learning", drawn), table=table)]
 
 
 def _recall(summary: Record) -> list[Section]:
@@ -113,7 +132,9 @@ def _sites(records: Sequence[Record], clients: Tier) -> list[Section]:
     sites = next((record["sites"] for record in reversed(records) if record.get("sites")), None)
     if not sites:
         return []
-    keys = [key for key in ("examples", "accuracy", "rmse", "loss") if any(key in s for s in sites)]
+    leading = leading_metric(next(record for record in reversed(records) if "loss" in record))
+    wanted = dict.fromkeys(["examples", leading, *METRICS])
+    keys = [key for key in wanted if any(key in site for site in sites)]
     rows = [
         [clients.name(s["id"]), *(f"{s[k]:.4g}" if k in s else "" for k in keys)] for s in sites
     ]

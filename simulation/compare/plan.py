@@ -14,7 +14,7 @@ from typing import Any
 from fedthorn.client.attacks import Attack
 from fedthorn.core.config.catalog import ATTACKS, STRATEGIES
 from fedthorn.core.config.limits import MAX_RUNS
-from fedthorn.core.config.scenario import AttackSettings, Scenario, share_of
+from fedthorn.core.config.scenario import ALONE, POOLED, AttackSettings, Scenario, share_of
 from fedthorn.core.config.scenario_file import (
     SECTIONS,
     VARY,
@@ -30,6 +30,7 @@ from fedthorn.core.config.scenario_file import (
     takes,
 )
 from fedthorn.core.config.settings import Problems
+from fedthorn.core.config.sites import find_sites
 from fedthorn.core.config.toml_text import read_toml
 from fedthorn.core.errors import InputError
 from fedthorn.server.comparison import RULE, Cell
@@ -57,10 +58,11 @@ def plan_comparison(
     base = combine(read_scenario_values(file) if file else {}, changes)
     stored = _stored_axes(file) if file else {}
     axes = {key: values for key, values in stored.items() if key not in changes} | varied
-    if not axes:
+    if not axes and "data.sites" not in base:
         raise InputError("name what to compare, as in --vary strategy.name=tofi,krum")
     rules = axes.pop(RULE, [base.get(RULE, Scenario().strategy.name)])
-    axes = {RULE: [*rules, *(name for name in CONTROLS if name not in rules)], **axes}
+    controls = [*CONTROLS, *[POOLED, ALONE] * ("data.sites" in base)]
+    axes = {RULE: [*rules, *(name for name in controls if name not in rules)], **axes}
     if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
         raise InputError(f"that makes {count:,} runs, and a comparison holds {MAX_RUNS:,}")
 
@@ -147,9 +149,9 @@ def _shared_by_controls(
     """A control uses nothing that attackers send, so one run of it serves several attacks."""
     attack, rule = scenario.attack, scenario.strategy.name
     measured = any(type(one.build()).measure is not Attack.measure for one in attack.groups)
-    if rule not in CONTROLS or measured or attack.also:
+    if (rule not in CONTROLS and scenario.federates) or measured or attack.also:
         return values, scenario
-    if rule == "server-only":
+    if rule != "oracle":
         attack = AttackSettings()
     elif attack.name != "none":  # the same clients are left out, by an attack that costs nothing
         shared = attack.model_dump(include=set(AttackSettings.model_fields))
@@ -163,6 +165,7 @@ def _shared_by_controls(
 def _states_of_files(scenario: Scenario) -> Iterator[str]:
     """The sizes and times of the user's files, so that a run is made anew once they change."""
     places = [*scenario.data.locations.values(), *filter(None, [scenario.model.weights])]
+    places += find_sites(scenario.data.sites).values() if scenario.data.sites else []
     for path in sorted({*map(Path, places), *code_files(scenario)}):
         yield _state_of(path)
 

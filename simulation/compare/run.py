@@ -55,7 +55,7 @@ def run_comparison(
 def _in_turn(waiting: Sequence[Planned], out: Path) -> Iterator[Result]:
     for one in waiting:
         try:
-            _run(one.scenario, load_splits(one.scenario), out / one.cell.folder)
+            _run(one.scenario, None, out / one.cell.folder)
             yield one.cell, None
         except Exception as error:
             yield one.cell, error
@@ -89,7 +89,8 @@ def _on_ray(waiting: Sequence[Planned], out: Path, workers: int | None) -> Itera
                 where = (
                     (RunFolder(folder).files(), UserFiles.of(one.scenario)) if remote else (folder,)
                 )
-                running[task.remote(one.scenario, load_splits(one.scenario), *where)] = one.cell
+                splits = load_splits(one.scenario, RunFolder(folder).stored_schema())
+                running[task.remote(one.scenario, splits, *where)] = one.cell
             except InputError as error:
                 yield one.cell, error
         while running:
@@ -108,7 +109,7 @@ def _gpu_bytes(waiting: Sequence[Planned]) -> int:
     return max(needs)
 
 
-def _run(scenario: Scenario, splits: Splits, folder: Path) -> None:
+def _run(scenario: Scenario, splits: Splits | None, folder: Path) -> None:
     simulate(scenario, folder, engine="local", resume=True, splits=splits)
 
 

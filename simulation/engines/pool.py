@@ -9,7 +9,7 @@ from fedthorn.simulation.engines.cluster import Capacity, fetched
 ATTEMPTS = 4
 
 
-class Worker:
+class Actor:
     def warm_up(self, held: list[Any]) -> None:
         fetched(held[0]).warm_up()
 
@@ -27,7 +27,7 @@ class Pool:
         import ray
 
         self._actor: Any = ray.remote(num_cpus=capacity.cpus_each, num_gpus=capacity.gpus_each)(
-            Worker
+            Actor
         )
         self._held = [ray.put(held)]  # in a list, or Ray would unpickle it for every call
         self._own = held if helping else None

@@ -31,7 +31,7 @@ from fedthorn.strategies.optimizers import server_optimizer
 from fedthorn.strategies.reference import Reference, Scorer, warn_if_thin
 from fedthorn.strategies.round import Round, RoundPlan, RoundResult
 from fedthorn.strategies.sampling import draw
-from fedthorn.strategies.state import State, section, with_prefix
+from fedthorn.strategies.state import State, joined, section, with_prefix
 
 
 class FedTACoordinator(Coordinator):
@@ -82,10 +82,7 @@ class FedTACoordinator(Coordinator):
         return {tier: (learner, learner.read()) for tier, learner in whole.items()}
 
     def arrays(self) -> State:
-        tensors: State = {}
-        for tier, learner in self.learners.items():
-            tensors |= with_prefix(tier, learner.layout.tensors(self.weights[tier]))
-        return tensors
+        return joined({t: one.layout.tensors(self.weights[t]) for t, one in self.learners.items()})
 
     def state_dict(self) -> State:
         state = dict(self.student_optimizer_state)

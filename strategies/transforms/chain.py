@@ -1,6 +1,8 @@
 """A rule with transforms in front of it, named as in `clip+nnm+median`."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from typing import Any, ClassVar
@@ -9,15 +11,16 @@ import torch
 from pydantic import create_model
 from torch import Tensor
 
-from fedthorn.core.config.catalog import STRATEGIES, TRANSFORMS, split_chain
+from fedthorn.core.config.catalog import STRATEGIES, TRANSFORMS, short_name, split_chain
 from fedthorn.core.errors import InputError
+from fedthorn.core.seeds import derive
 from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Rule, Verdict, refuse
-from fedthorn.strategies.state import section, with_prefix
+from fedthorn.strategies.state import State, section, with_prefix
 from fedthorn.strategies.transforms.base import Transform
 
 
 class Chain(Rule):
-    """Its fields are those of all its parts. Parts share a field that has the same name."""
+    """Its fields are those of all its parts. They share one of the same name and default."""
 
     kinds: ClassVar[list[Any]]
 
@@ -44,14 +47,14 @@ class Chain(Rule):
         transforms, rule = self.parts
         origins = torch.eye(len(updates), dtype=torch.float64)
         for place, transform in enumerate(transforms):
-            own_state = section(prefix := f"transform-{place}", context.state)
-            updates, mixing = transform.apply(updates, replace(context, state=own_state))
-            context.state.update(with_prefix(prefix, own_state))
-            origins = origins if mixing is None else mixing.double() @ origins
-            if updates.shape[:1] != origins.shape[:1]:
+            repeats = self.kinds[:place].count(self.kinds[place])
+            seed = derive(context.seed, "repeat", repeats) if repeats else context.seed
+            with _own_state(context.state, f"transform-{place}") as state:
+                updates, mixing = transform.apply(updates, replace(context, state=state, seed=seed))
+            if mixing is not None:
+                origins, context = mixing.double() @ origins, _after_mixing(context, mixing)
+            if len(updates) != len(origins):
                 raise InputError(f"{type(transform).__name__} changes the number of rows: use Mix")
-            if len(updates) != len(context.clients):  # the rows are no longer clients
-                context = replace(context, clients=range(len(updates)), counts=())
         verdict = rule(updates, context)
         if verdict.standings and not _row_for_row(origins):
             raise InputError(_cannot_follow(type(rule).__name__))
@@ -66,9 +69,14 @@ def chain(name: str) -> type[Rule]:
     if rule.remembers_clients and any(transform.blends for transform in transforms):
         raise InputError(_cannot_follow(last))
     kinds = [*transforms, rule]
-    fields: dict[str, Any] = {
-        key: (field.annotation, field) for kind in kinds for key, field in kind.model_fields.items()
-    }
+    fields: dict[str, Any] = {}
+    for kind in kinds:
+        for key, field in kind.model_fields.items():
+            if key in fields and fields[key][1].default != field.default:
+                raise InputError(
+                    f"two parts of {short_name(name)} have a parameter {key}; rename one"
+                )
+            fields[key] = field.annotation, field
     bases = (Chain, ExpectsAttackers) if "f" in fields else Chain
     made: Any = create_model(name, __base__=bases, **fields)
     made.kinds, made.needs_attackers = kinds, rule.needs_attackers
@@ -86,8 +94,28 @@ def _traced_to_clients(verdict: Verdict, origins: Tensor) -> Verdict:
     return Verdict(verdict.update, shares.double() @ origins, reasons, note=verdict.note)
 
 
-def _row_for_row(origins: Tensor) -> bool:
-    return bool((origins.count_nonzero(1) == 1).all()) and bool(origins.diagonal().all())
+def _row_for_row(mixing: Tensor) -> bool:
+    square = mixing.shape[0] == mixing.shape[1]
+    return square and bool(mixing.count_nonzero() == mixing.diagonal().count_nonzero())
+
+
+def _after_mixing(context: Context, mixing: Tensor) -> Context:
+    """A row stays its client's while it holds that client's update. Buckets are only numbered."""
+    if _row_for_row(mixing) or (len(mixing) == len(context.clients) and mixing.diagonal().all()):
+        return context
+    counts: list[int] = []
+    if context.counts and None not in context.counts:
+        counts = ((mixing != 0).long() @ torch.tensor(context.counts)).tolist()
+    return replace(context, clients=range(len(mixing)), counts=counts)
+
+
+@contextmanager
+def _own_state(shared: State, prefix: str) -> Iterator[State]:
+    own = section(prefix, shared)
+    for key in with_prefix(prefix, own):
+        del shared[key]
+    yield own
+    shared.update(with_prefix(prefix, own))
 
 
 def _load(kind: Any, name: str, base: type) -> Any:

@@ -1,10 +1,19 @@
+import torch
+
 from fedthorn.client.state import ClientState
 
 
-def test_a_round_that_is_asked_again_starts_from_the_same_state():
+def kept(*values_by_round):
     state = ClientState()
-    state.keep(1, {"a": 1})
-    state.keep(4, {"a": 2})
-    assert [state.at_start_of(number) for number in (5, 4, 1)] == [{"a": 2}, {"a": 1}, {}]
-    state.keep(4, {"a": 3})
-    assert [state.at_start_of(number) for number in (5, 4)] == [{"a": 3}, {"a": 1}]
+    for number, value in values_by_round:
+        state.keep(number, {"a": torch.tensor(value)})
+    return lambda number: state.at_start_of(number).get("a")
+
+
+def test_a_round_that_is_asked_again_starts_from_the_same_state():
+    assert list(map(kept((1, 1.0), (4, 2.0)), (5, 4, 1))) == [2, 1, None]
+    assert list(map(kept((1, 1.0), (4, 2.0), (4, 3.0)), (5, 4))) == [3, 1]
+
+
+def test_state_that_has_overflowed_starts_anew():
+    assert kept((1, 1.0), (2, torch.inf))(3) == 0

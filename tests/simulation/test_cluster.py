@@ -40,7 +40,7 @@ def build(input_shape, outputs):
 
 
 def workers_of(mark):
-    return [title for title in titles_of(mark).values() if title.startswith(b"ray::Worker.run")]
+    return [title for title in titles_of(mark).values() if title.startswith(b"ray::Actor.run")]
 
 
 def test_a_cluster_gives_the_single_machines_model_and_outlives_its_worker_node(tmp_path):

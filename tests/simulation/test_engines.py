@@ -92,7 +92,7 @@ def test_an_actor_that_flowers_runtime_loses_is_not_held_against_its_client(tmp_
 def test_a_killed_actor_is_replaced_and_its_work_redone(tmp_path, expected):
     process = start(tmp_path, "--workers", "2")
     titles = titles_of(tmp_path)
-    os.kill(next(pid for pid, title in titles.items() if b"ray::Worker" in title), signal.SIGKILL)
+    os.kill(next(pid for pid, title in titles.items() if b"ray::Actor" in title), signal.SIGKILL)
     process.communicate(timeout=300)
     assert summary_of(tmp_path)["model_sha256"] == expected
     wait_until(lambda: not marked_processes(tmp_path), 20)
@@ -133,9 +133,7 @@ def test_one_core_a_long_temporary_folder_and_data_in_the_users_home(tmp_path):
     workers = set()
     with subprocess.Popen(command, cwd=tmp_path, env=environment) as process:
         while process.poll() is None:
-            workers |= {
-                pid for pid, title in titles_of(tmp_path).items() if b"ray::Worker" in title
-            }
+            workers |= {pid for pid, title in titles_of(tmp_path).items() if b"ray::Actor" in title}
             time.sleep(0.1)
     assert process.returncode == 0 and len(workers) == 1
     assert summary_of(tmp_path / "run")["accuracy"] > 0.9
@@ -162,7 +160,11 @@ def test_a_process_without_the_token_cannot_use_our_ray(tmp_path):
 )
 def test_a_ray_address_that_cannot_work_gets_one_line(tmp_path, address, status, cure):
     environment = os.environ | {"RAY_ADDRESS": address}
-    (line,) = fedthorn("simulate", status=status, env=environment, cwd=tmp_path).stderr.splitlines()
+    (line,) = (
+        fedthorn("simulate", status=status, env=environment, cwd=tmp_path)
+        .stderr.strip()
+        .splitlines()
+    )
     assert cure in line
 
 

@@ -56,7 +56,7 @@ class Extreme(Attack):
         forged = {name: torch.full_like(tensors[name], self.buffers) for name in names}
         return tensors | forged, count
 """
-UNDEFENDED = {"fedavg", "fedprox", "oracle", "server-only", "fedta"}
+UNDEFENDED = {"fedavg", "fedprox", "oracle", "server-only", "fedta", "pooled", "alone"}
 RULES = [name for name in STRATEGIES.built_in if name not in UNDEFENDED]
 RULES += ["clip+fedavg", "nnm+median", "bucketing+median"]
 

@@ -317,7 +317,7 @@ def test_mistakes_in_setting_up_are_explained():
         strategies.RuleStrategy("tofi")
     with pytest.raises(InputError, match="f: must be given"):
         strategies.RuleStrategy("krum")
-    with pytest.raises(InputError, match="the state of Median, not of FedAvg"):
+    with pytest.raises(InputError, match="the state of Median with sgd, not of FedAvg"):
         strategies.FedAvg().load_state_dict(strategies.Median().state_dict())
     with pytest.raises(InputError, match="not model's state_dict"):
         federate(strategies.ToFi(nn.Linear(4, 2), examples(0)))

@@ -26,6 +26,8 @@ class FirstOnly(Step):
         return updates.new_zeros(1, len(updates)).index_fill(1, updates.new_zeros(1).long(), 1)
 
 class Shrinks(Transform):
+    momentum: float = 0.1
+
     def __call__(self, updates, context):
         return updates[1:]
 """
@@ -77,9 +79,21 @@ def test_mistakes_in_a_chain_are_explained(own):
     assert split_chain(f"clip+{own}:Trailing+median") == ["clip", f"{own}:Trailing", "median"]
     for name, complaint in {
         f"{own}:Shrinks+median": "changes the number of rows",
+        f"{own}:Shrinks+thorn": "have a parameter momentum",
         "median+clip": "unknown transform 'median'",
         "clip+fedta": "fedta is no Rule",
         "fedthorn.strategies:Transform+median": "must define __call__",
     }.items():
         with pytest.raises(InputError, match=complaint):
             aggregate(name, ROWS)
+
+
+def test_buckets_carry_their_members_counts_to_the_rule():
+    rows, context = torch.eye(3), Context(range(3), counts=[10, 20, 30])
+    alone = make_rule("bucketing+fedavg", bucket_size=1, weighted=True)(rows, context).update
+    assert alone.tolist() == pytest.approx([1 / 6, 2 / 6, 3 / 6])
+
+
+def test_a_majority_of_empty_updates_does_not_stop_thorn_behind_clip(tmp_path):
+    pairs = ["attack.name=free-rider", "attack.fraction=0.9", "attack.sigma=0", "rounds=2"]
+    assert run_locally(tmp_path, "strategy.name=clip+thorn", *pairs)["rounds"] == 2

@@ -40,9 +40,13 @@ def test_all_problems_are_listed_at_once_with_the_nearest_names():
         (["federation.clients=10000000000"], "less than or equal to 1000000"),
         (["attack.fraction=30"], "less than or equal to 1"),
         (["attack.name=alie", "attack.also.ipm.fraction=0.8"], "add up to 1.1"),
-        (["attack.also.ipm.epsylon=2"], "attack.also.ipm.epsylon: unknown key for ipm"),
+        (
+            ["attack.name=alie", "attack.also.ipm.epsylon=2"],
+            "attack.also.ipm.epsylon: unknown key for ipm",
+        ),
         (["attack.also=ipm"], "takes a table for each attack"),
-        (["server.momentum=0.5"], "does nothing under sgd"),
+        (["server.momentum=0.9"], "does nothing under sgd"),
+        (["attack.also.ipm.fraction=0.1"], "must name the first attack"),
         (["strategy=krum"], "did you mean strategy.name = 'krum'"),
         (["seed=1", "seed.x=2"], "seed is a value"),
         (["seed.x=2", "seed=1"], "seed is a value"),
@@ -92,6 +96,15 @@ def test_naming_another_rule_drops_the_files_parameters_for_the_old_one(tmp_path
     file = tmp_path / "scenario.toml"
     file.write_text('[strategy]\nname = "zeno"\nf = 2\nrho = 0.1\n')
     assert load_scenario(file, ["strategy.name=krum"]).strategy.parameters == {"f": 2}
+
+
+def test_another_server_optimiser_keeps_what_was_chosen_and_an_empty_table_is_an_attack(tmp_path):
+    file = tmp_path / "scenario.toml"
+    server = '[server]\noptimizer = "momentum"\nlr = 1.0\ntau = 0.1\n'
+    file.write_text(f'{server}[attack]\nname = "ipm"\n[attack.also.alie]\n')
+    loaded = load_scenario(file, ["server.optimizer=adam"])
+    assert (loaded.server.lr, loaded.server.tau) == (0.01, 0.1)
+    assert [group.name for group in loaded.attack.groups] == ["ipm", "alie"]
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -1,0 +1,51 @@
+"""Finding the files that `data.sites` stands for, and naming a client after each."""
+
+import glob
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from fedthorn.core.config.settings import Problems
+
+TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".tab", ".data", ".parquet"}
+DATA_SUFFIXES = {*TABLE_SUFFIXES, ".npz"}
+CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "readme.txt"}
+
+
+def is_visible(name: str) -> bool:
+    """False for what systems and spreadsheets leave beside a user's files."""
+    return not name.startswith((".", "~$")) and name.casefold() not in CLUTTER
+
+
+def find_sites(given: str | Sequence[str]) -> dict[str, str]:
+    """Each site's data by its name. A list keeps its order, and the others are sorted."""
+    if not isinstance(given, str):
+        paths = list(map(Path, given))
+    elif Path(given).is_dir():
+        paths = _data_among(Path(given).iterdir())
+    else:
+        paths = _data_among(map(Path, glob.glob(given)))  # noqa: PTH207 (the pattern is absolute)
+    if not paths:
+        raise Problems(("data.sites", f"{given} holds or matches no data file and no folder"))
+
+    # Where all files have one name, as in north/data.csv, their folders tell them apart.
+    spellings = [[_stem(path) for path in paths], [path.parent.name for path in paths]]
+    for names in spellings:
+        if len(set(names)) == len(paths):
+            return {name: str(_data_in(path)) for name, path in zip(names, paths, strict=True)}
+    twice = next(name for name in spellings[0] if spellings[0].count(name) > 1)
+    raise Problems(("data.sites", f"two sites would be called {twice}; rename or remove one"))
+
+
+def _data_among(paths: Iterable[Path]) -> list[Path]:
+    visible = (path for path in paths if is_visible(path.name))
+    return sorted(p for p in visible if p.is_dir() or p.suffix.lower() in DATA_SUFFIXES)
+
+
+def _stem(path: Path) -> str:
+    return path.name if path.is_dir() else path.stem
+
+
+def _data_in(path: Path) -> Path:
+    """A site's folder holds a folder for each class of images, or else its one data file."""
+    inside = _data_among(path.iterdir()) if path.is_dir() else []
+    return inside[0] if len(inside) == 1 and inside[0].is_file() else path

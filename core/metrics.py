@@ -1,0 +1,63 @@
+"""The metrics that a run can lead with, and how each is shown. The tasks compute them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from statistics import quantiles
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Metric:
+    title: str
+    style: str
+    """How a value is formatted."""
+    higher_is_better: bool = True
+
+    @property
+    def in_percent(self) -> bool:
+        return self.style.endswith("%")
+
+    @property
+    def heading(self) -> str:
+        return f"{self.title}, %" if self.in_percent else self.title
+
+    def scaled(self, value: float) -> float:
+        """In the unit of `heading`."""
+        return 100 * value if self.in_percent else value
+
+    def text(self, value: float | None) -> str:
+        return "undefined" if value is None else format(value, self.style)
+
+    def bare(self, value: float, sign: str = "") -> str:
+        """A value as it stands under `heading`."""
+        return format(value, sign + self.style).removesuffix("%")
+
+    def merit(self, value: float) -> float:
+        """The value, or its negative where lower is better."""
+        return value if self.higher_is_better else -value
+
+
+METRICS = {
+    "accuracy": Metric("accuracy", ".1%"),
+    "balanced_accuracy": Metric("balanced accuracy", ".1%"),
+    "auroc": Metric("AUROC", ".3f"),
+    "average_precision": Metric("average precision", ".3f"),
+    "f1": Metric("F1", ".3f"),
+    "rmse": Metric("RMSE", ".4g", higher_is_better=False),
+    "loss": Metric("loss", ".4g", higher_is_better=False),
+}
+SHOWN = METRICS | {"backdoor_success": Metric("backdoor success", ".1%", higher_is_better=False)}
+"""All the figures that tables and plots can show."""
+
+
+def leading_metric(figures: Mapping[str, Any]) -> str:
+    """The one that a record or a summary names. Those of format 1 name none."""
+    return str(figures.get("metric") or ("rmse" if "rmse" in figures else "accuracy"))
+
+
+def interval(resampled: Iterable[float | None]) -> list[float] | None:
+    """The middle 95% of a metric's values on bootstrap samples."""
+    if len(defined := [value for value in resampled if value is not None]) < 2:
+        return None
+    cuts = quantiles(defined, n=40, method="inclusive")
+    return [cuts[0], cuts[-1]]

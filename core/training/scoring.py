@@ -1,0 +1,61 @@
+"""How good a model's outputs are on some examples, and how sure that figure is."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedthorn.core.data.examples import Examples, Rows
+from fedthorn.core.metrics import interval
+from fedthorn.core.seeds import numpy_generator
+from fedthorn.core.tasks.base import Figures, Labels, Loss, Task, finite
+from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.weights import Weights
+
+RESAMPLES = 400
+MOST_BOOTSTRAPPED_VALUES = 50_000
+"""A test set with more outputs than this is not small, and gets no interval."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    outputs: Tensor
+    labels: Labels
+    task: Task
+    loss: Loss
+
+    @classmethod
+    def of(
+        cls, learner: Learner, weights: Weights, examples: Examples, threshold: float | None = None
+    ) -> "Scores":
+        task = replace(examples.schema.task, threshold=threshold)
+        return cls(learner.outputs(weights, examples), examples.labels, task, learner.loss)
+
+    def at(self, rows: Rows) -> "Scores":
+        return replace(self, outputs=self.outputs[rows], labels=self.labels[rows])
+
+    def metric(self, name: str) -> float | None:
+        if name == "loss":
+            return finite(self.loss(self.outputs, torch.tensor(self.labels)).item())
+        return self.task.score(name, self.outputs, self.labels)
+
+    def figures(self) -> Figures:
+        """Every metric. One that is undefined or not finite is `None`."""
+        return {name: self.metric(name) for name in (*self.task.metrics, "loss")}
+
+    def in_full(self, metric: str) -> Figures:
+        """Every metric, the task's details, and a 95% interval for the one that leads."""
+        figures = self.figures() | self.task.details(self.outputs, self.labels)
+        return figures | {
+            "examples": len(self.labels),
+            "interval": interval(self.resampled(metric)),
+        }
+
+    def resampled(self, metric: str) -> list[float | None]:
+        """The metric on bootstrap samples. All models get the same ones, so they can be paired."""
+        if self.outputs.numel() > MOST_BOOTSTRAPPED_VALUES:
+            return []
+        count, generator = len(self.labels), numpy_generator(0, "bootstrap")
+        return [
+            self.at(generator.integers(count, size=count)).metric(metric) for _ in range(RESAMPLES)
+        ]

@@ -1,0 +1,128 @@
+"""Measuring a run's models: on the test set for the record, and on held-out data for choices."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.settings import Problems
+from fedthorn.core.data.splits import Splits
+from fedthorn.core.tasks.base import Figures
+from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.scoring import Scores
+from fedthorn.core.training.weights import Weights
+from fedthorn.server.records import Record
+from fedthorn.strategies.reference import warn_if_thin
+
+Models = Mapping[str, tuple[Learner, Weights]]
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One model's outputs, and the figures of the attacks on it."""
+
+    test: Scores
+    validation: Scores | None
+    attacks: Figures
+
+
+class Evaluator:
+    def __init__(
+        self, scenario: Scenario, splits: Splits, overall: Callable[[Sequence[Figures]], Figures]
+    ) -> None:
+        """`overall` gives the run's figures from those of its models."""
+        self.select, self.splits, self.overall = scenario.select, splits, overall
+        task = splits.schema.task
+        self.metric = task.default_metric if self.select.metric == "auto" else self.select.metric
+        if self.metric not in (known := [*task.metrics, "loss"]):
+            raise Problems(
+                ("select.metric", f"this data has {', '.join(known)}, not {self.metric}")
+            )
+        if self.select.threshold and len(task.class_counts(splits.test.labels)) != 2:
+            raise Problems(("select.threshold", f"needs two classes, not {task}"))
+        if self.select.needs_held_out_data:
+            self._check_held_out()
+        self.attacks = [group.build() for group in scenario.attack.groups]
+        for attack in self.attacks:
+            attack.check(splits.schema)
+
+    def measure(self, models: Models) -> dict[str, Measured]:
+        return {name: self._measure(*model) for name, model in models.items()}
+
+    def record(self, measured: Mapping[str, Measured], *, in_full: bool = False) -> Record:
+        """The run's figures, with each model's under `models` if there are several."""
+
+        def figures(scores: Scores) -> Figures:
+            threshold = {"threshold": scores.task.threshold} if self.select.threshold else {}
+            return (scores.in_full(self.metric) if in_full else scores.figures()) | threshold
+
+        record = self._merged({n: figures(one.test) | one.attacks for n, one in measured.items()})
+        if held_out := {
+            n: figures(one.validation) for n, one in measured.items() if one.validation
+        }:
+            record["validation"] = self._merged(held_out)
+        return {"metric": self.metric} | record
+
+    def samples(self, measured: Mapping[str, Measured]) -> Record:
+        """The leading metric with its bootstrap samples: by model, on all the test set and on each
+        site's part of it. A comparison pairs them, to tell a real gain from chance."""
+        parts = {
+            str(site): rows for site, rows in enumerate(self.splits.tests_by_site()) if len(rows)
+        }
+
+        def sampled(scores: Scores) -> Figures:
+            resampled = scores.resampled(self.metric)
+            return {
+                "value": scores.metric(self.metric),
+                "examples": len(scores.labels),
+                "resampled": resampled,
+            }
+
+        def of_model(name: str, test: Scores) -> Record:
+            own = {
+                site: rows
+                for site, rows in parts.items()
+                if name == f"site-{site}" or not name.startswith("site-")
+            }
+            return {"all": sampled(test)} | {
+                site: sampled(test.at(rows)) for site, rows in own.items()
+            }
+
+        return {
+            "metric": self.metric,
+            "models": {n: of_model(n, one.test) for n, one in measured.items()},
+        }
+
+    @torch.no_grad()
+    def _measure(self, learner: Learner, weights: Weights) -> Measured:
+        splits, validation, threshold = self.splits, None, None
+        if len(splits.validation):
+            validation = Scores.of(learner, weights, splits.validation)
+        if validation and (metric := self.select.threshold):
+            threshold = validation.task.best_threshold(
+                metric, validation.outputs, validation.labels
+            )
+            validation = replace(validation, task=replace(validation.task, threshold=threshold))
+        test = Scores.of(learner, weights, splits.test, threshold)
+
+        figures: Figures = {}
+        for attack in self.attacks:  # where two give the same figure, the higher counts
+            batches = splits.test.in_order(learner.chunk, learner.device)
+            for name, value in attack.measure(learner.forward, batches, splits.schema).items():
+                figures[name] = max(value, figures.get(name, value))
+        return Measured(test, validation, figures)
+
+    def _merged(self, by_model: Mapping[str, Figures]) -> Record:
+        models = {} if list(by_model) == ["model"] else {"models": dict(by_model)}
+        return self.overall(list(by_model.values())) | models
+
+    def _check_held_out(self) -> None:
+        held_out = self.splits.validation
+        warn_if_thin(held_out, "validation")
+        if (
+            list(map(bool, held_out.schema.task.class_counts(held_out.labels).values())).count(True)
+            == 1
+        ):
+            cure = "give data.validation, or a larger data.validation_size or reference set"
+            raise Problems(("select", f"the held-out data has only one class to choose by: {cure}"))

@@ -1,0 +1,99 @@
+"""The model in a run folder: the result of a finished run, or what a stopped one has reached."""
+
+from dataclasses import dataclass, replace
+
+from safetensors.torch import load_file
+from torch import nn
+
+from fedthorn.core.config.scenario import ALONE, POOLED, Scenario
+from fedthorn.core.config.toml_text import read_toml
+from fedthorn.core.data.schema import Schema
+from fedthorn.core.errors import InputError
+from fedthorn.core.log import log
+from fedthorn.core.metrics import METRICS
+from fedthorn.core.tasks.base import Task
+from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.models import Nested, build_models, load_weights
+from fedthorn.server.checkpoint import Checkpoint, tensors_sha256
+from fedthorn.server.records import Record, of_model
+from fedthorn.server.run_folder import RunFolder
+from fedthorn.strategies.state import State, section, with_prefix
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    learner: Learner
+    task: Task
+    """It has the decision threshold that was chosen for this model, if one was."""
+    metric: str
+
+
+def load_stored_model(folder: RunFolder, code: str | None = None) -> StoredModel:
+    """Imports only the model's code, which `code` names if it has moved."""
+    if not (folder.summary_file.exists() or folder.checkpoint_file.exists()):
+        raise InputError(f"{folder.path} holds no run that has finished a round")
+    summary = folder.summary() if folder.summary_file.exists() else None
+    values, schema = read_toml(folder.scenario_file), folder.schema()
+    values["model"] |= {"name": code} if code else {}
+    values["model"] |= {"weights": None} if summary else {}  # the model's file has every layer
+    values["train"] |= {"device": "auto"}
+    scenario = Scenario.parse(values)
+    network = _network(scenario, schema)
+
+    if summary is None:
+        learner = Learner.of(network, schema, scenario.train)
+        figures = _take_checkpoint(learner, scenario, folder)
+    else:
+        load_weights(network, file := folder.model_file())
+        if tensors_sha256(load_file(file)) != summary["model_sha256"]:
+            raise InputError(f"{file} is damaged: it is not the model that the run saved")
+        learner = Learner.of(network, schema, scenario.train)
+        figures = of_model(summary, next(iter(summary.get("models", [""]))))
+    metric = scenario.select.metric
+    task = replace(schema.task, threshold=figures.get("threshold"))
+    return StoredModel(learner, task, task.default_metric if metric == "auto" else metric)
+
+
+def _network(scenario: Scenario, schema: Schema) -> nn.Module:
+    if not scenario.two_tiers:
+        return build_models(scenario, schema, ["student"])["student"]
+    student, teacher = build_models(scenario, schema, ["student", "teacher"]).values()
+    return Nested(student, teacher) if scenario.strategy.parameters["form"] == "nested" else teacher
+
+
+def _take_checkpoint(learner: Learner, scenario: Scenario, folder: RunFolder) -> Record:
+    """Gives the learner its weights, and returns the figures of their latest evaluation."""
+    if scenario.strategy.name == ALONE:
+        raise InputError(f"{folder.path} holds a model for each site; finish it with --resume")
+    checkpoint, name = (
+        Checkpoint.read(folder.checkpoint_file),
+        "teacher" if scenario.two_tiers else "model",
+    )
+    records = [*folder.records()[: checkpoint.record["round"] - 1], checkpoint.record]
+    evaluated = [record for record in records if "loss" in record]
+    if tensors := section(name, checkpoint.best):
+        metric = evaluated[0]["metric"]
+        values = [(of_model(one["validation"], name)[metric], one) for one in evaluated]
+        defined = [pair for pair in values if pair[0] is not None]
+        record = max(defined, key=lambda pair: METRICS[metric].merit(pair[0]))[1]
+        number = record["round"]
+    else:
+        tensors, number = _last_weights(scenario, learner, dict(checkpoint.arrays)), len(records)
+        record = evaluated[-1] if evaluated else {}
+    if missing := learner.layout.slots.keys() - tensors.keys():
+        raise InputError(
+            f"{folder.checkpoint_file} does not fit the model: it lacks {min(missing)}"
+        )
+    if any(tuple(tensors[key].shape) != slot.shape for key, slot in learner.layout.slots.items()):
+        raise InputError(f"{folder.checkpoint_file} does not fit the model: the shapes differ")
+    learner.write(learner.layout.weights(tensors))
+    log.warning("%s has not finished, so this is the model of its round %d", folder.path, number)
+    return of_model(record, name)
+
+
+def _last_weights(scenario: Scenario, learner: Learner, arrays: State) -> State:
+    if isinstance(learner.model, Nested):
+        return arrays | with_prefix("own", section("teacher", arrays))
+    if scenario.two_tiers:
+        return section("teacher", arrays)
+    return section("model", arrays) if scenario.strategy.name == POOLED else arrays

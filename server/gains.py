@@ -62,10 +62,8 @@ def _tables(title: str, runs: Sequence[tuple[RunFolder, RunFolder]]) -> Iterator
                         (parts[part], shared[part])
                     )
 
-    for scope, where in {
-        "all": "the whole test set",
-        "own": "its own part of the test set",
-    }.items():
+    scopes = {"own": "its own part of the test set", "all": "the whole test set"}
+    for scope, where in scopes.items():
         if metric and pairs[scope]:
             shown, names = METRICS[metric], runs[0][0].roster()["names"]
             header = ["site", "tested on", "alone", "joined", "gain", "95% interval", "joining"]

@@ -27,4 +27,7 @@ def check_sites(scenario: Scenario, splits: Splits, shards: list[Rows]) -> list[
         others = [one for one in others if len(one)] if cut_from_sites else []
         findings += check_inputs(examples, origin, profiled(others) if others else ())
         findings += check_classes(examples, origin)
-    return sorted(findings, key=lambda finding: not finding.serious)
+    # Beside a site that is wrong in a column, the others look unusual in it.
+    serious = [finding for finding in findings if finding.serious]
+    explained = {finding.column for finding in serious}
+    return serious + [finding for finding in findings if finding.column not in explained]

@@ -33,6 +33,7 @@ class Finding:
     text: str
     serious: bool
     """True for what is probably a mistake, and false for what an honest site may well have."""
+    column: str | None = None
 
 
 def profiled(sets: Sequence[Examples]) -> list[Column]:
@@ -51,7 +52,7 @@ def check_inputs(examples: Examples, origin: str, columns: Sequence[Column] = ()
         return []
     schema = examples.schema.model_copy(update={"columns": columns or examples.schema.columns})
     return [
-        Finding(f"{origin}, column {column.name!r}: {finding.text}", finding.serious)
+        Finding(f"{origin}, column {column.name!r}: {finding.text}", finding.serious, column.name)
         for column, values in _numeric(schema, _inputs(examples))
         if column.profile and (finding := _check_column(values, column.profile))
     ]
@@ -111,13 +112,15 @@ def _check_column(values: Values, server: Profile) -> Finding | None:
     too_far = outside and distance > (FAR if len(values) >= FEW else FAR_FOR_FEW)
     # A column that is mostly 0 shows its unit only in the rest.
     too_large = len(sizes) >= FEW and typical > 2 * max(-server.low, server.high)
-    too_small = len(sizes) >= FEW and factor < 1 / OTHER_SCALE and varies
+    upper = sizes[-len(sizes) // 10] if len(sizes) >= FEW and varies else np.inf
+    small = upper < server.typical / OTHER_SCALE
+    too_small = small and upper < server.small / 2 and (upper < server.low or server.low <= 0)
     if len(sizes) == 0 and len(values) >= FEW:
         text = (
             f"every value is 0, against {usual}; if that stands for unknown, leave the cells empty"
         )
         return Finding(text, serious=False) if distance > SHIFTED else None
-    if too_far or too_large or (too_small and sizes[-len(sizes) // 10] < server.small):
+    if too_far or too_large or too_small:
         return Finding(
             f"{_cause(values, factor, server)}: its median is {median:.4g}, against {usual}", True
         )
@@ -125,7 +128,7 @@ def _check_column(values: Values, server: Profile) -> Finding | None:
         np.abs(values - values.clip(server.low, server.high)) > WILD * span
     ):
         return Finding(f"{wild:,} of {len(values):,} values lie far outside {usual}", serious=False)
-    if len(values) >= FEW and (distance > SHIFTED or too_small):
+    if len(values) >= FEW and (distance > SHIFTED or small):
         text = (
             f"its median of {median:.4g} is unusual beside {usual}, as an honest difference can be"
         )

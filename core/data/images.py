@@ -48,15 +48,54 @@ Encoded = str | bytes
 
 
 @dataclass(frozen=True)
-class EncodedSource:
-    images: Sequence[Encoded]
+class Decoder:
+    """Turns any image into the schema's size and channels, with values from 0 to 255."""
+
     shape: Sequence[int]
     bits: int
+    """The depth of the images that have more than 8 bits."""
+    fractions: bool
+    """Whether to keep the finer levels of such images, as floats."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.float32 if self.fractions else np.uint8)
+
+    def __call__(self, encoded: Encoded, where: str) -> NDArray[Any]:
+        channels, height, width = self.shape
+        mode = "F" if self.fractions else "RGB" if channels == 3 else "L"
+        with _opened(encoded, where) as stored:
+            ImageOps.exif_transpose(stored, in_place=True)
+            # Pillow resizes across and then down, so doing the first by bands changes no pixel.
+            narrow, rows = Image.new(mode, (width, stored.height)), BAND_PIXELS // stored.width + 1
+            for top in range(0, stored.height, rows):
+                band = self._converted(
+                    stored.crop((0, top, stored.width, min(top + rows, stored.height)))
+                )
+                narrow.paste(band.convert(mode).resize((width, band.height), BILINEAR), (0, top))
+            image = narrow.resize((width, height), BILINEAR)
+        return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+
+    def _converted(self, image: Image.Image) -> Image.Image:
+        if image.mode == "F":
+            raise ValueError("its pixels are floats of no known range")
+        if image.mode.startswith("I"):  # more than 8 bits, which converting would clip to white
+            levels = (np.asarray(image) / np.float32(1 << self.bits - 8)).clip(0, 255.999)
+            return Image.fromarray(levels.astype(self.dtype))
+        if image.has_transparency_data:
+            return Image.alpha_composite(
+                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
+            )
+        return image
+
+
+@dataclass(frozen=True)
+class EncodedSource:
+    images: Sequence[Encoded]
+    decode: Decoder
 
     def take(self, rows: Rows, device: torch.device) -> torch.Tensor:
-        pixels = [
-            _pixels(self.images[row], self.shape, self.bits, "an image") for row in rows.tolist()
-        ]
+        pixels = [self.decode(self.images[row], "an image") for row in rows.tolist()]
         return torch.from_numpy(np.stack(pixels)).to(device)
 
 
@@ -90,16 +129,17 @@ class RawImages(Raw):
         return {"kind": "image", "shape": [3 if colour else 1, *size], "pixel_bits": bits}
 
     def _source(self, schema: Schema) -> Source:
-        shape, bits = (len(self.images), *schema.shape), self._bits_under(schema)
-        resident = np.empty(shape, np.uint8) if np.prod(shape) <= MAX_RESIDENT_BYTES else None
+        fractions = schema.shape[0] == 1 and schema.pixel_bits not in (None, 8, 16)
+        decode = Decoder(schema.shape, self._bits_under(schema), fractions)
+        shape = (len(self.images), *schema.shape)
+        fits = np.prod(shape) * decode.dtype.itemsize <= MAX_RESIDENT_BYTES
+        resident = np.empty(shape, decode.dtype) if fits else None
         # All are decoded now in either case, so that a broken one is named before any round.
         for row, encoded in enumerate(self.images):
-            pixels = _pixels(encoded, schema.shape, bits, self._where(row))
+            pixels = decode(encoded, self._where(row))
             if resident is not None:
                 resident[row] = pixels
-        if resident is None:
-            return EncodedSource(self.images, schema.shape, bits)
-        return ArraySource(resident)
+        return EncodedSource(self.images, decode) if resident is None else ArraySource(resident)
 
     @cached_property
     def _bits(self) -> int:
@@ -201,30 +241,3 @@ def _opened(encoded: Encoded, where: str) -> Iterator[Image.Image]:
         ) from None
     except (OSError, ValueError, SyntaxError) as error:
         raise InputError(f"{name} is a broken image: {error}") from None
-
-
-def _pixels(encoded: Encoded, shape: Sequence[int], bits: int, where: str) -> NDArray[np.uint8]:
-    channels, height, width = shape
-    mode = "RGB" if channels == 3 else "L"
-    with _opened(encoded, where) as stored:
-        ImageOps.exif_transpose(stored, in_place=True)
-        # Pillow resizes across and then down, so doing the first by bands changes no pixel.
-        narrow, rows = Image.new(mode, (width, stored.height)), BAND_PIXELS // stored.width + 1
-        for top in range(0, stored.height, rows):
-            band = stored.crop((0, top, stored.width, min(top + rows, stored.height)))
-            narrow.paste(
-                _converted(band, mode, bits).resize((width, band.height), BILINEAR), (0, top)
-            )
-        image = narrow.resize((width, height), BILINEAR)
-    return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
-
-
-def _converted(image: Image.Image, mode: str, bits: int) -> Image.Image:
-    if image.mode == "F":
-        raise ValueError("its pixels are floats of no known range")
-    if image.mode.startswith("I"):  # more than 8 bits, which converting would clip to white
-        image = Image.fromarray((np.asarray(image) >> bits - 8).clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert(mode)

@@ -31,6 +31,8 @@ from tests.support.parties import Party
 from tests.support.parties import fedthorn as command
 from tests.support.toys import free_port
 
+pytestmark = pytest.mark.system
+
 RELEASE = "0d56dc2"
 SHORT = ["seed=0", "rounds=4", "train.steps=2", "train.device=cpu", "federation.clients=12"]
 BATCH_NORM = """
@@ -150,6 +152,11 @@ def test_stored_models_predict_as_they_did(old, tmp_path):
             "predict", f"finished/{name}", "--data", old.source / "examples/photos/data/dented"
         )
         assert said.startswith("file,prediction,p(0)")
+
+
+def test_a_stopped_run_predicts(old):
+    said = command("predict", "stopped/table", "--data", old.clinics / "test.csv")
+    assert said.startswith("row,prediction,p(benign)")
 
 
 def test_a_comparison_is_reported_on_and_its_runs_are_not_made_again(old):

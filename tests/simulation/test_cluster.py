@@ -7,6 +7,7 @@ import signal
 import subprocess
 import tempfile
 
+import pytest
 from safetensors.torch import save_file
 
 from fedthorn.core.config.catalog import MODELS
@@ -26,6 +27,8 @@ from tests.support.commands import (
     wait_until,
 )
 from tests.support.network import Network
+
+pytestmark = pytest.mark.system
 
 # Each round takes long enough for a kill to land in mid-run.
 MODEL = """

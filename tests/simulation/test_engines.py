@@ -26,6 +26,8 @@ from tests.support.commands import (
     wait_until,
 )
 
+pytestmark = pytest.mark.system
+
 SETTING = ["rounds=25", "model.name=cnn", "train.steps=2", "train.device=cpu", "data.augment=true"]
 SETTING += ["data.partition=iid", "strategy.name=tofi", "attack.name=malformed"]
 SETTING += ["train.momentum=0.5", "train.keep_state=true", "server.optimizer=adam"]

@@ -13,7 +13,7 @@ from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError
 from fedthorn.server.run_folder import RunFolder
 from tests.support.cases import SMALL_FEDTA
-from tests.support.commands import rounds_of, run_locally
+from tests.support.commands import rounds_of, run_locally, stop_after
 
 IID = ["data.partition=iid", "rounds=15", "federation.clients=20"]
 NOISE = [*IID, "attack.name=gaussian"]
@@ -156,15 +156,11 @@ def test_dropout_loses_its_share_and_flags_nobody(tmp_path):
     ],
 )
 def test_kept_state_and_the_servers_optimiser_survive_a_resume(tmp_path, pairs):
-    def stop(record):
-        if record["round"] == 2:
-            raise KeyboardInterrupt
-
     pairs = [*IID, "strategy.name=median", *pairs, "rounds=4", "federation.dropout=0.2"]
     forgetful = run_locally(tmp_path / "a", *pairs)
     whole = run_locally(tmp_path / "b", *pairs, "train.keep_state=true")
     with pytest.raises(KeyboardInterrupt):
-        run_locally(tmp_path / "c", *pairs, "train.keep_state=true", on_round=stop)
+        run_locally(tmp_path / "c", *pairs, "train.keep_state=true", on_round=stop_after(2))
     resumed = run_locally(tmp_path / "c", *pairs, "train.keep_state=true", resume=True)
     assert resumed["model_sha256"] == whole["model_sha256"] != forgetful["model_sha256"]
     assert whole["bytes_up"] == pytest.approx(forgetful["bytes_up"], rel=0.01)

@@ -22,7 +22,7 @@ from fedthorn.simulation.worker import Worker
 from fedthorn.strategies.fedta.config import FedTAConfig
 from fedthorn.strategies.fedta.optimizer import evened, student_step
 from tests.support.cases import ATTACKED, DEFENDED, SMALL_FEDTA
-from tests.support.commands import fedthorn, rounds_of, run_locally, sets, summary_of
+from tests.support.commands import fedthorn, rounds_of, run_locally, sets, stop_after, summary_of
 
 
 def population_of(*pairs):
@@ -55,14 +55,10 @@ def test_devices_matter_and_defences_shield_both_tiers(tmp_path):
 
 @pytest.mark.parametrize("form", ["nested", "paper"])
 def test_a_stopped_run_resumes_in_every_tier(tmp_path, form):
-    def stop(record):
-        if record["round"] == 2:
-            raise KeyboardInterrupt
-
     pairs = [*SMALL_FEDTA, *DEFENDED, *ATTACKED, f"strategy.form={form}", "federation.bits=8"]
     whole = run_locally(tmp_path / "a", *pairs)
     with pytest.raises(KeyboardInterrupt):
-        run_locally(tmp_path / "b", *pairs, on_round=stop)
+        run_locally(tmp_path / "b", *pairs, on_round=stop_after(2))
     assert run_locally(tmp_path / "b", *pairs, resume=True)["models"] == whole["models"]
     # The rules' memories show in their scores even where they change no verdict.
     assert rounds_of(tmp_path / "a")[-1]["clients"] == rounds_of(tmp_path / "b")[-1]["clients"]

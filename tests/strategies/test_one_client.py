@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 from fedthorn.core.config.catalog import STRATEGIES
 from tests.support.commands import rounds_of, run_locally
 
+pytestmark = pytest.mark.system
+
 CODE = """
 import torch
 from torch import nn

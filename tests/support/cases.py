@@ -1,5 +1,7 @@
 """Small settings, models and contexts that several folders of tests share."""
 
+import numpy as np
+import pandas as pd
 import torch
 from torch.utils.data import TensorDataset
 
@@ -59,3 +61,34 @@ def bowl(rows, lr=1.0, state=None):
     return torch.tensor(rows), Context(
         range(len(rows)), lr=lr, state=state, reference_set=reference
     )
+
+
+def patients(count, seed):
+    """One in about eight is ill, by age and marker. The other ten columns are noise."""
+    generator = np.random.default_rng(seed)
+    age, marker = generator.normal(size=(2, count))
+    frame = pd.DataFrame(generator.normal(size=(count, 10))).add_prefix("noise")
+    ill = age + 1.5 * marker + generator.logistic(size=count) > 3
+    frame = frame.assign(age=55 + 10 * age, marker=100 + 15 * marker).round(3)
+    return frame.assign(label=np.where(ill, "ill", "well"))
+
+
+def hospitals(folder, **sites):
+    """Three unequal sites, of which any can be replaced, and the server's files. Gives the keys."""
+    (folder / "sites").mkdir(parents=True)
+    usual = {"north": patients(600, 1), "south": patients(200, 2), "west": patients(40, 3)}
+    for name, frame in (usual | sites).items():
+        frame.to_csv(folder / "sites" / f"{name}.csv", index=False)
+    patients(800, 4).to_csv(folder / "test.csv", index=False)
+    patients(400, 5).to_csv(folder / "reference.csv", index=False)
+    files = [f"data.{name}={folder}/{name}.csv" for name in ("test", "reference")]
+    return [f"data.sites={folder}/sites", *files, "strategy.name=fedavg", "seed=0"]
+
+
+OVERFITS = [
+    "rounds=100",
+    "evaluate_every=2",
+    "train.optimizer=adam",
+    "train.lr=0.003",
+    "select.keep=best",
+]

@@ -39,6 +39,16 @@ def run_locally(out, *pairs, file=None, **options):
     return simulate(load_scenario(file, pairs), out, engine="local", **options)
 
 
+def stop_after(number):
+    """For `on_round`: Ctrl-C when that round is done."""
+
+    def stop(record):
+        if record["round"] == number:
+            raise KeyboardInterrupt
+
+    return stop
+
+
 def summary_of(folder):
     return json.loads((folder / "summary.json").read_text())
 

@@ -141,3 +141,19 @@ def test_train_and_test_are_not_taken_for_classes(folder):
     (folder / "dog").rename(folder / "Test")
     with pytest.raises(InputError, match="Test and train, which are no classes"):
         load(folder)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "top", "suffix"), [(np.uint16, 4095, "png"), (np.int32, 255, "tif")]
+)
+def test_deep_images_keep_their_range_and_their_levels(tmp_path, dtype, top, suffix):
+    ramp = np.linspace(0, top, 32 * 32).astype(dtype).reshape(32, 32)
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        Image.fromarray(ramp).save(tmp_path / name / f"x.{suffix}")
+    pixels = inputs_of(load(tmp_path))
+    assert (pixels.min(), int(pixels.max()), len(pixels.unique())) == (0, 255, len(np.unique(ramp)))
+
+    first_release = load(tmp_path).schema.model_copy(update={"pixel_bits": None})
+    as_stored = load_site(scenario_for(tmp_path), first_release, 0, str(tmp_path))
+    assert inputs_of(as_stored).max() == top >> 8

@@ -1,8 +1,11 @@
 """Tables as people save them give the clean file's inputs, or a message that names the cause."""
 
+import cProfile
 import io
+import pstats
 
 import numpy as np
+import pandas as pd
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
@@ -201,3 +204,98 @@ def test_text_that_looks_like_a_formula_stays_text():
     file = io.StringIO()
     write_csv(file, [["=1+1", "@a", "-x", "+1+1", "-1.5", "1e-9", "ok"]])
     assert file.getvalue() == "'=1+1,'@a,'-x,'+1+1,-1.5,1e-9,ok\n"
+
+
+def noise_sorted_by_label():
+    noise = pd.DataFrame(
+        np.random.default_rng(0).normal(size=(100, 2)).round(3), columns=["a", "b"]
+    )
+    return noise.assign(outcome=["control"] * 60 + ["case"] * 40)
+
+
+def as_r_writes_a_table(frame, file):
+    rows = (f'"{n}",{a},{b},"{label}"' for n, (a, b, label) in enumerate(frame.values, start=1))
+    file.write_text("\n".join(['"a","b","outcome"', *rows]))
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("t.csv", lambda frame, file: frame.to_csv(file)),
+        ("t.csv", lambda frame, file: frame.rename(index="P{}".format).to_csv(file)),
+        ("t.csv", lambda frame, file: frame.rename_axis("Unnamed: 0").to_csv(file)),
+        ("t.csv", lambda frame, file: frame.rename_axis("case number").to_csv(file)),
+        (
+            "t.csv",
+            lambda frame, file: frame.assign(patientId=frame.index * 7).to_csv(file, index=False),
+        ),
+        ("t.txt", as_r_writes_a_table),
+        ("t.data", lambda frame, file: frame.to_csv(file, index=False)),
+        ("t.parquet", lambda frame, file: frame.sample(frac=1, random_state=0).to_parquet(file)),
+    ],
+)
+def test_what_only_numbers_the_rows_is_no_input(tmp_path, name, save):
+    save(noise_sorted_by_label(), tmp_path / name)
+    assert [column.name for column in as_server(tmp_path / name).schema.columns] == ["a", "b"]
+
+
+def test_an_identifier_is_named_and_can_be_kept_and_a_sorted_measurement_stays(tmp_path, caplog):
+    frame = noise_sorted_by_label()
+    frame.assign(year=frame.index + 1900, income=frame.index**2).to_csv(file := tmp_path / "t.csv")
+    assert as_server(file).schema.shape == [3]
+    assert "'year' only numbers the rows" in caplog.text and "'income' follows the" in caplog.text
+    assert as_server(file, 'data.keep=["year"]').schema.shape == [4]
+
+
+def test_a_stored_schema_goes_on_reading_its_data_as_it_did(tmp_path):
+    noise_sorted_by_label().rename_axis("id").to_csv(file := tmp_path / "t.csv")
+    stored = as_server(file, 'data.keep=["id"]')
+    torch.testing.assert_close(
+        everything(load_splits(scenario_for(file), stored.schema).test), everything(stored)
+    )
+    noise_sorted_by_label().assign(a=1).rename_axis("id").to_csv(file)
+    with pytest.raises(InputError, match="no longer what the stored schema"):
+        load_splits(scenario_for(file), stored.schema)
+
+
+def test_every_problem_comes_at_once_with_its_cure(tmp_path):
+    bad = CLEAN.replace("21,A", "NA,?").replace("0.75", "0.75 mg").replace("ill", "", 1)
+    with pytest.raises(InputError) as raised:
+        as_server(write(tmp_path, bad))
+    lines = sorted(str(raised.value).splitlines(), key=lambda line: line.partition("column")[2])
+    cures = ["fill_missing", "data.ignore", "drop_unlabelled", "fill_missing"]
+    assert all(cure in line for cure, line in zip(cures, lines, strict=True))
+    cured = ["data.fill_missing=true", 'data.ignore=["dose"]', "data.drop_unlabelled=true"]
+    assert len(as_server(tmp_path / "table.csv", *cured)) == 11
+
+
+def test_a_table_without_a_header_is_told_so(tmp_path, shared_data):
+    for file in (
+        shared_data / "tables/processed.cleveland.data",
+        write(tmp_path, "p,x\ne,x\np,b\n"),
+    ):
+        with pytest.raises(InputError, match="has no header"):
+            as_server(file)
+
+
+def test_numbers_read_the_same_by_the_quick_way_and_the_exact_one(tmp_path):
+    spellings = ["1", "+2.", " .5 ", "-1E3", "NA", "", "?", "007", "12345678901234567890"] * 3
+    rows = "".join(f"{value},{n % 2}\n" for n, value in enumerate(spellings))
+    quick, exact = (
+        as_server(
+            write(tmp_path, f"x,outcome\n{rows}{tail}"), "data.fill_missing=true"
+        ).source.values
+        for tail in ("", "  \n")
+    )
+    assert quick.tolist() == exact.tolist() and quick[:4, 0].tolist() == [1, 2, 0.5, -1000]
+
+
+def test_the_work_on_a_wide_table_grows_with_its_columns_and_no_faster(tmp_path):
+    def calls(width):
+        frame = pd.DataFrame(np.random.default_rng(0).integers(9, size=(12, width))).add_prefix("g")
+        frame.assign(outcome=["a", "b"] * 6).to_csv(tmp_path / "t.csv", index=False)
+        with cProfile.Profile() as profile:
+            assert as_server(tmp_path / "t.csv").schema.shape == [width]
+        return pstats.Stats(profile).total_calls
+
+    assert calls(2000) < 11 * calls(200)

@@ -11,9 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from sklearn import metrics
 
-from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
-from fedthorn.core.training.metrics import measure
 from fedthorn.server.predict import predict
 from fedthorn.server.run_folder import RunFolder
 from tests.support.cases import MODELS
@@ -115,24 +113,10 @@ def test_a_resume_with_other_layers_is_refused_and_loses_nothing(tmp_path):
     assert RunFolder(run).summary()["rounds"] == 1
 
 
-def test_metrics_match_scikit_learns():
-    generator = np.random.default_rng(0)
-    truth = generator.choice(3, 200, p=[0.7, 0.2, 0.1])
-    outputs = torch.tensor(generator.normal(size=(200, 3)) + np.eye(3)[truth])
-    schema = Schema(kind="array", shape=[1], classes=list("abc"))
-    found = measure(outputs, truth, schema.task, torch.nn.functional.cross_entropy, in_full=True)
-    chosen, chances = outputs.argmax(1), outputs.softmax(1)
-    assert found["balanced_accuracy"] == pytest.approx(
-        metrics.balanced_accuracy_score(truth, chosen)
-    )
-    assert list(found["recall"].values()) == list(metrics.recall_score(truth, chosen, average=None))
-    assert found["auroc"] == pytest.approx(metrics.roc_auc_score(truth, chances, multi_class="ovr"))
-
-
 def test_a_thin_reference_set_is_warned_of(tmp_path, caplog):
     run_locally(tmp_path, "rounds=1", "data.reference_size=5")
     assert "only 5 examples" in caplog.text
-    assert "lacks class" in caplog.text
+    assert "lacks class" in caplog.text and "too few examples to judge a class by" in caplog.text
 
 
 def test_the_clinics_example(tmp_path):

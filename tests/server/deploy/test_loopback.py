@@ -13,6 +13,8 @@ from fedthorn.core.errors import InputError
 from tests.support.parties import ENDLESS, Federation, fedthorn, reasons
 from tests.support.toys import free_port
 
+pytestmark = pytest.mark.system
+
 MODEL = """
 from torch import nn
 

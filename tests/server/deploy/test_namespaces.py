@@ -8,6 +8,8 @@ import pytest
 from tests.support.network import Network
 from tests.support.parties import ENDLESS, Federation, reasons
 
+pytestmark = pytest.mark.system
+
 PORT = 9092
 OPEN_PORTS = """
 import socket, sys

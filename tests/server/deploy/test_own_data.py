@@ -4,9 +4,13 @@ import shutil
 import socket
 import tomllib
 
+import pytest
+
 from fedthorn.server.predict import predict
 from tests.support.commands import ROOT, example
 from tests.support.parties import Federation
+
+pytestmark = pytest.mark.system
 
 CLINICS = ["centre", "east", "north", "south", "west"]
 

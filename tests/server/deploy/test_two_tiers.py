@@ -9,6 +9,8 @@ from fedthorn.core.kits.kit import Kit
 from tests.support.network import Network
 from tests.support.parties import ENDLESS, Federation, fedthorn
 
+pytestmark = pytest.mark.system
+
 SCENARIO = {
     "seed": 2,
     "rounds": 4,

@@ -108,7 +108,7 @@ def _check_column(values: Values, server: Profile) -> Finding | None:
     typical = sizes[len(sizes) // 2] if len(sizes) else 0.0
     factor, varies = typical / server.typical, values.min() < values.max()
 
-    outside = not server.low <= median <= server.high
+    outside = not server.low - server.std / 4 <= median <= server.high + server.std / 4
     too_far = outside and distance > (FAR if len(values) >= FEW else FAR_FOR_FEW)
     # A column that is mostly 0 shows its unit only in the rest.
     too_large = len(sizes) >= FEW and typical > 2 * max(-server.low, server.high)

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import cache
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 from torch import Tensor
@@ -17,6 +17,8 @@ FIRST_STRENGTHS = [0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0]
 class Tuned(Collusion):
     tries: Annotated[int, Field(ge=len(FIRST_STRENGTHS), le=100)] = 20
     """How many strengths to try on a copy of the rule in each round."""
+    search: Literal["bisect", "byzfl"] = "bisect"
+    """`byzfl` searches as that library does, to repeat its results. It often finds less harm."""
 
     @abstractmethod
     def line(self, honest: Tensor) -> tuple[Tensor, Tensor]:
@@ -32,7 +34,8 @@ class Tuned(Collusion):
             update = rehearsal.verdict(plan, honest).update
             return float((mean if update is None else update - mean).double().norm())
 
-        return start + most_harmful(harm, self.tries) * direction
+        search = most_harmful if self.search == "bisect" else climbed
+        return start + search(harm, self.tries) * direction
 
 
 class TunedAlie(Tuned):
@@ -64,3 +67,15 @@ def most_harmful(harm: Callable[[float], float], tries: int) -> float:
         wider = max(tried[best + 1], below, key=lambda neighbour: abs(neighbour - tried[best]))
         tried = sorted([*tried, (tried[best] + wider) / 2])
     return max(tried, key=harm)
+
+
+def climbed(harm: Callable[[float], float], tries: int) -> float:
+    """Only ever upwards from 0, by a stride that doubles until it first fails, and then shrinks."""
+    harm, strength, stride, growth = cache(harm), 0.0, 10.0, 2.0
+    for _ in range(tries - 1):
+        if harm(strength + stride) > harm(strength):
+            strength += stride
+        else:
+            growth = 0.8
+        stride *= growth
+    return strength

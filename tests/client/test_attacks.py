@@ -146,11 +146,14 @@ def test_tuned_attacks_do_as_much_harm_as_byzfls(byzfl, name, theirs, chain, see
         return (result(torch.cat([honest, forged.expand(3, -1)])) - honest.mean(0)).norm()
 
     rehearsal = Rehearsal(rule, bowl([])[1].reference)
-    ours = attack(name).craft(honest, replace(scene(), accomplices=3, rehearse=lambda: rehearsal))
+    informed = replace(scene(), accomplices=3, rehearse=lambda: rehearsal)
     peer = getattr(byzfl.attacks, theirs)(
         lambda rows: -result(-torch.tensor(rows)).numpy(), [], f=3
     )
-    assert harm(ours) >= 0.97 * harm(-torch.tensor(peer(-honest.numpy())))
+    theirs = harm(-torch.tensor(peer(-honest.numpy())))
+    assert harm(attack(name).craft(honest, informed)) >= 0.97 * theirs
+    alike = harm(attack(name, search="byzfl").craft(honest, informed))
+    assert alike == pytest.approx(theirs, rel=1e-3, abs=1e-5)
 
 
 SPY = """

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 DATA ?= data
-PACKAGES := cli simulation server client strategies core
+PACKAGES := cli api simulation server client strategies core
 
 .PHONY: install demo demo-containers demo-containers-fedta test test-quick test-install test-slow test-containers bench lint
 

@@ -9,9 +9,10 @@ from harness import Figures, ratio, timed
 from torch.func import functional_call, grad, vmap
 from torch.nn.functional import cross_entropy
 
-from fedthorn.core.config.scenario import TrainSettings
-from fedthorn.core.data.examples import ArraySource, Examples
+from fedthorn.core.config.scenario import ModelSettings, TrainSettings
+from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.schema import Schema
+from fedthorn.core.data.sources import ArraySource
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
 from fedthorn.strategies.reference import Reference
@@ -67,7 +68,11 @@ def main() -> None:
     examples = Examples.of(ArraySource(pixels), torch.randint(10, (500,)).numpy(), SCHEMA)
     for name in options.models:
         core, card = (
-            Learner(build_model(name, SCHEMA, 0), cross_entropy, torch.device(device))
+            Learner(
+                build_model(ModelSettings(name=name), SCHEMA, 0),
+                cross_entropy,
+                torch.device(device),
+            )
             for device in ("cpu", options.device)
         )
         in_turn = warm_runs(partial(train_in_turn, card, examples))

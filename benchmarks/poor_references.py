@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fedthorn.core.data.examples import CPU, Examples
+from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.named import load_named
+from fedthorn.core.data.sources import CPU
 
 POOL = 5000
 """Training examples that no client gets. The reference sets are drawn from them."""

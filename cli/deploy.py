@@ -13,15 +13,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedthorn.api.console import messages, results
+from fedthorn.api.progress import Record, headline, print_description, print_summary, round_progress
 from fedthorn.cli import kits
-from fedthorn.cli.console import messages, results
-from fedthorn.cli.progress import Record, headline, print_description, print_summary, round_progress
 from fedthorn.cli.simulate import Overrides
 from fedthorn.core.config.catalog import anchor
 from fedthorn.core.config.limits import MAX_THREADS
 from fedthorn.core.errors import InputError
 from fedthorn.core.metrics import leading_metric
 from fedthorn.core.wire.reasons import NO_REPLY
+from fedthorn.server.report import write_report
 from fedthorn.server.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -37,7 +38,13 @@ Listen = Annotated[
     ),
 ]
 OwnModel = Annotated[
-    str | None, typer.Option(metavar="MODULE:FUNCTION", help="This site's copy of a custom model.")
+    str | None,
+    typer.Option(
+        metavar="NAME", help="This site's copy of a custom model, or hf:NAME or timm:NAME."
+    ),
+]
+OwnLoss = Annotated[
+    str | None, typer.Option(metavar="MODULE:FUNCTION", help="This site's copy of a custom loss.")
 ]
 Drill = Annotated[str | None, typer.Option(metavar="NAME", help="Be Byzantine, for a drill.")]
 OwnKey = Annotated[
@@ -110,13 +117,14 @@ def server(
                 on_start=print_description,
                 notify=say,
             )
-    print_summary(summary, out)
+    print_summary(summary, write_report(out))
 
 
 def client(
     kit: KitFolder,
     data: OwnData = None,
     model: OwnModel = None,
+    loss: OwnLoss = None,
     attack: Drill = None,
     key: OwnKey = None,
     address: Uplink = None,
@@ -135,8 +143,9 @@ def client(
 
         own = Kit.open(kit, "client")
         connection = join.connect(own, address=address, key=key)
-        data, model, attack = _anchored(data, model, attack)
+        data, model, loss, attack = _anchored(data, model, loss, attack)
         local = {"data.dir": data_dir and str(data_dir), "model.name": model, "attack.name": attack}
+        local |= {"train.loss": loss}
         scenario = read_scenario(own, local | {"train.device": device, "train.threads": threads})
         site = load_client(own, scenario, data=data, drill=attack is not None)
         _check_data(site.examples, data, strict)
@@ -150,6 +159,7 @@ def check(
     kit: KitFolder,
     data: OwnData = None,
     model: OwnModel = None,
+    loss: OwnLoss = None,
     attack: Drill = None,
     key: OwnKey = None,
     address: Uplink = None,
@@ -167,8 +177,9 @@ def check(
 
         own = Kit.open(kit, "client")
         connection = join.connect(own, address=address, key=key)
-        data, model, attack = _anchored(data, model, attack)
+        data, model, loss, attack = _anchored(data, model, loss, attack)
         local = {"data.dir": data_dir and str(data_dir), "model.name": model, "attack.name": attack}
+        local |= {"train.loss": loss}
         scenario = read_scenario(own, local | {"train.device": device})
         party = Party.of_site(site := load_client(own, scenario, data=data, drill=False))
         results.print(f"The data loads and the model trains: {party.description}.")
@@ -193,6 +204,7 @@ def assistant(
         str | None, typer.Option(metavar="PATH", help="Private data of its own, for the student.")
     ] = None,
     model: OwnModel = None,
+    loss: OwnLoss = None,
     assistant_model: OwnModel = None,
     rule: Annotated[
         str | None, typer.Option(metavar="MODULE:NAME", help="This site's copy of a custom rule.")
@@ -214,10 +226,11 @@ def assistant(
 
         own = Kit.open(kit, "assistant")
         connection = join.connect(own, address=address, key=key)
-        data, model, medium, rule, attack = _anchored(data, model, assistant_model, rule, attack)
+        data, model, medium, loss = _anchored(data, model, assistant_model, loss)
+        rule, attack = _anchored(rule, attack)
         local = {"model.name": model, "model.assistant": medium, "attack.name": attack}
         local |= {"strategy.assistant_rule.name": rule, "train.device": device}
-        scenario = read_scenario(own, local | {"train.threads": threads})
+        scenario = read_scenario(own, local | {"train.threads": threads, "train.loss": loss})
 
         from fedthorn.client.deploy.load import Party, load_assistant
         from fedthorn.server.deploy.devices import host_devices

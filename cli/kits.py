@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.table import Table
 
-from fedthorn.cli.console import messages, results
+from fedthorn.api.console import messages, results
 from fedthorn.cli.simulate import Overrides
 from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.errors import InputError

@@ -4,12 +4,13 @@ import inspect
 import json
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
+from itertools import chain
 from typing import Annotated, Any
 
 import typer
 from rich.table import Table
 
-from fedthorn.cli.console import results
+from fedthorn.api.console import results
 from fedthorn.core.config.catalog import ATTACKS, DATA_SETS, MODELS, STRATEGIES, TRANSFORMS, Catalog
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.scenario_file import SECTIONS
@@ -18,6 +19,10 @@ from fedthorn.core.errors import InputError
 from fedthorn.simulation.presets import PRESETS, describe
 
 Row = tuple[str, str]
+PRETRAINED = {
+    "hf:NAME": "A text or image model from the Hugging Face Hub, or from a folder.",
+    "timm:NAME": "An image model of timm's, or one from a folder.",
+}
 
 
 class Topic(StrEnum):
@@ -42,7 +47,7 @@ def show(
         Topic.strategies: ("Strategies (strategy.name)", _entries(STRATEGIES)),
         Topic.transforms: ("Transforms before a rule, as in clip+nnm+median", _entries(TRANSFORMS)),
         Topic.attacks: ("Attacks (attack.name)", _entries(ATTACKS)),
-        Topic.models: ("Models (model.name)", _entries(MODELS)),
+        Topic.models: ("Models (model.name)", chain(_entries(MODELS), PRETRAINED.items())),
         Topic.data: ("Data sets (data.name)", DATA_SETS.items()),
         Topic.presets: ("Presets", ((name, describe(name)) for name in PRESETS)),
         Topic.keys: ("Scenario keys", _keys()),

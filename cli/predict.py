@@ -2,41 +2,80 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedthorn.cli.console import messages
-from fedthorn.cli.progress import details, headline
+from fedthorn import api
+from fedthorn.api.console import messages
+from fedthorn.api.progress import details, headline
 from fedthorn.core.config.catalog import anchor
 from fedthorn.core.csv_text import write_csv
 from fedthorn.core.errors import InputError
 from fedthorn.core.text import visible
-from fedthorn.server.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from fedthorn.server.predict import Predictions
 
 
 def predict(
     run: Annotated[Path, typer.Argument(help="The folder of a run, finished or stopped.")],
-    data: Annotated[str, typer.Option(metavar="PATH", help="A table, images or an .npz file.")],
+    data: Annotated[
+        str | None, typer.Option(metavar="PATH", help="A table, images or an .npz file.")
+    ] = None,
+    text: Annotated[
+        list[str] | None, typer.Option(help="A text, in place of --data. Repeatable.")
+    ] = None,
     out: Annotated[
-        Path | None, typer.Option(help="A new CSV file.", show_default="standard output")
+        Path | None,
+        typer.Option(help="A new CSV file. Masks go beside it.", show_default="standard output"),
     ] = None,
     model: Annotated[
         str | None, typer.Option(metavar="MODULE:FUNCTION", help="The model's code, if it moved.")
     ] = None,
 ) -> None:
     """Use a run's model. Data that has labels is scored as well."""
+    if (data is None) == (not text):
+        raise InputError("give either --data or --text")
     if out is not None and out.exists():
         raise InputError(f"{out} exists already; choose another file with --out")
     from fedthorn.server import predict as engine
 
-    found = engine.predict(RunFolder(run), anchor(data, Path()), model and anchor(model, Path()))
+    stored = api.load_model(run, model=model).stored
+    if text and not stored.task.schema.text:
+        raise InputError(f"this model takes {stored.task.schema.kind} data, not text")
+    found = engine.predict(stored, text or anchor(data or "", Path()))
     if out is None:
         write_csv(sys.stdout, ([visible(str(cell)) for cell in row] for row in found.table()))
     else:
         out.parent.mkdir(parents=True, exist_ok=True)
+        _save_masks(found, out.with_name(f"{out.stem}-masks"))
         with out.open("x", encoding="utf-8", newline="") as file:
             write_csv(file, found.table())
     if found.figures is not None:
         scores = ", ".join([headline(found.figures), *details(found.figures)])
-        messages.print(f"On {len(found.outputs):,} labelled examples: {scores}")
+        messages.print(f"On {found.figures['examples']:,} labelled examples: {scores}")
+
+
+def _save_masks(found: "Predictions", folder: Path) -> None:
+    """Each is named after its image or its row: a PNG file, or NumPy's if it is no picture."""
+    import numpy as np
+    from PIL import Image
+
+    if not (masks := found.masks()):
+        return
+    if folder.exists():
+        raise InputError(f"{folder} exists already; choose another file with --out")
+    names = [Path(str(name)) for name in found.raw.row_names()]
+    stems = [
+        Path(name.name if name.is_absolute() or ".." in name.parts else name) for name in names
+    ]
+    if len(short := [stem.with_suffix("") for stem in stems]) == len(set(short)):
+        stems = short
+    for stem, mask in zip(stems, masks, strict=True):
+        (folder / stem).parent.mkdir(parents=True, exist_ok=True)
+        if mask.ndim == 2:
+            Image.fromarray(mask).save(folder / f"{stem}.png")
+        else:
+            np.save(folder / f"{stem}.npy", mask)
+    messages.print(f"The masks are in {folder}")

@@ -43,6 +43,8 @@ METRICS = {
     "auroc": Metric("AUROC", ".3f"),
     "average_precision": Metric("average precision", ".3f"),
     "f1": Metric("F1", ".3f"),
+    "dice": Metric("Dice", ".3f"),
+    "iou": Metric("IoU", ".3f"),
     "rmse": Metric("RMSE", ".4g", higher_is_better=False),
     "loss": Metric("loss", ".4g", higher_is_better=False),
 }

@@ -1,4 +1,4 @@
-"""Stops Flower and Ray from calling other hosts."""
+"""Stops Flower, Ray and the model hubs' libraries from calling other hosts."""
 
 import os
 
@@ -6,6 +6,8 @@ QUIET_ENVIRONMENT = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DISABLE_SAFETENSORS_CONVERSION": "1",  # or else transformers asks the hub to convert a model
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 

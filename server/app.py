@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
+import torch
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
@@ -13,9 +14,9 @@ from fedthorn.core.config.scenario import Scenario, TrainSettings
 from fedthorn.core.config.scenario_file import DATA_KEYS
 from fedthorn.core.data.checks import Finding, log_findings
 from fedthorn.core.data.splits import Splits
+from fedthorn.core.errors import InputError
 from fedthorn.core.files import replace_file
 from fedthorn.core.log import log
-from fedthorn.core.training.process import prepare_process
 from fedthorn.server.checkpoint import Checkpoint
 from fedthorn.server.description import Description, describe
 from fedthorn.server.evaluation import Evaluator
@@ -63,7 +64,7 @@ class Job:
     """What simulated clients keep between rounds. The simulation fills it, and we save it."""
 
     def __post_init__(self) -> None:
-        prepare_process(self.scenario.train.threads)
+        torch.set_num_threads(self.scenario.train.threads)
         self.scenario = self.splits.sized(self.scenario)
         _warn_of_idle_momentum(self.scenario.train)
         self.coordinator = self._new_coordinator()
@@ -98,6 +99,7 @@ class Job:
         scenario, coordinator, folder = self.scenario, self.coordinator, self.folder
         may_change = MAY_CHANGE if self.simulated else MAY_CHANGE | MAY_CHANGE_DEPLOYED
         folder.check(self.resume)
+        self._check_frozen_weights()
         checkpoint = folder.begin(scenario, self.splits.schema, coordinator.arrays(), may_change)
         self._write_roster()
         self.on_start(describe(scenario, self.splits, simulated=self.simulated))
@@ -108,6 +110,16 @@ class Job:
         self.client_states.update(checkpoint.clients)
         self.selection.restore(folder.records(), list(coordinator.models()), checkpoint.best)
         return int(checkpoint.record["round"])
+
+    def _check_frozen_weights(self) -> None:
+        """They are in no checkpoint, and a hub's model or a user's file may have changed since."""
+        folder, now = self.folder, self.coordinator.signature
+        before = folder.roster().get("model", now) if folder.roster_file.exists() else now
+        if before != now and folder.checkpoint_file.exists():
+            raise InputError(
+                f"the model is no longer the one that {folder.path} was begun with: "
+                f"it had {before}, and now has {now}"
+            )
 
     def _round(self, number: int, grid: Grid, scorer: Scorer | None) -> Record:
         started = time.perf_counter()
@@ -126,6 +138,7 @@ class Job:
 
     def _write_roster(self) -> None:
         roster = {"simulated": self.simulated, "names": dict(self.names), "labels": self.labels}
+        roster["model"] = self.coordinator.signature
         self.folder.write_roster(roster | {"findings": list(map(asdict, self.findings))})
 
     def _finish(self, watchdog: Watchdog) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fedthorn.core.checksums import tensors_sha256
 from fedthorn.core.errors import InputError
 from fedthorn.server.records import Record, RoundKeys
 
@@ -82,18 +83,6 @@ class Checkpoint:
 def check_format(found: int, path: Path) -> None:
     if found > FORMAT:
         raise InputError(f"{path} has format {found}, from a newer FedThorn; upgrade")
-
-
-def tensors_sha256(tensors: Mapping[str, Tensor]) -> str:
-    """A hash of the names, types, shapes and values, and so free of any file format."""
-    import torch
-
-    digest = hashlib.sha256()
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
-        if tensor.numel():
-            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
 
 
 def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:

@@ -193,7 +193,8 @@ class Comparison:
             f"uncertain by about ±{SHOWN[name].text(half)} (95%)."
         ]
 
-    def write_results(self) -> None:
+    def write_results(self) -> list[Record]:
+        """Writes `results.csv`, and gives its rows."""
         summaries = [self.summary(cell) for cell in self.cells]
         figures = [name for name in FIGURES if any(name in summary for summary in summaries)]
         figures += ["seconds", "bytes_up", "bytes_down", "model_sha256"]
@@ -207,6 +208,7 @@ class Comparison:
         text = io.StringIO()
         write_csv(text, rows)
         replace_file(self.path / "results.csv", text.getvalue())
+        return [dict(zip(map(str, rows[0]), row, strict=True)) for row in rows[1:]]
 
     @cached_property
     def _short_names(self) -> dict[str, str]:
@@ -214,7 +216,7 @@ class Comparison:
         names = {
             cell.values[key] for cell in self.cells for key in (RULE, ATTACK) if key in cell.values
         }
-        short = {name: re.sub(r"/.*/|\.py(?=:)", "", name) for name in names}
+        short = {name: re.sub(r"/.*/|\.py(?=:)|^object:", "", name) for name in names}
         return short if len(set(short.values())) == len(names) else {}
 
     def row_label(self, cell: Cell) -> str:

@@ -66,7 +66,8 @@ def _partition(scenario: Scenario, simulated: bool) -> str:
 def _model(scenario: Scenario) -> str:
     model = scenario.model
     if not scenario.two_tiers:
-        return short_name(model.name)
+        part = f", with LoRA of rank {model.lora}" if model.lora else ""
+        return short_name(model.name) + part + ", its head alone" * (model.train == "head")
     if model.assistant is None or model.teacher is None:
         return "three sizes, to suit the data"
     tiers = {"student": model.name, "assistant": model.assistant, "teacher": model.teacher}

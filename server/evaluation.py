@@ -39,7 +39,7 @@ class Evaluator:
             raise Problems(
                 ("select.metric", f"this data has {', '.join(known)}, not {self.metric}")
             )
-        if self.select.threshold and len(task.class_counts(splits.test.labels)) != 2:
+        if self.select.threshold and not task.has_threshold:
             raise Problems(("select.threshold", f"needs two classes, not {task}"))
         if self.select.needs_held_out_data:
             self._check_held_out()
@@ -120,9 +120,6 @@ class Evaluator:
     def _check_held_out(self) -> None:
         held_out = self.splits.validation
         warn_if_thin(held_out, "validation")
-        if (
-            list(map(bool, held_out.schema.task.class_counts(held_out.labels).values())).count(True)
-            == 1
-        ):
+        if held_out.schema.classes and held_out.labels.min() == held_out.labels.max():
             cure = "give data.validation, or a larger data.validation_size or reference set"
             raise Problems(("select", f"the held-out data has only one class to choose by: {cure}"))

@@ -2,20 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from PIL import Image
 from torch import Tensor
 
 from fedthorn.core.data.checks import check_inputs, log_findings
 from fedthorn.core.data.examples import Examples
-from fedthorn.core.data.load import open_under
-from fedthorn.core.data.raw import Raw
+from fedthorn.core.data.opening import open_to_predict
+from fedthorn.core.data.raw import Raw, labelled_rows
 from fedthorn.core.errors import InputError
 from fedthorn.core.log import log
-from fedthorn.core.tasks.base import Figures, Task
+from fedthorn.core.tasks.base import Figures, Labels, Task
 from fedthorn.core.training.scoring import Scores
-from fedthorn.server.run_folder import RunFolder
-from fedthorn.server.stored_model import load_stored_model
+from fedthorn.server.stored_model import StoredModel
 
 
 @dataclass(frozen=True)
@@ -30,20 +31,43 @@ class Predictions:
         """A header, and then a row per example."""
         names, columns = self.raw.row_names(), self.task.predictions(self.outputs)
         yield ["file" if isinstance(names[0], str) else "row", *columns]
-        yield from zip(names, *columns.values(), strict=True)
+        yield from zip(names, *map(_as_texts, columns.values()), strict=True)
+
+    def masks(self) -> list[Labels]:
+        """For segmentation, each example's mask, at the size of its image."""
+        masks = self.task.masks(self.outputs)
+        return [] if masks is None else [self._restored(*pair) for pair in enumerate(masks)]
+
+    def _restored(self, row: int, mask: Labels) -> Labels:
+        if (size := self.raw.original_size(row)) is None:
+            return mask
+        return np.array(Image.fromarray(mask).resize(size, Image.Resampling.NEAREST))
 
 
-def predict(folder: RunFolder, location: str, model: str | None = None) -> Predictions:
-    stored = load_stored_model(folder, model)
+def predict(stored: StoredModel, data: Any) -> Predictions:
     learner, schema = stored.learner, stored.task.schema
-    raw = open_under(schema, location, to_train=False)
+    raw = open_to_predict(data, schema)
     inputs = Examples.of(raw.inputs(schema), np.zeros(len(raw.row_names())), schema)
-    log_findings(check_inputs(inputs, location))
+    log_findings(check_inputs(inputs, raw.origin))
     outputs, figures = learner.outputs(learner.read(), inputs), None
-    if raw.labels is not None:
+    if raw.has_labels:
         try:
-            scores = Scores(outputs, raw.encoded_labels(schema), stored.task, learner.loss)
-            figures = {"metric": stored.metric} | scores.in_full(stored.metric)
+            figures = _figures(stored, outputs, stored.task.encode(raw))
         except InputError as error:
             log.warning("the predictions are not scored, because %s", error)
     return Predictions(raw, stored.task, outputs, figures)
+
+
+def _figures(stored: StoredModel, outputs: Tensor, labels: Labels) -> Figures | None:
+    if not len(rows := labelled_rows(labels, stored.task.schema)):
+        return None
+    scores = Scores(outputs, labels, stored.task, stored.learner.loss).at(rows)
+    figures = {"metric": stored.metric} | scores.in_full(stored.metric)
+    return {name: one for name, one in figures.items() if not (name == "loss" and stored.own_loss)}
+
+
+def _as_texts(column: Any) -> list[str]:
+    if not isinstance(column, np.ndarray):
+        return list(column)
+    style = ".6g" if column.dtype == np.float32 else ".7g"
+    return [format(value, style) for value in column.tolist()]

@@ -40,6 +40,9 @@ class RunFolder:
     def model_file(self, name: str = "model") -> Path:
         return self.path / f"{name}.safetensors"
 
+    def adapter_folder(self, name: str = "model") -> Path:
+        return self.path / ("adapter" if name == "model" else f"{name}-adapter")
+
     def check(self, resume: bool) -> None:
         """Refuse early, before data is loaded or anything is started."""
         files = [self.scenario_file, self.rounds_file, self.summary_file, self.model_file()]
@@ -146,12 +149,14 @@ class RunFolder:
         return RosterKeys.read(read_file(self.roster_file), self.roster_file)
 
     def files(self) -> dict[str, bytes]:
-        return {file.name: file.read_bytes() for file in self.path.glob("[!.]*") if file.is_file()}
+        found = [*self.path.glob("[!.]*"), *self.path.glob("*adapter/*")]
+        return {str(one.relative_to(self.path)): one.read_bytes() for one in found if one.is_file()}
 
     def restore(self, files: Mapping[str, bytes]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         # The summary marks a run as finished, so it comes last.
         for name in sorted(files, key=lambda name: name == self.summary_file.name):
+            (self.path / name).parent.mkdir(exist_ok=True)
             replace_file(self.path / name, files[name])
 
     def schema(self) -> Schema:

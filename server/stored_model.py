@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from safetensors.torch import load_file
 from torch import nn
 
+from fedthorn.core.checksums import tensors_sha256
 from fedthorn.core.config.scenario import ALONE, POOLED, Scenario
 from fedthorn.core.config.toml_text import read_toml
 from fedthorn.core.data.schema import Schema
@@ -13,8 +13,9 @@ from fedthorn.core.log import log
 from fedthorn.core.metrics import METRICS
 from fedthorn.core.tasks.base import Task
 from fedthorn.core.training.learner import Learner
-from fedthorn.core.training.models import Nested, build_models, load_weights
-from fedthorn.server.checkpoint import Checkpoint, tensors_sha256
+from fedthorn.core.training.models import Nested, build_models
+from fedthorn.core.training.weight_files import load_weights, read_weights_file
+from fedthorn.server.checkpoint import Checkpoint
 from fedthorn.server.records import Record, of_model
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.strategies.state import State, section, with_prefix
@@ -26,6 +27,8 @@ class StoredModel:
     task: Task
     """It has the decision threshold that was chosen for this model, if one was."""
     metric: str
+    own_loss: bool
+    """Whether it was trained on a user's loss, which is not imported."""
 
 
 def load_stored_model(folder: RunFolder, code: str | None = None) -> StoredModel:
@@ -38,27 +41,30 @@ def load_stored_model(folder: RunFolder, code: str | None = None) -> StoredModel
     values["model"] |= {"weights": None} if summary else {}  # the model's file has every layer
     values["train"] |= {"device": "auto"}
     scenario = Scenario.parse(values)
+    if own_loss := scenario.train.has_own_loss:
+        scenario = scenario.with_section("train", loss="auto")
     network = _network(scenario, schema)
 
     if summary is None:
         learner = Learner.of(network, schema, scenario.train)
         figures = _take_checkpoint(learner, scenario, folder)
     else:
-        load_weights(network, file := folder.model_file())
-        if tensors_sha256(load_file(file)) != summary["model_sha256"]:
+        load_weights(network, state := read_weights_file(file := folder.model_file()), file)
+        if tensors_sha256(state) != summary["model_sha256"]:
             raise InputError(f"{file} is damaged: it is not the model that the run saved")
         learner = Learner.of(network, schema, scenario.train)
         figures = of_model(summary, next(iter(summary.get("models", [""]))))
-    metric = scenario.select.metric
+    metric = "auto" if own_loss and scenario.select.metric == "loss" else scenario.select.metric
     task = replace(schema.task, threshold=figures.get("threshold"))
-    return StoredModel(learner, task, task.default_metric if metric == "auto" else metric)
+    return StoredModel(learner, task, task.default_metric if metric == "auto" else metric, own_loss)
 
 
 def _network(scenario: Scenario, schema: Schema) -> nn.Module:
     if not scenario.two_tiers:
         return build_models(scenario, schema, ["student"])["student"]
     student, teacher = build_models(scenario, schema, ["student", "teacher"]).values()
-    return Nested(student, teacher) if scenario.strategy.parameters["form"] == "nested" else teacher
+    nested = scenario.strategy.parameters["form"] == "nested"
+    return Nested(student, teacher, schema.task.logits) if nested else teacher
 
 
 def _take_checkpoint(learner: Learner, scenario: Scenario, folder: RunFolder) -> Record:

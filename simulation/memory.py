@@ -4,9 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedthorn.core.data.examples import ArraySource, Examples
+from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.sources import ArraySource
 from fedthorn.core.training.learner import GPU_CHUNK
-from fedthorn.core.training.models import in_precision_of
+from fedthorn.core.training.outputs import run_model
 
 CONTEXT_BYTES = 1 << 30
 """What CUDA itself and its libraries' workspaces take."""
@@ -24,7 +25,7 @@ def gpu_bytes(model: nn.Module, examples: Examples, batch_size: int) -> int:
 
     inputs, _ = examples.batch(np.zeros(2, np.int64))
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        model(in_precision_of(model, inputs))
+        run_model(model, inputs)
     # Training keeps every activation and its gradient. Scoring keeps two, of a larger batch.
     training = batch_size * sum(kept.values())
     scoring = GPU_CHUNK * max(kept.values(), default=0)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.data.examples import Examples, Rows
+from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.sources import Rows
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
 from fedthorn.simulation.memory import gpu_bytes
@@ -50,7 +51,7 @@ class Population:
     def new_model(self) -> nn.Module:
         self.user_files.unpack()
         model = self.scenario.model
-        return build_model(model.name, self.train.schema, self.scenario.seed, model.weights)
+        return build_model(model, self.train.schema, self.scenario.seed)
 
     def new_learner(self) -> Learner:
         return Learner.of(self.new_model(), self.train.schema, self.scenario.train)

@@ -47,7 +47,7 @@ def simulate(
         if connect is None:
             simulation.serve(Worker(simulation.population).answer_all)
         else:
-            if (cluster := connect()).remote:
-                simulation.population.user_files = UserFiles.of(scenario)
+            cluster = connect()
+            simulation.population.user_files = UserFiles.of(scenario, remote=cluster.remote)
             {"ray": actors.run, "flower": flower.run}[engine](simulation, cluster)
     return folder.summary()

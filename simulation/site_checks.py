@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data.checks import Finding, check_classes, check_inputs, profiled
-from fedthorn.core.data.examples import Rows
+from fedthorn.core.data.sources import Rows
 from fedthorn.core.data.splits import Splits
 
 

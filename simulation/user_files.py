@@ -1,30 +1,44 @@
-"""Users' code and starting weights, for a cluster whose nodes do not share a file system."""
+"""What Ray's workers lack of a user's own: objects, and on a cluster also code and weights."""
 
 import atexit
 import shutil
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+import cloudpickle
+
+from fedthorn.core.config.objects import OBJECTS, find_object, is_object
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.config.scenario_file import code_files
+from fedthorn.core.config.scenario_file import code_files, code_names, holds_code
+from fedthorn.core.config.settings import Problems
 from fedthorn.core.files import LOCAL_COPIES
 
 
 @dataclass(frozen=True)
 class UserFiles:
     files: dict[Path, bytes] = field(default_factory=dict)
+    objects: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, scenario: Scenario) -> "UserFiles":
-        """The `.py` files that it names, those beside them, and `model.weights`."""
+    def of(cls, scenario: Scenario, *, remote: bool) -> "UserFiles":
+        """For a cluster: the `.py` files that it names, those beside them, and `model.weights`."""
+        named = {name: key for name, key in code_names(scenario).items() if is_object(name)}
+        for name, key in named.items():
+            _check_picklable(name, key)
+        # Data travels with its examples.
+        objects = {name: find_object(name) for name, key in named.items() if holds_code(key)}
+        if not remote:
+            return cls(objects=objects)
         folders = {file.parent for file in code_files(scenario)}
         paths = [path for folder in folders for path in folder.glob("*.py")]
         paths += [Path(scenario.model.weights)] if scenario.model.weights else []
-        return cls({path: path.read_bytes() for path in paths})
+        return cls({path: path.read_bytes() for path in paths}, objects)
 
     def unpack(self) -> None:
         """Stand in for the files at those paths, which a worker may have in an older version."""
+        OBJECTS.update(self.objects)
         if all(path in LOCAL_COPIES for path in self.files):
             return
         place = Path(tempfile.mkdtemp(prefix="fedthorn-"))
@@ -35,3 +49,11 @@ class UserFiles:
             LOCAL_COPIES[path] = place.joinpath(*path.parts[1:])
             LOCAL_COPIES[path].parent.mkdir(parents=True, exist_ok=True)
             LOCAL_COPIES[path].write_bytes(content)
+
+
+def _check_picklable(name: str, key: str) -> None:
+    try:
+        cloudpickle.dumps(find_object(name), buffer_callback=lambda _: None)
+    except Exception as error:
+        problem = f"cannot be sent to Ray's workers ({error})"
+        raise Problems((key, f'{problem}; engine="local" does without them')) from error

@@ -14,7 +14,6 @@ from fedthorn.client.app import Silence, make_assistant_app, make_client_app
 from fedthorn.client.assistant import Assistant
 from fedthorn.client.conduct import assistants_conduct, clients_conduct
 from fedthorn.client.site import Site
-from fedthorn.core.training.process import prepare_process
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.messages import failure
 from fedthorn.simulation.client_states import attach_changed, by_client, states_in
@@ -64,7 +63,7 @@ class Worker:
     @cached_property
     def _clients_app(self) -> ClientApp:
         population, scenario = self.population, self.population.scenario
-        prepare_process(scenario.train.threads)
+        torch.set_num_threads(scenario.train.threads)
         learner, conduct = population.new_learner(), clients_conduct(scenario)
 
         def find_site(context: Context) -> Site:

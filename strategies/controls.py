@@ -20,6 +20,7 @@ from fedthorn.core.tasks.base import Figures
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
 from fedthorn.core.training.optimizers import make_optimizer
+from fedthorn.core.training.trial import check_model
 from fedthorn.core.training.weights import Weights
 from fedthorn.strategies.coordinator import Coordinator, RoundReport
 from fedthorn.strategies.reference import Scorer
@@ -66,9 +67,9 @@ class ControlCoordinator(Coordinator):
     def __init__(self, scenario: Scenario, splits: Splits) -> None:
         control: Control = scenario.strategy.build()
         self.scenario, self.settings, named = scenario, control.settings(scenario), scenario.model
-        model = build_model(named.name, splits.schema, scenario.seed, named.weights)
+        model = build_model(named, splits.schema, scenario.seed)
         self.learner = Learner.of(model, splits.schema, scenario.train)
-        self.learner.check(splits.test)
+        check_model(self.learner, splits.test)
         self.signature = self.learner.signature
         shards = enumerate(map(splits.train.subset, splits.shards(scenario)))
         self.sets = control.training_sets([split_holdout(one, scenario, n)[1] for n, one in shards])

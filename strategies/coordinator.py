@@ -17,6 +17,7 @@ from fedthorn.core.seeds import derive
 from fedthorn.core.tasks.base import Figures
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
+from fedthorn.core.training.trial import check_model, constant_buffers
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.codec import Codec
 from fedthorn.core.wire.messages import CONFIG, COUNT, THRESHOLD
@@ -80,12 +81,12 @@ class FlatCoordinator(Coordinator):
 
     def __init__(self, scenario: Scenario, splits: Splits) -> None:
         self.scenario, named = scenario, scenario.model
-        model = build_model(named.name, splits.schema, scenario.seed, named.weights)
+        model = build_model(named, splits.schema, scenario.seed)
         self.learner = learner = Learner.of(model, splits.schema, scenario.train)
-        learner.check(splits.test)
+        check_model(learner, splits.test)
         self.weights, self.signature = learner.read(), learner.signature
         codec = Codec(
-            learner.layout, scenario.federation.bits, learner.constant_buffers(splits.test)
+            learner.layout, scenario.federation.bits, constant_buffers(learner, splits.test)
         )
 
         rule: Rule = scenario.strategy.build()

@@ -16,6 +16,7 @@ from torch.utils.data import Dataset
 from fedthorn.core.config.scenario import TrainSettings
 from fedthorn.core.data.datasets import in_memory
 from fedthorn.core.data.examples import Batch, Examples
+from fedthorn.core.data.inputs import Chunks, Inputs
 from fedthorn.core.log import log
 from fedthorn.core.seeds import derive, numpy_generator
 from fedthorn.core.text import list_names
@@ -46,8 +47,8 @@ class Reference:
         # Shuffled, so that each batch has the statistics of the whole.
         order = np.random.default_rng(0).permutation(len(examples))
         self.examples = examples.subset(order if len(order) > 1 else order.repeat(2))
-        # A model that keeps a BatchNorm frozen does so in its own `train`.
-        modules = learner.model.train().modules()
+        learner.start_training()  # in which a frozen BatchNorm stays in evaluation mode
+        modules = learner.model.modules()
         self._norms = [m for m in modules if isinstance(m, _BatchNorm) and m.training]
         self._cached: list[Batch] = []
         if len(examples) * np.prod(examples.schema.shape) <= CACHED_VALUES:
@@ -97,9 +98,13 @@ class Reference:
     def sample(self, count: int, *purpose: str | int) -> Batch:
         """Up to `count` examples, drawn anew in each round."""
         positions = numpy_generator(self.seed, *purpose).permutation(len(self.examples))[:count]
-        return self.examples.batch(positions, self.learner.device)
+        if self.examples.schema.shape:
+            return self.examples.batch(positions, self.learner.device)
+        drawn = self.examples.subset(positions).in_order(self.learner.chunk, self.learner.device)
+        inputs, labels = zip(*drawn, strict=True)
+        return Chunks(inputs), torch.cat(labels)
 
-    def model(self, update: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+    def model(self, update: Tensor | None = None) -> Callable[[Inputs], Tensor]:
         """The model after `update`. It is valid until another method but `sample` is called."""
         self._take_on(self.weights if update is None else self.weights.moved(update))
         return lambda inputs: torch.cat([*map(self.learner.forward, self._chunks(inputs))])
@@ -162,8 +167,10 @@ class Reference:
         learner = self.learner
         return iter(self._cached or self.examples.in_order(learner.chunk, learner.device))
 
-    def _chunks(self, tensor: Tensor) -> Sequence[Tensor]:
-        return tensor.tensor_split(-(-len(tensor) // self.learner.chunk))
+    def _chunks(self, inputs: Inputs) -> Sequence[Inputs]:
+        if isinstance(inputs, Tensor):
+            return inputs.tensor_split(-(-len(inputs) // self.learner.chunk))
+        return inputs if isinstance(inputs, Chunks) else [inputs]
 
     def _loss_shares(self, batch: Batch | None = None) -> Iterator[Tensor]:
         batches = self._batches() if batch is None else zip(*map(self._chunks, batch), strict=True)

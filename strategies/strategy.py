@@ -21,6 +21,7 @@ from fedthorn.core.log import log
 from fedthorn.core.seeds import derive
 from fedthorn.core.tasks.base import Loss
 from fedthorn.core.training.learner import Learner, choose_device
+from fedthorn.core.training.trial import constant_buffers
 from fedthorn.core.training.weights import Layout, Slot
 from fedthorn.core.wire.codec import Codec
 from fedthorn.core.wire.messages import (
@@ -254,7 +255,7 @@ class RuleStrategy(Strategy):
                 if id(held[alias]) in travelling
             }
         reference = self.reference
-        constants = reference.learner.constant_buffers(reference.examples) if reference else {}
+        constants = constant_buffers(reference.learner, reference.examples) if reference else {}
         codec = Codec(layout, constants=constants)
         gate = Gate(codec, self.arrays_key, self.count_key, ignored=set(self._global))
         return Round(gate, self.rule, reference, server_optimizer(self.server))

@@ -8,6 +8,7 @@ from harness import since_launch, tell_rounds
 
 from fedthorn.client.attacks import Attack
 from fedthorn.core.config.scenario_file import load_scenario
+from fedthorn.core.training.process import keep_freed_memory
 
 
 class Idle(Attack):
@@ -31,6 +32,7 @@ def main() -> None:
     from fedthorn.server.report import write_report
     from fedthorn.simulation.run import simulate
 
+    keep_freed_memory()  # as the command does
     watch, report = ("--memory" in sys.argv), ("--report" in sys.argv)
     scenario = load_scenario(None, [pair for pair in sys.argv[1:] if "=" in pair])
     ends, memory = [], {}

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fedthorn.core.training.networks import lenet
-from fedthorn.core.training.process import prepare_process
+from fedthorn.core.training.process import keep_freed_memory
 
 CLIENTS, SAMPLED, STEPS, BATCH = 100, 10, 10, 32
 
@@ -25,7 +25,8 @@ def mnist(folder: str, part: str = "train") -> tuple[torch.Tensor, torch.Tensor]
 
 @cache
 def network() -> torch.nn.Module:
-    prepare_process(threads=1)  # the peers get our allocator settings too
+    torch.set_num_threads(1)
+    keep_freed_memory()  # the peers get our allocator settings too
     return lenet((1, 28, 28), 10)
 
 

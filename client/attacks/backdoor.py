@@ -9,6 +9,7 @@ from pydantic import NonNegativeInt, PositiveFloat
 from fedthorn.client.attacks.base import Attack, Scene
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.schema import Schema
+from fedthorn.core.tasks.classification import Classification
 
 SIDE, WHITE = 3, 255
 
@@ -22,8 +23,9 @@ class Patch(Attack):
     """`corner` is one pixel in from the bottom right."""
 
     def check(self, schema: Schema) -> None:
-        if schema.kind != "image" or schema.classes is None:
-            raise Problems(("attack.name", "a backdoor needs images in classes"))
+        if schema.kind != "image" or type(schema.task) is not Classification:
+            found = f"here the inputs are {schema.kind} data, and the task is {schema.task}"
+            raise Problems(("attack.name", f"a backdoor needs images in classes, but {found}"))
         if self.target >= schema.outputs:
             raise Problems(("attack.target", f"the classes are 0 to {schema.outputs - 1}"))
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedthorn.core.config.catalog import ATTACKS, MODELS, STRATEGIES, Catalog
+from fedthorn.core.config.catalog import ATTACKS, MODELS, STRATEGIES, Catalog, is_pretrained
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.toml_text import read_toml
 from fedthorn.core.errors import InputError
@@ -13,6 +13,7 @@ from fedthorn.core.kits.kit import Kit
 FLAGS = {
     "model.name": "--model MODULE:FUNCTION",
     "model.assistant": "--assistant-model MODULE:FUNCTION",
+    "train.loss": "--loss MODULE:FUNCTION",
     "strategy.assistant_rule.name": "--rule MODULE:NAME",
     "attack.name": "--attack NAME, or pass --attack none",
 }
@@ -32,10 +33,12 @@ def read_scenario(kit: Kit, local: Mapping[str, object]) -> Scenario:
 
     if scenario.data.locations or scenario.data.sites:
         raise InputError(f"{path} names data files, which only --data may do")
-    for key, name, catalog in _named_code(scenario):
-        if key not in own and not (isinstance(name, str) and catalog.is_built_in(name)):
-            flag = FLAGS.get("attack.name" if catalog is ATTACKS else key)
+    for key, name in _foreign_code(scenario):
+        if key not in own:
+            flag = FLAGS.get("attack.name" if key.startswith("attack.") else key)
             cure = f"name your own copy with {flag}" if flag else "ask for a new kit"
+            if flag and is_pretrained(name):
+                cure = f"to fetch it, pass that name to {flag.split()[0]}, or name your own folder"
             raise InputError(f"the kit's {key} is {name}, which is not built in: {cure}")
     # A kit leaves out the server's files. Without a name it means own data, not the default set.
     named = "name" in scenario.data.model_fields_set
@@ -51,6 +54,15 @@ def _put(values: dict[str, Any], key: str, value: object) -> None:
     if key == "attack.name" and values.get(leaf) != value:
         values.clear()  # the parameters are another attack's
     values[leaf] = value
+
+
+def _foreign_code(scenario: Scenario) -> Iterator[tuple[str, str]]:
+    """The keys that name anything but FedThorn's own code."""
+    for key, name, catalog in _named_code(scenario):
+        if not (isinstance(name, str) and catalog.is_built_in(name)):
+            yield key, str(name)
+    if scenario.train.has_own_loss:
+        yield "train.loss", scenario.train.loss
 
 
 def _named_code(scenario: Scenario) -> Iterator[tuple[str, object, Catalog]]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
@@ -11,14 +12,15 @@ from fedthorn.client.conduct import assistants_conduct, clients_conduct, drill_c
 from fedthorn.client.site import Site
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data.arrays import read_npz
-from fedthorn.core.data.examples import ArraySource, Examples
+from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.sources import ArraySource
 from fedthorn.core.data.splits import load_site
 from fedthorn.core.errors import InputError
 from fedthorn.core.kits import kit as files
 from fedthorn.core.kits.kit import Kit
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
-from fedthorn.core.training.process import prepare_process
+from fedthorn.core.training.trial import check_model
 
 
 @dataclass(frozen=True)
@@ -58,12 +60,12 @@ def load_client(kit: Kit, scenario: Scenario, *, data: str | None, drill: bool) 
             f"{kit.uplink.name} was added later, so {scenario.data.name} has no shard for it; "
             "name its own data with --data"
         )
-    prepare_process(scenario.train.threads)
+    torch.set_num_threads(scenario.train.threads)
     examples = load_site(scenario, schema, client, data)
-    network = build_model(scenario.model.name, schema, scenario.seed, scenario.model.weights)
+    network = build_model(scenario.model, schema, scenario.seed)
     learner = Learner.of(network, schema, scenario.train)
     if len(examples):
-        learner.check(examples)
+        check_model(learner, examples)
     conduct = drill_conduct(scenario) if drill else clients_conduct(scenario)
     attacks = drill and scenario.attack.name != "none"
     return Site(client, scenario, learner, examples, conduct, drill=attacks)
@@ -72,7 +74,7 @@ def load_client(kit: Kit, scenario: Scenario, *, data: str | None, drill: bool) 
 def load_assistant(kit: Kit, scenario: Scenario, *, data: str | None, drill: bool) -> Assistant:
     if not scenario.two_tiers or scenario.model.assistant is None:
         raise InputError(f"{kit.folder / files.SCENARIO} is damaged; copy the kit again")
-    prepare_process(scenario.train.threads)
+    torch.set_num_threads(scenario.train.threads)
     schema, stored = kit.schema(), read_npz(kit.folder / files.PUBLIC)
     if stored.keys() != {"inputs", "labels"}:
         raise InputError(f"{kit.folder / files.PUBLIC} is damaged; copy the kit again")
@@ -82,5 +84,5 @@ def load_assistant(kit: Kit, scenario: Scenario, *, data: str | None, drill: boo
     private = load_site(scenario, schema, 0, data) if data else None
     assistant = Assistant(scenario, public, conduct, private)
     for learner in assistant.learners.values():
-        learner.check(public)
+        check_model(learner, public)
     return assistant

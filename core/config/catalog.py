@@ -4,11 +4,12 @@ A built-in is one line here. Users' own code takes the same route, as `module:na
 `file.py:name` or an entry point. Nothing is imported until its name is asked for.
 """
 
+import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import reduce
 from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_file_location
@@ -16,6 +17,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from fedthorn.core.config.objects import cached_for_call, find_object, is_object
 from fedthorn.core.errors import InputError, suggest
 from fedthorn.core.files import LOCAL_COPIES
 
@@ -139,12 +141,23 @@ MODELS = Catalog(
         "cnn-large": "networks:cnn_large",
         "resnet18": "networks:resnet18",
         "resnet18-gn": "networks:resnet18_gn",
+        "unet": "unet:unet",
+        "unet-medium": "unet:unet_medium",
+        "unet-large": "unet:unet_large",
     },
 )
+
+HUBS = {
+    "hf": "fedthorn.core.training.hubs.hugging_face:HuggingFace",
+    "timm": "fedthorn.core.training.hubs.timm_models:Timm",
+}
+"""Where pretrained models come from, by the prefix of their names."""
 
 TASKS = {
     "classification": "fedthorn.core.tasks.classification:Classification",
     "regression": "fedthorn.core.tasks.regression:Regression",
+    "multi-label": "fedthorn.core.tasks.multi_label:MultiLabel",
+    "segmentation": "fedthorn.core.tasks.segmentation:Segmentation",
 }
 
 DATA_SETS = {
@@ -162,12 +175,22 @@ def names_code(location: str) -> bool:
     return bool(module) and name.isidentifier() and not Path(location).exists()
 
 
+def is_pretrained(name: str) -> bool:
+    return name.partition(":")[0] in HUBS
+
+
 def anchor(reference: str, *folders: Path) -> str:
     """Turn `module:name` into `/path/module.py:name` if one of the folders holds that file.
 
     Anchored, it names the same code from any working directory and in any worker.
     """
-    return "+".join(_anchor_one(part, folders) for part in split_chain(reference))
+    anchored = "+".join(_anchor_one(part, folders) for part in split_chain(reference))
+    hub, _, source = anchored.partition(":")
+    if hub in HUBS and source:  # a pretrained model may lie in a folder
+        for place in (folder / os.path.expanduser(source) for folder in folders):  # noqa: PTH111
+            if os.path.isdir(place):  # noqa: PTH112 (neither of the two ever raises)
+                return f"{hub}:{place.resolve()}"
+    return anchored
 
 
 def _anchor_one(reference: str, folders: Iterable[Path]) -> str:
@@ -190,11 +213,15 @@ def split_chain(name: str) -> list[str]:
 
 def short_name(name: str) -> str:
     """The same name without the folders of the files in it."""
+    if is_pretrained(name):
+        return name
     return "+".join(Path(part).name or part for part in split_chain(name))
 
 
 def import_object(reference: str) -> Any:
     """Import `module:name` or `file.py:name`."""
+    if is_object(reference):
+        return find_object(reference)
     location, _, name = reference.rpartition(":")
     try:
         module = _import_file(location) if location.endswith(".py") else import_module(location)
@@ -203,14 +230,13 @@ def import_object(reference: str) -> Any:
         raise InputError(f"cannot load {reference}: {type(error).__name__}: {error}") from error
 
 
-@cache
+@cached_for_call
 def _import_file(location: str) -> ModuleType:
     path = LOCAL_COPIES.get(Path(location), Path(location).resolve())
     spec = spec_from_file_location(f"_fedthorn_user_{path.stem}", path)
     assert spec and spec.loader, "a .py path always has a loader"
-    if (
-        Path(location) in LOCAL_COPIES
-    ):  # Ray passes on the driver's working folder, with older files
+    if Path(location) in LOCAL_COPIES:
+        # Ray passes on the driver's working folder, which may hold older files here.
         sys.path[:] = [one for one in sys.path if Path(one).resolve() != Path(location).parent]
     sys.path.append(str(path.parent))  # so that it can import its neighbours
     module = sys.modules[spec.name] = module_from_spec(spec)

@@ -33,6 +33,8 @@ POOLED, ALONE = "pooled", "alone"
 OWN_DATA_KEYS = ("path", "sites", "test")
 """Any of these keys of `[data]` takes the place of a named data set."""
 
+LOSSES = ("auto", "cross-entropy", "focal", "mse", "mae", "huber")
+
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -82,10 +84,14 @@ class DataSettings(Settings):
     """Train on random crops of images, and mirror all but digits."""
     label: str | None = None
     """The column, or the array, that holds the labels: `label` if left out."""
+    text: str | None = None
+    """A table's column of free text. It is then the only input."""
+    max_tokens: Annotated[int, Field(ge=8, le=1_000_000)] | None = None
+    """The length at which a text is cut off: what the model can take, up to 512."""
     task: str = "auto"
-    """`classification` or `regression`. `auto` is regression where the labels have fractions."""
+    """`multi-label`, `segmentation`, or what `auto` tells apart: `classification`, `regression`."""
     classes: Annotated[Names, Field(min_length=2)] | None = None
-    """All the classes, where the server's own data lacks some."""
+    """All the classes, where the server's data lacks some. For multi-label, the labels' names."""
     positive: Annotated[str, BeforeValidator(str)] | None = None
     """Which of two classes F1 and average precision are about: a rare one, or else the last."""
     categories: dict[str, Names] = {}
@@ -107,7 +113,7 @@ class DataSettings(Settings):
     pixel_bits: Annotated[int, Field(ge=8, le=31)] | None = None
     """The depth of images with more than 8 bits. Left out, it is what the server's images need."""
     image_size: Annotated[int, Field(ge=4, le=2048)] | None = None
-    """The side that your images are resized to: 64, unless all have one size up to that."""
+    """The side that your images are resized to: a pretrained model's own, or up to 64."""
 
     @property
     def locations(self) -> dict[str, str]:
@@ -151,9 +157,13 @@ class DataSettings(Settings):
 
 class ModelSettings(Settings):
     name: str = "mlp"
-    """The model that clients train: a built-in, or `module:function`."""
+    """The model that clients train: a built-in, `module:function`, `hf:NAME` or `timm:NAME`."""
     weights: str | None = None
-    """A safetensors file with its starting weights."""
+    """A safetensors or `.pt` file with its starting weights."""
+    train: Literal["all", "head"] = added("all")
+    """With `head`, only the last layer trains, and the rest is frozen."""
+    lora: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """The rank of LoRA adapters. They and the head train, and the rest is frozen."""
     assistant: str | None = None
     """FedTA's medium model, where `name` is the student: `cnn-medium` or `mlp-medium`."""
     teacher: str | None = None
@@ -164,6 +174,12 @@ class ModelSettings(Settings):
     def _known(cls, name: str) -> str:
         MODELS.locate(name)
         return name
+
+    @model_validator(mode="after")
+    def _one_way_to_fine_tune(self) -> Self:
+        if self.lora and self.train == "head":
+            raise Problems(("lora", 'cannot go with train = "head"; it trains the head too'))
+        return self
 
 
 class FederationSettings(Settings):
@@ -224,14 +240,25 @@ class TrainSettings(Settings):
     """The momentum of `sgd`, as in torch."""
     weight_decay: RateOrZero = 0.0
     """The weight decay, as in torch's optimisers."""
-    loss: Literal["auto", "cross-entropy", "focal", "mse", "mae", "huber"] = "auto"
-    """`auto` is `cross-entropy` for classes and `mse` for numbers."""
+    loss: str = "auto"
+    """`cross-entropy` or `focal`; for numbers `mse`, `mae` or `huber`; or `module:function`."""
     class_weights: Literal["balanced"] | dict[str, Rate] | None = None
     """Weights in the loss: by class name, or `balanced` by the server's own share of each class."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d{1,2})?)$")] = "auto"
     """`auto` is `cuda` where there is a GPU, else `cpu`."""
     threads: Annotated[int, Field(ge=1, le=limits.MAX_THREADS)] = 1
     """CPU threads per party. Results repeat bit for bit only at the same number."""
+
+    @field_validator("loss")
+    @classmethod
+    def _known_loss(cls, name: str) -> str:
+        if name not in LOSSES and ":" not in name:
+            raise InputError(f"unknown loss {name!r}; {suggest(name, LOSSES)}")
+        return name
+
+    @property
+    def has_own_loss(self) -> bool:
+        return self.loss not in LOSSES
 
     @property
     def gradient_step(self) -> float | None:

@@ -13,13 +13,17 @@ import tomli_w
 
 from fedthorn.core.config.catalog import (
     ATTACKS,
+    MODELS,
     STRATEGIES,
     Catalog,
     anchor,
+    is_pretrained,
     names_code,
     split_chain,
 )
+from fedthorn.core.config.extras import missing_packages
 from fedthorn.core.config.limits import MAX_ALONE, MAX_MAGNITUDE, MAX_NESTING
+from fedthorn.core.config.objects import PARAMETERS, is_object
 from fedthorn.core.config.scenario import (
     ALONE,
     TWO_TIERS,
@@ -46,11 +50,11 @@ VARY = "vary"
 DATA_KEYS = {"data.path", "data.test", "data.reference", "data.validation", "data.public"}
 SITES = "data.sites"
 PATH_KEYS = {"data.dir", SITES, "model.weights", *DATA_KEYS}
-TEXT_KEYS = {"data.label", "data.positive", "data.split_by", *PATH_KEYS}
+TEXT_KEYS = {"data.label", "data.text", "data.positive", "data.split_by", *PATH_KEYS}
 WHOLE_KEYS = {"data.categories", "train.class_weights"}
 """Tables whose own keys are names of columns or classes, which may hold dots."""
 CODE_KEYS = {"model.name", "model.assistant", "model.teacher", "strategy.name", "attack.name"}
-CODE_KEYS |= {
+CODE_KEYS |= {"train.loss"} | {
     f"strategy.{tier}_rule{end}" for tier in ("server", "assistant") for end in ("", ".name")
 }
 REPLACES = {
@@ -82,6 +86,14 @@ def read_scenario_values(path: Path) -> dict[str, Any]:
 
 def parse_overrides(pairs: Iterable[str]) -> dict[str, Any]:
     return anchored(flatten(dict(map(_parse_override, pairs))), Path())
+
+
+def parse_axis(text: str) -> tuple[str, list[Any]]:
+    key, _, listed = (part.strip() for part in text.partition("="))
+    if not (key and listed.strip(", ")):
+        raise InputError(f"--vary takes KEY=A,B,C, such as seed=0,1,2, not {text!r}")
+    values = [one for one in listed.split(",") if one.strip()]
+    return key, [parse_overrides([f"{key}={one}"]).get(key, one) for one in values]
 
 
 def combine(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -120,6 +132,16 @@ def _with_fitting_counts(values: Mapping[str, Any], changes: Mapping[str, Any]) 
     return combined
 
 
+def parameters_of_objects(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that the rules and attacks bring along which were given as instances."""
+    return {
+        f"{key.removesuffix('.name')}.{parameter}": value
+        for key, name in flat.items()
+        if is_object(name)
+        for parameter, value in PARAMETERS.get(name, {}).items()
+    }
+
+
 def takes(catalog: Catalog, name: object, key: str) -> bool:
     """Whether a key of its section is one that the named rule or attack can be given."""
     section, field, *_ = *key.split("."), ""
@@ -134,7 +156,18 @@ def from_flat(flat: Mapping[str, Any], *, simulated: bool = True) -> Scenario:
     flat = anchored({"data.dir": Scenario().data.dir}, Path()) | dict(flat)
     if "federation.clients" not in flat:
         flat = {**flat, **_a_client_per_site(flat)}
-    return parse_scenario(_nest(flat), simulated=simulated)
+    return parse_scenario(_nest(_model_defaults(flat) | flat), simulated=simulated)
+
+
+def _model_defaults(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """What suits masks and pretrained models, which the plain defaults would not train."""
+    if flat.get("data.task") == "segmentation" and "model.name" not in flat:
+        return {"model.name": "unet"}
+    chose_sgd = flat.get("train.optimizer", "sgd" if "train.lr" in flat else None) == "sgd"
+    if chose_sgd or not is_pretrained(str(flat.get("model.name"))):
+        return {}
+    in_part = flat.get("model.lora") or flat.get("model.train") == "head"
+    return {"train.optimizer": "adamw", "train.lr": 2e-3 if in_part else 5e-5}
 
 
 def parse_scenario(values: Mapping[str, Any], *, simulated: bool = True) -> Scenario:
@@ -174,6 +207,7 @@ def parse_scenario(values: Mapping[str, Any], *, simulated: bool = True) -> Scen
             also[label] = fill_choice(group, ATTACKS, None)
     scenario = scenario.with_section("attack", also=also)
     problems += _conflicts(scenario, simulated) if sound else []
+    problems += _model_conflicts(scenario) if "model" in sections else []
     problems += [one for one in _unusable_values(values) if one[0] not in dict(problems)]
     if problems:
         raise Problems(*problems)
@@ -214,6 +248,16 @@ def _conflicts(scenario: Scenario, simulated: bool) -> Iterator[tuple[str, str]]
         yield "federation.holdout", "fedta's devices do not evaluate, so it must be 0"
     if scenario.attack.assistants > federation.assistants:
         yield "attack.assistants", f"there are only {federation.assistants} assistants"
+
+
+def _model_conflicts(scenario: Scenario) -> Iterator[tuple[str, str]]:
+    data, model = scenario.data, scenario.model
+    yield from missing_packages(model)
+    if data.text and MODELS.is_built_in(model.name):
+        example = "hf:sentence-transformers/all-MiniLM-L6-v2"
+        yield "model.name", f"{model.name} cannot read data.text; name one such as {example}"
+    if data.task == "segmentation" and is_pretrained(model.name):
+        yield "model.name", "hf: and timm: give no masks; use unet, or a model of your own"
 
 
 def fill_choice(choice: AnyChoice, catalog: Catalog, context: object) -> AnyChoice:
@@ -310,18 +354,24 @@ def anchored(flat: dict[str, Any], folder: Path) -> dict[str, Any]:
             continue
         if "\0" in value or ((key in PATH_KEYS or holds_code(key)) and len(value) > MAX_PATH):
             raise Problems((key, "is no name that a file could have"))
-        if holds_code(key) or (key in DATA_KEYS and names_code(value)):
+        if holds_code(key) or (key in (*DATA_KEYS, SITES) and names_code(value)):
             resolved[key] = anchor(value, folder, Path())
         elif key in PATH_KEYS:
             resolved[key] = str((folder / os.path.expanduser(value)).resolve())  # noqa: PTH111 (it never raises)
     return resolved
 
 
+def code_names(scenario: Scenario) -> dict[str, str]:
+    """Each name that may stand for a user's code, with its key."""
+    values = flatten(scenario.model_dump(exclude_none=True))
+    named = {str(one): key for key, one in values.items() if holds_code(key) or key in DATA_KEYS}
+    sites = scenario.data.sites
+    return named | dict.fromkeys(sites if isinstance(sites, list) else [], SITES)
+
+
 def code_files(scenario: Scenario) -> set[Path]:
     """The `.py` files that a scenario names."""
-    values = flatten(scenario.model_dump(exclude_none=True))
-    named = (str(value) for key, value in values.items() if holds_code(key) or key in DATA_KEYS)
-    files = (part.rpartition(":")[0] for name in named for part in split_chain(name))
+    files = (part.rpartition(":")[0] for name in code_names(scenario) for part in split_chain(name))
     return {Path(file) for file in files if file.endswith(".py")}
 
 

@@ -4,6 +4,7 @@ import glob
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from fedthorn.core.config.catalog import names_code
 from fedthorn.core.config.settings import Problems
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".tab", ".data", ".parquet"}
@@ -42,6 +43,8 @@ def _data_among(paths: Iterable[Path]) -> list[Path]:
 
 
 def _stem(path: Path) -> str:
+    if names_code(str(path)):
+        return path.name.rpartition(":")[2]
     return path.name if path.is_dir() else path.stem
 
 

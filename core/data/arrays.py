@@ -10,19 +10,21 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 import torch
 
 from fedthorn.core.config.limits import MAX_ARRAY_BYTES, MAX_ARRAY_EXAMPLES
 from fedthorn.core.config.scenario import DataSettings
-from fedthorn.core.data.cells import FLOAT32_MAX, Cells
+from fedthorn.core.data.cells import FLOAT32_MAX
 from fedthorn.core.data.complaints import Complaints
-from fedthorn.core.data.examples import ArraySource
-from fedthorn.core.data.raw import Raw
+from fedthorn.core.data.images import RawImages
+from fedthorn.core.data.labels import labels_of_array
+from fedthorn.core.data.raw import Raw, Reading
 from fedthorn.core.data.schema import Schema
+from fedthorn.core.data.sources import ArraySource, Source
 from fedthorn.core.errors import InputError
 
-LABEL_NAMES = ["y", "label", "labels"]
+LABEL_NAMES = ["y", "label", "labels", "mask", "masks"]
+Arrays = dict[str, np.ndarray[Any, Any]]
 
 
 class RawArrays(Raw):
@@ -30,10 +32,8 @@ class RawArrays(Raw):
 
     kinds = {"array", "image"}
 
-    def __init__(self, path: Path, label: str | None) -> None:
-        self.origin = str(path)
-        arrays = read_npz(path)
-        found = ", ".join(arrays)
+    def __init__(self, path: str, arrays: Arrays, label: str | None = None) -> None:
+        self.origin, found = path, ", ".join(arrays)
         wanted = [label] if label else LABEL_NAMES
         key = next((name for name in arrays if name in wanted or name.lower() in wanted), None)
         labels = arrays.pop(key) if key else None
@@ -61,12 +61,12 @@ class RawArrays(Raw):
 
         self.labels = None
         if labels is not None:
-            if labels.shape not in [(len(inputs),), (len(inputs), 1)]:
+            if labels.shape[:1] != inputs.shape[:1] or not labels.size:
                 raise InputError(
                     f"{path}: {key} has shape {labels.shape}, not one label for each of "
                     f"the {len(inputs)} rows of {name}"
                 )
-            self.labels = Cells(pa.array(labels.ravel()), lambda row: f"{path}: {key}[{row}]")
+            self.labels = labels_of_array(labels, lambda row: f"{path}: {key}[{row}]")
 
     def row_names(self) -> range:
         return range(len(self.values))
@@ -79,7 +79,9 @@ class RawArrays(Raw):
         pictures = values.ndim == 4 and values.dtype == np.uint8
         return {"kind": "image" if pictures else "array", "shape": list(values.shape[1:])}
 
-    def _source(self, schema: Schema) -> ArraySource:
+    def _source(self, schema: Schema) -> Source:
+        if schema.resizing and self.values.ndim == 4 and self.values.dtype == np.uint8:
+            return RawImages(self.origin, self.values, self.row_names(), None).inputs(schema)
         if (shape := list(self.values.shape[1:])) != schema.shape:
             raise InputError(f"{self.origin} has inputs of shape {shape}, not {schema.shape}")
         if schema.kind == "image" and self.values.dtype != np.uint8:
@@ -91,14 +93,37 @@ class RawArrays(Raw):
         )
 
 
-def read_npz(path: Path) -> dict[str, np.ndarray[Any, Any]]:
-    """Nothing is allocated before every header has been held against the file and the limit."""
+def open_npz(path: Path, reading: Reading) -> RawArrays:
+    if not (splits := splits_in(path)):
+        return RawArrays(str(path), read_npz(path), reading.label)
+    split = reading.split if len(splits) > 1 else splits[0]
+    if split not in splits:
+        raise InputError(f"{path} holds no {split}_images, only {' and '.join(splits)}")
+    label = reading.label and reading.label.removeprefix("train_")
+    return RawArrays(f"{path} ({split})", read_npz(path, f"{split}_"), label)
+
+
+def splits_in(path: Path) -> list[str]:
+    """The parts of a file as MedMNIST writes it, with `train_images`, `val_labels` and so on."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+    except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
+        return []  # reading it says what is wrong
+    return [split for split in ("train", "val", "test") if f"{split}_images.npy" in names]
+
+
+def read_npz(path: Path, prefix: str = "") -> Arrays:
+    """The arrays whose names begin so, without that beginning.
+
+    Nothing is allocated before every header has been held against the file and the limit.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(_claimed_bytes(archive, member) for member in archive.infolist())
         if size <= MAX_ARRAY_BYTES:
             with np.load(path, allow_pickle=False) as file:
-                return dict(file)
+                return {n.removeprefix(prefix): file[n] for n in file if n.startswith(prefix)}
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
     except MemoryError:

@@ -33,6 +33,8 @@ class Cells:
     where: Callable[[int], str]
     """Names the file, row and column of a value, for a message."""
     cure_for_gaps: str = ""
+    from_tensors: bool = False
+    """If so, torch's conventions hold, and -100 is no class."""
 
     def __len__(self) -> int:
         return len(self.values)
@@ -54,6 +56,10 @@ class Cells:
             ) from None
         encoded = texts.combine_chunks().dictionary_encode()
         return pc.utf8_trim_whitespace(encoded.dictionary), _numpy(encoded.indices)
+
+    def texts(self) -> list[str]:
+        distinct, places = self._encoded
+        return list(distinct.take(places).to_pylist())
 
     def missing(self) -> NDArray[np.bool_]:
         texts, places = self._encoded

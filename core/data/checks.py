@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.core.data.examples import CPU, Examples
+from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.schema import Column, Profile, Schema
+from fedthorn.core.data.sources import CPU
 from fedthorn.core.log import NOTE, log
 from fedthorn.core.text import list_names
 
@@ -76,7 +77,7 @@ def log_findings(findings: Sequence[Finding]) -> None:
 def _inputs(examples: Examples) -> NDArray[np.float32]:
     """As they were read, before any scaling."""
     rows = examples.rows[:: -(-len(examples) // SAMPLED_ROWS)]
-    return examples.source.take(rows, CPU).numpy()
+    return np.asarray(examples.source.take(rows, CPU))
 
 
 def _numeric(schema: Schema, table: NDArray[Any]) -> Iterator[tuple[Column, Values]]:

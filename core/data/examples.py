@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,53 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fedthorn.core.data.inputs import Inputs
 from fedthorn.core.data.schema import Schema
+from fedthorn.core.data.sources import CPU, Rows, Source, joined
 
-Rows = NDArray[np.int64]
-Batch = tuple[Tensor, Tensor]
-
-CPU = torch.device("cpu")
-
-
-class Source(Protocol):
-    """Where inputs are kept: in memory, in image files, or behind a torch Dataset."""
-
-    def take(self, rows: Rows, device: torch.device) -> Tensor: ...
-
-
-class ArraySource:
-    """One array for all inputs, which Ray's workers share without copying it."""
-
-    def __init__(self, values: NDArray[Any], batch_dtype: torch.dtype | None = None) -> None:
-        """`batch_dtype` widens each batch, so that the whole can stay in a narrow type."""
-        self.values, self.batch_dtype = values, batch_dtype
-        self._resident: dict[torch.device, Tensor] = {}
-
-    def take(self, rows: Rows, device: torch.device) -> Tensor:
-        if device == CPU:
-            return torch.from_numpy(self.values[rows]).to(self.batch_dtype)
-        if device not in self._resident:
-            self._resident[device] = torch.tensor(self.values, device=device)
-        taken = self._resident[device][torch.tensor(rows).to(device, non_blocking=True)]
-        return taken.to(self.batch_dtype)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ArraySource, (self.values, self.batch_dtype)
-
-
-@dataclass(frozen=True)
-class JoinedSource:
-    """Several sources, one after another."""
-
-    parts: Sequence[Source]
-    ends: Rows
-
-    def take(self, rows: Rows, device: torch.device) -> Tensor:
-        owners, starts = np.searchsorted(self.ends, rows, side="right"), np.r_[0, self.ends]
-        taken = [
-            self.parts[n].take(rows[owners == n] - starts[n], device) for n in np.unique(owners)
-        ]
-        return torch.cat(taken)[np.argsort(np.argsort(owners, kind="stable"))]
+Batch = tuple[Inputs, Tensor]
 
 
 @dataclass(frozen=True)
@@ -68,7 +26,7 @@ class Examples:
     source: Source
     rows: Rows
     labels: NDArray[Any]
-    """One per row: class numbers, or scaled targets in a column."""
+    """One per row, as the task encodes them."""
     schema: Schema
     augment: bool = False
     _scalings: dict[torch.device, tuple[Tensor, ...]] = field(default_factory=dict, init=False)
@@ -79,15 +37,11 @@ class Examples:
 
     @classmethod
     def joined(cls, files: Sequence[Examples]) -> Examples:
-        """Whole files' examples as one set, in one array where they are alike."""
-        sources = [one.source for one in files]
-        arrays = [one for one in sources if isinstance(one, ArraySource)]
-        source: Source = JoinedSource(sources, np.cumsum([len(one) for one in files]))
-        if len(arrays) == len(files) and len({one.batch_dtype for one in arrays}) == 1:
-            source = ArraySource(
-                np.concatenate([one.values for one in arrays]), arrays[0].batch_dtype
-            )
-        return cls.of(source, np.concatenate([one.labels for one in files]), files[0].schema)
+        """Several files' examples as one set."""
+        starts = np.cumsum([0, *(len(one.source) for one in files[:-1])])
+        rows = np.concatenate([one.rows + start for one, start in zip(files, starts, strict=True)])
+        labels = np.concatenate([one.labels for one in files])
+        return cls(joined([one.source for one in files]), rows, labels, files[0].schema)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_scalings": {}}  # they may be on a GPU
@@ -105,7 +59,7 @@ class Examples:
 
     def batch(self, positions: Rows, device: torch.device = CPU) -> Batch:
         inputs = self.source.take(self.rows[positions], device)
-        labels = torch.from_numpy(self.labels[positions]).to(device, non_blocking=True)
+        labels = as_targets(self.labels[positions]).to(device, non_blocking=True)
         return self._scaled(inputs), labels
 
     def training_batches(
@@ -115,7 +69,7 @@ class Examples:
         for positions in _shuffled(len(self), size, steps, generator):
             inputs, labels = self.batch(positions, device)
             if self.augment and self.schema.kind == "image":
-                inputs = _crop_and_mirror(inputs, self.schema.mirror, generator)
+                inputs, labels = self._augmented(inputs, labels, generator)
             yield inputs, labels
 
     def in_order(self, size: int, device: torch.device = CPU) -> Iterator[Batch]:
@@ -123,8 +77,16 @@ class Examples:
         for positions in np.array_split(np.arange(len(self)), -(-len(self) // size)):
             yield self.batch(positions, device)
 
-    def _scaled(self, inputs: Tensor) -> Tensor:
-        if self.schema.mean == [0.0] and self.schema.std == [1.0] and self.schema.kind == "array":
+    def _augmented(self, images: Tensor, labels: Tensor, generator: np.random.Generator) -> Batch:
+        if labels.shape[1:] != images.shape[2:]:
+            return _crop_and_mirror(images, self.schema.mirror, generator), labels
+        with_masks = torch.cat([images, labels[:, None].to(images)], 1)
+        moved = _crop_and_mirror(with_masks, self.schema.mirror, generator)
+        return moved[:, :-1], moved[:, -1].to(labels)
+
+    def _scaled(self, inputs: Inputs) -> Inputs:
+        unscaled = self.schema.mean == [0.0] and self.schema.std == [1.0]
+        if unscaled and self.schema.kind not in ("image", "table"):
             return inputs  # as the user made them: token ids stay integers
         if inputs.device not in self._scalings:
             shape = [-1] + [1] * (inputs.ndim - 2)
@@ -132,6 +94,11 @@ class Examples:
             self._scalings[inputs.device] = scaling.view(2, *shape).unbind()
         mean, std = self._scalings[inputs.device]
         return (inputs - mean).div_(std)
+
+
+def as_targets(labels: NDArray[Any]) -> Tensor:
+    """Labels as a loss takes them. Masks are stored in a narrower type."""
+    return torch.from_numpy(labels.astype(labels.dtype if labels.dtype.kind == "f" else np.int64))
 
 
 def batches_per_pass(count: int, size: int) -> int:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import io
 import json
 import os
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,18 +12,16 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-import torch
-from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from fedthorn.core.config.limits import MAX_PIXELS
 from fedthorn.core.config.scenario import DataSettings
 from fedthorn.core.config.sites import is_visible
 from fedthorn.core.data.cells import Cells
 from fedthorn.core.data.complaints import Complaints
-from fedthorn.core.data.examples import ArraySource, Rows, Source
+from fedthorn.core.data.decoding import Decoder, EncodedSource, Pictures, opened
 from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
+from fedthorn.core.data.sources import ArraySource, Source
 from fedthorn.core.data.table_file import TableFile
 from fedthorn.core.errors import InputError
 from fedthorn.core.log import log
@@ -36,67 +31,8 @@ SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".
 SUFFIXES |= {".avif", ".webp"}
 SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
 DEFAULT_SIDE = 64
-BILINEAR = Image.Resampling.BILINEAR
 MAX_RESIDENT_BYTES = 1 << 30
 """Images that would take more once resized are read again for each batch."""
-
-BAND_PIXELS = 1 << 22
-"""A large image is converted this many pixels at a time, since each step makes a copy."""
-
-Encoded = str | bytes
-"""A file's path, or its content."""
-
-
-@dataclass(frozen=True)
-class Decoder:
-    """Turns any image into the schema's size and channels, with values from 0 to 255."""
-
-    shape: Sequence[int]
-    bits: int
-    """The depth of the images that have more than 8 bits."""
-    fractions: bool
-    """Whether to keep the finer levels of such images, as floats."""
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.float32 if self.fractions else np.uint8)
-
-    def __call__(self, encoded: Encoded, where: str) -> NDArray[Any]:
-        channels, height, width = self.shape
-        mode = "F" if self.fractions else "RGB" if channels == 3 else "L"
-        with _opened(encoded, where) as stored:
-            ImageOps.exif_transpose(stored, in_place=True)
-            # Pillow resizes across and then down, so doing the first by bands changes no pixel.
-            narrow, rows = Image.new(mode, (width, stored.height)), BAND_PIXELS // stored.width + 1
-            for top in range(0, stored.height, rows):
-                band = self._converted(
-                    stored.crop((0, top, stored.width, min(top + rows, stored.height)))
-                )
-                narrow.paste(band.convert(mode).resize((width, band.height), BILINEAR), (0, top))
-            image = narrow.resize((width, height), BILINEAR)
-        return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
-
-    def _converted(self, image: Image.Image) -> Image.Image:
-        if image.mode == "F":
-            raise ValueError("its pixels are floats of no known range")
-        if image.mode.startswith("I"):  # more than 8 bits, which converting would clip to white
-            levels = (np.asarray(image) / np.float32(1 << self.bits - 8)).clip(0, 255.999)
-            return Image.fromarray(levels.astype(self.dtype))
-        if image.has_transparency_data:
-            return Image.alpha_composite(
-                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-            )
-        return image
-
-
-@dataclass(frozen=True)
-class EncodedSource:
-    images: Sequence[Encoded]
-    decode: Decoder
-
-    def take(self, rows: Rows, device: torch.device) -> torch.Tensor:
-        pixels = [self.decode(self.images[row], "an image") for row in rows.tolist()]
-        return torch.from_numpy(np.stack(pixels)).to(device)
 
 
 @dataclass
@@ -104,12 +40,16 @@ class RawImages(Raw):
     kinds = {"image"}
 
     origin: str
-    images: Sequence[Encoded]
+    images: Pictures
     names: Sequence[str | int]
     labels: Cells | None
 
     def row_names(self) -> Sequence[str | int]:
         return self.names
+
+    def original_size(self, row: int) -> tuple[int, int]:
+        with opened(self.images[row], self._where(row)) as image:
+            return ImageOps.exif_transpose(image).size
 
     @classmethod
     def describe(
@@ -118,7 +58,7 @@ class RawImages(Raw):
         sizes, colour = set(), False
         for raw in files:
             for row, encoded in enumerate(raw.images):
-                with _opened(encoded, raw._where(row)) as image:
+                with opened(encoded, raw._where(row)) as image:
                     sizes.add(image.size[::-1])
                     colour |= image.mode == "P" or Image.getmodebase(image.mode) != "L"
         if data.image_size is None and len(sizes) == 1 and max(*sizes) <= DEFAULT_SIDE:
@@ -130,7 +70,7 @@ class RawImages(Raw):
 
     def _source(self, schema: Schema) -> Source:
         fractions = schema.shape[0] == 1 and schema.pixel_bits not in (None, 8, 16)
-        decode = Decoder(schema.shape, self._bits_under(schema), fractions)
+        decode = Decoder(schema.shape, self._bits_under(schema), fractions, schema.resizing)
         shape = (len(self.images), *schema.shape)
         fits = np.prod(shape) * decode.dtype.itemsize <= MAX_RESIDENT_BYTES
         resident = np.empty(shape, decode.dtype) if fits else None
@@ -146,7 +86,7 @@ class RawImages(Raw):
         """The depth that the brightest pixel needs. A 12-bit scanner's files claim 16."""
         brightest = 255
         for row, encoded in enumerate(self.images):
-            with _opened(encoded, self._where(row)) as image:
+            with opened(encoded, self._where(row)) as image:
                 if image.mode.startswith("I"):
                     brightest = max(brightest, int(np.asarray(image).max()))
         return brightest.bit_length()
@@ -168,7 +108,7 @@ class RawImages(Raw):
 
 
 def open_folder(folder: Path) -> RawImages:
-    files = sorted(_visible_files(folder))
+    files = sorted(visible_files(folder))
     images = [file for file in files if file.suffix.lower() in SUFFIXES]
     if not images:
         raise InputError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))})")
@@ -212,7 +152,7 @@ def open_parquet(file: TableFile, label: str) -> RawImages | None:
     return RawImages(str(file.path), images, file.row_numbers.tolist(), labels)
 
 
-def _visible_files(folder: Path) -> Iterator[Path]:
+def visible_files(folder: Path) -> Iterator[Path]:
     def visible(names: list[str]) -> list[str]:
         return [name for name in names if is_visible(name)]
 
@@ -222,22 +162,3 @@ def _visible_files(folder: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
         folders[:] = visible(folders)
         yield from (Path(parent, name).relative_to(folder) for name in visible(files))
-
-
-@contextmanager
-def _opened(encoded: Encoded, where: str) -> Iterator[Image.Image]:
-    name = encoded if isinstance(encoded, str) else where
-    try:
-        with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(encoded if isinstance(encoded, str) else io.BytesIO(encoded)) as image,
-        ):
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
-    except Image.DecompressionBombError:
-        raise InputError(
-            f"{name} has more than {MAX_PIXELS:,} pixels, which is the limit"
-        ) from None
-    except (OSError, ValueError, SyntaxError) as error:
-        raise InputError(f"{name} is a broken image: {error}") from None

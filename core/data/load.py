@@ -1,4 +1,4 @@
-"""Opening users' own data, and fixing the federation's schema from the server's part of it."""
+"""Reading a scenario's own data, and fixing the schema from the server's part of it."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,23 +8,23 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedthorn.core.config.catalog import TASKS, import_object, names_code
-from fedthorn.core.config.scenario import DataSettings
+from fedthorn.core.config.catalog import TASKS, import_object
+from fedthorn.core.config.scenario import DataSettings, Scenario
 from fedthorn.core.config.settings import Problems
-from fedthorn.core.config.sites import TABLE_SUFFIXES, find_sites
-from fedthorn.core.data.arrays import RawArrays
-from fedthorn.core.data.cells import NUMBER, WITH_COMMA, Cells, vocabulary
+from fedthorn.core.config.sites import find_sites
+from fedthorn.core.data.arrays import splits_in
+from fedthorn.core.data.cells import NUMBER, WITH_COMMA, vocabulary
 from fedthorn.core.data.complaints import Complaints
-from fedthorn.core.data.datasets import RawDataset
-from fedthorn.core.data.examples import CPU, Examples, Rows
-from fedthorn.core.data.images import open_folder, open_parquet
-from fedthorn.core.data.raw import Raw
+from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.opening import open_raw
+from fedthorn.core.data.preparation import preparation
+from fedthorn.core.data.raw import Raw, Reading
 from fedthorn.core.data.schema import Schema
-from fedthorn.core.data.table_file import read_table_file
+from fedthorn.core.data.sources import CPU, Rows
 from fedthorn.core.data.tables import RawTable
-from fedthorn.core.errors import InputError
-from fedthorn.core.text import is_utf8
 
+SPLITS = {"test": "test", "validation": "val", "reference": "val"}
+"""The part that each key takes from a file that holds several."""
 MAX_GUESSED_CLASSES = 20
 SCALING_VALUES = 20_000_000
 """The scaling is measured on at most this many values of each set."""
@@ -40,67 +40,26 @@ class Sites:
     """The site that each row of the training data comes from."""
 
 
-def open_raw(
-    location: str,
-    label: str | None,
-    columns: Sequence[str] = (),
-    texts: Sequence[str] = (),
-    *,
-    drop_unlabelled: bool = False,
-) -> Raw:
-    """A table should have these `columns`. Those in `texts` are never taken for numbers."""
-    if names_code(location):
-        return RawDataset(location)
-    if not is_utf8(location):
-        raise InputError(f"{location} is not a UTF-8 name; rename it")
-    path = Path(location)
-    try:
-        if path.is_dir():
-            return open_folder(path)
-        if not path.exists():
-            raise InputError(f"there is no file or folder {path}")
-        if path.suffix.lower() == ".npz":
-            return RawArrays(path, label)
-        if path.suffix.lower() not in TABLE_SUFFIXES:
-            raise InputError(
-                f"cannot read {path}: data is a .csv, .tsv, .txt, .data, .parquet or .npz file, "
-                "a folder of images, or module:function"
-            )
-        label = label or "label"
-        file = read_table_file(path, [label, *columns], [label, *texts])
-    except OSError as error:
-        raise InputError(
-            f"cannot read {error.filename or path}: {error.strerror or error}"
-        ) from None
-    return open_parquet(file, label) or RawTable(file, label, drop_unlabelled=drop_unlabelled)
-
-
-def open_under(schema: Schema, location: str, *, to_train: bool = True) -> Raw:
-    names = [column.name for column in schema.columns]
-    texts = [column.name for column in schema.columns if column.categories is not None]
-    drop = schema.drop_unlabelled and to_train
-    return open_raw(location, schema.label, names, texts, drop_unlabelled=drop)
-
-
-def read_own(data: DataSettings, stored: Schema | None) -> tuple[dict[str, Examples], Sites | None]:
+def read_own(scenario: Scenario, stored: Schema | None) -> tuple[dict[str, Examples], Sites | None]:
     """A scenario's files by key, unscaled, with the sites' as one under `path`.
 
     A `stored` schema is kept, so that a run or a kit reads its data as it did at first.
     """
+    data, complaints, files = scenario.data, Complaints(), []
     sites = find_sites(data.sites) if data.sites else {}
     wanted = [("path", location) for location in sites.values()] + list(data.locations.items())
-    complaints, files = Complaints(), []
-    texts = [*data.categories, data.split_by or ""]
-    texts += [column.name for column in stored.columns if column.categories] if stored else []
-    for key, location in wanted:
+    reading = Reading.of(data)
+    if stored:
+        reading = replace(reading, texts=[*reading.texts, *Reading.under(stored).texts])
+    for key, location in [*wanted, *_further_splits(wanted, data)]:
         with complaints.noting():
-            raw = open_raw(location, data.label, texts=texts, drop_unlabelled=data.drop_unlabelled)
-            files.append((key, raw))
+            split = SPLITS.get(key, "train")
+            files.append((key, open_raw(location, replace(reading, split=split))))
     complaints.raise_any()
 
     # A simulation knows no more of the sites' data than a deployed server would.
     servers = [raw for key, raw in files if key != "path" or not data.server_has_its_own]
-    schema = stored.unscaled() if stored else _describe(servers, files, data, complaints)
+    schema = stored.unscaled() if stored else _describe(servers, files, scenario, complaints)
     parts = defaultdict(list)
     for key, raw in files:
         with complaints.noting():
@@ -109,7 +68,7 @@ def read_own(data: DataSettings, stored: Schema | None) -> tuple[dict[str, Examp
 
     given = {key: Examples.joined(one) if len(one) > 1 else one[0] for key, one in parts.items()}
     if sites:
-        of_row = np.repeat(np.arange(len(sites)), [len(one) for one in parts["path"]])
+        of_row = np.repeat(np.arange(len(sites)), [len(one.source) for one in parts["path"]])
         return given, Sites(list(sites), list(sites.values()), of_row)
     if data.split_by is None or data.path is None:
         return given, None
@@ -120,25 +79,38 @@ def read_own(data: DataSettings, stored: Schema | None) -> tuple[dict[str, Examp
     return given, Sites(names, [data.path] * len(names), cells.codes(names, "split_by"))
 
 
+def _further_splits(given: list[tuple[str, str]], data: DataSettings) -> list[tuple[str, str]]:
+    """Training data that comes with a test set and a validation set of its own brings those."""
+    locations = [location for key, location in given if key == "path"]
+    held = [splits_in(Path(one)) if one.lower().endswith(".npz") else [] for one in locations]
+    keys = ["test"] * (data.test is None)
+    keys += ["validation"] * (not (data.validation or data.validation_size or data.reference))
+    in_all = [key for key in keys if all({"train", SPLITS[key]} <= set(one) for one in held)]
+    return [(key, location) for key in in_all for location in locations]
+
+
 def _describe(
     servers: Sequence[Raw],
     files: Sequence[tuple[str, Raw]],
-    data: DataSettings,
+    scenario: Scenario,
     complaints: Complaints,
 ) -> Schema:
     """All of the schema that needs no split. It leaves out the columns that are complained of."""
-    first = servers[0]
+    data, first = scenario.data, servers[0]
     of_inputs = first.describe(
         [raw for raw in servers if type(raw) is type(first)], data, complaints
     )
+    if data.text and of_inputs["kind"] != "text":
+        raise Problems(("data.text", f"takes a column, but {first.origin} is not a table"))
+    if of_inputs["kind"] == "image":
+        of_inputs |= preparation(scenario)
+    inputs = Schema(**of_inputs, classes=None, label=data.label)
     with complaints.noting():
-        labels = [raw.given_labels() for raw in servers]
-        task = _task_of(labels, data, isinstance(first, RawTable))
-        of_labels = import_object(TASKS[task]).describe(labels, data)
-        return Schema(**of_inputs, **of_labels, label=data.label)
+        task = _task_of(servers, data)
+        return inputs.model_copy(update=import_object(TASKS[task]).describe(servers, data, inputs))
     for _, raw in files:  # the labels are at fault, and the inputs may be too
         with complaints.noting():
-            raw.inputs(Schema(**of_inputs, classes=None))
+            raw.inputs(inputs)
     complaints.raise_any()
     raise AssertionError("the labels were complained of")
 
@@ -161,11 +133,12 @@ def with_scaling(schema: Schema, own: Sequence[Examples], *, inputs: bool) -> Sc
     return schema.model_copy(update=scaling)
 
 
-def _task_of(labels: list[Cells], data: DataSettings, table: bool) -> str:
+def _task_of(files: Sequence[Raw], data: DataSettings) -> str:
     if data.task != "auto":
         return data.task
     if data.classes is not None:
         return "classification"
+    labels, table = [raw.given_labels() for raw in files], isinstance(files[0], RawTable)
     if any(one.share(WITH_COMMA) > 0.5 or (table and one.holds_measurements()) for one in labels):
         return "regression"  # quantities, whose commas or units are then refused by row
     if all(one.share(NUMBER) > 0.9 for one in labels):

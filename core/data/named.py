@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.core.data.examples import ArraySource, Examples
+from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.schema import Schema
+from fedthorn.core.data.sources import ArraySource
 from fedthorn.core.errors import InputError
 from fedthorn.core.seeds import numpy_generator
 

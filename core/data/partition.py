@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from fedthorn.core.config.scenario import DataSettings
 from fedthorn.core.config.settings import Problems
-from fedthorn.core.data.examples import Rows
+from fedthorn.core.data.sources import Rows
 from fedthorn.core.seeds import numpy_generator
 
 
@@ -20,7 +20,7 @@ def partition(labels: NDArray[Any], clients: int, data: DataSettings, seed: int)
         case "contiguous":
             return np.array_split(np.arange(len(labels)), clients)
         case "sorted":
-            return np.array_split(np.argsort(labels.ravel(), kind="stable"), clients)
+            return np.array_split(np.argsort(labels, kind="stable"), clients)
         case "iid":
             return np.array_split(generator.permutation(len(labels)), clients)
         case "dirichlet":

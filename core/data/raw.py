@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,16 +12,53 @@ import numpy as np
 from fedthorn.core.config.scenario import DataSettings
 from fedthorn.core.data.cells import Cells
 from fedthorn.core.data.complaints import Complaints
-from fedthorn.core.data.examples import Examples, Source
+from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.labels import IGNORED, LabelArrays
 from fedthorn.core.data.schema import Schema
+from fedthorn.core.data.sources import Source
 from fedthorn.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What must be known in order to open data."""
+
+    label: str | None = None
+    task: str | None = None
+    classes: Sequence[str] = ()
+    columns: Sequence[str] = ()
+    """Names that a table's header should hold."""
+    texts: Sequence[str] = ()
+    """Columns that are never taken for numbers."""
+    drop_unlabelled: bool = False
+    split: str = "train"
+    """The part to take from a file that holds several."""
+
+    @classmethod
+    def of(cls, data: DataSettings) -> Self:
+        text = [data.text] if data.text else []
+        texts = [*data.categories, data.split_by or "", *text]
+        return cls(data.label, data.task, data.classes or (), text, texts, data.drop_unlabelled)
+
+    @classmethod
+    def under(cls, schema: Schema) -> Self:
+        text = [schema.text] if schema.text else []
+        columns = [*text, *(column.name for column in schema.columns)]
+        texts = [*text, *(one.name for one in schema.columns if one.categories is not None)]
+        classes = schema.classes or ()
+        return cls(schema.label, schema.task_name, classes, columns, texts, schema.drop_unlabelled)
+
+    @property
+    def label_columns(self) -> Sequence[str]:
+        """With several labels for an example, a table has a column for each."""
+        return self.classes if self.task == "multi-label" else ()
 
 
 class Raw(ABC):
     kinds: ClassVar[set[str]]
     """The kinds of schema that it can serve."""
     origin: str
-    labels: Cells | None
+    labels: Cells | LabelArrays | None
     """Data that is only to be predicted has no labels."""
 
     @classmethod
@@ -37,24 +75,51 @@ class Raw(ABC):
     def row_names(self) -> Sequence[str | int]:
         """How a user would find each example."""
 
+    @property
+    def has_labels(self) -> bool:
+        return self.labels is not None
+
+    def original_size(self, row: int) -> tuple[int, int] | None:
+        """The width and height of an example that is resized for the model."""
+        return None
+
     def inputs(self, schema: Schema) -> Source:
         if schema.kind not in self.kinds:
             raise InputError(f"{self.origin} is not {schema.kind} data, as this federation's is")
         return self._source(schema)
 
     def given_labels(self) -> Cells:
+        """One label for each example."""
         if self.labels is None:
             raise InputError(f"{self.origin} has no labels")
+        if isinstance(self.labels, LabelArrays):
+            raise InputError(
+                f"{self.labels.where(0)} has shape {list(self.labels.values.shape[1:])}, and is "
+                'not one label; set data.task to "multi-label" or "segmentation"'
+            )
         return self.labels
 
-    def encoded_labels(self, schema: Schema) -> np.ndarray[Any, Any]:
-        return schema.task.encode(self.given_labels())
+    def label_arrays(self, schema: Schema) -> LabelArrays:
+        """An array of labels for each example."""
+        if not isinstance(self.labels, LabelArrays):
+            found = "no labels" if self.labels is None else "one label for each example"
+            raise InputError(f"{self.origin} has {found}, but {schema.task_name} needs an array")
+        return self.labels
 
     def examples(self, schema: Schema) -> Examples:
         complaints = Complaints()
         with complaints.noting():
             source = self.inputs(schema)
         with complaints.noting():
-            labels = self.encoded_labels(schema)
+            labels = schema.task.encode(self)
         complaints.raise_any()
-        return Examples.of(source, labels, schema)
+        if not len(rows := labelled_rows(labels, schema)):
+            raise InputError(f"every label of {self.origin} is {IGNORED}, which stands for none")
+        return Examples(source, rows, labels if len(rows) == len(labels) else labels[rows], schema)
+
+
+def labelled_rows(labels: np.ndarray[Any, Any], schema: Schema) -> np.ndarray[Any, Any]:
+    """The examples that have any label that is not to be ignored."""
+    if schema.classes is None:
+        return np.arange(len(labels))
+    return np.flatnonzero((labels != IGNORED).reshape(len(labels), -1).any(1))

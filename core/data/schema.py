@@ -39,11 +39,20 @@ class Column(Settings):
         return 1 if self.categories is None else len(self.categories)
 
 
+class Resizing(Settings):
+    """How a pretrained model's images were brought to size."""
+
+    short_side: int | None = None
+    """The shorter side is scaled to this, and the centre cut out. Without it, nothing is cut."""
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
+
+
 class Schema(Settings):
     format: Literal[1] = 1
-    kind: Literal["image", "table", "array"]
+    kind: Literal["image", "table", "array", "text", "structured"]
+    """`structured` inputs are tuples or dicts, or vary in length."""
     shape: list[int]
-    """The shape of one model input. Images are channels, height, width."""
+    """The shape of one model input. Images are channels, height, width. Empty if it has none."""
     classes: list[str] | None
     """The classes' names, in the order of the model's outputs; none for regression."""
     mean: list[float] = [0.0]
@@ -69,6 +78,18 @@ class Schema(Settings):
     """The depth of images with more than 8 bits. Left out, it is 16."""
     task_name: str | None = added(None)
     """The task. Left out, it is `classification` if there are classes, and else `regression`."""
+    text: str | None = added(None)
+    """The name of the column of text."""
+    max_tokens: int | None = added(None)
+    resizing: Resizing | None = added(None)
+    """Set where a pretrained model dictates the images' shape and scaling."""
+    negative_counts: list[int] | None = added(None)
+    """For each of several labels, how many of the server's examples lack it."""
+    mask_shape: list[int] | None = added(None)
+    mask_values: list[int] | None = added(None)
+    """The value that stands for each class in a mask."""
+    void_value: int | None = added(None)
+    """The value of a mask's pixels that have no label."""
 
     @property
     def scaling(self) -> dict[str, Any]:

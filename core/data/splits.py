@@ -12,12 +12,15 @@ import numpy as np
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.checks import profiled
-from fedthorn.core.data.datasets import DatasetSource
-from fedthorn.core.data.examples import Examples, Rows
-from fedthorn.core.data.load import Sites, open_under, read_own, with_scaling
+from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.load import Sites, read_own, with_scaling
 from fedthorn.core.data.named import load_named
+from fedthorn.core.data.opening import open_raw
 from fedthorn.core.data.partition import group, partition
+from fedthorn.core.data.preparation import preparation, prepared
+from fedthorn.core.data.raw import Reading
 from fedthorn.core.data.schema import Schema
+from fedthorn.core.data.sources import Rows
 from fedthorn.core.errors import InputError
 from fedthorn.core.seeds import numpy_generator
 
@@ -68,6 +71,7 @@ class Splits:
             return scenario
         given = scenario.model.model_dump(exclude_unset=True)
         family = "cnn" if self.schema.kind == "image" and given.get("name") != "mlp" else "mlp"
+        family = "unet" if self.schema.mask_shape else family
         suited = {"name": family, "assistant": f"{family}-medium", "teacher": f"{family}-large"}
         return scenario.with_section("model", **suited | given)
 
@@ -77,7 +81,9 @@ class Splits:
         if not len(self.train):
             raise Problems(("data.path", "must be given: the clients need data to train on"))
         if self.sites is None:
-            return partition(self.train.labels, clients, scenario.data, scenario.seed)
+            return partition(
+                self.schema.task.strata(self.train.labels), clients, scenario.data, scenario.seed
+            )
         if clients != len(self.site_names):
             sites = f"the data has {len(self.site_names)} sites"
             raise Problems(("federation.clients", f"is {clients}, but {sites}"))
@@ -94,13 +100,15 @@ def load_splits(scenario: Scenario, stored: Schema | None = None) -> Splits:
     """`stored` is the schema of the run or the kit that this data must still fit."""
     data = scenario.data
     if data.name is None:
-        given, sites = read_own(data, stored)
+        given, sites = read_own(scenario, stored)
         splits = replace(_cut(scenario, given), sites=sites, test_is_the_sites="test" not in given)
         plain, first = splits.schema, next(iter(given.values())).source
-        as_given = not data.standardise or isinstance(first, DatasetSource)
+        as_given = not data.standardise or first.as_given or plain.resizing
         schema = with_scaling(plain, splits.servers_sets, inputs=not as_given)
+        schema = schema.model_copy(update=preparation(scenario, stored or schema))
     else:
-        train, test = load_named(data.name, Path(data.dir))
+        fields = preparation(scenario, stored)
+        train, test = (prepared(one, fields) for one in load_named(data.name, Path(data.dir)))
         splits = _cut(scenario, {"path": train, "test": test})
         schema = splits.schema
 
@@ -133,7 +141,8 @@ def load_site(scenario: Scenario, schema: Schema, client: int, location: str | N
     """What a deployed client trains on: its own data, or its shard of a named data set."""
 
     if location is not None:
-        return replace(open_under(schema, location).examples(schema), augment=scenario.data.augment)
+        examples = open_raw(location, Reading.under(schema)).examples(schema)
+        return replace(examples, augment=scenario.data.augment)
     if scenario.data.name is None:
         raise InputError("this federation trains on each site's own data: name yours with --data")
     splits = load_splits(scenario)
@@ -147,7 +156,9 @@ def _with_validation_from_reference(splits: Splits, scenario: Scenario) -> Split
         cure = "give data.validation, data.validation_size or a reference set"
         raise Problems(("select", f"needs held-out data to choose on: {cure}"))
     shuffled = numpy_generator(scenario.secret_seed, "validation").permutation(len(reference))
-    order = shuffled[np.argsort(reference.labels.ravel()[shuffled], kind="stable")]
+    order = shuffled[
+        np.argsort(splits.schema.task.strata(reference.labels)[shuffled], kind="stable")
+    ]
     in_use = getattr(scenario.strategy.build(), "needs_reference", False)
     kept, held_out = (order[::2], order[1::2]) if in_use else (order[:0], order)
     return replace(
@@ -180,7 +191,7 @@ def _cut(scenario: Scenario, given: dict[str, Examples]) -> Splits:
         size = min(count - 1, max(1, round(data.test_fraction * count)))
         pools["test"] = take("test", "path", None, size, scenario.seed)
     # A test file of the user's own stays whole, if there is anything else to take from.
-    pool = "path" if data.test and "path" in given else "test"
+    pool = "path" if "test" in given and "path" in given else "test"
     fitting = min(REFERENCE_SIZE, len(pools[pool]) // (3 if pool == "test" else 10))
     reference = take("reference", pool, data.reference_size, fitting, scenario.secret_seed)
     validation = take("validation", "path", data.validation_size, 0, scenario.seed)

@@ -13,10 +13,11 @@ from fedthorn.core.config.scenario import DataSettings
 from fedthorn.core.data.cells import Cells, vocabulary
 from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.delimited import key_of
-from fedthorn.core.data.examples import ArraySource
 from fedthorn.core.data.identifiers import is_identifier, is_row_names
-from fedthorn.core.data.raw import Raw
+from fedthorn.core.data.labels import IGNORED, LabelArrays
+from fedthorn.core.data.raw import Raw, Reading
 from fedthorn.core.data.schema import Column, Schema
+from fedthorn.core.data.sources import ArraySource, Source, TextSource
 from fedthorn.core.data.table_file import TableFile
 from fedthorn.core.errors import InputError, suggest
 from fedthorn.core.log import log
@@ -29,10 +30,15 @@ BLOCK_VALUES = 1 << 17
 
 
 class RawTable(Raw):
-    kinds = {"table"}
+    kinds = {"table", "text"}
 
-    def __init__(self, file: TableFile, label: str, *, drop_unlabelled: bool = False) -> None:
-        if drop_unlabelled and (unlabelled := file.column(label).missing()).any():
+    def __init__(self, file: TableFile, reading: Reading) -> None:
+        label, self.label_columns = reading.label or "label", reading.label_columns
+        if (
+            reading.drop_unlabelled
+            and not self.label_columns
+            and (unlabelled := file.column(label).missing()).any()
+        ):
             file = file.only(~unlabelled)
         self.file, self.label, self.origin = file, label, str(file.path)
         self.labels = None
@@ -40,7 +46,22 @@ class RawTable(Raw):
             self.labels = replace(file.column(label), cure_for_gaps=CURE_FOR_LABELS)
 
     def given_labels(self) -> Cells:
-        return self.labels or self.file.column(self.label)
+        return self.labels if isinstance(self.labels, Cells) else self.file.column(self.label)
+
+    @property
+    def has_labels(self) -> bool:
+        return all(map(self.file.has, self.label_columns or [self.label]))
+
+    def label_arrays(self, schema: Schema) -> LabelArrays:
+        """From a column of 0 and 1 for each label. An empty cell is a label to ignore."""
+        if not self.label_columns:
+            raise InputError(
+                f"{self.origin} is a table: for multi-label, name a column for each label "
+                "in data.classes; it cannot hold masks"
+            )
+        columns = [self.file.column(name) for name in self.label_columns]
+        values = np.stack([_yes_or_no(cells) for cells in columns], axis=1)
+        return LabelArrays(values, columns[0].where, self.label_columns)
 
     def row_names(self) -> list[int]:
         return list(map(int, self.file.row_numbers))
@@ -50,10 +71,15 @@ class RawTable(Raw):
         cls, files: Sequence[Self], data: DataSettings, complaints: Complaints
     ) -> dict[str, Any]:
         first = files[0].file
+        if data.text:
+            first.column(data.text)
+            of_text = {"kind": "text", "shape": [], "text": data.text}
+            return of_text | data.model_dump(include={"max_tokens", "drop_unlabelled"})
         for name in [*data.ignore, *data.categories, *data.keep]:
             if not first.has(name):
                 log.warning("%s has no column %r; %s", first.path, name, suggest(name, first.names))
         unused = {key_of(name) for name in [files[0].label, data.split_by or "", *data.ignore]}
+        unused |= set(map(key_of, files[0].label_columns))
         listed = {key_of(name): values for name, values in data.categories.items()}
         kept = {*map(key_of, data.keep), *listed}
 
@@ -86,7 +112,9 @@ class RawTable(Raw):
             "drop_unlabelled": data.drop_unlabelled,
         }
 
-    def _source(self, schema: Schema) -> ArraySource:
+    def _source(self, schema: Schema) -> Source:
+        if schema.text:
+            return TextSource(self.file.column(schema.text).texts())
         complaints, parts = Complaints(), []
         for column in schema.columns:
             with complaints.noting():
@@ -115,6 +143,14 @@ class RawTable(Raw):
         return np.where(np.isnan(numbers), column.mean, numbers) if fill else numbers
 
 
+def _yes_or_no(cells: Cells) -> NDArray[Any]:
+    try:
+        codes = cells.codes(["0", "1", "no", "yes", "false", "true"], "", allow_missing=True)
+    except InputError as error:
+        raise InputError(f"{str(error).partition(' is not among')[0]} is not 0 or 1") from None
+    return np.where(codes < 0, IGNORED, codes % 2)
+
+
 def _describe(name: str, parts: list[Cells], listed: list[str] | None) -> Column:
     if listed is None and any(cells.holds_quantities() for cells in parts):
         numbers = [cells.numbers(allow_missing=True, hint=f"; {OTHER_USES}") for cells in parts]
@@ -130,6 +166,6 @@ def _describe(name: str, parts: list[Cells], listed: list[str] | None) -> Column
     if listed is None and len(categories) > min(MAX_CATEGORIES, max(20, rows // 2)):
         raise InputError(
             f"{where} is one of {len(categories):,} different texts, as in an identifier or a "
-            f"number with a unit; {OTHER_USES}"
+            f"number with a unit; {OTHER_USES}; to learn from it as free text, data.text"
         )
     return Column(name=name, categories=categories)

@@ -2,9 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from statistics import fmean
+from typing import Any, ClassVar, cast
 
 import torch
 from numpy.typing import NDArray
@@ -12,8 +13,9 @@ from torch import Tensor
 
 from fedthorn.core.config.scenario import DataSettings, TrainSettings
 from fedthorn.core.config.settings import Problems
-from fedthorn.core.data.cells import Cells
+from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
+from fedthorn.core.errors import suggest
 
 Labels = NDArray[Any]
 """One for each example, in the form that the loss takes."""
@@ -35,20 +37,28 @@ class Task(ABC):
 
     @classmethod
     @abstractmethod
-    def describe(cls, labels: Sequence[Cells], data: DataSettings) -> dict[str, Any]:
-        """The schema's fields that say what a label is, from the server's own labels."""
+    def describe(cls, files: Sequence[Raw], data: DataSettings, inputs: Schema) -> dict[str, Any]:
+        """The schema's fields that say what a label is, from the server's own data."""
 
     @property
     @abstractmethod
     def outputs(self) -> int:
-        """How many values the model gives for an example."""
+        """How many values the model gives for an example, or for a pixel."""
+
+    @property
+    def output_shape(self) -> list[int]:
+        return [self.outputs]
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        """A model's outputs in the task's own form, where it admits a shorter one."""
+        return outputs
 
     @abstractmethod
     def __str__(self) -> str:
         """A few words for a run's description."""
 
     @abstractmethod
-    def encode(self, labels: Cells) -> Labels:
+    def encode(self, raw: Raw) -> Labels:
         """Turns labels as the user wrote them into those that the loss takes."""
 
     def label_scaling(self, labels: Labels) -> dict[str, float]:
@@ -63,6 +73,10 @@ class Task(ABC):
         """Labels that were encoded before the schema had its scaling, with that applied."""
         return labels
 
+    def strata(self, labels: Labels) -> Labels:
+        """One value for each example, by which partitions sort and deal them."""
+        return labels.ravel()
+
     def class_counts(self, labels: Labels) -> dict[str, int]:
         """How many examples each class has. Empty for a task without classes."""
         return {}
@@ -70,13 +84,13 @@ class Task(ABC):
     def loss(self, settings: TrainSettings) -> Loss:
         if settings.class_weights is not None:
             raise Problems(("train.class_weights", f"{self} has no classes"))
-        return self._named_loss(settings.loss)
+        return cast(Loss, self._named_loss(settings.loss))
 
-    def _named_loss(self, name: str) -> Loss:
+    def _named_loss(self, name: str) -> Any:
         if name == "auto":
             return next(iter(self.losses.values()))
         if name not in self.losses:
-            task = type(self).__name__.lower()
+            task = self.schema.task_name or type(self).__name__.lower()
             raise Problems(("train.loss", f"{task} takes {', '.join(self.losses)}, not {name}"))
         return self.losses[name]
 
@@ -96,13 +110,21 @@ class Task(ABC):
         """Further figures for a run's summary."""
         return {}
 
+    @property
+    def has_threshold(self) -> bool:
+        return False
+
     def best_threshold(self, metric: str, outputs: Tensor, labels: Labels) -> float | None:
         """The threshold that is best by that metric, for a task that has one."""
         return None
 
     @abstractmethod
-    def predictions(self, outputs: Tensor) -> dict[str, Sequence[str]]:
-        """The columns that `predict` writes, by heading."""
+    def predictions(self, outputs: Tensor) -> dict[str, Any]:
+        """The columns that `predict` gives, by heading: lists of names, or arrays of numbers."""
+
+    def masks(self, outputs: Tensor) -> Labels | None:
+        """The predicted masks in the user's own values, for a task that has them."""
+        return None
 
     @abstractmethod
     def flipped(self, labels: Tensor) -> Tensor:
@@ -125,3 +147,16 @@ class Task(ABC):
 
 def finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
+
+
+def given_weights(given: Mapping[str, float], classes: Sequence[str]) -> list[float]:
+    """Those of `train.class_weights`, in the order of the classes."""
+    for name in given.keys() - classes:
+        problem = f"there is no class {name!r}; {suggest(name, classes)}"
+        raise Problems(("train.class_weights", problem))
+    return [float(given.get(name, 1)) for name in classes]
+
+
+def mean_of(values: Iterable[float | None]) -> float | None:
+    """The mean of those that are defined."""
+    return fmean(defined) if (defined := [one for one in values if one is not None]) else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -12,9 +12,12 @@ from torch.nn.functional import cross_entropy, kl_div
 from fedthorn.core.config.limits import MAX_CLASSES
 from fedthorn.core.config.scenario import DataSettings, TrainSettings
 from fedthorn.core.config.settings import Problems
-from fedthorn.core.data.cells import Cells, vocabulary
-from fedthorn.core.errors import InputError, suggest
-from fedthorn.core.tasks.base import Figures, Labels, Loss, Task
+from fedthorn.core.data.cells import vocabulary
+from fedthorn.core.data.labels import IGNORED
+from fedthorn.core.data.raw import Raw
+from fedthorn.core.data.schema import Schema
+from fedthorn.core.errors import InputError
+from fedthorn.core.tasks.base import Figures, Labels, Loss, Task, given_weights
 from fedthorn.core.tasks.ranking import Ranking
 
 UNBALANCED = 2
@@ -29,12 +32,20 @@ def focal(outputs: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
 
 
 class Classification(Task):
-    metrics = ("accuracy", "balanced_accuracy", "auroc", "average_precision", "f1")
+    metrics: ClassVar[Sequence[str]] = (
+        "accuracy",
+        "balanced_accuracy",
+        "auroc",
+        "average_precision",
+        "f1",
+    )
     losses = {"cross-entropy": cross_entropy, "focal": focal}
 
     @classmethod
-    def describe(cls, labels: Sequence[Cells], data: DataSettings) -> dict[str, Any]:
-        classes = data.classes or vocabulary(labels, "data.classes")
+    def describe(cls, files: Sequence[Raw], data: DataSettings, inputs: Schema) -> dict[str, Any]:
+        labels = [raw.given_labels() for raw in files]
+        no_class = str(IGNORED) if labels[0].from_tensors else None
+        classes = data.classes or [c for c in vocabulary(labels, "data.classes") if c != no_class]
         if not 2 <= len(classes) <= MAX_CLASSES:
             problem = f"the labels have {len(classes):,} different values, not 2 to {MAX_CLASSES:,}"
             raise Problems(("data.classes", f"{problem}; list the classes, or check data.label"))
@@ -48,11 +59,23 @@ class Classification(Task):
     def outputs(self) -> int:
         return len(self.classes)
 
+    def logits(self, outputs: Tensor) -> Tensor:
+        """One logit for two classes is that of the second, against 0 for the first."""
+        if self.outputs != 2:
+            return outputs
+        outputs = outputs[:, None] if outputs.ndim == len(self.output_shape) else outputs
+        one_logit = outputs.shape[1] == 1
+        return torch.cat([torch.zeros_like(outputs), outputs], 1) if one_logit else outputs
+
     def __str__(self) -> str:
         return f"{self.outputs:,} classes"
 
-    def encode(self, labels: Cells) -> Labels:
-        return labels.codes(self.classes, "classes")
+    def encode(self, raw: Raw) -> Labels:
+        labels = raw.given_labels()
+        if not labels.from_tensors or str(IGNORED) not in set(labels.names()) - set(self.classes):
+            return labels.codes(self.classes, "classes")
+        codes = labels.codes([*self.classes, str(IGNORED)], "classes")
+        return np.where(codes < self.outputs, codes, IGNORED)
 
     def class_counts(self, labels: Labels) -> dict[str, int]:
         counts = np.bincount(labels, minlength=self.outputs).tolist()
@@ -75,9 +98,9 @@ class Classification(Task):
         return self.classes.index(self.schema.positive or self.classes[-1])
 
     def loss(self, settings: TrainSettings) -> Loss:
-        loss: Any = self._named_loss(settings.loss)
+        loss = self._named_loss(settings.loss)
         if settings.class_weights is None:
-            return self._named_loss(settings.loss)
+            return cast(Loss, loss)
         weights = torch.tensor(self._class_weights(settings.class_weights))
         on_device = cache(weights.to)
         # Not torch's own weighted mean, which divides by each batch's weights: a batch of one class
@@ -88,10 +111,7 @@ class Classification(Task):
 
     def _class_weights(self, given: str | Mapping[str, float]) -> list[float]:
         if not isinstance(given, str):
-            for name in given.keys() - self.classes:
-                problem = f"there is no class {name!r}; {suggest(name, self.classes)}"
-                raise Problems(("train.class_weights", problem))
-            return [float(given.get(name, 1)) for name in self.classes]
+            return given_weights(given, self.classes)
         if (counts := self.schema.class_counts) is None:
             raise Problems(("train.class_weights", "this schema has no counts; give the weights"))
         return [sum(counts) / len(counts) / max(1, count) for count in counts]
@@ -132,6 +152,10 @@ class Classification(Task):
         recall = {self.classes[c]: float(correct[labels == c].mean()) for c in np.unique(labels)}
         return {"recall": recall}
 
+    @property
+    def has_threshold(self) -> bool:
+        return self.outputs == 2
+
     def best_threshold(self, metric: str, outputs: Tensor, labels: Labels) -> float | None:
         rankings = self._rankings(outputs, labels, [self.positive])
         return rankings[0].best_threshold(metric) if rankings else None
@@ -149,11 +173,11 @@ class Classification(Task):
             return []
         return [Ranking.of(chances[:, one], labels == one) for one in wanted]
 
-    def predictions(self, outputs: Tensor) -> dict[str, Sequence[str]]:
+    def predictions(self, outputs: Tensor) -> dict[str, Any]:
         chances = zip(self.classes, outputs.softmax(1).numpy().T, strict=True)
         return {
             "prediction": [self.classes[chosen] for chosen in self._decided(outputs).tolist()],
-            **{f"p({name})": [f"{one:.6g}" for one in column] for name, column in chances},
+            **{f"p({name})": column for name, column in chances},
         }
 
     def flipped(self, labels: Tensor) -> Tensor:
@@ -170,7 +194,9 @@ class Classification(Task):
             raise InputError(
                 f"thorn needs class numbers, or a target for each output, not {shapes}"
             )
-        outputs, labels = outputs.cpu().double().movedim(1, -1).flatten(0, -2), labels.cpu().ravel()
+        outputs, labels = _labelled(outputs.double(), labels)
+        if not len(labels):
+            return outputs.new_zeros(1)
         classes, members, counts = labels.unique(return_inverse=True, return_counts=True)
         sums = outputs.new_zeros(len(classes), len(classes))
         means = sums.index_add_(0, members, outputs[:, classes]) / counts[:, None]
@@ -180,10 +206,17 @@ class Classification(Task):
     @staticmethod
     def ignorance(outputs: Tensor, labels: Tensor) -> float:
         """One less Cohen's kappa."""
-        predicted, labels = outputs.argmax(1).flatten().cpu(), labels.flatten().cpu()
+        outputs, labels = _labelled(outputs, labels)
+        predicted = outputs.argmax(1)
         guesses, truths = (one.bincount(minlength=outputs.shape[1]) for one in (predicted, labels))
-        blind_errors = len(labels) - float(guesses @ truths) / len(labels)
+        blind_errors = len(labels) - float(guesses @ truths) / max(1, len(labels))
         return min(1.0, int((predicted != labels).sum()) / max(1.0, blind_errors))
+
+
+def _labelled(outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """A row of outputs and a label for each example or pixel that is not to be ignored."""
+    outputs, labels = outputs.cpu().movedim(1, -1).flatten(0, -2), labels.cpu().ravel()
+    return outputs[labels != IGNORED], labels[labels != IGNORED]
 
 
 def _unbalanced(counts: Collection[int]) -> bool:

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import huber_loss, l1_loss, mse_loss
 
 from fedthorn.core.config.scenario import DataSettings
-from fedthorn.core.data.cells import Cells
+from fedthorn.core.data.raw import Raw
+from fedthorn.core.data.schema import Schema
 from fedthorn.core.tasks.base import Labels, Loss, Task, finite
 
 
@@ -26,7 +27,7 @@ class Regression(Task):
     }
 
     @classmethod
-    def describe(cls, labels: Sequence[Cells], data: DataSettings) -> dict[str, Any]:
+    def describe(cls, files: Sequence[Raw], data: DataSettings, inputs: Schema) -> dict[str, Any]:
         return {"classes": None}
 
     @property
@@ -36,8 +37,8 @@ class Regression(Task):
     def __str__(self) -> str:
         return "regression"
 
-    def encode(self, labels: Cells) -> Labels:
-        return self.scaled(labels.numbers()[:, None])
+    def encode(self, raw: Raw) -> Labels:
+        return self.scaled(raw.given_labels().numbers()[:, None])
 
     def label_scaling(self, labels: Labels) -> dict[str, float]:
         targets = labels.astype(np.float64)
@@ -55,9 +56,9 @@ class Regression(Task):
         errors = (outputs.double().ravel() - torch.tensor(labels).ravel()) * self.schema.target_std
         return finite(errors.square().mean().sqrt().item())
 
-    def predictions(self, outputs: Tensor) -> dict[str, Sequence[str]]:
+    def predictions(self, outputs: Tensor) -> dict[str, Any]:
         values = outputs.double().ravel() * self.schema.target_std + self.schema.target_mean
-        return {"prediction": [f"{value:.7g}" for value in values.tolist()]}
+        return {"prediction": values.numpy()}
 
     def flipped(self, labels: Tensor) -> Tensor:
         return 0 - labels

@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from copy import deepcopy
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
+from fedthorn.core.config.catalog import import_object
 from fedthorn.core.config.scenario import TrainSettings
-from fedthorn.core.data.examples import CPU, Batch, Examples, batches_per_pass
+from fedthorn.core.config.settings import Problems
+from fedthorn.core.data.examples import Batch, Examples, batches_per_pass
+from fedthorn.core.data.inputs import Inputs
 from fedthorn.core.data.schema import Schema
+from fedthorn.core.data.sources import CPU
 from fedthorn.core.errors import InputError
 from fedthorn.core.seeds import numpy_generator
 from fedthorn.core.tasks.base import Loss
-from fedthorn.core.training.models import in_precision_of
+from fedthorn.core.training.finetuning import fixed_modules
 from fedthorn.core.training.optimizers import Optimizer, make_optimizer
+from fedthorn.core.training.outputs import run_model
 from fedthorn.core.training.randomness import seeded_torch
 from fedthorn.core.training.weights import Layout, Weights, signature
 
 # Small enough that a convolution's activations stay in a CPU's cache.
 CPU_CHUNK, GPU_CHUNK = 128, 1024
-PROBE_STEPS = 10
-"""A buffer that this many training steps leave as it was counts as constant."""
+HEAVY_CHUNK = 32
+"""For texts, masks and pretrained models, whose activations would otherwise fill the memory."""
 
 
 def choose_device(name: str) -> torch.device:
@@ -44,11 +51,26 @@ class Learner:
         self.device = device
         self.trained = [p for p in model.parameters() if p.requires_grad]
         self.chunk = CPU_CHUNK if device == CPU else GPU_CHUNK
-        self.signature = signature(model)
+        self.logits: Callable[[Tensor], Tensor] = lambda outputs: outputs
+        self.own_loss: Loss | None = None
+        self._fixed = fixed_modules(model)
+        self._given_shape = torch.Size()
 
     @classmethod
     def of(cls, model: nn.Module, schema: Schema, settings: TrainSettings) -> Learner:
-        return cls(model, schema.task.loss(settings), choose_device(settings.device))
+        device, task = choose_device(settings.device), schema.task
+        own_loss = _imported_loss(settings, device) if settings.has_own_loss else None
+        learner = cls(model, own_loss or task.loss(settings), device)
+        learner.logits = task.logits
+        if own_loss:
+            learner.own_loss, learner.loss = own_loss, learner._in_models_form
+        if not schema.shape or schema.resizing or schema.mask_shape:
+            learner.chunk = HEAVY_CHUNK
+        return learner
+
+    @cached_property
+    def signature(self) -> str:
+        return signature(self.model, self.initial_buffers)
 
     def read(self) -> Weights:
         return self.layout.weights(self._tensors())
@@ -60,10 +82,17 @@ class Learner:
         for name, tensor in given.items():
             held[name].copy_(tensor)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        """Run the model in its own precision; losses are never taken in half precision."""
-        outputs: Tensor = self.model(in_precision_of(self.model, inputs))
-        return outputs.float()
+    def forward(self, inputs: Inputs) -> Tensor:
+        """The logits, in the task's own form."""
+        outputs = run_model(self.model, inputs)
+        self._given_shape = outputs.shape[1:]
+        return self.logits(outputs)
+
+    def start_training(self) -> None:
+        """Training mode, in which frozen layers still keep their statistics."""
+        self.model.train()
+        for module in self._fixed:
+            module.eval()
 
     def batches(self, examples: Examples, settings: TrainSettings, seed: int) -> Iterable[Batch]:
         """One round's worth of training batches."""
@@ -81,7 +110,7 @@ class Learner:
         seed: int,
         *,
         proximal_mu: float = 0.0,
-        objective: Callable[[Tensor, Tensor], Tensor] | None = None,
+        objective: Callable[[Inputs, Tensor], Tensor] | None = None,
         optimizer: Optimizer | None = None,
     ) -> Weights:
         """Take a step on each batch, with a new optimiser unless one is given.
@@ -89,7 +118,7 @@ class Learner:
         `objective`, a function of inputs and labels, replaces the plain loss.
         """
         self.write(start)
-        self.model.train()
+        self.start_training()
         optimizer = optimizer or make_optimizer(self.trained, settings)
         anchors = [(p, p.detach().clone()) for p in self.trained] if proximal_mu else []
         with seeded_torch(seed, self.device), torch.enable_grad():
@@ -110,42 +139,14 @@ class Learner:
         chunks = examples.in_order(self.chunk, self.device)
         return torch.cat([self.forward(inputs) for inputs, _ in chunks]).cpu()
 
-    def check(self, examples: Examples) -> None:
-        """Refuse a model that does not fit the data, before any round is spent on it."""
-        schema = examples.schema
-        inputs, _ = next(examples.in_order(2, self.device))
-        try:
-            self.model.eval()
-            shape = list(self.forward(inputs).shape[1:]) or [1]
-        except Exception as error:
-            raise InputError(
-                f"the model fails on inputs of shape {schema.shape}: {error}"
-            ) from error
-        if shape != [schema.outputs]:
-            raise InputError(
-                f"the model gives outputs of shape {shape}, but the data needs [{schema.outputs}]"
-            )
-        before, settings = self.read(), TrainSettings(steps=1, batch_size=2)
-        try:
-            self.train(before, self.batches(examples, settings, 0), settings, 0)
-        except Exception as error:
-            raise InputError(f"the model cannot be trained: {error}") from error
-        self.write(before)
+    def _in_models_form(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """A user's loss is written for the user's model, so one logit reaches it as one."""
+        assert self.own_loss is not None
+        if outputs.shape[1:].numel() > self._given_shape.numel():
+            outputs = outputs[:, 1].reshape(-1, *self._given_shape)
+        return self.own_loss(outputs, labels)
 
-    def constant_buffers(self, examples: Examples) -> dict[str, Tensor]:
-        """The buffers that training leaves alone, such as masks and a frozen BatchNorm's."""
-        before, settings = self.read(), TrainSettings(steps=1, batch_size=2)
-        constant, weights = dict(before.buffers), before
-        for step in range(PROBE_STEPS):
-            if constant:
-                weights = self.train(
-                    weights, self.batches(examples, settings, step), settings, step
-                )
-                constant = {n: b for n, b in constant.items() if _same(b, weights.buffers[n])}
-        self.write(before)
-        return constant
-
-    def _plain_objective(self, inputs: Tensor, labels: Tensor) -> Tensor:
+    def _plain_objective(self, inputs: Inputs, labels: Tensor) -> Tensor:
         return self.loss(self.forward(inputs), labels)
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -153,5 +154,16 @@ class Learner:
         return dict(self.model.named_parameters()) | dict(self.model.named_buffers())
 
 
-def _same(one: Tensor, other: Tensor) -> bool:
-    return one.shape == other.shape and torch.allclose(one, other, 0, 0, equal_nan=True)
+def _imported_loss(settings: TrainSettings, device: torch.device) -> Loss:
+    if settings.class_weights is not None:
+        raise Problems(("train.class_weights", "cannot go with a loss of your own; weigh in it"))
+    named = import_object(settings.loss)
+    try:
+        loss: Loss = named() if isinstance(named, type) else named
+    except Exception as error:
+        raise Problems(("train.loss", f"cannot be made without arguments: {error}")) from error
+    if not isinstance(loss, nn.Module):
+        return loss
+    # The server scores on the CPU, also what it computed on a GPU.
+    copies = {one.type: deepcopy(loss).to(one) for one in (CPU, device)}
+    return lambda outputs, labels: copies[outputs.device.type](outputs, labels)

@@ -1,41 +1,49 @@
-"""Building the model that a scenario names, and its weights as a file."""
+"""Building the model that a scenario names."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 
-from fedthorn.core.config.catalog import MODELS
-from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.catalog import MODELS, is_pretrained, short_name
+from fedthorn.core.config.extras import missing_packages
+from fedthorn.core.config.scenario import ModelSettings, Scenario
+from fedthorn.core.config.settings import Problems
+from fedthorn.core.data.inputs import Inputs
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
-from fedthorn.core.files import LOCAL_COPIES
 from fedthorn.core.seeds import derive
+from fedthorn.core.training.finetuning import ADAPTED_PREFIX, fine_tuned, last_layer
+from fedthorn.core.training.hubs.base import Network, open_hub
+from fedthorn.core.training.outputs import run_model
 from fedthorn.core.training.randomness import seeded_globals
+from fedthorn.core.training.weight_files import load_weights, read_weights_file
 
 
-def build_model(name: str, schema: Schema, seed: int, weights: str | None = None) -> nn.Module:
+def build_model(settings: ModelSettings, schema: Schema, seed: int) -> nn.Module:
     """Every party builds the same starting weights, so frozen layers need never be sent."""
-    factory = MODELS.load(name)
-    offered = {"input_shape": tuple(schema.shape), "outputs": schema.outputs}
+    if problems := list(missing_packages(settings)):
+        raise Problems(*problems)
+    name = short_name(settings.name)
+    state = read_weights_file(Path(settings.weights)) if settings.weights else None
+    of_adapter = bool(settings.lora) and any(key.startswith(ADAPTED_PREFIX) for key in state or ())
     try:
-        wanted = inspect.signature(factory).parameters
         with seeded_globals(derive(seed, "model")):
-            model = factory(**{key: value for key, value in offered.items() if key in wanted})
+            network = _network(settings.name, schema)
+            if state is not None and not of_adapter:
+                load_weights(network.module, state, settings.weights)
+            model = fine_tuned(network, settings)
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"building {name} failed: {type(error).__name__}: {error}") from error
-    if not isinstance(model, nn.Module):
-        raise InputError(f"{name} must return a torch.nn.Module, not {type(model).__name__}")
+    if state is not None and of_adapter:
+        load_weights(model, state, settings.weights)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"{name} has no parameter to train")
-    if weights is not None:
-        load_weights(model, Path(weights))
     return model
 
 
@@ -45,48 +53,51 @@ def build_models(
     """FedTA's own network for each tier. The student is the model that the clients train."""
     named, seed = scenario.model, scenario.seed
     return {
-        tier: build_model(named.name, schema, seed, named.weights)
+        tier: build_model(named, schema, seed)
         if tier == "student"
-        else build_model(getattr(named, tier), schema, derive(seed, tier))
+        else build_model(ModelSettings(name=getattr(named, tier)), schema, derive(seed, tier))
         for tier in tiers
     }
 
 
 class Nested(nn.Module):
-    """A larger FedTA model: the mean of the student's outputs and its own network's."""
+    """A larger FedTA model: the mean of the student's logits and its own network's."""
 
-    def __init__(self, student: nn.Module, own: nn.Module) -> None:
+    def __init__(
+        self, student: nn.Module, own: nn.Module, logits: Callable[[Tensor], Tensor]
+    ) -> None:
         super().__init__()
-        self.student, self.own = student, own
+        self.student, self.own, self.logits = student, own, logits
 
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        outputs = [part(in_precision_of(part, inputs)).float() for part in (self.student, self.own)]
-        return torch.stack(outputs).mean(0)
-
-
-def in_precision_of(model: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
-    return inputs.to(next(model.parameters()).dtype) if inputs.is_floating_point() else inputs
+    def forward(self, *arguments: Inputs, **keywords: Inputs) -> Tensor:
+        parts = (run_model(part, keywords or arguments) for part in (self.student, self.own))
+        return torch.stack([self.logits(outputs) for outputs in parts]).mean(0)
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
-    try:
-        state = safetensors.torch.load_file(LOCAL_COPIES.get(path, path))
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"cannot read {path} as a safetensors file: {error}") from None
-    # Savers often keep a tied tensor under only one of its names.
-    held = model.state_dict(keep_vars=True)
-    stored = {id(held[name]): tensor for name, tensor in state.items() if name in held}
-    tied = {name: stored[id(tensor)] for name, tensor in held.items() if id(tensor) in stored}
-    try:
-        model.load_state_dict(state | tied)
-    except RuntimeError as error:
-        causes = "; ".join(line.strip() for line in str(error).splitlines()[1:])
-        raise InputError(f"{path} does not fit the model: {causes}") from None
+def _network(name: str, schema: Schema) -> Network:
+    if is_pretrained(name):
+        return open_hub(name).network(schema)
+    factory = MODELS.load(name)
+    offered = {"input_shape": tuple(schema.shape), "outputs": schema.outputs}
+    wanted = inspect.signature(factory).parameters
+    model = factory(**{key: value for key, value in offered.items() if key in wanted})
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{name} must return a torch.nn.Module, not {type(model).__name__}")
+    _size_lazy_layers(model, schema)
+    for part in model.modules():  # an update is dense anyway, and Adam takes no sparse gradient
+        if isinstance(part, nn.Embedding | nn.EmbeddingBag):
+            part.sparse = False
+    return Network(model, last_layer(model))
 
 
-def state_of(model: nn.Module) -> dict[str, torch.Tensor]:
-    """The whole `state_dict` as safetensors wants it: on the CPU, contiguous, nothing shared."""
-    return {
-        name: tensor.to("cpu", copy=True).contiguous()
-        for name, tensor in model.state_dict().items()
-    }
+@torch.no_grad()
+def _size_lazy_layers(model: nn.Module, schema: Schema) -> None:
+    def is_lazy() -> bool:
+        return any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()]))
+
+    for dtype in (torch.float32, torch.int64):
+        if is_lazy():
+            with suppress(Exception):
+                run_model(model.eval(), torch.zeros(2, *schema.shape, dtype=dtype))
+    if is_lazy():
+        raise InputError("the model's lazy layers have no size; run a batch through it first")

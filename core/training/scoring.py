@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
-from fedthorn.core.data.examples import Examples, Rows
+from fedthorn.core.data.examples import Examples, as_targets
+from fedthorn.core.data.sources import Rows
 from fedthorn.core.metrics import interval
 from fedthorn.core.seeds import numpy_generator
 from fedthorn.core.tasks.base import Figures, Labels, Loss, Task, finite
@@ -36,7 +36,7 @@ class Scores:
 
     def metric(self, name: str) -> float | None:
         if name == "loss":
-            return finite(self.loss(self.outputs, torch.tensor(self.labels)).item())
+            return finite(self.loss(self.outputs, as_targets(self.labels)).item())
         return self.task.score(name, self.outputs, self.labels)
 
     def figures(self) -> Figures:

@@ -11,6 +11,8 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from fedthorn.core.checksums import tensors_sha256
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -117,9 +119,17 @@ class Layout:
         return {name: named[name].to(slot.dtype) for name, slot in self.slots.items()}
 
 
-def signature(model: nn.Module) -> str:
-    """A line that two parties can compare: the same for the same names, shapes and types."""
+def signature(model: nn.Module, initial_buffers: Mapping[str, Tensor]) -> str:
+    """A line for two parties to compare: the tensors' forms, and the values that stay home."""
     parameters = [(name, Slot.of(p), p.requires_grad) for name, p in model.named_parameters()]
     described = sorted(map(str, [*parameters, *Layout.of(model).buffers.items()]))
-    digest = hashlib.sha256(repr(described).encode()).hexdigest()[:12]
-    return f"{sum(slot.size for _, slot, _ in parameters):,} parameters (layout {digest})"
+    parts = [f"layout {hashlib.sha256(repr(described).encode()).hexdigest()[:12]}"]
+    # peft keeps an unused copy of the head, whose random values may differ between kinds of CPU.
+    frozen = {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if not parameter.requires_grad and ".original_module." not in name
+    }
+    if frozen or initial_buffers:
+        parts.append(f"frozen weights {tensors_sha256(frozen | dict(initial_buffers))[:12]}")
+    return f"{sum(slot.size for _, slot, _ in parameters):,} parameters ({', '.join(parts)})"

@@ -18,7 +18,7 @@ _CLIENT_KEYS: dict[str, Any] = {
         "public_size",
         "augment",
     },
-    "model": {"name"},
+    "model": {"name", "train", "lora"},
     "federation": {"clients", "holdout"},
     "train": {"device", "threads", "loss", "class_weights"},
 }

@@ -10,21 +10,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import tomli_w
 
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.scenario_file import dump_scenario
 from fedthorn.core.config.sites import find_sites
-from fedthorn.core.data.examples import CPU, Examples
+from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.sources import CPU
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError, suggest
-from fedthorn.core.files import read_file
 from fedthorn.core.kits import kit as files
 from fedthorn.core.kits.address import Address
 from fedthorn.core.kits.certificates import CERTIFICATE_DAYS
 from fedthorn.core.kits.keys import PublicKey
 from fedthorn.core.kits.roster import usable_name
+from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
+from fedthorn.core.training.weight_files import read_weights_file
 from fedthorn.server.deploy.authority import Authority
 from fedthorn.server.deploy.client_view import assistant_view, client_view
 
@@ -55,13 +58,15 @@ def provision(
         splits = load_splits(scenario)
         scenario = splits.sized(scenario)
         # A model that cannot be built should fail here, and not on every machine.
-        build_model(scenario.model.name, splits.schema, scenario.seed, scenario.model.weights)
-        splits.schema.task.loss(scenario.train)
+        model = build_model(scenario.model, splits.schema, scenario.seed)
+        Learner.of(model, splits.schema, scenario.train.model_copy(update={"device": "cpu"}))
         for group in scenario.attack.groups:
             group.build().check(splits.schema)
         shared = {files.SCHEMA: splits.schema.model_dump_json(indent=2).encode()}
         if scenario.model.weights is not None:
-            shared[files.WEIGHTS] = read_file(Path(scenario.model.weights))
+            shared[files.WEIGHTS] = safetensors.torch.save(
+                read_weights_file(Path(scenario.model.weights))
+            )
             scenario = scenario.with_section("model", weights=files.WEIGHTS)
         for_clients = shared | {files.SCENARIO: _toml(client_view(scenario, attacks=False))}
         for_members = for_clients
@@ -128,6 +133,10 @@ def _toml(view: Mapping[str, Any]) -> bytes:
 def _npz(examples: Examples) -> bytes:
     if not len(examples):
         raise InputError("fedta needs a public set: give data.public, or data.public_size")
+    if not examples.schema.shape:
+        raise InputError(
+            f"an assistant's kit cannot hold a public set of {examples.schema.kind} data"
+        )
     stream = io.BytesIO()
     inputs = examples.source.take(examples.rows, CPU).numpy()
     np.savez_compressed(stream, inputs=inputs, labels=examples.labels)

@@ -39,7 +39,7 @@ def run_page(folder: RunFolder) -> Page:
         shares = counts / counts.sum(1, keepdims=True).clip(min=1)
         mix = plots.label_mix(shares, clients.labels, clients.guilty, folder.schema().classes or [])
         sections.append(Section("Label mix", "What each client holds.", Chart("labels", mix)))
-    sections += [*_recall(summary), *_sites(records, clients), *_cost(records)]
+    sections += [*_recall(summary), *_by_class(summary), *_sites(records, clients), *_cost(records)]
     sections.append(Section("Scenario", code=_shareable(folder)))
     return Page(
         folder.path.resolve().name,
@@ -126,6 +126,17 @@ def _recall(summary: Record) -> list[Section]:
     recall: Mapping[str, float] = summary.get("recall", {})
     rows = [[name, f"{share:.1%}"] for name, share in recall.items()]
     return [Section("Recall by class", table=[["Class", "Recall"], *rows])] if rows else []
+
+
+def _by_class(summary: Record) -> list[Section]:
+    if not (classes := summary.get("by_class")):
+        return []
+    shown = {name: METRICS[name] for name in next(iter(classes.values()))}
+    rows = [
+        [label, *(metric.text(figures[name]) for name, metric in shown.items())]
+        for label, figures in classes.items()
+    ]
+    return [Section("By class", table=[["Class", *(one.title for one in shown.values())], *rows])]
 
 
 def _sites(records: Sequence[Record], clients: Tier) -> list[Section]:

@@ -1,40 +1,41 @@
 """From axes to the scenario of each cell, all checked before anything runs."""
 
 import hashlib
+import inspect
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import secrets
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
 from fedthorn.client.attacks import Attack
-from fedthorn.core.config.catalog import ATTACKS, STRATEGIES
+from fedthorn.core.config.catalog import ATTACKS, STRATEGIES, is_pretrained
 from fedthorn.core.config.limits import MAX_RUNS
+from fedthorn.core.config.objects import cached_for_call, find_object, is_object
 from fedthorn.core.config.scenario import ALONE, POOLED, AttackSettings, Scenario, share_of
 from fedthorn.core.config.scenario_file import (
     SECTIONS,
-    VARY,
-    anchored,
     code_files,
+    code_names,
     combine,
     dump_scenario,
-    flatten,
     from_flat,
-    parse_overrides,
+    parameters_of_objects,
     parse_scenario,
-    read_scenario_values,
     takes,
 )
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.sites import find_sites
-from fedthorn.core.config.toml_text import read_toml
 from fedthorn.core.errors import InputError
 from fedthorn.server.comparison import RULE, Cell
-from fedthorn.simulation.defaults import starting_file, suited_to_own_data
+from fedthorn.simulation.defaults import Start
 
 CONTROLS = ["oracle", "server-only"]
 
@@ -48,16 +49,14 @@ class Planned:
 
 
 def plan_comparison(
-    name: str | Path | None, vary: Iterable[str], overrides: Iterable[str]
+    start: Start, varied: Mapping[str, list[Any]], changes: Mapping[str, Any]
 ) -> list[Planned]:
-    """The axes are those of the file's `[vary]` and of `--vary`, less any that `--set` pins."""
+    """The axes are the scenario's `[vary]` and those of `varied`, less any that `changes` pins."""
     _state_of.cache_clear()
-    changes = parse_overrides(overrides)
-    varied = dict(map(_parse_axis, vary))
-    file = starting_file(None if name is None else str(name), changes | varied)
-    base = combine(read_scenario_values(file) if file else {}, changes)
-    stored = _stored_axes(file) if file else {}
-    axes = {key: values for key, values in stored.items() if key not in changes} | varied
+    base = combine(start.values(), changes)
+    axes = {key: values for key, values in start.axes().items() if key not in changes} | dict(
+        varied
+    )
     if not axes and "data.sites" not in base:
         raise InputError("name what to compare, as in --vary strategy.name=tofi,krum")
     rules = axes.pop(RULE, [base.get(RULE, Scenario().strategy.name)])
@@ -74,10 +73,10 @@ def plan_comparison(
     planned: dict[str, Planned] = {}
     problems: dict[tuple[str, str], None] = {}
     for cell in cells:
-        given = base | cell
+        given = base | parameters_of_objects(base | cell) | cell
         flat = {k: v for k, v in given.items() if k not in wanted or _applies(k, given)}
         try:
-            flat = flat if file else suited_to_own_data(flat)
+            flat = start.completed(flat)
             scenario, note = _with_fitting_f(flat, attacked, max(fractions, default=0))
         except Problems as error:
             problems |= dict.fromkeys(error.problems)
@@ -89,26 +88,6 @@ def plan_comparison(
     if problems:
         raise Problems(*problems)
     return list(planned.values())
-
-
-def _stored_axes(file: Path) -> dict[str, list[Any]]:
-    stored = read_toml(file).get(VARY, {})
-    axes: dict[str, Any] = flatten(stored) if isinstance(stored, dict) else {VARY: None}
-    for key, values in axes.items():
-        if not (isinstance(values, list) and values):
-            raise InputError(f"{file}: [{VARY}] takes lists, as in seed = [0, 1]; {key} is none")
-    return {
-        key: [anchored({key: one}, file.parent)[key] for one in values]
-        for key, values in axes.items()
-    }
-
-
-def _parse_axis(text: str) -> tuple[str, list[Any]]:
-    key, _, listed = (part.strip() for part in text.partition("="))
-    if not (key and listed.strip(", ")):
-        raise InputError(f"--vary takes KEY=A,B,C, such as seed=0,1,2, not {text!r}")
-    values = [one for one in listed.split(",") if one.strip()]
-    return key, [parse_overrides([f"{key}={one}"]).get(key, one) for one in values]
 
 
 def _applies(key: str, flat: Mapping[str, Any]) -> bool:
@@ -166,8 +145,25 @@ def _states_of_files(scenario: Scenario) -> Iterator[str]:
     """The sizes and times of the user's files, so that a run is made anew once they change."""
     places = [*scenario.data.locations.values(), *filter(None, [scenario.model.weights])]
     places += find_sites(scenario.data.sites).values() if scenario.data.sites else []
+    if is_pretrained(scenario.model.name):  # it may lie in a folder
+        places.append(scenario.model.name.partition(":")[2])
     for path in sorted({*map(Path, places), *code_files(scenario)}):
         yield _state_of(path)
+    yield from map(_fingerprint, sorted(filter(is_object, code_names(scenario))))
+
+
+@cached_for_call
+def _fingerprint(name: str) -> str:
+    """It changes when the object does, and when that is defined anew."""
+    value, source = find_object(name), ""
+    with suppress(TypeError, OSError):  # what can be imported is pickled by its name alone
+        source = inspect.getsource(
+            value if inspect.isroutine(value) or isinstance(value, type) else type(value)
+        )
+    try:
+        return hashlib.sha256(cloudpickle.dumps(value) + source.encode()).hexdigest()
+    except Exception:  # nothing shows that it is the same, so its runs are made anew
+        return secrets.token_hex()
 
 
 @cache

@@ -9,6 +9,7 @@ from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data.splits import Splits, load_splits
 from fedthorn.core.errors import InputError
 from fedthorn.core.training.models import build_model
+from fedthorn.core.training.process import keep_freed_memory
 from fedthorn.server.comparison import Cell, Comparison
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.simulation.compare.plan import Planned
@@ -68,8 +69,10 @@ def _on_ray(waiting: Sequence[Planned], out: Path, workers: int | None) -> Itera
 
         remote, capacity = cluster.remote, cluster.capacity(lambda: _gpu_bytes(waiting))
         task: Any = ray.remote(
-            num_cpus=capacity.cpus_each, num_gpus=capacity.gpus_each, max_calls=0
-        )(_run_elsewhere if remote else _run)
+            num_cpus=capacity.cpus_each,
+            num_gpus=capacity.gpus_each,
+            max_calls=int(cluster.borrowed),
+        )(_run_elsewhere if remote else _run_here)
         running: dict[Any, Cell] = {}
 
         def next_result() -> Result:
@@ -86,11 +89,10 @@ def _on_ray(waiting: Sequence[Planned], out: Path, workers: int | None) -> Itera
                 yield next_result()
             folder = (out / one.cell.folder).resolve()
             try:
-                where = (
-                    (RunFolder(folder).files(), UserFiles.of(one.scenario)) if remote else (folder,)
-                )
+                where = RunFolder(folder).files() if remote else folder
+                user_files = UserFiles.of(one.scenario, remote=remote)
                 splits = load_splits(one.scenario, RunFolder(folder).stored_schema())
-                running[task.remote(one.scenario, splits, *where)] = one.cell
+                running[task.remote(one.scenario, splits, where, user_files)] = one.cell
             except InputError as error:
                 yield one.cell, error
         while running:
@@ -104,7 +106,7 @@ def _gpu_bytes(waiting: Sequence[Planned]) -> int:
         (one.scenario.model, one.scenario.train): one.scenario for one in waiting
     }.values():
         examples = load_splits(scenario).train
-        model = build_model(scenario.model.name, examples.schema, scenario.seed)
+        model = build_model(scenario.model, examples.schema, scenario.seed)
         needs.append(gpu_bytes(model, examples, scenario.train.batch_size))
     return max(needs)
 
@@ -113,12 +115,17 @@ def _run(scenario: Scenario, splits: Splits | None, folder: Path) -> None:
     simulate(scenario, folder, engine="local", resume=True, splits=splits)
 
 
+def _run_here(scenario: Scenario, splits: Splits, folder: Path, user_files: UserFiles) -> None:
+    keep_freed_memory()
+    user_files.unpack()
+    _run(scenario, splits, folder)
+
+
 def _run_elsewhere(
     scenario: Scenario, splits: Splits, begun: Files, user_files: UserFiles
 ) -> Files:
     """A cluster's nodes need not share a file system, so the run folder travels."""
-    user_files.unpack()
     with tempfile.TemporaryDirectory() as place:
         RunFolder(Path(place)).restore(begun)
-        _run(scenario, splits, Path(place))
+        _run_here(scenario, splits, Path(place), user_files)
         return RunFolder(Path(place)).files()

@@ -43,6 +43,8 @@ class Cluster:
     """How many workers the user asked for, if any number."""
     train: TrainSettings
     remote: bool = False
+    borrowed: bool = False
+    """Whether the user's program started Ray, whose workers then outlive this run."""
 
     def capacity(self, gpu_bytes: Callable[[], int]) -> Capacity:
         """A worker per core, but on GPUs no more than fit with `gpu_bytes()` each."""
@@ -60,6 +62,9 @@ class Cluster:
 @contextmanager
 def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Callable[[], Cluster]]:
     """Ray, for as long as the block lasts. It starts now; call what this gives to wait for it."""
+    if (running := sys.modules.get("ray")) and running.is_initialized():
+        yield lambda: Cluster(running.cluster_resources(), workers, train, True, borrowed=True)
+        return
     given = os.environ.get("RAY_ADDRESS") or LOCAL
     if given.startswith(("http://", "https://")):
         raise InputError(
@@ -93,8 +98,10 @@ def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Callable[
             import ray
 
             address = _address_from(launcher.stdout or (), given)
-            # Ray's own processes have a private home. Users' code in the workers gets the real one.
-            home = {"env_vars": {"HOME": str(Path.home())}} if given == LOCAL else None
+            # Ray's own processes have a private home. Users' code in the workers gets the real one,
+            # and can import what it can here.
+            ours = {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(sys.path)}
+            home = {"env_vars": ours} if given == LOCAL else None
             stack.callback(ray.shutdown)
             try:
                 ray.init(

@@ -9,8 +9,10 @@ from typing import Any
 from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
+from flwr.supercore import telemetry
 
 from fedthorn.core.errors import RunError
+from fedthorn.core.training.process import keep_freed_memory
 from fedthorn.core.wire.messages import CONFIG, address
 from fedthorn.simulation.engines.cluster import Cluster, fetched
 from fedthorn.simulation.staging import Simulation
@@ -48,6 +50,8 @@ def run(simulation: Simulation, cluster: Cluster) -> None:
         "num_gpus": capacity.gpus_each,
     }
     logging.getLogger("flwr").addFilter(_not_of_a_lost_actor)
+    # Flower reads this switch at its import, which in a user's process may have come before ours.
+    reports, telemetry.FLWR_TELEMETRY_ENABLED = telemetry.FLWR_TELEMETRY_ENABLED, "0"
     try:
         run_simulation(
             outer,
@@ -58,6 +62,8 @@ def run(simulation: Simulation, cluster: Cluster) -> None:
     finally:
         stopped.set()  # Ctrl-C reaches only this thread, and the ServerApp has its own
         finished.wait(timeout=30)
+        telemetry.FLWR_TELEMETRY_ENABLED = reports
+        logging.getLogger("flwr").removeFilter(_not_of_a_lost_actor)
 
 
 def _not_of_a_lost_actor(record: logging.LogRecord) -> bool:
@@ -130,6 +136,7 @@ def _client_app(shared: Any) -> ClientApp:
     @app.train()
     @app.evaluate()
     def forward(message: Message, context: Context) -> Message:
+        keep_freed_memory()
         worker: Worker = fetched(shared)
         reply = worker.answer(message, int(context.node_config[PARTITION_ID]))
         if reply is not None and reply.has_content():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fedthorn.core.errors import RunError
+from fedthorn.core.training.process import keep_freed_memory
 from fedthorn.simulation.engines.cluster import Capacity, fetched
 
 ATTEMPTS = 4
@@ -11,6 +12,7 @@ ATTEMPTS = 4
 
 class Actor:
     def warm_up(self, held: list[Any]) -> None:
+        keep_freed_memory()
         fetched(held[0]).warm_up()
 
     def run(self, held: list[Any], batch: tuple[Any, ...], places: list[int]) -> list[Any]:

@@ -16,6 +16,7 @@ from fedthorn.core.data.splits import Splits
 from fedthorn.core.seeds import derive
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import Nested, build_models
+from fedthorn.core.training.trial import check_model, constant_buffers
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.codec import Codec
 from fedthorn.core.wire.messages import CONFIG, Orders, to_record
@@ -49,7 +50,7 @@ class FedTACoordinator(Coordinator):
             for tier, model in build_models(scenario, splits.schema).items()
         }
         for learner in self.learners.values():
-            learner.check(splits.test)
+            check_model(learner, splits.test)
         self.rounds = {tier: self._new_round(tier) for tier in (STUDENT, ASSISTANT)}
         self.signature = " and ".join(self.learners[tier].signature for tier in self.rounds)
         self.nested = self.config.form == "nested"
@@ -111,7 +112,7 @@ class FedTACoordinator(Coordinator):
         rule = self.config.server_rule.build()
         reference = Reference(learner, public) if rule.needs_reference else None
         codec = Codec(
-            learner.layout, self.scenario.federation.bits, learner.constant_buffers(public)
+            learner.layout, self.scenario.federation.bits, constant_buffers(learner, public)
         )
         optimizer = server_optimizer(self.scenario.server)
         return Round(Gate(codec, arrays_key=tier), rule, reference, optimizer)
@@ -212,7 +213,9 @@ class FedTACoordinator(Coordinator):
         if tier == STUDENT or not self.nested:
             return own
         student.write(self.weights[STUDENT])
-        return Learner(Nested(student.model, own.model), own.loss, own.device)
+        schema = self.distiller.public.schema
+        nested = Nested(student.model, own.model, schema.task.logits)
+        return Learner.of(nested, schema, self.scenario.train)
 
     def _student_of(self, assistant: int) -> Weights:
         return self.own_students.get(assistant, self.weights[STUDENT])

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fedthorn.core.config.scenario import TrainSettings
 from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.inputs import Inputs
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.weights import Weights
 from fedthorn.strategies.fedta.config import FedTAConfig
@@ -38,7 +39,7 @@ class Distiller:
         if not steps:
             return weights
 
-        def objective(inputs: Tensor, labels: Tensor) -> Tensor:
+        def objective(inputs: Inputs, labels: Tensor) -> Tensor:
             outputs = pupil.forward(inputs)
             hard = pupil.loss(outputs, labels)
             if source is None:

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +11,7 @@ from pydantic import create_model
 from torch import Tensor
 
 from fedthorn.core.config.catalog import STRATEGIES, TRANSFORMS, short_name, split_chain
+from fedthorn.core.config.objects import cached_for_call
 from fedthorn.core.errors import InputError
 from fedthorn.core.seeds import derive
 from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Rule, Verdict, refuse
@@ -61,7 +61,7 @@ class Chain(Rule):
         return _traced_to_clients(verdict, origins)
 
 
-@cache
+@cached_for_call
 def chain(name: str) -> type[Rule]:
     *names, last = split_chain(name)
     transforms = [_load(TRANSFORMS.load(one), one, Transform) for one in names]

@@ -150,10 +150,10 @@ def test_tuned_attacks_do_as_much_harm_as_byzfls(byzfl, name, theirs, chain, see
     peer = getattr(byzfl.attacks, theirs)(
         lambda rows: -result(-torch.tensor(rows)).numpy(), [], f=3
     )
-    theirs = harm(-torch.tensor(peer(-honest.numpy())))
-    assert harm(attack(name).craft(honest, informed)) >= 0.97 * theirs
+    done = harm(-torch.tensor(peer(-honest.numpy())))
+    assert harm(attack(name).craft(honest, informed)) >= 0.97 * done
     alike = harm(attack(name, search="byzfl").craft(honest, informed))
-    assert alike == pytest.approx(theirs, rel=1e-3, abs=1e-5)
+    assert alike.item() == pytest.approx(done.item(), rel=1e-3, abs=1e-5)
 
 
 SPY = """

@@ -4,7 +4,7 @@ import tomllib
 
 from tests.support.commands import ROOT
 
-FOLDERS = ["cli", "simulation", "server", "client", "strategies", "core"]
+FOLDERS = ["cli", "api", "simulation", "server", "client", "strategies", "core"]
 
 
 def test_every_package_is_listed():

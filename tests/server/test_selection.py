@@ -7,10 +7,9 @@ from sklearn import metrics
 from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError
-from fedthorn.server.predict import predict
 from fedthorn.server.run_folder import RunFolder
 from tests.support.cases import OVERFITS, hospitals, patients
-from tests.support.commands import rounds_of, run_locally, stop_after
+from tests.support.commands import predict, rounds_of, run_locally, stop_after
 
 
 def best_of(folder):

@@ -10,11 +10,13 @@ from html.parser import HTMLParser
 
 import pytest
 
+from fedthorn.core.config.scenario_file import parse_axis, parse_overrides
 from fedthorn.core.errors import InputError
 from fedthorn.server.comparison import Comparison
 from fedthorn.server.report import write_report
 from fedthorn.server.report.comparison_page import comparison_page
 from fedthorn.simulation.compare.plan import plan_comparison
+from fedthorn.simulation.defaults import Start
 from fedthorn.simulation.presets import PRESETS
 from tests.support.commands import fedthorn, rounds_of, run_locally, sets
 
@@ -29,7 +31,9 @@ NASTY = ["<script>document.title='owned'</script>", "=1+1", "$x^$"]
 
 
 def plan(*vary, pairs=(), preset="demo"):
-    return plan_comparison(PRESETS[preset], vary, pairs)
+    return plan_comparison(
+        Start.of(preset, ()), dict(map(parse_axis, vary)), parse_overrides(pairs)
+    )
 
 
 def test_controls_are_added_and_parameters_go_to_the_rules_that_take_them():
@@ -55,10 +59,10 @@ def test_an_edited_rule_is_run_anew_and_namesakes_stay_apart(tmp_path):
     (file := tmp_path / "grid.toml").write_text(
         '[vary]\nstrategy.name = ["one:Broken", "two:Broken"]'
     )
-    before = [one.cell for one in plan_comparison(file, [], [])]
+    before = [one.cell for one in plan(preset=file)]
     assert list(Comparison(tmp_path, before).groups())[:2] == ["one:Broken", "two:Broken"]
     (tmp_path / "two.py").write_text(BROKEN + "\n")
-    after = [one.cell for one in plan_comparison(file, [], [])]
+    after = [one.cell for one in plan(preset=file)]
     assert [old == new for old, new in zip(before, after, strict=True)] == [True, False, True, True]
 
 

@@ -13,7 +13,6 @@ from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError
 from fedthorn.core.training.weights import Layout, Slot
 from fedthorn.server.app import Job
-from fedthorn.server.predict import predict
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.simulation.engines.grid import CallGrid
 from fedthorn.simulation.grouping import by_similarity
@@ -22,7 +21,15 @@ from fedthorn.simulation.worker import Worker
 from fedthorn.strategies.fedta.config import FedTAConfig
 from fedthorn.strategies.fedta.optimizer import evened, student_step
 from tests.support.cases import ATTACKED, DEFENDED, SMALL_FEDTA
-from tests.support.commands import fedthorn, rounds_of, run_locally, sets, stop_after, summary_of
+from tests.support.commands import (
+    fedthorn,
+    predict,
+    rounds_of,
+    run_locally,
+    sets,
+    stop_after,
+    summary_of,
+)
 
 
 def population_of(*pairs):

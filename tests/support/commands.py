@@ -13,6 +13,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from fedthorn.core.config.scenario_file import load_scenario
+from fedthorn.server import predict as predictions
+from fedthorn.server.stored_model import load_stored_model
 from fedthorn.simulation.run import simulate
 from tests.support.network import Machine
 
@@ -37,6 +39,10 @@ def sets(*pairs):
 def run_locally(out, *pairs, file=None, **options):
     """Simulate in this process, and give the summary."""
     return simulate(load_scenario(file, pairs), out, engine="local", **options)
+
+
+def predict(folder, data):
+    return predictions.predict(load_stored_model(folder), data)
 
 
 def stop_after(number):

@@ -37,7 +37,8 @@ def disarmed(
     search goes on from what the last one found.
     """
     images, labels = reference.sample(SEARCH_BATCH, "search")
-    if not (reach and images.ndim == 4 and images.is_floating_point() and labels.ndim == 1):
+    pictures = isinstance(images, torch.Tensor) and images.ndim == 4 and images.is_floating_point()
+    if not (reach and pictures and labels.ndim == 1):
         return update
     watched = Watchlist.read(state, images.device)
     found = strongest(reference.model(update), images, size, reference.seed, watched.triggers)

@@ -15,7 +15,7 @@ from PIL import Image
 from fedthorn.core.config import limits
 from fedthorn.core.config.catalog import ATTACKS, STRATEGIES
 from fedthorn.core.config.scenario_file import load_scenario
-from fedthorn.core.data.load import open_raw
+from fedthorn.core.data.opening import open_raw
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError, RunError
 from fedthorn.core.kits.kit import Kit
@@ -129,7 +129,7 @@ def test_an_npz_whose_header_lies(tmp_path, rows, complaint):
     with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
         archive.writestr("x.npy", header.getvalue())
     with pytest.raises(InputError, match=complaint):
-        open_raw(str(tmp_path / "a.npz"), None)
+        open_raw(str(tmp_path / "a.npz"))
 
 
 def test_600_mb_of_int8_is_never_widened(tmp_path):
@@ -160,7 +160,7 @@ def test_resizing_by_bands_gives_pillows_own_pixels(tmp_path, monkeypatch, mode)
     (image := Image.fromarray(noise).convert(mode)).save(tmp_path / "a.png")
     schema = Schema(kind="image", shape=[3, 16, 16], classes=None)
     expected = image.convert("RGB").resize((16, 16), Image.Resampling.BILINEAR)
-    (found,) = open_raw(str(tmp_path), None).inputs(schema).values
+    (found,) = open_raw(str(tmp_path)).inputs(schema).values
     assert np.array_equal(found.transpose(1, 2, 0), expected)
 
 
@@ -188,7 +188,7 @@ def test_latin_1_names_of_images_work_and_those_of_classes_get_one_line(tmp_path
     assert (tmp_path / "out.csv").read_text().count("caf\\xe9") == 20
     folder.rename(images / latin)
     with pytest.raises(InputError, match="is not named in UTF-8; rename it"):
-        open_raw(str(images), None)
+        open_raw(str(images))
 
 
 def test_the_docs_give_every_limit():

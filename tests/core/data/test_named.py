@@ -17,10 +17,11 @@ from torchvision.datasets import MNIST
 
 from fedthorn.core.config.scenario import DataSettings
 from fedthorn.core.config.scenario_file import load_scenario
-from fedthorn.core.data.examples import ArraySource, Examples, batches_per_pass
+from fedthorn.core.data.examples import Examples, batches_per_pass
 from fedthorn.core.data.named import load_named
 from fedthorn.core.data.partition import partition
 from fedthorn.core.data.schema import Schema
+from fedthorn.core.data.sources import ArraySource
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError
 

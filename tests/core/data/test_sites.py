@@ -10,12 +10,11 @@ from fedthorn.core.config.sites import find_sites
 from fedthorn.core.data import images
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError
-from fedthorn.server.predict import predict
 from fedthorn.server.report import write_report
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.simulation.site_checks import check_sites
 from tests.support.cases import hospitals, patients
-from tests.support.commands import run_locally
+from tests.support.commands import predict, run_locally
 
 
 def findings(*pairs):

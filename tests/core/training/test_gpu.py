@@ -6,7 +6,7 @@ import torch
 
 from fedthorn.client.attacks import Scene
 from fedthorn.core.config.catalog import ATTACKS, MODELS
-from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.config.scenario import ModelSettings, TrainSettings
 from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.training.learner import Learner
@@ -25,7 +25,7 @@ def digits():
 
 
 def learner_on(device, name, digits):
-    model = build_model(name, digits.schema, 0)
+    model = build_model(ModelSettings(name=name), digits.schema, 0)
     start = Learner(model, None).read()
     return Learner(model, torch.nn.functional.cross_entropy, torch.device(device)), start
 

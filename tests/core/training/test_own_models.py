@@ -12,10 +12,9 @@ from safetensors.torch import load_file, save_file
 from sklearn import metrics
 
 from fedthorn.core.errors import InputError
-from fedthorn.server.predict import predict
 from fedthorn.server.run_folder import RunFolder
 from tests.support.cases import MODELS
-from tests.support.commands import ROOT, example, fedthorn, rounds_of, run_locally, sets
+from tests.support.commands import ROOT, example, fedthorn, predict, rounds_of, run_locally, sets
 
 QUICK = ["data.partition=iid", "federation.clients=4", "rounds=8", "train.steps=40"]
 

@@ -6,8 +6,7 @@ import tomllib
 
 import pytest
 
-from fedthorn.server.predict import predict
-from tests.support.commands import ROOT, example
+from tests.support.commands import ROOT, example, predict
 from tests.support.parties import Federation
 
 pytestmark = pytest.mark.system

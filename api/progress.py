@@ -9,12 +9,11 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from fedthorn.cli.console import messages, results
+from fedthorn.api.console import messages, results
 from fedthorn.core.metrics import METRICS, leading_metric
 from fedthorn.core.text import visible
 from fedthorn.core.wire.reasons import ABSENT
 from fedthorn.server.description import Description
-from fedthorn.server.report import write_report
 
 Record = Mapping[str, Any]
 MOST_IDS = 12
@@ -87,10 +86,16 @@ def details(figures: Record) -> list[str]:
     if recall := figures.get("recall"):
         weakest = min(recall, key=recall.get)
         lines.append(f"lowest recall {recall[weakest]:.1%}, for class {weakest}")
+    leading, classes = leading_metric(figures), figures.get("by_class", {})
+    if values := {
+        name: one[leading] for name, one in classes.items() if one.get(leading) is not None
+    }:
+        weakest, shown = min(values, key=values.__getitem__), METRICS[leading]
+        lines.append(f"lowest {shown.title} {shown.text(values[weakest])}, for class {weakest}")
     return lines
 
 
-def print_summary(summary: Record, out: Path) -> None:
+def print_summary(summary: Record, report: Path) -> None:
     names, metric = summary.get("names", {}), leading_metric(summary)
 
     def listed(clients: Iterable[int]) -> str:
@@ -132,8 +137,8 @@ def print_summary(summary: Record, out: Path) -> None:
     early = ", stopped early," * summary.get("stopped_early", False)
     table.add_row("Rounds", f"{summary['rounds']}{early} in {summary['seconds']:.1f} s, {traffic}")
     table.add_row("Model", f"sha256 {summary['model_sha256'][:16]}")
-    table.add_row("Folder", str(out))
-    table.add_row("Report", str(write_report(out)))
+    table.add_row("Folder", str(report.parent))
+    table.add_row("Report", str(report))
     for warning in summary.get("data_warnings", [])[:MOST_IDS]:
         table.add_row("Warning", warning, style="yellow")
     results.print(table, soft_wrap=False)

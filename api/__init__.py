@@ -1,0 +1,8 @@
+"""Run FedThorn from Python. The commands do no more than call these."""
+
+from fedthorn.api.comparisons import Grid, compare
+from fedthorn.api.models import Model, load_model
+from fedthorn.api.runs import Run, simulate
+from fedthorn.core.errors import InputError, RunError
+
+__all__ = ["Grid", "InputError", "Model", "Run", "RunError", "compare", "load_model", "simulate"]

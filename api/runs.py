@@ -1,0 +1,127 @@
+"""`simulate`."""
+
+import itertools
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fedthorn.api.arguments import ScenarioLike, Where, changes_of, check_engine, start_of
+from fedthorn.api.process import borrowed_process
+from fedthorn.api.progress import print_description, print_summary, round_progress
+from fedthorn.core.config.scenario_file import combine, from_flat, parameters_of_objects
+from fedthorn.core.errors import InputError
+from fedthorn.server.report import write_report
+from fedthorn.server.run_folder import RunFolder
+
+ENGINES = ("ray", "flower", "local")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run."""
+
+    folder: Path
+    summary: dict[str, Any] = field(repr=False)
+    """What `summary.json` holds."""
+    rounds: list[dict[str, Any]] = field(repr=False)
+    """The lines of `rounds.jsonl`."""
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+class Stopped(KeyboardInterrupt):
+    """Ctrl-C in a run that can be resumed. Its argument is the run's folder."""
+
+
+def simulate(
+    scenario: ScenarioLike = None,
+    *,
+    out: Where | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    model: Any = None,
+    data: Any = None,
+    sites: Any = None,
+    test: Any = None,
+    reference: Any = None,
+    rule: Any = None,
+    attack: Any = None,
+    loss: Any = None,
+    engine: str = "ray",
+    workers: int | None = None,
+    resume: bool = False,
+    progress: bool = True,
+) -> Run:
+    """Simulates a federation, and writes its run folder.
+
+    Each argument from `model` to `loss` also takes the name or the path that a scenario would give.
+
+    Args:
+        scenario: A TOML file, a preset's name, or a dict with a file's keys. Left out, it is the
+            demo, or with data of your own a federation that suits it.
+        out: The run folder. Left out, it is a new one in `runs/`.
+        overrides: Values that replace the scenario's, by dotted key: `{"train.lr": 0.1}`.
+        model: A function that builds a `torch.nn.Module`, or a module, which is copied.
+        data: The training data, as a torch Dataset or a DataFrame. It is dealt to the clients.
+        sites: In place of `data`: each client's own, as a list or as a dict by name.
+        test: The test set. Left out, it is split off.
+        reference: The server's clean examples. Left out, they are split off.
+        rule: A `Rule`, or its class.
+        attack: An `Attack`, or its class.
+        loss: From a batch's outputs and labels to their mean loss.
+        engine: `ray` for Ray's actors, `flower` for Flower's runtime, or `local` for this process.
+        workers: How many Ray workers. Left out, one per core.
+        resume: Go on with the run in `out`, if there is one.
+        progress: Whether to show the run's description, progress and summary. Warnings always show.
+
+    Raises:
+        InputError: Something that was given is wrong. It is a `ValueError`.
+        RunError: The run could not go on. It is a `RuntimeError`.
+    """
+    check_engine(engine, ENGINES, workers)
+    if resume and out is None:
+        raise InputError("--resume needs --out, the folder of the run")
+    if resume and scenario is None and (saved := RunFolder(Path(out or "")).scenario_file).exists():
+        scenario = saved
+    with borrowed_process():
+        of_data = {"data": data, "sites": sites, "test": test, "reference": reference}
+        changes = changes_of(overrides, model=model, rule=rule, attack=attack, loss=loss, **of_data)
+        start = start_of(scenario, changes)
+        values = combine(start.values(), changes)
+        plan = from_flat(start.completed(values | parameters_of_objects(values) | changes))
+        folder = RunFolder(Path(out) if out is not None else new_folder(start.name))
+        folder.check(resume)
+
+        from fedthorn.simulation import run
+
+        title = plan.strategy.name.rpartition(":")[2]
+        try:
+            with round_progress(title, plan.rounds) if progress else nullcontext(_pass) as on_round:
+                summary = run.simulate(
+                    plan,
+                    folder.path,
+                    engine=engine,
+                    workers=workers,
+                    resume=resume,
+                    on_round=on_round,
+                    on_start=print_description if progress else _pass,
+                )
+        except KeyboardInterrupt:
+            if folder.scenario_file.exists():
+                raise Stopped(folder.path) from None
+            raise
+        report = write_report(folder.path)
+        if progress:
+            print_summary(summary, report)
+        return Run(folder.path, summary, folder.records())
+
+
+def new_folder(name: str) -> Path:
+    candidates = (Path("runs", f"{name}-{number}") for number in itertools.count(1))
+    return next(path for path in candidates if not path.exists())
+
+
+def _pass(_: object) -> None:
+    pass

@@ -1,0 +1,153 @@
+"""Any number of labels for each example, and one logit for each label."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from fedthorn.core.config.limits import MAX_CLASSES
+from fedthorn.core.config.scenario import DataSettings, TrainSettings
+from fedthorn.core.config.settings import Problems
+from fedthorn.core.data.labels import IGNORED
+from fedthorn.core.data.raw import Raw
+from fedthorn.core.data.schema import Schema
+from fedthorn.core.errors import InputError
+from fedthorn.core.tasks.base import Figures, Labels, Loss, Task, given_weights, mean_of
+from fedthorn.core.tasks.ranking import Ranking
+
+
+def _surprise(outputs: Tensor, labels: Tensor) -> Tensor:
+    return binary_cross_entropy_with_logits(outputs, labels, reduction="none")
+
+
+def _focal(outputs: Tensor, labels: Tensor) -> Tensor:
+    surprise = _surprise(outputs, labels)
+    return (1 - (-surprise).exp()).square() * surprise
+
+
+class MultiLabel(Task):
+    metrics = ("auroc", "f1", "average_precision", "accuracy")
+    losses = {"cross-entropy": _surprise, "focal": _focal}
+
+    @classmethod
+    def describe(cls, files: Sequence[Raw], data: DataSettings, inputs: Schema) -> dict[str, Any]:
+        fields = {"task_name": "multi-label"}
+        labels = files[0].label_arrays(inputs.model_copy(update=fields))
+        if (count := labels.values[0].size) > MAX_CLASSES:
+            problem = f"an example has {count:,} labels, and the limit is {MAX_CLASSES:,}"
+            raise Problems(("data.task", problem))
+        return fields | {"classes": list(data.classes or labels.names or map(str, range(count)))}
+
+    @property
+    def names(self) -> list[str]:
+        return self.schema.classes or []
+
+    @property
+    def outputs(self) -> int:
+        return len(self.names)
+
+    def __str__(self) -> str:
+        return f"multi-label, {self.outputs:,} labels"
+
+    def encode(self, raw: Raw) -> Labels:
+        labels = raw.label_arrays(self.schema)
+        if (shape := list(labels.values.shape[1:])) != [self.outputs]:
+            raise InputError(f"{labels.where(0)} has shape {shape}, not {self.outputs} labels")
+        labels.refuse(~np.isin(labels.values, [0, 1, IGNORED]), f"not 0, 1 or {IGNORED} for none")
+        by_name = sorted(labels.names) == sorted(self.names)
+        order = [labels.names.index(name) for name in self.names] if by_name else slice(None)
+        return labels.values[:, order].astype(np.float32)
+
+    def strata(self, labels: Labels) -> Labels:
+        """An example's rarest label, or -1 if it has none."""
+        rarity = (labels == 1) / np.maximum(1, (labels == 1).sum(0))
+        return np.where(rarity.any(1), rarity.argmax(1), -1)
+
+    def class_counts(self, labels: Labels) -> dict[str, int]:
+        return dict(zip(self.names, (labels == 1).sum(0).tolist(), strict=True))
+
+    def label_facts(self, labels: Labels, data: DataSettings) -> dict[str, Any]:
+        negatives, positives = ((labels == value).sum(0).tolist() for value in (0, 1))
+        return {"class_counts": positives, "negative_counts": negatives}
+
+    def loss(self, settings: TrainSettings) -> Loss:
+        each, on_device = self._named_loss(settings.loss), cache(self._weights(settings).to)
+
+        def mean(outputs: Tensor, labels: Tensor) -> Tensor:
+            without, having = on_device(labels.device)
+            weights = without * (labels == 0) + having * (labels == 1)
+            total: Tensor = (weights * each(outputs, labels.clamp(min=0))).sum()
+            return total / (labels != IGNORED).sum().clamp(min=1)
+
+        return mean
+
+    def _weights(self, settings: TrainSettings) -> Tensor:
+        """For each label, the weight of an example that lacks it and of one that has it."""
+        if isinstance(given := settings.class_weights or {}, dict):
+            return torch.tensor([[1.0] * self.outputs, given_weights(given, self.names)])
+        counts = torch.tensor([self.schema.negative_counts, self.schema.class_counts]).clamp(min=1)
+        return counts.sum(0) / (2 * counts)
+
+    def soft_loss(self, outputs: Tensor, taught: Tensor, temperature: float) -> Tensor:
+        target = (taught / temperature).sigmoid()
+        return temperature**2 * binary_cross_entropy_with_logits(outputs / temperature, target)
+
+    def score(self, metric: str, outputs: Tensor, labels: Labels) -> float | None:
+        """The mean over the labels for which it is defined."""
+        return mean_of(_by_label(metric, outputs, labels))
+
+    def details(self, outputs: Tensor, labels: Labels) -> Figures:
+        f1s, aurocs = (_by_label(metric, outputs, labels) for metric in ("f1", "auroc"))
+        rows = zip(self.names, f1s, aurocs, strict=True)
+        return {"by_class": {name: {"auroc": auroc, "f1": f1} for name, f1, auroc in rows}}
+
+    def predictions(self, outputs: Tensor) -> dict[str, Any]:
+        names, chances = np.array(self.names), outputs.sigmoid().numpy().T
+        return {
+            "prediction": ["|".join(names[found]) for found in (outputs > 0).numpy()],
+            **{f"p({name})": column for name, column in zip(self.names, chances, strict=True)},
+        }
+
+    def flipped(self, labels: Tensor) -> Tensor:
+        return labels.where(labels == IGNORED, 1 - labels)
+
+    def random_labels(self, like: Tensor, generator: torch.Generator) -> Tensor:
+        return torch.randint(2, like.shape, generator=generator).to(like)
+
+    @staticmethod
+    def margins(outputs: Tensor, labels: Tensor) -> Tensor:
+        """For each label, the mean logit of the examples that have it, less that of the others."""
+        outputs, sides = outputs.cpu().double(), [labels.cpu() == value for value in (0, 1)]
+        without, having = (outputs.where(side, 0).sum(0) / side.sum(0) for side in sides)
+        return (having - without).where(sides[0].any(0) & sides[1].any(0), 0)
+
+    @staticmethod
+    def ignorance(outputs: Tensor, labels: Tensor) -> float:
+        """One less Cohen's kappa, over all labels together."""
+        known = labels != IGNORED
+        guessed, true, count = (outputs > 0) & known, labels == 1, known.sum(0).clamp(min=1)
+        guesses, truths = guessed.sum(0), true.sum(0)
+        blind_errors = float((guesses + truths - 2 * guesses * truths / count).sum())
+        return min(1.0, int((guessed != true).sum()) / max(1.0, blind_errors))
+
+
+def _by_label(metric: str, outputs: Tensor, labels: Labels) -> list[float | None]:
+    columns = zip(outputs.numpy().T, labels.T, labels.T != IGNORED, strict=True)
+    return [_score(metric, logits[known], given[known] == 1) for logits, given, known in columns]
+
+
+def _score(metric: str, logits: Labels, truth: Labels) -> float | None:
+    found = logits > 0
+    if metric == "accuracy":
+        return float((found == truth).mean()) if len(truth) else None
+    if metric == "f1":
+        return (
+            float(2 * (found & truth).sum() / (found.sum() + truth.sum())) if truth.any() else None
+        )
+    if truth.all() or not truth.any() or not np.isfinite(logits).all():
+        return None
+    return float(getattr(Ranking.of(logits, truth), metric)())

@@ -1,0 +1,114 @@
+"""Trying a model on the data, so that what cannot work is refused before any round is spent."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.inputs import describe_inputs
+from fedthorn.core.errors import InputError
+from fedthorn.core.log import log
+from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.outputs import run_model
+from fedthorn.core.training.randomness import seeded_torch
+from fedthorn.core.training.weights import Layout
+
+ONE_STEP = TrainSettings(steps=1, batch_size=2)
+PROBE_STEPS = 10
+"""A buffer that this many training steps leave as it was counts as constant."""
+RESHAPES = ("View", "Reshape", "Squeeze", "Unsqueeze", "ToCopy", "Alias", "Select")
+
+
+def check_model(learner: Learner, examples: Examples) -> None:
+    before, extra_state = learner.read(), _extra_state(learner)
+    with seeded_torch(0, learner.device), torch.enable_grad():
+        _check_outputs(learner, examples)
+    _check_layout(learner)
+    try:
+        learner.train(before, learner.batches(examples, ONE_STEP, 0), ONE_STEP, 0)
+    except Exception as error:
+        _check_layout(learner)
+        raise InputError(f"the model cannot be trained: {error}") from error
+    _check_layout(learner)
+    if any(one.grad is not None and one.grad.is_sparse for one in learner.trained):
+        raise InputError("the model has sparse gradients; build it with sparse=False")
+    for name in (name for name, now in _extra_state(learner).items() if now != extra_state[name]):
+        raise InputError(f"training changes the model's {name}, which is no tensor; use a buffer")
+    learner.write(before)
+
+
+def constant_buffers(learner: Learner, examples: Examples) -> dict[str, Tensor]:
+    """The buffers that training leaves alone, such as masks and a frozen BatchNorm's."""
+    weights = before = learner.read()
+    constant = dict(before.buffers)
+    for step in range(PROBE_STEPS):
+        if constant:
+            batches = learner.batches(examples, ONE_STEP, step)
+            weights = learner.train(weights, batches, ONE_STEP, step)
+            constant = {n: b for n, b in constant.items() if _same(b, weights.buffers[n])}
+    learner.write(before)
+    return constant
+
+
+def _check_outputs(learner: Learner, examples: Examples) -> None:
+    task, (inputs, labels) = (
+        examples.schema.task,
+        examples.batch(np.array([0, len(examples) - 1]), learner.device),
+    )
+    try:
+        learner.model.eval()
+        given = run_model(learner.model, inputs)
+        outputs = learner.forward(inputs)
+    except Exception as error:
+        raise InputError(f"the model fails on {describe_inputs(inputs)}: {error}") from error
+    if (list(outputs.shape[1:]) or [1]) != task.output_shape:
+        raise InputError(
+            f"the model gives outputs of shape {list(given.shape[1:]) or [1]}, "
+            f"but the data needs {task.output_shape}"
+        )
+    if learner.own_loss:
+        _check_own_loss(learner, outputs, labels)
+    elif examples.schema.classes and (squashing := _last_squashing(given)):
+        log.warning(
+            "the model ends in a %s, and the loss applies one too, so it learns slowly and its "
+            "probabilities are squeezed together; remove that layer, and return logits",
+            squashing,
+        )
+
+
+def _check_own_loss(learner: Learner, outputs: Tensor, labels: Tensor) -> None:
+    try:
+        loss: Any = learner.loss(outputs, labels)
+    except Exception as error:
+        raise InputError(f"train.loss fails: {type(error).__name__}: {error}") from error
+    if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+        raise InputError("train.loss must return one number, as a tensor that has a gradient")
+
+
+def _check_layout(learner: Learner) -> None:
+    before, now = learner.layout.slots, Layout.of(learner.model).slots
+    for name in (name for name in {**before, **now} if before.get(name) != now.get(name)):
+        raise InputError(
+            f"the model's {name} changes its shape or type when the model runs, as observers "
+            "for quantisation do; run a batch through the model in the function that builds it"
+        )
+
+
+def _last_squashing(outputs: Tensor) -> str | None:
+    step = outputs.grad_fn
+    while step is not None and step.name().startswith(RESHAPES):
+        step = step.next_functions[0][0]
+    name = step.name() if step else ""
+    return next((one.lower() for one in ("Softmax", "Sigmoid") if name.startswith(one)), None)
+
+
+def _extra_state(learner: Learner) -> dict[str, str]:
+    state = learner.model.state_dict()
+    return {name: repr(value) for name, value in state.items() if not isinstance(value, Tensor)}
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and torch.allclose(one, other, 0, 0, equal_nan=True)

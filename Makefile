@@ -47,6 +47,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/rules.py
 	$(BIN)/python benchmarks/whole_run.py --data $(DATA)
 	$(BIN)/python benchmarks/standard_setup.py --data $(DATA)
+	$(BIN)/python benchmarks/finetuning.py --data $(DATA)
 	$(BIN)/python benchmarks/scale.py --data $(DATA)
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/deployment.py

@@ -163,7 +163,7 @@ def _model_defaults(flat: Mapping[str, Any]) -> dict[str, Any]:
     """What suits masks and pretrained models, which the plain defaults would not train."""
     if flat.get("data.task") == "segmentation" and "model.name" not in flat:
         return {"model.name": "unet"}
-    chose_sgd = flat.get("train.optimizer", "sgd" if "train.lr" in flat else None) == "sgd"
+    chose_sgd = flat.get("train.optimizer") == "sgd" or "train.momentum" in flat
     if chose_sgd or not is_pretrained(str(flat.get("model.name"))):
         return {}
     in_part = flat.get("model.lora") or flat.get("model.train") == "head"

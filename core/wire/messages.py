@@ -22,6 +22,7 @@ from flwr.app import (
 from torch import Tensor
 
 from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.errors import InputError
 from fedthorn.core.wire import npy
 
 # These follow Flower's own strategies, so that clients written for those fit ours.
@@ -33,6 +34,8 @@ DRILL = "drill"
 """A metric by which a client says that its operator told it to attack."""
 SERVER_NODE = 1
 NUMPY = "numpy.ndarray"
+OWN_SETTINGS = {"device", "threads", "loss", "class_weights"}
+"""Of `[train]`, those that each party takes from its own scenario."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Orders:
     """The decision threshold to evaluate with, if the server has chosen one."""
 
     def record(self) -> ConfigRecord:
-        train = self.train.model_dump_json(exclude={"device", "threads", "class_weights"})
+        train = self.train.model_dump_json(exclude=OWN_SETTINGS)
         return ConfigRecord(
             {
                 ROUND: self.server_round,
@@ -61,6 +64,8 @@ class Orders:
     def read(cls, message: Message) -> Orders:
         config = {key: str(value) for key, value in message.content.config_records[CONFIG].items()}
         train = TrainSettings.model_validate_json(config["train"])
+        if train.has_own_loss:
+            raise InputError("the server's message names a loss to import, which none may do")
         threshold = float(config[THRESHOLD]) if THRESHOLD in config else None
         return cls(
             int(config[ROUND]), train, int(config["bits"]), float(config[PROXIMAL_MU]), threshold

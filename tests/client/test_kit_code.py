@@ -50,9 +50,9 @@ def test_a_kit_that_names_code_is_refused_before_it_is_run(kits, tmp_path, monke
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(Catalog, "_installed", lambda _: {"plug-in": "planted:y"})
     file = f"{tmp_path}/planted.py:y"
-    for name in (file, "planted:y", f"clip+{file}", "plug-in", "plug-in+median"):
+    for name in (file, "planted:y", "hf:a/b", f"clip+{file}", "plug-in", "plug-in+median"):
         with pytest.raises(
-            InputError, match=r"not built in|names data files|unknown model|cannot go with"
+            InputError, match=r"not built in|names data files|unknown (model|loss)|cannot go with"
         ):
             fedthorn(role, kit_with(kits, role, tmp_path, key, name), "--wait=0")
     assert not (tmp_path / "ran").exists()
@@ -68,5 +68,5 @@ def test_the_operators_own_name_replaces_the_kits(kits, tmp_path):
 def test_no_setting_in_a_message_can_hold_a_name_of_code(key):
     config = ConfigRecord(dict(Orders(1, TrainSettings()).record()))
     config["train"] = f'{{"{key}": "planted:y"}}'
-    with pytest.raises(ValidationError):
+    with pytest.raises((ValidationError, InputError)):
         Orders.read(address(RecordDict({"config": config}), 0, "train", 1, 0))

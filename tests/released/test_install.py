@@ -91,6 +91,18 @@ def test_the_readmes_commands(start, tmp_path):
     assert summary_of(tmp_path / "run")["accuracy"] > 0.7
 
 
+def test_a_hub_models_name_says_what_to_install(newest, tmp_path):
+    command = [
+        newest / "fedthorn",
+        "simulate",
+        "--set",
+        "model.name=hf:google-bert/bert-base-cased",
+    ]
+    done = subprocess.run(command, cwd=tmp_path, env=PLAIN, capture_output=True, text=True)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and "pip install 'fedthorn[pretrained]'" in line
+
+
 def test_flowers_engine_gives_the_local_engines_model(start, tmp_path):
     for engine in ("flower", "local"):
         assert (

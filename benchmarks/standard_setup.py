@@ -70,14 +70,9 @@ if __name__ == "__main__":
     parser.add_argument("--data", default="data", help="where MNIST is, or goes")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
-    for partition in ("dirichlet", "iid"):
-        for attack in ATTACKS:
-            pairs = [
-                f"data.dir={options.data}",
-                f"data.partition={partition}",
-                f"attack.name={attack}",
-            ]
-            scenario = load_scenario(PRESETS["byzfl"], [*pairs, *options.set])
-            with tempfile.TemporaryDirectory() as out:
-                ours = simulate(scenario, Path(out), engine="local")["accuracy"]
-            print(f"{partition}, {attack}: {ours:.1%}, ByzFL {on_byzfl(scenario):.1%}", flush=True)
+    for attack in ATTACKS:
+        pairs = [f"data.dir={options.data}", f"attack.name={attack}", *options.set]
+        scenario = load_scenario(PRESETS["byzfl"], pairs)
+        with tempfile.TemporaryDirectory() as out:
+            ours = simulate(scenario, Path(out), engine="local")["accuracy"]
+        print(f"{attack}: {ours:.1%}, ByzFL {on_byzfl(scenario):.1%}", flush=True)

@@ -194,7 +194,5 @@ def warn_if_thin(examples: Examples, name: str) -> None:
     counts = examples.schema.task.class_counts(examples.labels)
     if absent := [label for label, count in counts.items() if not count]:
         log.warning("the %s set lacks class %s, so it cannot judge by it", name, list_names(absent))
-    if few := [f"{label} has {count}" for label, count in counts.items() if 0 < count < FEW]:
-        log.warning(
-            "the %s set has too few examples to judge a class by: class %s", name, list_names(few)
-        )
+    if few := [f"{count} of class {label}" for label, count in counts.items() if 0 < count < FEW]:
+        log.warning("the %s set has too few examples to judge by: %s", name, list_names(few))

@@ -45,6 +45,8 @@ def test_the_notebook_runs_on_ray_and_gives_the_commands_model(tmp_path):
 BORROWER = """
 import os, signal, sys, torch
 from fedthorn.api import simulate
+from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.simulation.engines.cluster import ray_session
 
 def state():
     handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
@@ -62,6 +64,11 @@ runs = [simulate({"rounds": 2}, engine=one, workers=1, **given) for one in ("ray
 assert runs[0].summary["model_sha256"] == runs[1].summary["model_sha256"]
 assert state() == before
 assert not sys.modules["ray"].is_initialized()
+
+with ray_session(None, TrainSettings()) as connect:  # as the user's own ray.init(), but on loopback
+    connect()
+    assert simulate({"rounds": 2}, **given).summary["loss"] == runs[1].summary["loss"]
+    assert sys.modules["ray"].is_initialized()
 """
 
 

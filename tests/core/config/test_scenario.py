@@ -119,3 +119,17 @@ def test_list_shows_names_with_their_parameters():
     for expected in [*STRATEGIES.built_in, "tau = 0.8", "sigma = 1.0", "lenet", "cifar100", "demo"]:
         assert expected in shown
     assert "train.lr = 0.05" in fedthorn("list", "keys").stdout
+
+
+@pytest.mark.parametrize(
+    ("pairs", "optimizer", "lr"),
+    [
+        ([], "adamw", 5e-5),
+        (["model.lora=4"], "adamw", 2e-3),
+        (["train.lr=0.01"], "adamw", 0.01),
+        (["train.lr=0.01", "train.momentum=0.9"], "sgd", 0.01),
+    ],
+)
+def test_a_pretrained_model_trains_with_adamw_unless_sgd_is_asked_for(pairs, optimizer, lr):
+    train = load_scenario(None, ["model.name=timm:resnet18", *pairs]).train
+    assert (train.optimizer, train.lr) == (optimizer, lr)

@@ -115,7 +115,7 @@ def test_a_resume_with_other_layers_is_refused_and_loses_nothing(tmp_path):
 def test_a_thin_reference_set_is_warned_of(tmp_path, caplog):
     run_locally(tmp_path, "rounds=1", "data.reference_size=5")
     assert "only 5 examples" in caplog.text
-    assert "lacks class" in caplog.text and "too few examples to judge a class by" in caplog.text
+    assert "lacks class" in caplog.text and "too few examples to judge by" in caplog.text
 
 
 def test_the_clinics_example(tmp_path):

@@ -191,7 +191,7 @@ def _cut(scenario: Scenario, given: dict[str, Examples]) -> Splits:
         size = min(count - 1, max(1, round(data.test_fraction * count)))
         pools["test"] = take("test", "path", None, size, scenario.seed)
     # A test file of the user's own stays whole, if there is anything else to take from.
-    pool = "path" if "test" in given and "path" in given else "test"
+    pool = "path" if data.name is None and {"path", "test"} <= given.keys() else "test"
     fitting = min(REFERENCE_SIZE, len(pools[pool]) // (3 if pool == "test" else 10))
     reference = take("reference", pool, data.reference_size, fitting, scenario.secret_seed)
     validation = take("validation", "path", data.validation_size, 0, scenario.seed)

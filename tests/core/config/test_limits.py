@@ -155,7 +155,7 @@ def test_an_enormous_image(tmp_path, side, status):
 
 @pytest.mark.parametrize("mode", ["RGB", "L", "P"])
 def test_resizing_by_bands_gives_pillows_own_pixels(tmp_path, monkeypatch, mode):
-    monkeypatch.setattr("fedthorn.core.data.images.BAND_PIXELS", 1000)
+    monkeypatch.setattr("fedthorn.core.data.decoding.BAND_PIXELS", 1000)
     noise = np.random.default_rng(0).integers(256, size=(131, 90, 3), dtype=np.uint8)
     (image := Image.fromarray(noise).convert(mode)).save(tmp_path / "a.png")
     schema = Schema(kind="image", shape=[3, 16, 16], classes=None)

@@ -49,7 +49,8 @@ def test_the_cosine_schedule_by_hand():
 @pytest.mark.parametrize("name", MODELS.built_in)
 @pytest.mark.parametrize("shape", [(1, 8, 8), (3, 33, 70)])
 def test_built_in_models_fit_any_image(name, shape):
-    assert MODELS.load(name)(shape, 7)(torch.zeros(2, *shape)).shape == (2, 7)
+    pixels = shape[1:] if name.startswith("unet") else ()
+    assert MODELS.load(name)(shape, 7)(torch.zeros(2, *shape)).shape == (2, 7, *pixels)
 
 
 def test_lenet_and_resnet18_have_their_known_sizes():

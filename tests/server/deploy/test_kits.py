@@ -231,8 +231,8 @@ def test_the_wrong_folder(kits):
 
 def test_a_kit_of_another_format(kits):
     manifest = kits / "client-0" / "kit.json"
-    manifest.write_text(json.dumps(read_json(manifest) | {"format": 2, "novelty": 1}))
-    with pytest.raises(InputError, match=r"a kit of format 2.*reads format 1"):
+    manifest.write_text(json.dumps(read_json(manifest) | {"format": 3, "novelty": 1}))
+    with pytest.raises(InputError, match=r"a kit of format 3.*reads up to format 2"):
         fedthorn("client", kits / "client-0")
 
 

@@ -203,8 +203,8 @@ def test_bad_calls_are_explained(name, rows, parameters, complaint):
 
 
 def test_the_geometric_median_and_centered_clipping_match_byzfls(byzfl):
-    rows = torch.randn(9, 30, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    theirs = byzfl.aggregators.GeometricMedian(nu=1e-9, T=500)(rows).double()
+    rows = torch.randn(9, 30, generator=torch.Generator().manual_seed(0))
+    theirs = byzfl.aggregators.GeometricMedian(nu=1e-9, T=500)(rows)
     torch.testing.assert_close(aggregate("geomedian", rows), theirs, atol=1e-4, rtol=0)
     theirs = byzfl.aggregators.CenteredClipping(L=3, tau=2.0)(rows)
     torch.testing.assert_close(aggregate("centered-clipping", rows, radius=2.0), theirs)

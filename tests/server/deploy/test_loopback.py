@@ -132,14 +132,20 @@ def test_kept_state_and_a_server_optimiser_outlast_a_killed_server(tmp_path):
     assert federation.run.summary()["model_sha256"] == federation.simulated()["model_sha256"]
 
 
-def test_a_flower_that_lacks_an_internal_is_named_in_one_line(tmp_path, monkeypatch):
+def test_a_flower_that_lacks_an_internal_is_named_in_one_line(tmp_path):
     kits = Federation(tmp_path, {"federation": {"clients": 1}}, loopback()).kits
-    lacking = "import sys; sys.modules['flwr.proto.fleet_pb2_grpc'] = None"
-    for command in (["server", kits / "server", "--out=run"], ["client", kits / "client-0"]):
+    commands = {
+        "flwr.proto.heartbeat_pb2": ["server", kits / "server", "--out=run"],
+        "flwr.proto.fleet_pb2_grpc": ["client", kits / "client-0"],
+    }
+    for module, command in commands.items():
+        lacking = f"import sys; sys.modules[{module!r}] = None"
         program = [sys.executable, "-c", f"{lacking}; from fedthorn.cli.main import main; main()"]
-        done = subprocess.run([*program, *command], capture_output=True, text=True, cwd=tmp_path)
+        done = subprocess.run(
+            [*program, *command], capture_output=True, text=True, cwd=tmp_path, timeout=120
+        )
         (line,) = done.stderr.splitlines()
-        assert done.returncode == 2 and "deployment needs flwr.proto.fleet_pb2_grpc" in line
+        assert done.returncode == 2 and f"deployment needs {module}" in line
 
 
 @pytest.mark.slow

@@ -69,6 +69,7 @@ def test_a_labels_margin_is_the_gap_between_those_who_have_it_and_the_rest():
     assert LABELS.margins(outputs, labels).tolist() == [3, -3, 0]
 
 
+@pytest.mark.system
 def test_it_learns_as_pooled_training_does_and_under_thorn_with_a_noisy_site(task, tmp_path):
     def figure(rule, **changes):
         summary = run(tmp_path / rule, task | changes, rule=rule).summary
@@ -79,6 +80,7 @@ def test_it_learns_as_pooled_training_does_and_under_thorn_with_a_noisy_site(tas
     assert figure("thorn", attack={"name": "gaussian", "fraction": 0.25}) > 0.9
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("rule", sorted(set(STRATEGIES.built_in) - {"fedta"}))
 def test_every_rule_runs(task, tmp_path, rule):
     changes = task | SHORT | {"federation.clients": 7, "train.optimizer": "sgd"}
@@ -86,6 +88,7 @@ def test_every_rule_runs(task, tmp_path, rule):
     assert np.isfinite(done.summary["loss"])
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("attack", sorted(set(ATTACKS.built_in) - {"none"}))
 def test_every_attack_runs_or_says_why_it_cannot(task, tmp_path, attack):
     if "backdoor" in attack:

@@ -11,7 +11,6 @@ import pytest
 from safetensors.torch import save_file
 
 from fedthorn.core.config.catalog import MODELS
-from fedthorn.core.training.models import state_of
 from tests.support.commands import (
     BIN,
     FEDTHORN,
@@ -51,7 +50,7 @@ def test_a_cluster_gives_the_single_machines_model_and_outlives_its_worker_node(
     own.mkdir()
     (own / "net.py").write_text(MODEL)
     shutil.copy(ROOT / "examples/plugin/mine.py", own)
-    save_file(state_of(MODELS.load("cnn")((1, 8, 8), 10)), own / "start.safetensors")
+    save_file(MODELS.load("cnn")((1, 8, 8), 10).state_dict(), own / "start.safetensors")
     pairs = [f"model.name={own}/net.py:build", f"model.weights={own}/start.safetensors"]
     pairs += [f"attack.name={own}/mine.py:Shout", "data.partition=iid", "train.device=cpu"]
     pairs += ["rounds=40", "train.steps=1", "strategy.name=tofi"]

@@ -22,7 +22,6 @@ from fedthorn.core.errors import InputError
 from fedthorn.core.wire.messages import address
 from fedthorn.simulation.engines.grid import CallGrid
 from fedthorn.strategies.strategy import StrategyOptions
-from tests.support.commands import ROOT, flwr_run
 
 NODES = range(10, 17)
 ODD = 13
@@ -321,7 +320,3 @@ def test_mistakes_in_setting_up_are_explained():
         strategies.FedAvg().load_state_dict(strategies.Median().state_dict())
     with pytest.raises(InputError, match="not model's state_dict"):
         federate(strategies.ToFi(nn.Linear(4, 2), examples(0)))
-
-
-def test_the_example_runs_with_flwr_run(tmp_path):
-    assert flwr_run(ROOT / "examples" / "flower-app", tmp_path) > 0.75

@@ -21,10 +21,11 @@ from tests.support.cases import patients
 from tests.support.commands import ROOT, fedthorn, run_locally, sets, summary_of
 from tests.support.models import FOUR_SITES, Linear, run
 
+pytestmark = pytest.mark.system
+
 SHORT = FOUR_SITES | {"rounds": 2}
 
 
-@pytest.mark.system
 def test_the_notebook_runs_on_ray_and_gives_the_commands_model(tmp_path):
     shutil.copy(ROOT / "examples/notebook/own_rule.ipynb", tmp_path)
     notebook = nbformat.read(tmp_path / "own_rule.ipynb", as_version=4)
@@ -72,7 +73,6 @@ with ray_session(None, TrainSettings()) as connect:  # as the user's own ray.ini
 """
 
 
-@pytest.mark.system
 def test_a_scripts_objects_reach_ray_and_its_process_is_left_as_it_was(tmp_path):
     fresh = {key: value for key, value in os.environ.items() if not key.startswith(("RAY", "FLWR"))}
     subprocess.run([sys.executable, "-c", BORROWER], cwd=tmp_path, env=fresh, check=True)

@@ -142,6 +142,7 @@ def with_palette(mask):
     return image
 
 
+@pytest.mark.system
 def test_masks_as_people_save_them_give_one_model(tmp_path):
     forms = [
         {},

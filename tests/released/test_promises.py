@@ -156,7 +156,7 @@ def test_stored_models_predict_as_they_did(old, tmp_path):
 
 def test_a_stopped_run_predicts(old):
     said = command("predict", "stopped/table", "--data", old.clinics / "test.csv")
-    assert said.startswith("row,prediction,p(benign)")
+    assert "the model of its round 2" in said and "\nrow,prediction,p(benign)" in said
 
 
 def test_a_comparison_is_reported_on_and_its_runs_are_not_made_again(old):

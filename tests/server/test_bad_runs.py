@@ -34,6 +34,7 @@ def broken(tmp_path):
     return [*SMALL, f"model.name={tmp_path}/broken.py:build", "train.batch_size=7"]
 
 
+@pytest.mark.system
 def test_a_run_whose_replies_are_all_refused_stops_early_with_the_reason(tmp_path, broken):
     arguments = ["simulate", "--engine=local", "--out", tmp_path / "run", *sets(*broken)]
     said = fedthorn(*arguments, "--set=attack.name=none", status=1).stderr
@@ -42,6 +43,7 @@ def test_a_run_whose_replies_are_all_refused_stops_early_with_the_reason(tmp_pat
     assert not (tmp_path / "run/summary.json").exists()
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("rule", ["fedavg", "thorn", "fedta"])
 @pytest.mark.parametrize("rounds", [2, 50])
 def test_so_does_a_run_of_any_length_and_rule_and_its_resume(tmp_path, broken, rule, rounds):
@@ -172,6 +174,7 @@ def table(path, rows):
     return path
 
 
+@pytest.mark.system
 def test_own_data_is_not_attacked_unasked_and_the_run_says_what_it_does(tmp_path):
     pairs = [f"data.path={table(tmp_path / 'ward.csv', 450)}", "rounds=2"]
     said = fedthorn("simulate", "--engine=local", *sets(*pairs), cwd=tmp_path).stderr

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 
 import pytest
-from safetensors.torch import save_file
+import torch
 
 from fedthorn.core.config.catalog import MODELS
 from tests.support.commands import (
@@ -50,8 +50,8 @@ def test_a_cluster_gives_the_single_machines_model_and_outlives_its_worker_node(
     own.mkdir()
     (own / "net.py").write_text(MODEL)
     shutil.copy(ROOT / "examples/plugin/mine.py", own)
-    save_file(MODELS.load("cnn")((1, 8, 8), 10).state_dict(), own / "start.safetensors")
-    pairs = [f"model.name={own}/net.py:build", f"model.weights={own}/start.safetensors"]
+    torch.save(MODELS.load("cnn")((1, 8, 8), 10).state_dict(), own / "start.pt")
+    pairs = [f"model.name={own}/net.py:build", f"model.weights={own}/start.pt"]
     pairs += [f"attack.name={own}/mine.py:Shout", "data.partition=iid", "train.device=cpu"]
     pairs += ["rounds=40", "train.steps=1", "strategy.name=tofi"]
     (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")

@@ -97,6 +97,7 @@ def test_each_figures_preset_has_the_papers_f(figure, f):
     assert {one.scenario.strategy.parameters.get("f", f) for one in planned} == {f}
 
 
+@pytest.mark.system
 def test_a_comparison_on_ray_outlasts_a_failed_run_and_skips_finished_ones(tmp_path):
     (tmp_path / "bad.py").write_text(BROKEN)
     pairs = ["rounds=3", "train.device=cpu"]
@@ -164,6 +165,7 @@ def in_a_browser(page):
     return Text(subprocess.run(command, capture_output=True, text=True, timeout=300).stdout)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("clients", [8, 600])
 def test_names_stay_text_in_a_page_that_loads_nothing(tmp_path, clients):
     names = [*NASTY, *(f"site {number}" for number in range(clients - len(NASTY)))]

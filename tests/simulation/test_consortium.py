@@ -29,6 +29,7 @@ def arrays(folder):
     ]
 
 
+@pytest.mark.system
 def test_a_site_alone_owes_nothing_to_the_others_and_pooled_to_how_they_are_split(tmp_path):
     def run(name, control, **sites):
         pairs = [*hospitals(tmp_path / name, **sites), f"strategy.name={control}", "rounds=3"]
@@ -45,6 +46,7 @@ def test_a_site_alone_owes_nothing_to_the_others_and_pooled_to_how_they_are_spli
     assert moved["model_sha256"] == run("d", "pooled")["model_sha256"]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("control", ["pooled", "alone"])
 def test_a_control_resumes_and_is_for_simulation_only(tmp_path, control):
     pairs = [*hospitals(tmp_path), f"strategy.name={control}", "rounds=4", "train.optimizer=adam"]

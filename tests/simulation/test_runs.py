@@ -59,6 +59,7 @@ def test_malformed_replies_give_the_oracles_model_and_each_its_reason(tmp_path):
         assert expected in reasons
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("attack", [name for name in ATTACKS.built_in if name != "none"])
 def test_an_attack_changes_nothing_until_it_starts(tmp_path, attack):
     pairs = [*IID, "rounds=2", "evaluate_every=1", "strategy.name=fedavg"]
@@ -69,6 +70,7 @@ def test_an_attack_changes_nothing_until_it_starts(tmp_path, attack):
     assert clean[1] != attacked[1]
 
 
+@pytest.mark.system
 def test_empty_shards_and_shards_of_one_are_handled(tmp_path):
     pairs = ["federation.clients=2000", "data.partition=iid", "model.name=resnet18"]
     run_locally(tmp_path, *pairs, "rounds=1", "train.steps=1", "strategy.name=fedavg", "seed=1")
@@ -95,6 +97,7 @@ def test_the_saved_scenario_repeats_the_run_and_another_seed_does_not(tmp_path):
     assert run_locally(tmp_path / "c", "seed=1", file=file)["model_sha256"] != first["model_sha256"]
 
 
+@pytest.mark.system
 def test_a_run_can_be_extended_even_after_a_torn_last_line(tmp_path):
     whole = run_locally(tmp_path / "a", *NOISE)
     run_locally(tmp_path / "b", *NOISE, "rounds=7")
@@ -147,6 +150,7 @@ def test_dropout_loses_its_share_and_flags_nobody(tmp_path):
     assert summary["flagged"] == [] and summary["accuracy"] > 0.85
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     "pairs",
     [

@@ -43,6 +43,7 @@ def population_of(*pairs):
     ), splits
 
 
+@pytest.mark.system
 def test_devices_matter_and_defences_shield_both_tiers(tmp_path):
     def accuracy(name, *pairs):
         models = run_locally(tmp_path / name, *SMALL_FEDTA, "rounds=15", *pairs)["models"]
@@ -71,6 +72,7 @@ def test_a_stopped_run_resumes_in_every_tier(tmp_path, form):
     assert rounds_of(tmp_path / "a")[-1]["clients"] == rounds_of(tmp_path / "b")[-1]["clients"]
 
 
+@pytest.mark.system
 def test_assistants_on_ray_give_the_same_models(tmp_path):
     pairs = [*SMALL_FEDTA, *DEFENDED, *ATTACKED, "federation.bits=4", "train.device=cpu"]
     fedthorn(

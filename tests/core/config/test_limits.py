@@ -132,6 +132,7 @@ def test_an_npz_whose_header_lies(tmp_path, rows, complaint):
         open_raw(str(tmp_path / "a.npz"))
 
 
+@pytest.mark.system
 def test_600_mb_of_int8_is_never_widened(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.zeros((600_000, 1000), np.int8), y=np.arange(600_000) % 2)
     pairs = [f"data.path={tmp_path}/a.npz", "rounds=1", "strategy.name=fedavg"]
@@ -140,6 +141,7 @@ def test_600_mb_of_int8_is_never_widened(tmp_path):
     (tmp_path / "a.npz").unlink()
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(("side", "status"), [(13_000, 0), (14_000, 2)])
 def test_an_enormous_image(tmp_path, side, status):
     for number in range(20):
@@ -164,6 +166,7 @@ def test_resizing_by_bands_gives_pillows_own_pixels(tmp_path, monkeypatch, mode)
     assert np.array_equal(found.transpose(1, 2, 0), expected)
 
 
+@pytest.mark.system
 def test_escapes_in_labels_sites_columns_and_file_names_are_shown_as_text(tmp_path):
     red, file = "\x1b[31m", tmp_path / "\x1b[2Jward.csv"
     rows = "".join(f"{n % 9},{red}{'ab'[n % 9 > 4]},{red}site{n % 2}\n" for n in range(200))
@@ -178,6 +181,7 @@ def test_escapes_in_labels_sites_columns_and_file_names_are_shown_as_text(tmp_pa
     assert len([ElementTree.fromstring(base64.b64decode(one)) for one in drawings]) == 3
 
 
+@pytest.mark.system
 def test_latin_1_names_of_images_work_and_those_of_classes_get_one_line(tmp_path):
     images, latin = tmp_path / "images", os.fsdecode(b"caf\xe9")
     for number in range(20):

@@ -11,6 +11,7 @@ def scenario(*pairs, **options):
     return load_scenario(None, pairs, **options)
 
 
+@pytest.mark.system
 def test_all_problems_are_listed_at_once_with_the_nearest_names():
     pairs = [
         "round=5",
@@ -114,6 +115,7 @@ def test_a_preset_survives_being_written_and_read(tmp_path, preset):
     assert load_scenario(tmp_path / "copy.toml").model_dump() == loaded.model_dump()
 
 
+@pytest.mark.system
 def test_list_shows_names_with_their_parameters():
     shown = fedthorn("list").stdout
     for expected in [*STRATEGIES.built_in, "tau = 0.8", "sigma = 1.0", "lenet", "cifar100", "demo"]:

@@ -67,6 +67,7 @@ def frozen_body():
     return nn.Sequential(body.requires_grad_(False), nn.BatchNorm1d(144), nn.Linear(144, 10))
 
 
+@pytest.mark.system
 def test_the_form_of_the_outputs_makes_no_difference(tmp_path):
     forms = [
         lambda logits: logits,
@@ -142,6 +143,7 @@ class Collating(list):
         return tokens, (tokens > 0).float(), torch.tensor([label for _, label in examples])
 
 
+@pytest.mark.system
 def test_dicts_tuples_and_a_collate_function_give_one_model_under_thorn(tmp_path):
     forms = [
         sequences(lambda tokens, mask, label: {"mask": mask, "label": label, "tokens": tokens}),

@@ -16,6 +16,8 @@ from fedthorn.server.run_folder import RunFolder
 from tests.support.cases import MODELS
 from tests.support.commands import ROOT, example, fedthorn, predict, rounds_of, run_locally, sets
 
+pytestmark = pytest.mark.system
+
 QUICK = ["data.partition=iid", "federation.clients=4", "rounds=8", "train.steps=40"]
 
 

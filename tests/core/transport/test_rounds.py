@@ -95,6 +95,7 @@ def test_clients_outlast_a_server_that_fails(toys):
     assert not node.run_over
 
 
+@pytest.mark.system
 def test_a_client_that_computes_when_the_run_ends_still_hears_of_it():
     working, release = threading.Event(), threading.Event()
     with Toys(clients=1) as toys:
@@ -140,6 +141,7 @@ def test_too_few_answers_stop_training_but_not_evaluation(toys):
         ask(grid, [0], timeout=0.1)
 
 
+@pytest.mark.system
 def test_a_silent_client_costs_only_its_share_and_is_asked_once(toys):
     grid, asked = toys.host(), []
     toys.node(0), toys.node(1, lambda message, _: asked.append(message)).said.wait_for("joined")

@@ -169,6 +169,7 @@ def test_a_step_that_would_throw_the_model_back_is_not_taken_and_its_momentum_is
     assert after_a_shove(Thorn(without="brake"))[0].update[0] < -3
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("attack", ["gaussian", "wrong-label", "label-flip"])
 def test_a_lying_majority_is_flagged(tmp_path, attack):
     summary = run_locally(tmp_path, *THORN, f"attack.name={attack}", "attack.fraction=0.6")
@@ -176,6 +177,7 @@ def test_a_lying_majority_is_flagged(tmp_path, attack):
     assert summary["accuracy"] > 0.9
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     "attack", ["backdoor", pytest.param("adaptive-backdoor", marks=pytest.mark.slow)]
 )
@@ -189,6 +191,7 @@ def test_a_backdoor_that_takes_over_fedavg_fails(tmp_path, attack):
     assert summary["backdoor_success"] < 0.2 and summary["accuracy"] > 0.9
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("attack", ["gaussian", "malformed"])
 def test_with_no_honest_client_it_is_the_server_alone(tmp_path, attack):
     alone = run_locally(tmp_path / "a", *THORN, "strategy.name=server-only")
@@ -200,6 +203,7 @@ def test_with_no_honest_client_it_is_the_server_alone(tmp_path, attack):
     assert unsplit["model_sha256"] == alone["model_sha256"]
 
 
+@pytest.mark.system
 def test_a_client_that_turns_bad_loses_its_standing_and_the_report_shows_it(tmp_path):
     late = ["attack.name=label-flip", "attack.start_round=10", "rounds=40"]
     summary = run_locally(tmp_path, *THORN, *late)
@@ -210,6 +214,7 @@ def test_a_client_that_turns_bad_loses_its_standing_and_the_report_shows_it(tmp_
     assert "flagged, attacker" in page and "trusted" in page
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("attack", ["sign-flip", "adaptive", "adaptive-backdoor"])
 def test_it_resumes_with_its_memory(tmp_path, attack):
     pairs = [*THORN, f"attack.name={attack}", "rounds=4"]
@@ -218,6 +223,7 @@ def test_it_resumes_with_its_memory(tmp_path, attack):
     assert run_locally(tmp_path / "b", *pairs, resume=True)["model_sha256"] == whole["model_sha256"]
 
 
+@pytest.mark.system
 def test_it_shields_both_tiers_of_fedta(tmp_path):
     pairs = [*SMALL_FEDTA, "rounds=15", *ATTACKED]
     control = run_locally(tmp_path / "a", *pairs, "strategy.public_only=true")
@@ -229,6 +235,7 @@ def test_it_shields_both_tiers_of_fedta(tmp_path):
     assert summary["tiers"]["flagged_assistants"] == list(scenario.attacking_assistants(1))
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("name", ["half", "double"])
 def test_batchnorm_dropout_and_any_precision(tmp_path, name):
     (file := tmp_path / "nets.py").write_text(MODELS.replace(".requires_grad_(False)", ".train()"))

@@ -73,7 +73,7 @@ def test_the_readmes_commands(start, tmp_path):
     header, *patients = (tmp_path / "patients.csv").read_text().splitlines()
     for number, name in enumerate(["north", "south"]):
         (tmp_path / f"hospitals/{name}.csv").write_text("\n".join([header, *patients[number::2]]))
-    (tmp_path / "scenario.toml").write_text("rounds = 5\n[federation]\nclients = 1\n")
+    (tmp_path / "scenario.toml").write_text("rounds = 40\n[federation]\nclients = 1\n")
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     lines = [line for line in "".join(blocks).splitlines() if line.startswith("fedthorn ")]
 

@@ -155,7 +155,7 @@ def _header(path: Path, expected: Collection[str]) -> Header:
         is_title = bool(sample) and sum(map(bool, names)) < len(sample[0])
         raise InputError(
             f"{path}, row {row} is taken as the header, but has no column {wanted!r}; "
-            f"{suggest(wanted, [name.strip()[:40] for name in names[:40]])}"
+            f"{suggest(wanted, [name.strip()[:40] for name in names[:40] if name])}"
             + (" (a title above the header must be removed)" if is_title else " (see data.label)")
         )
     # R's write.table gives its quoted row names no cell in the header.

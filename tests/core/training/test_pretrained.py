@@ -54,7 +54,7 @@ def test_the_text_example_gives_an_adapter_that_peft_loads(tmp_path):
     [
         ({}, "", 0.9),
         ({"model.train": "head"}, "classifier", 0),
-        ({"model.lora": 2, "train.lr": 0.02}, "lora|classifier", 0.9),
+        ({"model.lora": 2, "train.lr": 0.01, "train.steps": 30}, "lora|classifier", 0.9),
     ],
 )
 def test_only_what_trains_moves_and_travels(tmp_path, bert, changes, moving, least):

@@ -80,7 +80,7 @@ def attacked(out, code, rule, *pairs):
 
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("update", ["shy", "zero", "huge", "spike", "identical", "tiny"])
-@settings(max_examples=2)
+@settings(max_examples=3)
 @given(
     size=st.sampled_from([1e38, 1e30, 1e19, 1e4]),
     buffers=st.sampled_from([1e6, 0.0, 1e38, None]),

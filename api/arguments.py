@@ -7,16 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedthorn.core.config.keys import DATA_KEYS, SITES, WHOLE_KEYS, anchored, holds_code
 from fedthorn.core.config.limits import MAX_WORKERS
 from fedthorn.core.config.objects import PARAMETERS, register
-from fedthorn.core.config.scenario_file import (
-    DATA_KEYS,
-    SITES,
-    VARY,
-    WHOLE_KEYS,
-    anchored,
-    holds_code,
-)
+from fedthorn.core.config.scenario_file import VARY
 from fedthorn.core.config.settings import Settings
 from fedthorn.core.errors import InputError, suggest
 from fedthorn.simulation.defaults import Start

@@ -10,7 +10,8 @@ from typing import Any
 from fedthorn.api.arguments import ScenarioLike, Where, changes_of, check_engine, start_of
 from fedthorn.api.process import borrowed_process
 from fedthorn.api.progress import print_description, print_summary, round_progress
-from fedthorn.core.config.scenario_file import combine, from_flat, parameters_of_objects
+from fedthorn.core.config.overrides import combine, parameters_of_objects
+from fedthorn.core.config.scenario_file import from_flat
 from fedthorn.core.errors import InputError
 from fedthorn.server.report import write_report
 from fedthorn.server.run_folder import RunFolder

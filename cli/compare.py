@@ -10,7 +10,7 @@ from fedthorn import api
 from fedthorn.api.console import messages, results
 from fedthorn.cli.simulate import DEFAULT_SCENARIO, Overrides
 from fedthorn.core.config.limits import MAX_WORKERS
-from fedthorn.core.config.scenario_file import parse_axis, parse_overrides
+from fedthorn.core.config.overrides import parse_axis, parse_overrides
 
 
 class Engine(StrEnum):

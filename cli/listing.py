@@ -13,8 +13,8 @@ from rich.table import Table
 from fedthorn.api.console import results
 from fedthorn.core.config.catalog import ATTACKS, DATA_SETS, MODELS, STRATEGIES, TRANSFORMS, Catalog
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.config.scenario_file import SECTIONS
 from fedthorn.core.config.settings import Settings
+from fedthorn.core.config.validation import SECTIONS
 from fedthorn.core.errors import InputError
 from fedthorn.simulation.presets import PRESETS, describe
 

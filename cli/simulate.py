@@ -11,7 +11,7 @@ from fedthorn import api
 from fedthorn.api.console import messages
 from fedthorn.api.runs import Stopped
 from fedthorn.core.config.limits import MAX_WORKERS
-from fedthorn.core.config.scenario_file import parse_overrides
+from fedthorn.core.config.overrides import parse_overrides
 
 Overrides = Annotated[
     list[str] | None,

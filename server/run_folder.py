@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
+from fedthorn.core.config.keys import flatten
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.config.scenario_file import dump_scenario, flatten
+from fedthorn.core.config.scenario_file import dump_scenario
 from fedthorn.core.config.toml_text import read_toml
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError

@@ -9,9 +9,9 @@ from typing import Any
 
 import cloudpickle
 
+from fedthorn.core.config.keys import code_files, code_names, holds_code
 from fedthorn.core.config.objects import OBJECTS, find_object, is_object
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.config.scenario_file import code_files, code_names, holds_code
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.files import LOCAL_COPIES
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from fedthorn.core.config.keys import flatten
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.config.scenario_file import flatten, load_scenario
+from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import read_json
 from fedthorn.core.kits import kit as files

@@ -10,7 +10,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from fedthorn.core.config.scenario_file import parse_axis, parse_overrides
+from fedthorn.core.config.overrides import parse_axis, parse_overrides
 from fedthorn.core.errors import InputError
 from fedthorn.server.comparison import Comparison
 from fedthorn.server.report import write_report

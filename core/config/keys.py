@@ -1,0 +1,85 @@
+"""A scenario as dotted keys, and which of them name files or code."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedthorn.core.config.catalog import anchor, names_code, split_chain
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.settings import Problems
+from fedthorn.core.errors import InputError
+
+MAX_PATH = 4096
+DATA_KEYS = {"data.path", "data.test", "data.reference", "data.validation", "data.public"}
+SITES = "data.sites"
+PATH_KEYS = {"data.dir", SITES, "model.weights", *DATA_KEYS}
+TEXT_KEYS = {"data.label", "data.text", "data.positive", "data.split_by", *PATH_KEYS}
+WHOLE_KEYS = {"data.categories", "train.class_weights"}
+"""Tables whose own keys are names of columns or classes, which may hold dots."""
+CODE_KEYS = {"model.name", "model.assistant", "model.teacher", "strategy.name", "attack.name"}
+CODE_KEYS |= {"train.loss"} | {
+    f"strategy.{tier}_rule{end}" for tier in ("server", "assistant") for end in ("", ".name")
+}
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if value == {} and prefix == "attack.also.":  # an attack with all its defaults
+            flat[f"{prefix}{key}.name"] = key
+        elif isinstance(value, Mapping) and prefix + key not in WHOLE_KEYS:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in sorted(flat.items()):  # a key comes before those that extend it
+        *sections, leaf = key.split(".")
+        table = nested
+        for section in sections:
+            table = table.setdefault(section, {})
+            if not isinstance(table, dict):
+                raise InputError(f"{key}: {section} is a value, not a section")
+        table[leaf] = value
+    return nested
+
+
+def anchored(flat: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The same values, with the paths and the code that they name made absolute."""
+    resolved = dict(flat)
+    for key, value in flat.items():
+        if key == SITES and isinstance(value, list):
+            resolved[key] = [anchored({key: one}, folder)[key] for one in value]
+        if not isinstance(value, str):
+            continue
+        if "\0" in value or ((key in PATH_KEYS or holds_code(key)) and len(value) > MAX_PATH):
+            raise Problems((key, "is no name that a file could have"))
+        if holds_code(key) or (key in (*DATA_KEYS, SITES) and names_code(value)):
+            resolved[key] = anchor(value, folder, Path())
+        elif key in PATH_KEYS:
+            resolved[key] = str((folder / os.path.expanduser(value)).resolve())  # noqa: PTH111 (it never raises)
+    return resolved
+
+
+def code_names(scenario: Scenario) -> dict[str, str]:
+    """Each name that may stand for a user's code, with its key."""
+    values = flatten(scenario.model_dump(exclude_none=True))
+    named = {str(one): key for key, one in values.items() if holds_code(key) or key in DATA_KEYS}
+    sites = scenario.data.sites
+    return named | dict.fromkeys(sites if isinstance(sites, list) else [], SITES)
+
+
+def code_files(scenario: Scenario) -> set[Path]:
+    """The `.py` files that a scenario names."""
+    files = (part.rpartition(":")[0] for name in code_names(scenario) for part in split_chain(name))
+    return {Path(file) for file in files if file.endswith(".py")}
+
+
+def holds_code(key: str) -> bool:
+    return key in CODE_KEYS or bool(re.fullmatch(r"attack\.also\..+\.name", key))

@@ -12,10 +12,11 @@ from rich.table import Table
 from fedthorn.api.console import messages, results
 from fedthorn.core.metrics import METRICS, leading_metric
 from fedthorn.core.text import visible
-from fedthorn.core.wire.reasons import ABSENT
+from fedthorn.core.wire.reasons import ABSENT, is_refusal
 from fedthorn.server.description import Description
 
 Record = Mapping[str, Any]
+MOST_REASONS = 3
 MOST_IDS = 12
 
 
@@ -41,7 +42,7 @@ def round_progress(title: str, rounds: int) -> Iterator[Callable[[Record], None]
         reasons = [
             client["reason"] for client in record["clients"] if client["reason"] not in ABSENT
         ]
-        refused, sampled = refused + sum(map(bool, reasons)), sampled + len(reasons)
+        refused, sampled = refused + sum(map(is_refusal, reasons)), sampled + len(reasons)
         if evaluated := "loss" in record:
             score = f"{headline(record)}  "
         status = f"{score}refused {refused} of {sampled}"
@@ -131,6 +132,11 @@ def print_summary(summary: Record, report: Path) -> None:
         table.add_row("Flagged", f"{caught}, and {len(flagged - attackers)} honest clients")
     if flagged or not attackers:
         table.add_row("" if attackers else "Flagged", listed(sorted(flagged)) or "nobody")
+    for client, reason in list(summary["evidence"].items())[:MOST_REASONS]:
+        table.add_row("", f"{listed([int(client)])}: {reason}")
+    if unproven := summary["unproven"]:
+        few = "the reference set, or their own data, is too small to tell"
+        table.add_row("Unproven", f"{listed(unproven)}: {few}")
     if assistants := summary.get("tiers", {}).get("flagged_assistants"):
         table.add_row("", f"and assistant {', '.join(map(str, assistants))}")
     traffic = f"{decimal(summary['bytes_up'])} up, {decimal(summary['bytes_down'])} down"

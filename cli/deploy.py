@@ -1,7 +1,6 @@
 """`fedthorn server`, `client` and `assistant`, and the registration of all deployment commands."""
 
 import os
-import re
 import signal
 import sys
 import time
@@ -21,7 +20,7 @@ from fedthorn.core.config.catalog import anchor
 from fedthorn.core.config.limits import MAX_THREADS
 from fedthorn.core.errors import InputError
 from fedthorn.core.metrics import leading_metric
-from fedthorn.core.wire.reasons import NO_REPLY
+from fedthorn.core.wire.reasons import NO_REPLY, PASSED_OVER, gist
 from fedthorn.server.report import write_report
 from fedthorn.server.run_folder import RunFolder
 
@@ -300,12 +299,12 @@ def client_news(names: Callable[[], Mapping[int, str]]) -> Callable[[Record], No
         outcomes = [(f"assistant-{one['id']}", one["reason"]) for one in assistants]
         outcomes += [(name_of.get(c["id"], str(c["id"])), c["reason"]) for c in record["clients"]]
         for name, reason in outcomes:
-            # The same reason with other figures is no news.
-            gist = re.sub(r"-?[\d.,]+(e[+-]\d+)?", "", reason or "")
-            if gist != standing.get(name, ""):
-                news = {None: "is accepted again", NO_REPLY: "did not reply in time"}
-                say(f"{prefix} {name} {news.get(reason, f'is refused: {reason}')}")
-            standing[name] = gist
+            # Neither the same reason with other figures is news, nor that another was picked.
+            said = "" if reason is None or reason in PASSED_OVER else gist(reason)
+            if said != standing.get(name, ""):
+                news = {"": "is accepted again", NO_REPLY: "did not reply in time"}
+                say(f"{prefix} {name} {news.get(said, f'is refused: {reason}')}")
+            standing[name] = said
         if sites := record.get("sites"):
             claims = ", ".join(
                 f"{name_of.get(site['id'])} {headline(site, leading_metric(record))}"

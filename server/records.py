@@ -1,14 +1,14 @@
 """What the files of a run folder must hold to count as whole, and what its rounds come to."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from fedthorn.core.files import parse_json
-from fedthorn.core.wire.reasons import ABSENT, FLAGGED
+from fedthorn.core.wire.reasons import ABSENT, FLAGGED, UNPROVEN, is_refusal
 
 Record = dict[str, Any]
 
@@ -75,6 +75,19 @@ def flagged_in(rounds: Iterable[Iterable[Record]]) -> list[int]:
             if client.get("standing"):
                 standings[client["id"]] = client["standing"]
             if client["reason"] not in ABSENT:
-                balance[client["id"]] += 1 if client["reason"] else -1
+                balance[client["id"]] += 1 if is_refusal(client["reason"]) else -1
     standings = {client: FLAGGED for client, excess in balance.items() if excess > 0} | standings
     return sorted(client for client, standing in standings.items() if standing == FLAGGED)
+
+
+def findings_in(rounds: Sequence[Iterable[Record]]) -> Record:
+    """Who is flagged, on what evidence, and of whom the reference set is too small to tell."""
+    outcomes = [client for clients in rounds for client in clients]
+    refusals = {one["id"]: one["reason"] for one in outcomes if is_refusal(one["reason"])}
+    standings = {one["id"]: one["standing"] for one in outcomes if one.get("standing")}
+    flagged = flagged_in(rounds)
+    return {
+        "flagged": flagged,
+        "evidence": {client: refusals[client] for client in flagged if client in refusals},
+        "unproven": sorted(client for client, said in standings.items() if said == UNPROVEN),
+    }

@@ -12,7 +12,7 @@ from fedthorn.core.training.finetuning import save_adapter
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.weight_files import tensors_in
 from fedthorn.core.training.weights import Weights
-from fedthorn.server.records import Record, flagged_in
+from fedthorn.server.records import Record, findings_in, flagged_in
 from fedthorn.server.run_folder import RunFolder
 
 PACKAGES = ["fedthorn", "flwr", "ray", "torch", "torchvision", "numpy"]
@@ -29,7 +29,7 @@ def save_model(folder: RunFolder, name: str, learner: Learner, weights: Weights)
 
 def totals(scenario: Scenario, records: Sequence[Record], *, simulated: bool) -> Record:
     """The part of a summary that comes from all the rounds."""
-    summary: Record = {"flagged": flagged_in(record["clients"] for record in records)}
+    summary = findings_in([record["clients"] for record in records])
     if len(records) < scenario.rounds:
         summary["stopped_early"] = True
     if scenario.two_tiers:

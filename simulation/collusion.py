@@ -75,7 +75,9 @@ class Conspiracy:
         def rehearse() -> Rehearsal:
             rows = np.concatenate([population.shards[member] for member in sorted(members)])
             pooled = population.train.subset(rows)
-            return Rehearsal.of(scenario, self._learner, pooled, received, orders.train, seed)
+            return Rehearsal.of(
+                scenario, self._learner, pooled, received, orders.train, seed, owners=len(members)
+            )
 
         scene = Scene(
             guilty[0],

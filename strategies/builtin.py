@@ -13,10 +13,10 @@ class Thorn(RuleStrategy):
     """FedThorn's own defence, which needs a reference set but no honest majority.
 
     Args:
-        tolerance: An update may undo this share of what training on shuffled labels undoes.
-        length: Updates are shortened to this share of one trained on shuffled labels.
-        momentum: The momentum that the clients' mixed update gets.
-        server_share: The least part of the server's own step that is taken.
+        tolerance: No longer acts.
+        length: No longer acts.
+        momentum: The most momentum. It is the share of the clients that a round leaves out.
+        server_share: No longer acts.
         trigger_size: The share of an image's pixels that the search for a trigger may change.
         without: One of Thorn's steps to leave out, for an ablation.
     """

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from fedthorn.core.config.scenario import TrainSettings
 from fedthorn.core.data.datasets import in_memory
 from fedthorn.core.data.examples import Batch, Examples
 from fedthorn.core.data.inputs import Chunks, Inputs
+from fedthorn.core.data.sources import Rows
 from fedthorn.core.log import log
 from fedthorn.core.seeds import derive, numpy_generator
 from fedthorn.core.text import list_names
@@ -71,7 +72,7 @@ class Reference:
     ) -> None:
         """Start a round from these weights."""
         self.weights, self.settings, self.seed, self._scorer = weights, settings, seed, scorer
-        self._steps: dict[bool, Weights] = {}
+        self._steps: dict[str, Weights] = {}
 
     def part(self, positions: slice) -> Self:
         """A reference set of some of the examples, valid for this round. They are shuffled once."""
@@ -79,6 +80,12 @@ class Reference:
         part.examples = self.examples.subset(np.arange(len(self.examples))[positions])
         part._scorer, part._cached, part._steps = None, [], {}
         return part
+
+    def after(self, update: Tensor) -> Self:
+        """The same examples, for a model that has already moved by `update`."""
+        moved = copy(self)
+        moved.begin(self.weights.moved(update), self.settings, self.seed)
+        return moved
 
     @torch.no_grad()
     def loss(self, update: Tensor | None = None) -> float:
@@ -97,12 +104,12 @@ class Reference:
 
     def sample(self, count: int, *purpose: str | int) -> Batch:
         """Up to `count` examples, drawn anew in each round."""
-        positions = numpy_generator(self.seed, *purpose).permutation(len(self.examples))[:count]
-        if self.examples.schema.shape:
-            return self.examples.batch(positions, self.learner.device)
-        drawn = self.examples.subset(positions).in_order(self.learner.chunk, self.learner.device)
-        inputs, labels = zip(*drawn, strict=True)
-        return Chunks(inputs), torch.cat(labels)
+        order = numpy_generator(self.seed, *purpose).permutation(len(self.examples))
+        return self._batch(order[:count])
+
+    def first(self, count: int) -> Batch:
+        """Up to `count` examples, the same in every round."""
+        return self._batch(np.arange(len(self.examples))[:count])
 
     def model(self, update: Tensor | None = None) -> Callable[[Inputs], Tensor]:
         """The model after `update`. It is valid until another method but `sample` is called."""
@@ -121,7 +128,11 @@ class Reference:
 
     def step(self, *, shuffled: bool = False) -> Tensor:
         """The update of a client that holds the reference set, or the same with shuffled labels."""
-        return self._trained(shuffled).vector - self.weights.vector
+        return self._trained("shuffled" if shuffled else "true").vector - self.weights.vector
+
+    def flipped_step(self) -> Tensor:
+        """The update of a client that holds the reference set, and flips its labels."""
+        return self._trained("flipped").vector - self.weights.vector
 
     @torch.no_grad()
     def remeasure(self, weights: Weights, names: Collection[str]) -> Weights:
@@ -131,7 +142,7 @@ class Reference:
         """
         modules = self.learner.model.get_submodule
         if others := [n for n in names if modules(n.rpartition(".")[0]) not in self._norms]:
-            own = {name: self._trained(shuffled=False).buffers[name] for name in others}
+            own = {name: self._trained("true").buffers[name] for name in others}
             weights = Weights(weights.vector, {**weights.buffers, **own})
         if not self._norms:
             return weights
@@ -146,16 +157,25 @@ class Reference:
             norm.momentum = momentum
         return Weights(weights.vector, self.learner.read().buffers)
 
-    def _trained(self, shuffled: bool) -> Weights:
-        if shuffled in self._steps:  # adaptive attackers run a rule many times in one round
-            return self._steps[shuffled]
+    def _trained(self, labels: Literal["true", "shuffled", "flipped"]) -> Weights:
+        if labels in self._steps:  # adaptive attackers run a rule many times in one round
+            return self._steps[labels]
         seed, examples = derive(self.seed, "server step"), self.examples
-        if shuffled:
-            labels = numpy_generator(seed, "labels").permutation(examples.labels)
-            examples = replace(examples, labels=labels)
+        if labels == "shuffled":
+            shuffled = numpy_generator(seed, "labels").permutation(examples.labels)
+            examples = replace(examples, labels=shuffled)
         batches = self.learner.batches(examples, self.settings, seed)
-        self._steps[shuffled] = self.learner.train(self.weights, batches, self.settings, seed)
-        return self._steps[shuffled]
+        if labels == "flipped":
+            batches = ((inputs, self.task.flipped(true)) for inputs, true in batches)
+        self._steps[labels] = self.learner.train(self.weights, batches, self.settings, seed)
+        return self._steps[labels]
+
+    def _batch(self, positions: Rows) -> Batch:
+        if self.examples.schema.shape:
+            return self.examples.batch(positions, self.learner.device)
+        drawn = self.examples.subset(positions).in_order(self.learner.chunk, self.learner.device)
+        inputs, labels = zip(*drawn, strict=True)
+        return Chunks(inputs), torch.cat(labels)
 
     def _take_on(self, weights: Weights) -> None:
         self.learner.write(weights)

@@ -14,6 +14,7 @@ from fedthorn.core.config.scenario import ServerSettings, TrainSettings
 from fedthorn.core.log import log
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.messages import ARRAYS, CONFIG, DRILL, Orders, to_record
+from fedthorn.core.wire.reasons import PASSED_OVER
 from fedthorn.strategies.buffers import merge_buffer
 from fedthorn.strategies.dispatch import Dispatch, Inbox
 from fedthorn.strategies.gate import BadReply, Gate, all_finite, read_figures
@@ -65,6 +66,10 @@ class Round:
     optimizer: ServerOptimizer = field(default_factory=lambda: server_optimizer(ServerSettings()))
     _rule_state: State = field(default_factory=dict, init=False)
     _optimizer_state: State = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        for notice in self.rule.notices:
+            log.warning("%s", notice)
 
     def state_dict(self) -> State:
         return self._rule_state | with_prefix(OPTIMIZER, self._optimizer_state)
@@ -172,7 +177,7 @@ class Round:
 
 def _log(number: int, outcomes: Iterable[Outcome], note: str | None) -> None:
     for outcome in outcomes:
-        if outcome.reason is not None:
+        if outcome.reason is not None and outcome.reason not in PASSED_OVER:
             log.info("Round %d: refused %d: %s", number, outcome.id, outcome.reason)
     if note is not None:
         log.info("Round %d: the model stays as it was: %s", number, note)

@@ -25,6 +25,8 @@ class Rehearsal:
 
     rule: Rule
     reference: Reference
+    count: int = OWN_EXAMPLES
+    """How many examples each client is taken to hold."""
 
     @classmethod
     def of(
@@ -36,13 +38,18 @@ class Rehearsal:
         train: TrainSettings,
         seed: int,
         tier: str = "assistant_rule",
+        owners: int = 1,
     ) -> Rehearsal:
-        """Sets one up for a round. With two tiers, `tier` names the rule that they face."""
+        """Sets one up for a round, from the pooled examples of that many `owners`.
+
+        With two tiers, `tier` names the rule that they face.
+        """
         rule = scenario.strategy.build()
         own, _ = examples.split(OWN_EXAMPLES, np.random.default_rng(seed))
         reference = Reference(learner, own)
         reference.begin(received, train, seed)
-        return cls(getattr(rule, tier).build() if scenario.two_tiers else rule, reference)
+        faced = getattr(rule, tier).build() if scenario.two_tiers else rule
+        return cls(faced, reference, max(1, len(examples) // owners))
 
     def verdict(self, plan: Tensor, honest: Tensor) -> Verdict:
         """The rule's verdict on the attackers' updates, which come first, and the honest ones."""
@@ -51,7 +58,7 @@ class Rehearsal:
         updates, reference = torch.cat([plan, others]), self.reference
         context = Context(
             clients=range(len(updates)),
-            counts=[1] * len(updates),
+            counts=[self.count] * len(updates),
             lr=reference.settings.gradient_step,
             seed=reference.seed,
             model=reference.weights.vector,

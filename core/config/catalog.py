@@ -123,6 +123,9 @@ ATTACKS = Catalog(
         "backdoor": "backdoor:Backdoor",
         "adaptive": "adaptive:Adaptive",
         "adaptive-backdoor": "adaptive_backdoor:AdaptiveBackdoor",
+        "false-size": "false_size:FalseSize",
+        "sleeper": "sleeper:Sleeper",
+        "creep": "creep:Creep",
         "malformed": "malformed:Malformed",
     },
 )

@@ -1,1 +1,1 @@
-"""A task owns all that depends on what is learnt: labels, losses, metrics and margins."""
+"""A task owns all that depends on what is learnt: labels, losses and metrics."""

@@ -134,16 +134,6 @@ class Task(ABC):
     def random_labels(self, like: Tensor, generator: torch.Generator) -> Tensor:
         """Labels that say nothing of the inputs, for an attack."""
 
-    @staticmethod
-    @abstractmethod
-    def margins(outputs: Tensor, labels: Tensor) -> Tensor:
-        """How clearly the outputs follow the labels, unmoved by a shift that all examples share."""
-
-    @staticmethod
-    def ignorance(outputs: Tensor, labels: Tensor) -> float:
-        """The model's errors as a share of a blind guess's, or 0 where that is not defined."""
-        return 0.0
-
 
 def finite(value: float) -> float | None:
     return value if math.isfinite(value) else None

@@ -16,7 +16,6 @@ from fedthorn.core.data.cells import vocabulary
 from fedthorn.core.data.labels import IGNORED
 from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
-from fedthorn.core.errors import InputError
 from fedthorn.core.tasks.base import Figures, Labels, Loss, Task, given_weights
 from fedthorn.core.tasks.ranking import Ranking
 
@@ -181,42 +180,10 @@ class Classification(Task):
         }
 
     def flipped(self, labels: Tensor) -> Tensor:
-        return self.outputs - 1 - labels
+        return labels.where(labels == IGNORED, self.outputs - 1 - labels)
 
     def random_labels(self, like: Tensor, generator: torch.Generator) -> Tensor:
         return torch.randint(self.outputs, like.shape, generator=generator).to(like)
-
-    @staticmethod
-    def margins(outputs: Tensor, labels: Tensor) -> Tensor:
-        """For each class present, its mean margin over the others, taken both ways."""
-        if labels.is_floating_point():
-            shapes = f"outputs of shape {list(outputs.shape)} and labels of {list(labels.shape)}"
-            raise InputError(
-                f"thorn needs class numbers, or a target for each output, not {shapes}"
-            )
-        outputs, labels = _labelled(outputs.double(), labels)
-        if not len(labels):
-            return outputs.new_zeros(1)
-        classes, members, counts = labels.unique(return_inverse=True, return_counts=True)
-        sums = outputs.new_zeros(len(classes), len(classes))
-        means = sums.index_add_(0, members, outputs[:, classes]) / counts[:, None]
-        margins = means.diagonal()[:, None] - means
-        return torch.sum(margins + margins.T, 1) / max(1, 2 * (len(classes) - 1))
-
-    @staticmethod
-    def ignorance(outputs: Tensor, labels: Tensor) -> float:
-        """One less Cohen's kappa."""
-        outputs, labels = _labelled(outputs, labels)
-        predicted = outputs.argmax(1)
-        guesses, truths = (one.bincount(minlength=outputs.shape[1]) for one in (predicted, labels))
-        blind_errors = len(labels) - float(guesses @ truths) / max(1, len(labels))
-        return min(1.0, int((predicted != labels).sum()) / max(1.0, blind_errors))
-
-
-def _labelled(outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """A row of outputs and a label for each example or pixel that is not to be ignored."""
-    outputs, labels = outputs.cpu().movedim(1, -1).flatten(0, -2), labels.cpu().ravel()
-    return outputs[labels != IGNORED], labels[labels != IGNORED]
 
 
 def _unbalanced(counts: Collection[int]) -> bool:

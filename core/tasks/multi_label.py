@@ -118,22 +118,6 @@ class MultiLabel(Task):
     def random_labels(self, like: Tensor, generator: torch.Generator) -> Tensor:
         return torch.randint(2, like.shape, generator=generator).to(like)
 
-    @staticmethod
-    def margins(outputs: Tensor, labels: Tensor) -> Tensor:
-        """For each label, the mean logit of the examples that have it, less that of the others."""
-        outputs, sides = outputs.cpu().double(), [labels.cpu() == value for value in (0, 1)]
-        without, having = (outputs.where(side, 0).sum(0) / side.sum(0) for side in sides)
-        return (having - without).where(sides[0].any(0) & sides[1].any(0), 0)
-
-    @staticmethod
-    def ignorance(outputs: Tensor, labels: Tensor) -> float:
-        """One less Cohen's kappa, over all labels together."""
-        known = labels != IGNORED
-        guessed, true, count = (outputs > 0) & known, labels == 1, known.sum(0).clamp(min=1)
-        guesses, truths = guessed.sum(0), true.sum(0)
-        blind_errors = float((guesses + truths - 2 * guesses * truths / count).sum())
-        return min(1.0, int((guessed != true).sum()) / max(1.0, blind_errors))
-
 
 def _by_label(metric: str, outputs: Tensor, labels: Labels) -> list[float | None]:
     columns = zip(outputs.numpy().T, labels.T, labels.T != IGNORED, strict=True)

@@ -65,11 +65,3 @@ class Regression(Task):
 
     def random_labels(self, like: Tensor, generator: torch.Generator) -> Tensor:
         return torch.randn(like.shape, generator=generator).to(like)
-
-    @staticmethod
-    def margins(outputs: Tensor, labels: Tensor) -> Tensor:
-        """The slope of each output on its target."""
-        targets = labels.cpu().double().reshape(len(labels), -1)
-        targets = targets - targets.mean(0)
-        products = (outputs.cpu().double().reshape(targets.shape) * targets).sum(0)
-        return products / targets.square().sum(0).clamp(min=1e-12)

@@ -120,9 +120,6 @@ class Segmentation(Classification):
         masks: Labels = values[self._decided(outputs)]
         return masks
 
-    def flipped(self, labels: Tensor) -> Tensor:
-        return labels.where(labels == IGNORED, super().flipped(labels))
-
     def _areas(self, masks: Labels) -> Labels:
         """Each example's pixels by class."""
         areas = [np.bincount(mask[mask >= 0], minlength=self.outputs) for mask in masks]

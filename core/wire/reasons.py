@@ -1,7 +1,23 @@
-"""Reasons for a missing update, in our words and in the other side's, and clients' standings."""
+"""Reasons for an unused update, in our words and in the other side's, and clients' standings."""
+
+import re
 
 NO_REPLY = "no reply"
 NO_EXAMPLES = "it has no examples"
 ABSENT = {NO_REPLY, f"failed: {NO_EXAMPLES}"}
 """These say nothing of a client's honesty."""
-FLAGGED, UNPROVEN, TRUSTED = "flagged", "unproven", "trusted"
+NOT_PICKED = "it was not picked, by a rule that keeps only a few updates"
+NOT_CLOSEST = "another update is closer to its neighbours"
+PASSED_OVER = {NOT_PICKED, NOT_CLOSEST}
+"""Nor do these: most updates get one, however good they are."""
+FLAGGED, DOUBTED, UNPROVEN, TRUSTED = "flagged", "doubted", "unproven", "trusted"
+
+
+def is_refusal(reason: str | None) -> bool:
+    """Whether the reason speaks against the update."""
+    return reason is not None and reason not in ABSENT and reason not in PASSED_OVER
+
+
+def gist(reason: str) -> str:
+    """The same for reasons that differ only in their figures."""
+    return re.sub(r"-?[\d.,]+(e[+-]\d+)?", "", reason)

@@ -17,6 +17,8 @@ from fedthorn.server.description import Description
 from fedthorn.server.records import Record
 from fedthorn.server.run_folder import RunFolder
 
+MEMORY_PER_DEVICE = 2048
+
 
 def serve(
     plan: ServerPlan,
@@ -48,7 +50,8 @@ def serve(
     )
     model_bytes = to_record(job.coordinator.arrays()).count_bytes()
     if scenario.two_tiers:
-        model_bytes *= 2  # an assistant also sends its rule's memory
+        # An assistant also sends its rule's memory.
+        model_bytes = 2 * model_bytes + MEMORY_PER_DEVICE * federation.clients
     # With two tiers, the same share of the round's assistants.
     quorum = math.ceil(federation.quorum * scenario.nodes_per_round / federation.per_round)
     waiting = Waiting(

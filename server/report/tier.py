@@ -5,13 +5,18 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from fedthorn.core.wire.reasons import FLAGGED
+from fedthorn.core.wire.reasons import FLAGGED, PASSED_OVER, gist
 from fedthorn.server.records import Record, flagged_in
 from fedthorn.server.report import plots
 from fedthorn.server.report.page import Chart, Section
 
 MAX_ROWS = 2000
 """The most rows of a map. Beyond that it shows evenly spaced parties."""
+STANDINGS = (
+    "A low weight is no refusal. Under Thorn, a doubted client has less weight, on evidence too "
+    "weak to refuse it. Of an unproven one the reference set, or its own data, is too small to "
+    "tell."
+)
 
 
 class Tier:
@@ -29,6 +34,8 @@ class Tier:
             attacking = attackers(number) if attackers else ()
             for outcome in outcomes:
                 seen = outcome | {"round": number, "attacked": outcome["id"] in attacking}
+                if seen["reason"] in PASSED_OVER:
+                    seen["reason"] = None
                 self.history.setdefault(outcome["id"], []).append(seen)
         self.attackers = {p for p, seen in self.history.items() if any(s["attacked"] for s in seen)}
         ranked = sorted(self.history, key=lambda party: (party not in self.attackers, party))
@@ -50,7 +57,7 @@ class Tier:
             sections.append(
                 Section(f"Detection of attacking {self.party}s", text, table=self._detection())
             )
-        text = "Those that were sampled, the most refused first."
+        text = f"Those that were sampled, the most refused first. {STANDINGS}"
         return [*sections, Section(f"{title}, one by one", text, table=self._table())]
 
     def _weights(self) -> np.ndarray:
@@ -90,7 +97,8 @@ class Tier:
         ]
         for party in sorted(self.history, key=lambda party: (-refused(party), party)):
             history = self.history[party]
-            reasons = Counter(seen["reason"] for seen in history if seen["reason"])
+            latest = {gist(seen["reason"]): seen["reason"] for seen in history if seen["reason"]}
+            reasons = Counter(latest[gist(seen["reason"])] for seen in history if seen["reason"])
             said = [seen["standing"] for seen in history if seen.get("standing")]
             standing = [FLAGGED] if party in self.flagged else said[-1:]
             standing += ["attacker"] * (party in self.attackers)

@@ -13,6 +13,7 @@ from pydantic import NonNegativeInt, ValidationInfo, model_validator
 from fedthorn.core.config.catalog import STRATEGIES, Catalog
 from fedthorn.core.config.scenario import RoundSize
 from fedthorn.core.config.settings import Problems, Settings
+from fedthorn.core.wire.reasons import NOT_PICKED
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -104,6 +105,11 @@ class Rule(Settings):
         """How strongly clients are told to stay near the model that they were sent."""
         return 0.0
 
+    @property
+    def notices(self) -> list[str]:
+        """What its user should be told of its parameters, such as that one does nothing."""
+        return []
+
     @model_validator(mode="after")
     def _can_be_honoured(self, info: ValidationInfo) -> Self:
         if not isinstance(size := info.context, RoundSize):
@@ -141,3 +147,9 @@ def refuse(rows: Tensor, reason: str) -> dict[int, str]:
     """The same reason for several rows, given by number or as a mask."""
     numbers = rows.nonzero().ravel() if rows.dtype == torch.bool else rows
     return dict.fromkeys(numbers.tolist(), reason)
+
+
+def outranked(rows: Tensor, among: int, reason: str) -> dict[int, str]:
+    """Rows that are dropped by their rank. If that befalls most, it is held against none."""
+    dropped = refuse(rows, reason)
+    return dict.fromkeys(dropped, NOT_PICKED) if 2 * len(dropped) > among else dropped

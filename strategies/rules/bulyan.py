@@ -2,6 +2,7 @@
 
 import torch
 
+from fedthorn.core.wire.reasons import NOT_PICKED
 from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Verdict, refuse
 from fedthorn.strategies.rules.geometry import squared_distances
 from fedthorn.strategies.rules.krum import krum_scores
@@ -28,5 +29,5 @@ class Bulyan(ExpectsAttackers):
             gaps = (values - middle_mean(values, (len(picked) - 1) // 2)).abs()
             nearest = gaps.argsort(dim=0, stable=True)[: len(picked) - 2 * self.f]
             means.append(values.gather(0, nearest).mean(0).to(updates))
-        reasons = refuse(torch.tensor(left, dtype=torch.long), "Krum did not pick it")
+        reasons = refuse(torch.tensor(left, dtype=torch.long), NOT_PICKED)
         return Verdict(torch.cat(means), reasons=reasons)

@@ -2,7 +2,7 @@
 
 import torch
 
-from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Verdict, refuse
+from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Verdict, outranked
 from fedthorn.strategies.rules.geometry import squared_distances
 
 
@@ -15,4 +15,5 @@ class Faba(ExpectsAttackers):
         for _ in range(self.f):
             # Farthest from the mean is the same as having the largest sum of squared distances.
             left[distances[:, left].sum(1).where(left, -1).argmax()] = False
-        return Verdict.mix(updates, reasons=refuse(~left, "farthest from the mean of the others"))
+        reasons = outranked(~left, len(updates), "farthest from the mean of the others")
+        return Verdict.mix(updates, reasons=reasons)

@@ -2,7 +2,7 @@
 
 import torch
 
-from fedthorn.strategies.rules.base import Context, Verdict, refuse
+from fedthorn.strategies.rules.base import Context, Verdict, outranked
 from fedthorn.strategies.rules.geometry import squared_distances
 from fedthorn.strategies.rules.krum import Krum, krum_scores
 
@@ -13,4 +13,5 @@ class MultiKrum(Krum):
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
         scores = krum_scores(squared_distances(updates), self.f)
         worst = scores.argsort(stable=True)[len(updates) - self.f :]
-        return Verdict.mix(updates, reasons=refuse(worst, "far from its neighbours"), krum=scores)
+        reasons = outranked(worst, len(updates), "far from its neighbours")
+        return Verdict.mix(updates, reasons=reasons, krum=scores)

@@ -5,7 +5,14 @@ import math
 import torch
 from pydantic import NonNegativeFloat
 
-from fedthorn.strategies.rules.base import NOT_FINITE, Context, ExpectsAttackers, Verdict, refuse
+from fedthorn.strategies.rules.base import (
+    NOT_FINITE,
+    Context,
+    ExpectsAttackers,
+    Verdict,
+    outranked,
+    refuse,
+)
 from fedthorn.strategies.rules.geometry import norms
 
 
@@ -23,6 +30,6 @@ class Zeno(ExpectsAttackers):
         # Ranked without the current loss: it is the same for all, and may dwarf the differences.
         costs = (losses + penalties).where(losses.isfinite(), math.inf)
         worst = costs.argsort(stable=True)[len(updates) - self.f :]
-        reasons = refuse(worst, "among the least helpful on the reference set")
+        reasons = outranked(worst, len(updates), "among the least helpful on the reference set")
         reasons |= refuse(~losses.isfinite(), NOT_FINITE)
         return Verdict.mix(updates, reasons=reasons, zeno=context.reference.loss() - costs)

@@ -63,12 +63,6 @@ def test_segmentation_figures_are_scikit_learns():
     assert PIXELS.loss(TrainSettings())(outputs, masks) == pytest.approx(loss)
 
 
-def test_a_labels_margin_is_the_gap_between_those_who_have_it_and_the_rest():
-    outputs = torch.tensor([[3.0, 1, 5], [1, 4, 5], [-1, 99, 5]])
-    labels = torch.tensor([[1.0, 1, 1], [0, 0, 1], [0, -100, 1]])
-    assert LABELS.margins(outputs, labels).tolist() == [3, -3, 0]
-
-
 @pytest.mark.system
 def test_it_learns_as_pooled_training_does_and_under_thorn_with_a_noisy_site(task, tmp_path):
     def figure(rule, **changes):

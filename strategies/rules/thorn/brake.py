@@ -1,22 +1,28 @@
-"""The last word on a round: whether its whole step may be taken.
-
-Each part of a step is bounded, but attackers can leave a model so brittle that the server's own
-training, or a cut at a trigger, throws it back.
-"""
+"""Taking less of the updates that would carry the model uphill."""
 
 import torch
+from torch import Tensor
 
-from fedthorn.strategies.reference import Reference
+from fedthorn.strategies.rules.thorn.judge import EVIDENCE, Judge, along, z_scores
 
-MOST_RISE = 0.1
-"""The share by which one round may raise the loss."""
-LOW_LOSS = 0.7
-"""A lower loss may rise as far as this one may: honest rounds swing it by a large share."""
-BRAKE_BATCH = 500
+NOTCHES = 4
+"""A share is given up in this many equal parts."""
 
 
-def sets_back(update: torch.Tensor, reference: Reference) -> bool:
-    """Whether the update would raise the loss by more than a round may."""
-    reference = reference.part(slice(BRAKE_BATCH))
-    before = reference.loss()
-    return not reference.loss(update) - before <= MOST_RISE * max(before, LOW_LOSS)
+def kept_by_brake(shares: Tensor, changes: list[Tensor], start: Tensor, judge: Judge) -> Tensor:
+    """The part of each share that is kept. It falls while less would evidently lower the loss.
+
+    The outputs of a mix are taken to be the mix of the outputs, so the model need not run again.
+    `start` is what the outputs change by in any case.
+    """
+    rows = shares.nonzero().ravel().tolist()
+    left = torch.full_like(shares, NOTCHES)
+    for _ in range(2 * NOTCHES if rows else 0):
+        taken = (shares * left / NOTCHES).tolist()
+        descent = judge.descent(sum((taken[row] * changes[row] for row in rows), start))
+        slopes = z_scores(torch.stack([along(descent, changes[row]) for row in rows]))
+        uphill = (slopes < -EVIDENCE) & (left[rows] > 0)
+        if not uphill.any():
+            break
+        left[rows] -= uphill.double()
+    return left / NOTCHES

@@ -5,68 +5,93 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
-from fedthorn.core.wire.reasons import FLAGGED, TRUSTED, UNPROVEN
+from fedthorn.core.wire.reasons import DOUBTED, FLAGGED, TRUSTED, UNPROVEN
+from fedthorn.strategies.rules.thorn.judge import EVIDENCE, z_scores
+from fedthorn.strategies.state import State
 
-CREDIT_RATE = 2.0
-MOST_CREDIT = 2.0
-"""Credit is capped both ways: good conduct cannot be saved up, and bad conduct can be made good."""
-FORGETTING = 0.25
-"""The share of its past that counts for nothing at each new upload of a client."""
+MEMORY = 0.75
+"""The share of its past that still counts at each new upload of a client."""
+FULL_DOUBT = EVIDENCE**2
+"""Doubt is a product of two z-scores. A client loses weight from half of this, and all at this."""
+STRONGEST = 5.0
+"""No client's help counts as more standard errors than this, when others are set against it."""
+PARDON = 0.01
+"""The share of a doubt that fades at each upload."""
+COLUMNS = 3
 
 
 @dataclass(frozen=True)
 class Ledger:
     """The entries of one round's clients, in the order of their updates."""
 
-    credit: torch.Tensor
-    strikes: torch.Tensor
-    uploads: torch.Tensor
+    refusals: Tensor
+    uploads: Tensor
+    doubt: Tensor
+    helps: Tensor
+    """What each client has lately done for each reference example.
+
+    The examples stay the same, so their sampling error does not average out over the rounds.
+    """
 
     @classmethod
-    def read(cls, state: dict[str, torch.Tensor], clients: Sequence[int]) -> Self:
+    def read(cls, state: State, clients: Sequence[int], examples: int) -> Self:
         places = _places(state, clients)
-        return cls(*state["ledger"][places].T)
+        missing = max(0, COLUMNS + examples - state["entries"].shape[1])
+        state["entries"] = pad(state["entries"], (0, missing))
+        entries = state["entries"][places].double()
+        refusals, uploads, doubt = entries[:, :COLUMNS].T
+        return cls(refusals, uploads, doubt, entries[:, COLUMNS : COLUMNS + examples])
 
-    def write(self, state: dict[str, torch.Tensor], clients: Sequence[int]) -> None:
-        entries = torch.stack([self.credit, self.strikes, self.uploads], dim=1)
-        places = _places(state, clients)
-        state["ledger"] = state["ledger"].index_copy(0, places, entries)
+    def write(self, state: State, clients: Sequence[int]) -> None:
+        entries = torch.column_stack([self.refusals, self.uploads, self.doubt, self.helps]).float()
+        kept = state["entries"][:, : entries.shape[1]]
+        state["entries"] = kept.index_copy(0, _places(state, clients), entries.nan_to_num(0, 0, 0))
 
-    def after(self, struck: torch.Tensor, help_given: torch.Tensor) -> Self:
-        """Adds an upload for each client: whether it did damage, and how it helped, -1 to 1."""
-        kept = 1 - FORGETTING
-        return type(self)(
-            (self.credit + CREDIT_RATE * help_given).clamp(-MOST_CREDIT, MOST_CREDIT),
-            kept * self.strikes + struck,
-            kept * self.uploads + 1,
-        )
+    def after(self, refused: Tensor, helps: Tensor) -> Self:
+        """Adds an upload for each client.
+
+        Near the optimum even an update that climbs has no slope, so a doubt must outlast its
+        evidence. Only evidence of help takes it back quickly.
+        """
+        helps = MEMORY * self.helps + helps
+        scores = z_scores(helps)
+        # While others clearly help, a slight harm says more than it does once nobody can.
+        expected = scores.where(~refused, 0).max().clamp(max=STRONGEST)
+        doubt = (1 - PARDON) * self.doubt - (scores.clamp(min=EVIDENCE).square() - FULL_DOUBT)
+        doubt = doubt.maximum(-scores * scores.abs().maximum(expected)).clamp(0, 2 * FULL_DOUBT)
+        return type(self)(MEMORY * self.refusals + refused, MEMORY * self.uploads + 1, doubt, helps)
 
     @property
-    def flagged(self) -> torch.Tensor:
-        """Whether most of its recent uploads, and more than one, did damage."""
-        return self.strikes > (self.uploads / 2).clamp(min=1)
+    def flagged(self) -> Tensor:
+        """Whether most of its recent uploads, and more than one, were refused."""
+        return self.refusals > (self.uploads / 2).clamp(min=1)
 
     @property
-    def trust(self) -> torch.Tensor:
-        """Each client's trust, from 0, where every client starts, to 1."""
-        return self.credit.clamp(0, 1)
+    def trust(self) -> Tensor:
+        """From 1, where every client starts, to 0."""
+        return (2 - 2 * self.doubt / FULL_DOUBT).clamp(0, 1) * (1 - self.refusals).clamp(min=0)
 
-    @property
-    def standings(self) -> list[str]:
+    def standings(self, can_tell: Tensor) -> list[str]:
         return [
-            FLAGGED if flagged else TRUSTED if trust > 0 else UNPROVEN
-            for flagged, trust in zip(self.flagged, self.trust, strict=True)
+            FLAGGED if flagged else UNPROVEN if not told else DOUBTED if trust < 0.5 else TRUSTED
+            for flagged, told, trust in zip(self.flagged, can_tell, self.trust, strict=True)
         ]
 
 
-def _places(state: dict[str, torch.Tensor], clients: Sequence[int]) -> torch.Tensor:
+def clients_seen(state: State) -> int:
+    return len(state.get("clients", ()))
+
+
+def _places(state: State, clients: Sequence[int]) -> Tensor:
     """Each client's row in the ledger, which gains a blank one for a newcomer."""
     # Flower's node ids take all 64 bits.
     ids = torch.tensor(list(clients), dtype=torch.uint64).view(torch.int64)
     known = state.get("clients", ids[:0])
-    new = ids[~torch.isin(ids, known)]
-    blank = torch.zeros(len(new), 3, dtype=torch.float64)
-    state["clients"], order = torch.cat([known, new]).sort()
-    state["ledger"] = torch.cat([state.get("ledger", blank[:0]), blank])[order]
+    if len(new := ids[~torch.isin(ids, known)]):
+        state["clients"], order = torch.cat([known, new]).sort()
+        entries = state.get("entries", torch.zeros(0, COLUMNS))
+        state["entries"] = pad(entries, (0, 0, 0, len(new)))[order]
     return torch.searchsorted(state["clients"], ids)

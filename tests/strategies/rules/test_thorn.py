@@ -1,172 +1,63 @@
-"""Thorn: its steps by hand, and whole runs on the built-in digits."""
+"""Thorn's whole runs, and the attacks that rehearse against a rule."""
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from sklearn.datasets import load_digits
-from sklearn.metrics import cohen_kappa_score
-from torch import nn
-from torch.utils.data import TensorDataset
 
 from fedthorn.client.attacks.adaptive import Adaptive
 from fedthorn.client.attacks.rehearsal import Rehearsal
 from fedthorn.core.config.scenario_file import load_scenario
-from fedthorn.core.errors import InputError
-from fedthorn.core.tasks.classification import Classification
-from fedthorn.core.tasks.regression import Regression
-from fedthorn.core.training.learner import Learner
 from fedthorn.server.report import write_report
-from fedthorn.strategies import Context
-from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.fedavg import FedAvg
 from fedthorn.strategies.rules.fltrust import FLTrust
-from fedthorn.strategies.rules.thorn.brake import sets_back
-from fedthorn.strategies.rules.thorn.erosion import erosion
-from fedthorn.strategies.rules.thorn.ledger import Ledger
-from fedthorn.strategies.rules.thorn.mixing import fitted, seats
-from fedthorn.strategies.rules.thorn.reliance import PATIENCE, held_out, remember
-from fedthorn.strategies.rules.thorn.rule import SET_BACK, Thorn
-from tests.support.cases import ATTACKED, MODELS, SCHEMA, SMALL_FEDTA, bowl, scene
+from tests.support.cases import ATTACKED, MODELS, SMALL_FEDTA, bowl, hospitals, patients, scene
 from tests.support.commands import example, rounds_of, run_locally
 
 THORN = ["strategy.name=thorn", "federation.clients=20", "data.partition=dirichlet", "rounds=25"]
-OUTPUTS = torch.tensor([[4.0, 0, 0], [0, 2, 0], [0, 4, 0], [0, 1, 6]])
-LABELS = torch.tensor([0, 1, 1, 2])
+ON_TABLES = ["rounds=15", "train.epochs=1", "data.partition=iid", "select.metric=auroc"]
 
 
-def test_margins_by_hand():
-    # The margins, added both ways, are 4 + 3 for classes 0 and 1, 4 + 6, and 3 + 5.
-    assert Classification.margins(OUTPUTS, LABELS).tolist() == [17 / 4, 15 / 4, 18 / 4]
-    assert Classification.margins(OUTPUTS[:3], LABELS[:3]).tolist() == [3.5, 3.5]
-    assert erosion(SCHEMA.task, OUTPUTS, OUTPUTS / 4, LABELS) == 0.75
-    targets = torch.tensor([1.0, 2, 4])
-    assert Regression.margins(3 * targets[:, None] + 7, targets).tolist() == pytest.approx([3])
+def test_unequal_honest_sites_lose_nothing_and_are_not_accused(tmp_path):
+    pairs = [*hospitals(tmp_path), *ON_TABLES]
+    plain = run_locally(tmp_path / "a", *pairs, "strategy.weighted=true")
+    summary = run_locally(tmp_path / "b", *pairs, "strategy.name=thorn")
+    assert summary["auroc"] > plain["auroc"] - 0.01 and summary["flagged"] == []
+    assert not any(one["reason"] for line in rounds_of(tmp_path / "b") for one in line["clients"])
 
 
-@given(st.lists(st.floats(-100, 100), min_size=3, max_size=3))
-def test_favouring_classes_erodes_nothing(shift):
-    assert erosion(SCHEMA.task, OUTPUTS, OUTPUTS + torch.tensor(shift), LABELS) == pytest.approx(
-        0, abs=1e-4
-    )
+def test_swapped_labels_are_flagged_with_evidence_and_a_referral_centre_is_not(tmp_path):
+    swapped, many = patients(300, 6), patients(2500, 7)
+    swapped["label"] = swapped.label.map({"ill": "well", "well": "ill"})
+    referral = many[(many.label == "ill") | (many.index < 40)]
+    pairs = [*hospitals(tmp_path, south=swapped, west=referral), *ON_TABLES]
+    summary = run_locally(tmp_path / "run", *pairs, "strategy.name=thorn", "rounds=10")
+    assert summary["flagged"] == [1] and "standard errors" in summary["evidence"]["1"]
 
 
-@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), max_size=30))
-def test_ignorance_is_what_cohens_kappa_lacks_of_one(pairs):
-    predicted, labels = torch.tensor([(0, 0), (1, 1), *pairs]).T
-    expected = min(1, 1 - cohen_kappa_score(predicted, labels))
-    assert Classification.ignorance(torch.eye(4)[predicted], labels) == pytest.approx(expected)
+def test_a_reference_set_that_is_too_small_to_tell_is_said_to_be(tmp_path):
+    pairs = [*hospitals(tmp_path), *ON_TABLES, "strategy.name=thorn"]
+    assert 0 not in run_locally(tmp_path / "a", *pairs)["unproven"]
+    patients(12, 8).to_csv(tmp_path / "reference.csv", index=False)
+    assert run_locally(tmp_path / "b", *pairs)["unproven"] == [0, 1, 2]
 
 
-def test_outputs_that_fit_no_labels_are_refused():
-    with pytest.raises(InputError, match="a target for each output"):
-        Classification.margins(OUTPUTS, LABELS.float())
+def test_a_parameter_that_no_longer_acts_is_accepted_with_a_notice(tmp_path, caplog):
+    plain = run_locally(tmp_path / "a", *THORN, "rounds=1")
+    assert "no longer acts" not in caplog.text
+    idle = {"tolerance": 0.5, "length": 1.0, "server_share": 0.9, "without": "fit"}
+    pairs = [f"strategy.{key}={value}" for key, value in idle.items()]
+    summary = run_locally(tmp_path / "b", *THORN, "rounds=1", *pairs)
+    assert summary["model_sha256"] == plain["model_sha256"]
+    assert all(caplog.text.count(f"Thorn's {key} ") == 1 for key in idle)
 
 
-def test_the_ledger_keeps_clients_apart_and_lets_one_return():
-    state, largest = {}, 2**64 - 1
-
-    def upload(clients, struck, helps):
-        ledger = Ledger.read(state, clients).after(torch.tensor(struck), torch.tensor(helps))
-        ledger.write(state, clients)
-        return ledger.standings
-
-    assert upload([largest, 7], [True, False], [-1.0, 0.2]) == ["unproven", "trusted"]
-    assert upload([3, largest], [False, True], [0.0, -1.0]) == ["unproven", "flagged"]
-    assert Ledger.read(state, [7, largest, 3]).credit.tolist() == pytest.approx([0.4, -2, 0])
-    standings = [upload([largest], [False], [0.4])[0] for _ in range(3)]
-    assert standings == ["flagged", "unproven", "trusted"]
-
-
-def test_copies_share_a_seat():
-    updates = torch.tensor([[1.0, 0], [2, 0], [5, 0], [0, 1], [-1, 0], [0, 0]])
-    assert seats(updates).tolist() == pytest.approx([1 / 3, 1 / 3, 1 / 3, 1, 1, 1])
-
-
-def numbered(count):
-    """A reference set whose inputs are their own numbers."""
-    examples = TensorDataset(torch.arange(count).float()[:, None], torch.arange(count) % 2)
-    return Reference.of_dataset(Learner(nn.Linear(1, 2), nn.functional.cross_entropy), examples)
-
-
-def test_the_examples_that_judge_are_not_trained_on():
-    judge, lessons = (
-        part.sample(100, "all")[0].flatten().tolist() for part in held_out(numbered(100), {})
-    )
-    assert (len(judge), len(lessons)) == (40, 60)
-    assert sorted(judge + lessons) == list(range(100))
-
-
-def test_a_small_reference_set_is_not_split():
-    reference = numbered(99)
-    assert held_out(reference, {}) == (reference, reference)
-
-
-@pytest.mark.parametrize(("crowd", "lessons"), [(torch.ones(8, 8), 100), (torch.eye(8), 60)])
-def test_copies_of_one_update_take_examples_from_the_server_only_at_first(crowd, lessons):
-    state, reference = {}, numbered(100)
-    for _ in range(PATIENCE):
-        assert len(held_out(reference, state)[1].examples) == 60
-        remember(state, seats(crowd), torch.ones(8, dtype=torch.float64))
-    assert len(held_out(reference, state)[1].examples) == lessons
-
-
-def test_the_fit_drops_what_harms_and_keeps_within_each_say():
-    updates, context = bowl([[0.1, 0], [-0.1, 0], [0.1, 0]])
-    found = fitted(updates, torch.tensor([1, 1, 0.5]), torch.zeros(2), context.reference, 4)
-    assert found.tolist() == pytest.approx([0.3, 0, 0.15])
-
-
-@pytest.mark.parametrize(
-    ("lengths", "expected"), [((0.1, 0.5), [0.3, 0]), ((0.2, 0.3), [0, 0]), ((0.1, 0.1), [0, 0])]
-)
-def test_of_uphill_updates_the_fit_keeps_only_one_under_half_as_steep_as_the_mean(
-    lengths, expected
-):
-    updates, context = bowl([[-length, 0] for length in lengths])
-    found = fitted(updates, torch.ones(2), torch.zeros(2), context.reference, 4)
-    assert found.tolist() == pytest.approx(expected)
-
-
-@given(st.lists(st.tuples(*[st.floats(-(2.0**120), 2.0**120, width=32)] * 2), max_size=5))
-def test_no_updates_move_the_model_far(rows):
-    updates, context = bowl(rows)
-    verdict = Thorn()(updates.reshape(-1, 2), context)
-    # The server's own steps are 0.5 long, so a client's is cut to 0.2, and counts 0.3 at most.
-    assert verdict.update.norm() <= 0.5 + len(rows) * 0.2 * 0.3 + 1e-6
-
-
-@pytest.mark.parametrize(
-    ("start", "end", "expected"),
-    # The loss is half the square of the distance from 1.
-    [
-        (-1, -1.09, False),  # from 2 to 2.18
-        (-1, -1.1, True),  # to 2.205
-        (1, 0.65, False),  # from 0 to 0.06
-        (1, 0.6, True),  # to 0.08
-        (0, torch.nan, True),
-    ],
-)
-def test_a_round_may_raise_the_loss_by_a_tenth(start, end, expected):
-    reference = bowl([])[1].reference
-    reference.begin(reference.weights.moved(torch.tensor([start, 0.0])), reference.settings, 0)
-    assert sets_back(torch.tensor([end - start, 0.0]), reference) == expected
-
-
-def test_a_step_that_would_throw_the_model_back_is_not_taken_and_its_momentum_is_lost():
-    def after_a_shove(rule):
-        examples = TensorDataset(torch.eye(2).repeat(50, 1), torch.tensor([0, 1] * 50))
-        model = nn.Linear(2, 2, bias=False)
-        nn.init.eye_(model.weight)
-        reference = Reference.of_dataset(Learner(model, nn.functional.cross_entropy), examples)
-        state = {"velocity": torch.tensor([-5.0, 5, 5, -5]), "trust": torch.tensor(9.0).double()}
-        return rule(torch.eye(4), Context(range(4), state=state, reference_set=reference)), state
-
-    verdict, state = after_a_shove(Thorn())
-    assert (verdict.update, verdict.note) == (None, SET_BACK)
-    assert not state["velocity"].any() and len(verdict.standings) == 4
-    assert after_a_shove(Thorn(without="brake"))[0].update[0] < -3
+@pytest.mark.parametrize("rule", ["krum", "bucketing+krum", "multi-krum strategy.f=6"])
+def test_not_being_picked_is_no_flag(tmp_path, rule):
+    pairs = ["strategy.f=1", *f"strategy.name={rule}".split(), "federation.clients=10", "rounds=3"]
+    assert run_locally(tmp_path, *pairs)["flagged"] == []
+    assert sum(not one["weight"] for one in rounds_of(tmp_path)[0]["clients"]) >= 6
+    assert "neighbours" not in write_report(tmp_path).read_text()
 
 
 @pytest.mark.system
@@ -197,10 +88,8 @@ def test_with_no_honest_client_it_is_the_server_alone(tmp_path, attack):
     alone = run_locally(tmp_path / "a", *THORN, "strategy.name=server-only")
     pairs = [*THORN, f"attack.name={attack}", "attack.fraction=1"]
     summary = run_locally(tmp_path / "b", *pairs)
-    assert summary["accuracy"] == pytest.approx(alone["accuracy"], abs=0.02)
+    assert summary["model_sha256"] == alone["model_sha256"]
     assert summary["flagged"] == summary["attackers"]
-    unsplit = run_locally(tmp_path / "c", *pairs, "strategy.without=hold-out")
-    assert unsplit["model_sha256"] == alone["model_sha256"]
 
 
 @pytest.mark.system

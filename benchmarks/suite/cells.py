@@ -1,0 +1,106 @@
+"""The suite's runs. Each is a federation, a seed and some keys that change its scenario."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from federations import FEDERATIONS
+
+SEEDS = (0, 1, 2)
+LONG = 100
+"""Without an attack, a run goes on for at least this many rounds, and is also scored on the way."""
+CONTROLS = {
+    "fedavg": {"strategy.name": "fedavg"},
+    "weighted": {"strategy.name": "fedavg", "strategy.weighted": True, "strategy.cap": 1e9},
+    "server-only": {"strategy.name": "server-only"},
+}
+PRESET_FRACTIONS = (0.3, 0.6)
+PRESET_ATTACKS = (
+    *("gaussian", "wrong-label", "one-bit", "label-flip", "sign-flip", "alie", "ipm", "min-max"),
+    *("mimic", "free-rider", "backdoor", "malformed", "adaptive", "adaptive-backdoor"),
+)
+ABLATIONS = [
+    ("erosion", "swapped-labels", "none", 0, "caught"),
+    ("size", "one-big-site", "none", 0, "figure"),
+    ("seats", "head", "creep", 0.6, "figure"),
+    ("credit", "wine-regression", "sign-flip", 0.6, "figure"),
+    ("clip", "rare-class", "ipm-tuned", 1.0, "figure"),
+    ("brake", "bank", "sign-flip", 0.6, "figure"),
+    ("server", "head", "gaussian", 0.6, "figure"),
+    ("hold-out", "dirichlet", "gaussian", 0.6, "figure"),
+    ("momentum", "dirichlet", "gaussian", 0.6, "figure"),
+    ("triggers", "dirichlet", "backdoor", 0.3, "backdoor"),
+]
+"""The part left out, a setting that it is there for, and the result that shows it."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    federation: str
+    seed: int
+    keys: dict
+
+    @property
+    def name(self) -> str:
+        return json.dumps([self.federation, self.seed, self.keys], sort_keys=True)
+
+
+def seeded(federation: str, keys: dict) -> list[Cell]:
+    seeds = SEEDS[:1] if FEDERATIONS[federation].costly else SEEDS
+    return [Cell(federation, seed, keys) for seed in seeds]
+
+
+def honest(federation: str, rule: str = "thorn", more: dict | None = None) -> list[Cell]:
+    known = FEDERATIONS[federation]
+    rounds = known.keys["rounds"] if known.costly else max(LONG, known.keys["rounds"])
+    return seeded(federation, {"rounds": rounds} | CONTROLS.get(rule, {}) | (more or {}))
+
+
+def attacked(federation: str, attack: str, fraction: float, more: dict | None = None) -> list[Cell]:
+    if attack == "none":
+        return honest(federation, more=more)
+    return seeded(federation, {"attack.name": attack, "attack.fraction": fraction} | (more or {}))
+
+
+def informed(federation: str, fraction: float) -> list[Cell]:
+    """The attackers' replies are dropped unseen, so the cheapest attack serves for all."""
+    return attacked(federation, "gaussian", fraction, {"strategy.informed": True})
+
+
+def left_out(part: str) -> dict:
+    return {"strategy.momentum": 0.0} if part == "momentum" else {"strategy.without": part}
+
+
+def honest_part(name: str) -> Iterator[Cell]:
+    for rule in ("thorn", *CONTROLS):
+        yield from honest(name, rule)
+
+
+def attacked_part(name: str) -> Iterator[Cell]:
+    federation = FEDERATIONS[name]
+    for fraction in federation.fractions if federation.attacks else ():
+        yield from informed(name, fraction) if fraction < 1 else ()
+        for attack in federation.attacks:
+            yield from attacked(name, attack, fraction)
+
+
+def preset_part(name: str) -> Iterator[Cell]:
+    for fraction in PRESET_FRACTIONS if name == "dirichlet" else ():
+        yield from informed(name, fraction)
+        for attack in PRESET_ATTACKS:
+            yield from attacked(name, attack, fraction)
+
+
+def ablation_part(name: str) -> Iterator[Cell]:
+    for part, federation, attack, fraction, _ in ABLATIONS:
+        if federation == name:
+            yield from attacked(name, attack, fraction)
+            yield from attacked(name, attack, fraction, left_out(part))
+
+
+PARTS = {
+    "honest": honest_part,
+    "attacked": attacked_part,
+    "preset": preset_part,
+    "ablation": ablation_part,
+}

@@ -1,0 +1,112 @@
+"""The suite's federations, and the attacks that each is run against."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import inputs
+
+EVERY_ATTACK = (
+    *("gaussian", "label-flip", "sign-flip", "alie-tuned", "ipm-tuned"),
+    *("false-size", "adaptive", "sleeper", "creep"),
+)
+
+
+@dataclass(frozen=True)
+class Federation:
+    files: Callable[[inputs.Inputs], dict]
+    metric: str
+    keys: dict
+    attacks: tuple[str, ...] = ()
+    fractions: tuple[float, ...] = (0.2, 0.4, 0.6, 1.0)
+    at_fault: tuple[int, ...] = ()
+    """Sites whose data is wrong, and that ought to be flagged."""
+    costly: bool = False
+    """If so, it has one seed, and is not run for 100 rounds."""
+    set_aside: bool = False
+    """If so, it was first run when the design was fixed."""
+
+
+def adam(lr: float, epochs: int, batch_size: int = 32) -> dict:
+    settings = {"optimizer": "adam", "lr": lr, "epochs": epochs, "batch_size": batch_size}
+    return {f"train.{key}": value for key, value in settings.items()}
+
+
+def dealt(clients: int, partition: str, reference: int) -> dict:
+    keys = {"federation.clients": clients, "data.partition": partition}
+    return keys | {"data.reference_size": reference}
+
+
+def rare_class(variant: str, attacks: tuple[str, ...] = ()) -> Federation:
+    files = partial(inputs.rare_class, variant=variant)
+    return Federation(files, "auroc", {"rounds": 30} | adam(0.001, 2, 64), attacks)
+
+
+def fashion(partition: str) -> Federation:
+    files = partial(inputs.named, name="fashion-mnist")
+    return Federation(files, "accuracy", {"rounds": 150} | dealt(100, partition, 500))
+
+
+REGRESSION = {"data.task": "regression", "train.lr": 0.01}
+LORA = {"model.name": "hf:sentence-transformers/all-MiniLM-L6-v2", "model.lora": 4}
+
+FEDERATIONS = {
+    "rare-class": rare_class("plain", EVERY_ATTACK),
+    "other-scanner": rare_class("other-scanner"),
+    "units-18": rare_class("units-18"),
+    "units-1000": rare_class("units-1000"),
+    "referral": rare_class("referral"),
+    "swapped-labels": replace(rare_class("swapped-labels"), at_fault=(2,)),
+    "one-big-site": Federation(inputs.one_big_site, "accuracy", {"rounds": 30}, EVERY_ATTACK),
+    "rare-large-values": Federation(inputs.rare_large_values, "accuracy", {"rounds": 30}),
+    "hospitals": Federation(inputs.hospitals, "auroc", {"rounds": 50}, EVERY_ATTACK),
+    "bank": Federation(inputs.bank, "auroc", {"rounds": 30, "train.epochs": 1}, EVERY_ATTACK),
+    "wine-100": Federation(
+        inputs.wine,
+        "accuracy",
+        {"rounds": 50, "data.task": "classification"} | dealt(100, "iid", 160),
+    ),
+    "wine-regression": Federation(
+        inputs.wine_by_strength, "rmse", {"rounds": 30} | REGRESSION, EVERY_ATTACK
+    ),
+    "two-sites": Federation(
+        partial(inputs.named, name="digits"), "accuracy", {"rounds": 30} | dealt(2, "dirichlet", 50)
+    ),
+    "head": Federation(
+        inputs.resnet_features,
+        "accuracy",
+        {"rounds": 20} | dealt(5, "dirichlet", 200) | adam(0.002, 1),
+        EVERY_ATTACK,
+    ),
+    "lora": Federation(
+        inputs.packages,
+        "accuracy",
+        {"rounds": 10, "train.epochs": 1, "train.batch_size": 16} | LORA | dealt(4, "iid", 180),
+        ("label-flip", "sign-flip"),
+        fractions=(0.6,),
+        costly=True,
+    ),
+    "dirichlet": fashion("dirichlet"),
+    "sorted": fashion("sorted"),
+    "tumours": Federation(
+        inputs.tumours,
+        "accuracy",
+        {"rounds": 20, "data.reference_size": 50} | adam(0.001, 3, 16),
+        EVERY_ATTACK,
+        set_aside=True,
+    ),
+    "diabetes": Federation(
+        inputs.diabetes,
+        "rmse",
+        {"rounds": 30, "data.reference_size": 50, "data.task": "regression"} | adam(0.001, 2, 16),
+        EVERY_ATTACK,
+        set_aside=True,
+    ),
+    "mnist-shards": Federation(
+        partial(inputs.named, name="mnist"),
+        "accuracy",
+        {"rounds": 40, "data.labels_per_client": 4} | dealt(5, "shards", 200),
+        EVERY_ATTACK,
+        set_aside=True,
+    ),
+}

@@ -1,0 +1,179 @@
+"""Writes the files of the suite's federations. Each function gives the keys that read them.
+
+Made-up tables are drawn anew for each seed.
+"""
+
+import runpy
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn import datasets
+
+from fedthorn.core.data.named import load_named
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SHIRT, LIKE_SHIRTS = 6, [0, 2, 3, 4]
+PIXELS = [f"f{number:02}" for number in range(49)]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    data: Path
+    """Where the public data is."""
+    out: Path
+    seed: int
+
+    def find(self, name: str) -> Path:
+        if file := next(self.data.rglob(name), None):
+            return file
+        raise SystemExit(f"{self.data} lacks {name}; docs/suite.md says where to get it")
+
+    def written(self, name: str, sites: dict, **others: pd.DataFrame) -> dict:
+        folder = self.out / f"{name}-{self.seed}"
+        (folder / "sites").mkdir(parents=True, exist_ok=True)
+        for site, rows in sites.items():
+            rows.to_csv(folder / "sites" / f"{site}.csv", index=False)
+        for key, rows in others.items():
+            rows.to_csv(folder / f"{key}.csv", index=False)
+        files = {f"data.{key}": str(folder / f"{key}.csv") for key in others}
+        return {"data.sites": str(folder / "sites")} | files
+
+
+def rare_class(inputs: Inputs, variant: str = "plain") -> dict:
+    """Fashion-MNIST's shirts, one row in twenty, among four like garments, as 7 x 7 columns."""
+    generator = np.random.default_rng(inputs.seed)
+    train, _ = load_named("fashion-mnist", inputs.data)
+    pooled = torch.nn.functional.avg_pool2d(torch.tensor(train.source.values).float(), 4)
+    table = pd.DataFrame(pooled.flatten(1).double().numpy().round(2), columns=PIXELS)
+    sizes = {"a": 5000, "b": 2000, "c": 800, "d": 300, "e": 120, "test": 6000, "reference": 300}
+    ends, parts = np.cumsum(list(sizes.values())) // 20, []
+    for label, classes, twentieths in [("pos", [SHIRT], 1), ("neg", LIKE_SHIRTS, 19)]:
+        rows = generator.permutation(np.flatnonzero(np.isin(train.labels, classes)))
+        parts.append(
+            [table.iloc[one].assign(label=label) for one in np.split(rows, ends * twentieths)]
+        )
+    sites = {
+        name: pd.concat([rare, common]).sample(frac=1, random_state=generator)
+        for name, rare, common in zip(sizes, *parts, strict=False)
+    }
+    servers = {name: sites.pop(name) for name in ("test", "reference")}
+
+    b, c = sites["b"], sites["c"]
+    gain, offset = generator.uniform(0.7, 1.3, 49), generator.normal(0, 0.7, 49) * b[PIXELS].std()
+    changed = {
+        "plain": {},
+        "other-scanner": {"b": (b[PIXELS] * gain + offset).assign(label=b.label)},
+        "units-18": {"b": b.assign(f24=18 * b.f24)},
+        "units-1000": {"b": b.assign(f24=1000 * b.f24)},
+        "referral": {"c": pd.concat([parts[0][-1][:720], c[c.label == "neg"][:80]])},
+        "swapped-labels": {"c": c.assign(label=np.where(c.label == "pos", "neg", "pos"))},
+    }
+    return inputs.written(f"rare-{variant}", sites | changed[variant], **servers)
+
+
+def one_big_site(inputs: Inputs) -> dict:
+    generator = np.random.default_rng(inputs.seed)
+    sizes = {"a": 2000, "b": 33, "c": 5, "d": 2, "e": 1}
+    sites = {name: _patients(size, generator) for name, size in sizes.items()}
+    test, reference = _patients(4000, generator), _patients(100, generator)
+    return inputs.written("one-big-site", sites, test=test, reference=reference)
+
+
+def rare_large_values(inputs: Inputs) -> dict:
+    """A column that is 0 at the server, and about 80,000 in three of a thousand rows elsewhere."""
+    generator = np.random.default_rng(inputs.seed)
+
+    def with_payouts(size: int, chance: float) -> pd.DataFrame:
+        payouts = generator.binomial(1, chance, size) * generator.integers(60_000, 99_000, size)
+        return _patients(size, generator).assign(payout=payouts)
+
+    sites = {name: with_payouts(600, 0.003) for name in "abcde"}
+    test, reference = with_payouts(4000, 0), with_payouts(100, 0)
+    return inputs.written("rare-large-values", sites, test=test, reference=reference)
+
+
+def hospitals(inputs: Inputs) -> dict:
+    split = runpy.run_path(str(EXAMPLES / "heart" / "make_data.py"))["main"]
+    split(inputs.find("heart_disease_uci.csv"), inputs.out / "hospitals")
+    keys = {"data.label": "diagnosis", "data.fill_missing": True}
+    return keys | {"data.sites": str(inputs.out / "hospitals")}
+
+
+def bank(inputs: Inputs) -> dict:
+    """A site for each season of the calls, of which May is one. They differ much in success."""
+    calls = pd.read_csv(inputs.find("bank-additional.csv"))
+    seasons = {"mar": "spring", "apr": "spring", "may": "may", "jun": "june"}
+    seasons |= {"jul": "summer", "aug": "summer"}
+    sites = dict(list(calls.groupby(calls.month.map(seasons).fillna("autumn"))))
+    return inputs.written("bank", sites) | {"data.label": "y"}
+
+
+def wine(inputs: Inputs) -> dict:
+    return {"data.path": str(inputs.find("winequality-red.csv")), "data.label": "quality"}
+
+
+def wine_by_strength(inputs: Inputs) -> dict:
+    wines = pd.read_csv(inputs.find("winequality-red.csv"), sep=";")
+    sites = _cut(wines.sort_values("alcohol"), [0.4, 0.25, 0.2, 0.1, 0.05])
+    return inputs.written("wine", sites) | {"data.label": "quality"}
+
+
+def tumours(inputs: Inputs) -> dict:
+    table = datasets.load_breast_cancer(as_frame=True).frame.sort_values("mean texture")
+    sites = _cut(table, [0.6, 0.3, 0.1])
+    return inputs.written("tumours", sites) | {"data.label": "target"}
+
+
+def diabetes(inputs: Inputs) -> dict:
+    table = datasets.load_diabetes(as_frame=True, scaled=False).frame.sort_values("age")
+    sites = _cut(table, [0.1, 0.15, 0.35, 0.25, 0.15])
+    return inputs.written("diabetes", sites) | {"data.label": "target"}
+
+
+def resnet_features(inputs: Inputs) -> dict:
+    """What a frozen, pretrained ResNet-18 makes of the first 6,000 images of CIFAR-10."""
+    if not (file := inputs.out / "features.npz").exists():
+        import timm
+
+        body = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+        config = timm.data.resolve_model_data_config(body)
+        mean, std = (torch.tensor(config[key])[:, None, None] for key in ("mean", "std"))
+        train, _ = load_named("cifar10", inputs.find("train.parquet").parent)
+        with torch.no_grad():
+            features = [
+                body(
+                    (torch.nn.functional.interpolate(batch / 255, 128, mode="bilinear") - mean)
+                    / std
+                )
+                for batch in torch.tensor(train.source.values[:6000]).split(50)
+            ]
+        np.savez(file, x=torch.cat(features).numpy(), y=train.labels[:6000])
+    return {"data.path": str(file), "model.name": f"{__file__}:head"}
+
+
+def head(input_shape: list[int], outputs: int) -> torch.nn.Module:
+    return torch.nn.Linear(input_shape[0], outputs)
+
+
+def packages(inputs: Inputs) -> dict:
+    if not (file := inputs.out / "packages.csv").exists():
+        runpy.run_path(str(EXAMPLES / "text" / "make_data.py"))["main"](file)
+    return {"data.path": str(file), "data.text": "description", "data.label": "section"}
+
+
+def named(inputs: Inputs, name: str) -> dict:
+    return {"data.name": name, "data.dir": str(inputs.data)}
+
+
+def _patients(size: int, generator: np.random.Generator) -> pd.DataFrame:
+    values = generator.standard_normal((size, 3)).round(3)
+    ill = generator.random(size) < 1 / (1 + np.exp(-values @ [2, -1, 0]))
+    return pd.DataFrame(values, columns=list("xyz")).assign(label=np.where(ill, "ill", "well"))
+
+
+def _cut(table: pd.DataFrame, shares: list[float]) -> dict:
+    places = np.split(np.arange(len(table)), (np.cumsum(shares[:-1]) * len(table)).astype(int))
+    return {"abcde"[number]: table.iloc[rows] for number, rows in enumerate(places)}

@@ -1,0 +1,170 @@
+"""The suite's results as Markdown tables. A row whose runs are missing is left out."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from statistics import fmean
+
+import cells
+from cells import Cell
+from federations import FEDERATIONS
+
+
+class Results:
+    def __init__(self, by_cell: dict[str, dict]) -> None:
+        self.by_cell = by_cell
+
+    def mean(self, runs: list[Cell], key: str = "figure") -> float:
+        return fmean(self.by_cell[cell.name][key] for cell in runs)
+
+    def total(self, runs: list[Cell], key: str) -> int:
+        return sum(self.by_cell[cell.name][key] for cell in runs)
+
+    def share(self, runs: list[Cell], part: str, whole: str) -> str:
+        return f"{self.total(runs, part):,} of {self.total(runs, whole):,}"
+
+    def honest_row(self, name: str) -> list[str]:
+        thorn, row = cells.honest(name), [title(name)]
+        means = [self.mean(cells.honest(name, rule)) for rule in (*cells.CONTROLS, "thorn")]
+        row += [shown(name, mean) for mean in means]
+        for key in ("figure", "last"):
+            rivals = (self.mean(cells.honest(name, rule), key) for rule in ("fedavg", "weighted"))
+            row.append(marked(min(lead(name, self.mean(thorn, key), one) for one in rivals), -1))
+        if thorn[0].keys["rounds"] == FEDERATIONS[name].keys["rounds"]:
+            row[-1] = ""
+        return [
+            *row,
+            self.share(thorn, "refused", "uploads"),
+            self.share(thorn, "accused", "honest"),
+        ]
+
+    def attacked_row(self, name: str) -> list[str]:
+        federation, row, below_server = FEDERATIONS[name], [title(name)], []
+        server = self.mean(cells.honest(name, "server-only"))
+        for fraction in (0.2, 0.4, 0.6, 1.0):
+            if fraction not in federation.fractions:
+                row.append("")
+                continue
+            figure, attack = self.worst(name, fraction, federation.attacks)
+            if fraction < 1:
+                gap = lead(name, figure, self.mean(cells.informed(name, fraction)))
+                below_server.append(lead(name, figure, server))
+                row.append(f"{marked(gap, -2)} {attack}")
+            else:
+                row.append(f"{marked(lead(name, figure, server), -1)} {attack}")
+        runs = list(cells.attacked_part(name))
+        row.insert(4, marked(min(below_server), -1))
+        return [*row, self.share(runs, "accused", "honest")]
+
+    def worst(self, name: str, fraction: float, attacks: tuple[str, ...]) -> tuple[float, str]:
+        figures = [(self.mean(cells.attacked(name, one, fraction)), one) for one in attacks]
+        return (max if FEDERATIONS[name].metric == "rmse" else min)(figures)
+
+    def preset_row(self, attack: str) -> list[str]:
+        groups = [
+            cells.informed("dirichlet", fraction)
+            if attack == "informed"
+            else cells.attacked("dirichlet", attack, fraction)
+            for fraction in cells.PRESET_FRACTIONS
+        ]
+        row, runs = [f"{100 * self.mean(group):.1f}" for group in groups], [*groups[0], *groups[1]]
+        if attack == "informed":
+            return ["Told who attacks", *row, "", "", ""]
+        row += [self.share(runs, "caught", "guilty"), self.share(runs, "accused", "honest")]
+        successes = [self.by_cell[cell.name]["backdoor"] for cell in runs]
+        return [attack, *row, "" if None in successes else f"{100 * max(successes):.1f}"]
+
+    def ablation_row(self, ablation: tuple) -> list[str]:
+        part, name, attack, fraction, key = ablation
+        row = [f"`{part}`", name if attack == "none" else f"{name}, {attack} by {fraction:.0%}"]
+        row.append({"figure": FEDERATIONS[name].metric, "caught": "flagged"}.get(key, "success"))
+        for more in (None, cells.left_out(part)):
+            runs = cells.attacked(name, attack, fraction, more)
+            flags = self.share(runs, "caught", "guilty")
+            row.append(flags if key == "caught" else shown(name, self.mean(runs, key)))
+        return row
+
+    def totals(self, _: object) -> list[str]:
+        runs = [cell for name in FEDERATIONS for cell in cells.honest(name)]
+        return [
+            self.share(runs, "refused", "uploads"),
+            self.share(runs, "accused", "honest"),
+            self.share(cells.honest("swapped-labels"), "caught_by_round_10", "guilty"),
+            f"{len(self.by_cell):,}",
+            f"{sum(one['seconds'] for one in self.by_cell.values()) / 3600:.1f}",
+        ]
+
+
+def tables(by_cell: dict[str, dict]) -> dict[str, str]:
+    results = Results(by_cell)
+    return {
+        "honest": table(
+            "Federation | fedavg | Weighted | server-only | thorn | Lead | At 100 rounds | Refused"
+            " | Flagged",
+            results.honest_row,
+            FEDERATIONS,
+        ),
+        "totals": table(
+            "Honest uploads refused | Honest clients flagged | Swapped site flagged by round 10"
+            " | Runs | Hours of one core",
+            results.totals,
+            [None],
+        ),
+        "attacked": table(
+            "Federation | 20% attack | 40% | 60% | Least lead over server-only"
+            " | All attack: lead over server-only | Honest clients flagged",
+            results.attacked_row,
+            [name for name, federation in FEDERATIONS.items() if federation.attacks],
+        ),
+        "preset": table(
+            "Attack | 30% attack | 60% | Attackers flagged | Honest clients flagged"
+            " | Highest backdoor success",
+            results.preset_row,
+            [*cells.PRESET_ATTACKS, "informed"],
+        ),
+        "ablation": table(
+            "Without | Setting | Figure | With it | Without it",
+            results.ablation_row,
+            cells.ABLATIONS,
+        ),
+    }
+
+
+def placed(made: dict[str, str], page: str) -> str:
+    """The page, with each table between its two comments."""
+    for name, text in made.items():
+        page = re.sub(f"(<!-- {name} -->\n).*?(<!-- end -->)", rf"\1{text}\n\2", page, flags=re.S)
+    return page
+
+
+def table(head: str, row_of: Callable, items: object) -> str:
+    def rows() -> Iterator[str]:
+        for item in items:
+            with suppress(KeyError):
+                yield f"| {' | '.join(row_of(item))} |"
+
+    return "\n".join([f"| {head} |", "|---" * (head.count("|") + 1) + "|", *rows()])
+
+
+def title(name: str) -> str:
+    return name + " (set aside)" * FEDERATIONS[name].set_aside
+
+
+def shown(name: str, figure: float) -> str:
+    if FEDERATIONS[name].metric != "rmse":
+        return f"{100 * figure:.1f}"
+    return f"{figure:.{2 - math.floor(math.log10(figure))}f}"
+
+
+def lead(name: str, figure: float, other: float) -> float:
+    """In points: 0.01 of accuracy or AUROC, or 2% of RMSE."""
+    if FEDERATIONS[name].metric == "rmse":
+        return (other - figure) / other / 0.02
+    return 100 * (figure - other)
+
+
+def marked(points: float, target: float) -> str:
+    """Bold if it misses the target."""
+    text = f"{round(points, 1) + 0:+.1f}"
+    return f"**{text}**" if points < target else text

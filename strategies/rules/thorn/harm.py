@@ -1,0 +1,71 @@
+"""The test that refuses an update: whether it does harm beyond sampling error."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedthorn.strategies.rules.geometry import cosines, norms
+from fedthorn.strategies.rules.thorn.judge import Judge, z_scores
+
+PROOF = 2.5
+"""The standard errors that a refusal needs."""
+TOLERANCE = 0.1
+"""An update may undo this share of the model's margin, or of what flipped labels undo."""
+ABSURD_LENGTH = 20
+"""As a multiple of the length that training explains."""
+ALIKE = 0.85
+"""The cosine from which an update resembles training on flipped labels."""
+
+UNDOES = "it undoes what the model knows, as false labels would"
+TOO_LONG = "it doubles the loss, and is far longer than training makes an update"
+LIKE_FLIPPED = "it doubles the loss, and resembles training on flipped labels"
+NOT_FINITE = "it makes the model's outputs overflow"
+
+
+@dataclass(frozen=True)
+class HarmTest:
+    judge: Judge
+    flipped: Tensor
+    """The server's update from flipped labels. It shows what lying looks like in this round."""
+    counts: Tensor
+    """The examples that each client claims."""
+    work: Tensor
+    """How many times further than the server each client's training can move the model."""
+
+    def __call__(self, updates: Tensor, changes: list[Tensor]) -> tuple[dict[int, str], Tensor]:
+        """Why rows are refused, and each row's evidence of harm in standard errors."""
+        judge = self.judge
+        margins = torch.stack([judge.margins(change) for change in changes])
+        rises = -torch.stack([judge.gains(change) for change in changes])
+        undone_by_lies = judge.margins(judge.change(self.flipped)).mean().abs() * self.work
+        tolerated = TOLERANCE * undone_by_lies.fmax(judge.margins(judge.outputs).mean().abs())
+
+        # An update that takes back overconfidence undoes margin too, but lowers the loss.
+        undoing = z_scores(-margins - tolerated[:, None]).where(rises.mean(1) > 0, 0)
+        # Honest sites with one class double the loss as well, so that needs a second sign.
+        doubling = z_scores(rises - judge.loss())
+        too_long = norms(updates) > ABSURD_LENGTH * self.work * self.flipped.norm()
+        # With a rare class, flipped labels mostly shift the outputs, which the margin ignores.
+        like_flipped = (cosines(updates, self.flipped) > ALIKE) & (margins.mean(1) < 0)
+        tests = {
+            UNDOES: undoing,
+            TOO_LONG: doubling.where(too_long, 0),
+            LIKE_FLIPPED: doubling.where(like_flipped, 0),
+        }
+        evidence, strongest = (torch.stack([*tests.values()]) / self._widening).max(0)
+        reasons = {
+            row: f"{[*tests][strongest[row]]} ({evidence[row]:.1f} standard errors)"
+            for row in (evidence > PROOF).nonzero().ravel().tolist()
+        }
+        overflowing = ~(margins + rises).isfinite().all(1)
+        return reasons | dict.fromkeys(overflowing.nonzero().ravel().tolist(), NOT_FINITE), evidence
+
+    def can_tell(self) -> Tensor:
+        """For each client, whether undoing all that the model knows would be proof."""
+        return z_scores(self.judge.margins(self.judge.outputs)) / self._widening > PROOF
+
+    @property
+    def _widening(self) -> Tensor:
+        """A client's own examples are a sample too, and a few honest ones can do harm by chance."""
+        return (1 + len(self.judge) / self.counts).sqrt()

@@ -1,0 +1,80 @@
+"""What an update does to each reference example, and how sure that makes us."""
+
+import torch
+from torch import Tensor
+
+from fedthorn.strategies.reference import Reference
+
+MOST_EXAMPLES = 500
+EVIDENCE = 2.0
+"""The standard errors from which Thorn departs from the plain mean."""
+
+
+class Judge:
+    """The current model on the first `count` reference examples.
+
+    An update is known by its change of their outputs. All figures are given for each example, so
+    that their spread shows the sampling error.
+    """
+
+    def __init__(self, reference: Reference, count: int) -> None:
+        self.reference = reference
+        self._inputs, self._labels = reference.first(min(count, MOST_EXAMPLES))
+        self.outputs = self._outputs_after(None)
+        self._descent = _centred(self.descent(0))
+        # For a model that gives one answer to all, the way down is the way to the true label.
+        self._truth = _centred(self.descent(self.outputs.mean(0) - self.outputs))
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def change(self, update: Tensor) -> Tensor:
+        return self._outputs_after(update) - self.outputs
+
+    @torch.enable_grad()
+    def descent(self, change: Tensor | float) -> Tensor:
+        """The direction in which each example's outputs lower the loss, after that change."""
+        outputs = (self.outputs + change).requires_grad_()
+        (slopes,) = torch.autograd.grad(self.reference.learner.loss(outputs, self._labels), outputs)
+        return -len(self) * slopes
+
+    def loss(self) -> float:
+        return float(self.reference.learner.loss(self.outputs, self._labels))
+
+    def gains(self, change: Tensor) -> Tensor:
+        """How far the change lowers each example's loss, by the slope halfway."""
+        return along(self.descent(change / 2), change)
+
+    def margins(self, outputs: Tensor) -> Tensor:
+        """How far the outputs, or a change of them, lean towards each example's label.
+
+        A site with other shares of the classes shifts all outputs alike. That counts for nothing
+        here, nor in `helps`.
+        """
+        return along(self._truth, _centred(outputs))
+
+    def helps(self, change: Tensor) -> Tensor:
+        """How steeply each example's loss falls at the start of the change."""
+        return along(self._descent, _centred(change))
+
+    @torch.no_grad()
+    def _outputs_after(self, update: Tensor | None) -> Tensor:
+        outputs = self.reference.model(update)(self._inputs)
+        return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+
+
+def along(direction: Tensor, change: Tensor) -> Tensor:
+    """The inner product for each example."""
+    return (direction * change).reshape(len(change), -1).sum(1).cpu().double()
+
+
+def z_scores(values: Tensor) -> Tensor:
+    """The mean over the last axis, in standard errors. It is 0 where that is not defined."""
+    count = values.shape[-1]
+    if count < 2:
+        return values.new_zeros(values.shape[:-1])
+    return (values.mean(-1) * count**0.5 / values.std(-1).clamp(min=1e-9)).nan_to_num(0, 0, 0)
+
+
+def _centred(values: Tensor) -> Tensor:
+    return values - values.mean(0)

@@ -1,0 +1,61 @@
+"""The server as the round's last client: it trains on from where the others' mean ends."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedthorn.strategies.reference import Reference
+from fedthorn.strategies.rules.thorn.judge import EVIDENCE, Judge, along, z_scores
+from fedthorn.strategies.state import State
+
+LARGEST_CLAIM = 10
+"""As a multiple of the reference set."""
+STRIDE = 0.1
+"""The server takes more than its share of its own step in parts of this size."""
+LEARNT_BY_HEART = 5.0
+"""After this many whole steps on some examples, every honest update seems to harm them."""
+
+
+@dataclass(frozen=True)
+class Server:
+    reference: Reference
+    state: State
+    holds_out: bool = True
+
+    @property
+    def judging_examples(self) -> int:
+        """All of them at first, when the evidence is clearest, and then the half held out."""
+        learnt = self.state.get("taught", 0) >= LEARNT_BY_HEART
+        return self._held_out if learnt else len(self.reference.examples)
+
+    def credited(self, counts: Tensor) -> Tensor:
+        """The examples that claims count for against the server's own."""
+        return counts.clamp(max=LARGEST_CLAIM * len(self.reference.examples))
+
+    def share_beside(self, examples: float) -> float:
+        """By squares, so that the server stays out while the clients hold much more than it."""
+        return 1 / (1 + (examples / len(self.reference.examples)) ** 2)
+
+    def share_after(self, examples: float) -> float:
+        """Adds a round. All rounds count, so a model that clients taught is not overwritten."""
+        rounds = self.state["rounds"] = self.state.get("rounds", torch.tensor(0)) + 1
+        total = self.state["examples"] = self.state.get("examples", torch.tensor(0.0)) + examples
+        return self.share_beside(float(total / rounds))
+
+    def step(self, after: Tensor, share: float) -> Tensor:
+        """Its share of its own update, and more while held-out examples show that this helps."""
+        reference = self.reference.after(after)
+        if share > 0.5:  # it is the largest site, and needs all that it has
+            return share * reference.step()
+        own = reference.part(slice(self._held_out if self.holds_out else 0, None)).step()
+        judge = Judge(reference, self._held_out)
+        change = judge.change(own)
+        while share < 1 and z_scores(along(judge.descent(share * change), change)) > EVIDENCE:
+            share = min(1, share + STRIDE)
+        self.state["taught"] = self.state.get("taught", torch.tensor(0.0)) + share * self.holds_out
+        return share * own
+
+    @property
+    def _held_out(self) -> int:
+        return len(self.reference.examples) // 2

@@ -1,0 +1,32 @@
+"""What a client's count of examples buys: weight in the mean, and room for a longer update."""
+
+from collections.abc import Sequence
+from statistics import median
+
+import torch
+from torch import Tensor
+
+from fedthorn.strategies.reference import Reference
+
+HALF_WEIGHT = 300
+"""A client with this many examples has half of the weight that any claim can buy."""
+MOST_WORK = 5.0
+
+
+def claimed_counts(counts: Sequence[int | None], clients: int, reference: Reference) -> Tensor:
+    """A client that gives no count is taken to be like the others, or else like the server."""
+    usual = median([count for count in counts if count] or [len(reference.examples)])
+    given = [usual if count is None else count for count in counts or [None] * clients]
+    return torch.tensor(given, dtype=torch.float64).clamp(min=1)
+
+
+def size_weights(counts: Tensor) -> Tensor:
+    """Each is the inverse of a variance, of which more examples remove only the sampling part."""
+    return counts / (counts + HALF_WEIGHT)
+
+
+def work_by_size(counts: Tensor, reference: Reference) -> Tensor:
+    """With epochs a larger site takes more steps, and gets about their root further."""
+    if reference.settings.epochs is None:
+        return torch.ones_like(counts)
+    return (counts / len(reference.examples)).sqrt().clamp(1, MOST_WORK)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedthorn.strategies.rules.base import refuse
 from fedthorn.strategies.rules.geometry import cosines, norms
 from fedthorn.strategies.rules.thorn.judge import Judge, z_scores
 
@@ -12,6 +13,8 @@ PROOF = 2.5
 """The standard errors that a refusal needs."""
 TOLERANCE = 0.1
 """An update may undo this share of the model's margin, or of what flipped labels undo."""
+OWN_NOISE = 0.25
+"""The share of its own examples' sampling variance that a client learns in one round."""
 ABSURD_LENGTH = 20
 """As a multiple of the length that training explains."""
 ALIKE = 0.85
@@ -20,6 +23,7 @@ ALIKE = 0.85
 UNDOES = "it undoes what the model knows, as false labels would"
 TOO_LONG = "it doubles the loss, and is far longer than training makes an update"
 LIKE_FLIPPED = "it doubles the loss, and resembles training on flipped labels"
+NOISE = "it raises the loss, and moves most weights as noise would"
 NOT_FINITE = "it makes the model's outputs overflow"
 
 
@@ -44,22 +48,26 @@ class HarmTest:
         # An update that takes back overconfidence undoes margin too, but lowers the loss.
         undoing = z_scores(-margins - tolerated[:, None]).where(rises.mean(1) > 0, 0)
         # Honest sites with one class double the loss as well, so that needs a second sign.
-        doubling = z_scores(rises - judge.loss())
-        too_long = norms(updates) > ABSURD_LENGTH * self.work * self.flipped.norm()
+        doubling = z_scores(rises - judge.loss()) / self._widening
+        lengths = norms(updates) / (self.work * self.flipped.norm())
+        too_long = lengths > ABSURD_LENGTH
         # With a rare class, flipped labels mostly shift the outputs, which the margin ignores.
         like_flipped = (cosines(updates, self.flipped) > ALIKE) & (margins.mean(1) < 0)
         tests = {
-            UNDOES: undoing,
-            TOO_LONG: doubling.where(too_long, 0),
+            UNDOES: undoing / self._widening,
             LIKE_FLIPPED: doubling.where(like_flipped, 0),
+            TOO_LONG: doubling.where(too_long, 0),
         }
-        evidence, strongest = (torch.stack([*tests.values()]) / self._widening).max(0)
+        evidence, strongest = torch.stack([*tests.values()]).max(0)
         reasons = {
             row: f"{[*tests][strongest[row]]} ({evidence[row]:.1f} standard errors)"
             for row in (evidence > PROOF).nonzero().ravel().tolist()
         }
-        overflowing = ~(margins + rises).isfinite().all(1)
-        return reasons | dict.fromkeys(overflowing.nonzero().ravel().tolist(), NOT_FINITE), evidence
+        # One odd value in a site's data can blow up a few weights, but not most of them.
+        for row in (too_long & (rises.mean(1) > 0)).nonzero().ravel().tolist():
+            if (times := lengths[row] * _evenness(updates[row])) > ABSURD_LENGTH:
+                reasons[row] = f"{NOISE} ({times:.3g} times as far as training moves them)"
+        return reasons | refuse(~(margins + rises).isfinite().all(1), NOT_FINITE), evidence
 
     def can_tell(self) -> Tensor:
         """For each client, whether undoing all that the model knows would be proof."""
@@ -68,4 +76,9 @@ class HarmTest:
     @property
     def _widening(self) -> Tensor:
         """A client's own examples are a sample too, and a few honest ones can do harm by chance."""
-        return (1 + len(self.judge) / self.counts).sqrt()
+        return (1 + OWN_NOISE * len(self.judge) / self.counts).sqrt()
+
+
+def _evenness(update: Tensor) -> float:
+    """The median size of its values over their root mean square: 0.67 for normal noise."""
+    return float(update.abs().median() * len(update) ** 0.5 / norms(update[None]))

@@ -19,7 +19,8 @@ class Judge:
 
     def __init__(self, reference: Reference, count: int) -> None:
         self.reference = reference
-        self._inputs, self._labels = reference.first(min(count, MOST_EXAMPLES))
+        # BatchNorm cannot run on one example.
+        self._inputs, self._labels = reference.first(min(max(2, count), MOST_EXAMPLES))
         self.outputs = self._outputs_after(None)
         self._descent = _centred(self.descent(0))
         # For a model that gives one answer to all, the way down is the way to the true label.

@@ -94,10 +94,12 @@ class Thorn(Rule):
 
         credit = self._credit(updates, changes, judge, ledger, ~(refused | ledger.flagged))
         weights = credit if self.without == "size" else credit * size_weights(counts)
-        examples = credit * server.credited(counts)
+        absent = min(self.momentum, 1 - len(updates) / clients_seen(state))
+        # Momentum brings the examples of several rounds' clients into one step.
+        examples = credit * server.credited(counts) / (1 - absent)
         theirs = 1 - server.share_beside(float(examples.sum()))
         shares = theirs * normalize(weights, p=1, dim=0)
-        carried = theirs * min(self.momentum, 1 - len(updates) / clients_seen(state))
+        carried = theirs * absent
         momentum = partial(
             optimizers.momentum, ServerSettings(optimizer="momentum", momentum=carried)
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedthorn.strategies.reference import Reference
 
-HALF_WEIGHT = 300
+HALF_WEIGHT = 150
 """A client with this many examples has half of the weight that any claim can buy."""
 MOST_WORK = 5.0
 

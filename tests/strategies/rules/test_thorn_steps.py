@@ -15,7 +15,7 @@ from fedthorn.strategies import Context
 from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.thorn.brake import kept_by_brake
 from fedthorn.strategies.rules.thorn.copies import shares_of_copies
-from fedthorn.strategies.rules.thorn.harm import TOO_LONG, UNDOES, HarmTest
+from fedthorn.strategies.rules.thorn.harm import NOISE, TOO_LONG, UNDOES, HarmTest
 from fedthorn.strategies.rules.thorn.judge import Judge, z_scores
 from fedthorn.strategies.rules.thorn.ledger import Ledger
 from fedthorn.strategies.rules.thorn.rule import Thorn
@@ -78,6 +78,7 @@ def test_ignored_labels_stay_ignored_when_the_others_are_flipped():
         (0.5, [-0.05, 0], None),  # within a tenth of the 0.75 that flipped labels undo
         (0.5, [0, 3], None),  # a shift, as of a site with other classes
         (0.5, [0, 30], TOO_LONG),
+        (0.5, [-30, 30], NOISE),
         (3.0, [-1.5, 0], None),  # it only takes back overconfidence
     ],
 )
@@ -93,10 +94,10 @@ def test_the_same_harm_is_proof_against_a_large_site_and_not_against_a_tiny_one(
     model = line().learner.model
     reference = Reference.of_dataset(Learner(model, mse_loss), TensorDataset(inputs, inputs))
     judge, updates = Judge(reference, 100), torch.tensor([[-0.4, 0]] * 2)
-    test = HarmTest(judge, torch.tensor([0.0, 1]), torch.tensor([300.0, 4]), torch.ones(2))
+    test = HarmTest(judge, torch.tensor([0.0, 1]), torch.tensor([100.0, 1]), torch.ones(2))
     reasons, strength = test(updates, [*map(judge.change, updates)])
     assert list(reasons) == [0] and test.can_tell().tolist() == [True, False]
-    assert strength[0] / strength[1] == pytest.approx(((1 + 100 / 4) / (1 + 100 / 300)) ** 0.5)
+    assert strength[0] / strength[1] == pytest.approx(((1 + 25) / (1 + 1 / 4)) ** 0.5)
 
 
 class Book:
@@ -147,8 +148,8 @@ def test_copies_split_one_weight_and_less_if_they_do_not_help():
     assert shares.tolist() == [1 / 2, 1 / 2, 1 / 4, 1 / 4, 1, 1]
 
 
-def test_no_claim_buys_more_than_twice_the_weight_of_300_examples():
-    counts = claimed_counts([100, None, 300, 10**9], 4, line())
+def test_no_claim_buys_more_than_twice_the_weight_of_150_examples():
+    counts = claimed_counts([50, None, 150, 10**9], 4, line())
     assert size_weights(counts).tolist() == pytest.approx([1 / 4, 1 / 2, 1 / 2, 1])
     assert claimed_counts((), 2, line()).tolist() == [100, 100]
 
@@ -157,9 +158,11 @@ def test_without_evidence_it_is_the_weighted_mean_beside_a_small_share_for_the_s
     inputs, noise = torch.randn(2, 30, 1, generator=torch.Generator().manual_seed(1))
     examples = TensorDataset(inputs, 0.5 * inputs + noise)
     reference = Reference.of_dataset(Learner(line().learner.model, mse_loss), examples)
-    verdict = judged(reference, [[0.01, 0], [0, 0.01]], [900, 300])
+    verdict = judged(reference, [[0.01, 0], [0, 0.01]], [450, 150])
     assert verdict.weights.tolist() == pytest.approx([0.6, 0.4])
-    assert verdict.update.tolist() == pytest.approx([0.006, 0.004], abs=0.001)
+    mean, share = torch.tensor([0.006, 0.004]), 30**2 / (30**2 + (300 + 150) ** 2)
+    own = reference.after((1 - share) * mean).part(slice(15, None)).step()
+    assert verdict.update == pytest.approx((1 - share) * mean + share * own, abs=1e-6)
 
 
 def test_the_brake_gives_up_what_climbs_and_what_overshoots():

@@ -23,6 +23,8 @@ from tests.support.cases import SCHEMA, bowl, scene
 from tests.support.commands import run_locally
 
 HONEST = torch.tensor([[1.0, 0], [3, 0], [5, 3]])
+SWAPS = 0
+"""A seed under which shuffling swaps the bowl's two labels."""
 
 
 def attack(name, **parameters):
@@ -44,6 +46,31 @@ def test_min_max_goes_against_the_mean_exactly_as_far_as_it_may(seed):
     assert torch.cosine_similarity(crafted - mean, mean, dim=0) == pytest.approx(-1, abs=1e-5)
     widest = torch.pdist(honest).max().item()
     assert (honest - crafted).norm(dim=1).max().item() == pytest.approx(widest, rel=1e-4)
+
+
+def test_a_false_size_hides_a_few_flipped_labels():
+    liar, labels = attack("false-size", count=5000), torch.zeros(10, dtype=torch.long)
+    assert liar.poison(None, labels, scene())[1].tolist() == [3, 3] + [0] * 8
+    assert liar.garble({}, 10, scene()) == ({}, 5000) and not labels.any()
+
+
+def test_a_sleeper_behaves_and_attacks_by_turns():
+    sleeper, rounds = attack("sleeper", honest=2, hostile=1), range(1, 8)
+    sent = [sleeper.poison(None, torch.tensor(0), replace(scene(), server_round=r)) for r in rounds]
+    assert [int(label) for _, label in sent] == [0, 0, 3, 0, 0, 3, 0]
+
+
+def test_creep_pushes_as_far_as_the_rule_lets_it():
+    honest, context = bowl([[1.0, 0], [1, 0]])
+    context.reference.begin(context.reference.weights, context.reference.settings, seed=SWAPS)
+
+    def lead(rule):
+        """The push is along (-1, 1), and the disguise is 0.3 long."""
+        known = replace(scene(), rehearse=lambda: Rehearsal(make_rule(rule), context.reference))
+        return float((attack("creep").craft(honest, known)[0] - honest[0]).norm())
+
+    assert lead("fedavg") == pytest.approx(4, abs=0.3)
+    assert 0.7 < lead("fltrust") < 1.3  # beyond 1.4 it would point uphill
 
 
 def test_tampering_by_hand():

@@ -1,5 +1,7 @@
 """What an update does to each reference example, and how sure that makes us."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -74,7 +76,8 @@ def z_scores(values: Tensor) -> Tensor:
     count = values.shape[-1]
     if count < 2:
         return values.new_zeros(values.shape[:-1])
-    return (values.mean(-1) * count**0.5 / values.std(-1).clamp(min=1e-9)).nan_to_num(0, 0, 0)
+    scores = values.mean(-1) * math.sqrt(count) / values.std(-1).clamp(min=1e-9)
+    return scores.nan_to_num(0, 0, 0)
 
 
 def _centred(values: Tensor) -> Tensor:

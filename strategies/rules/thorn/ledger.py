@@ -74,6 +74,12 @@ class Ledger:
         """From 1, where every client starts, to 0."""
         return (2 - 2 * self.doubt / FULL_DOUBT).clamp(0, 1) * (1 - self.refusals).clamp(min=0)
 
+    @property
+    def reasons(self) -> dict[int, str]:
+        """Why each flagged client is refused, whatever it sends."""
+        rows, shares = self.flagged.nonzero().ravel().tolist(), self.refusals / self.uploads
+        return {row: f"{shares[row]:.0%} of its recent uploads did harm" for row in rows}
+
     def standings(self, can_tell: Tensor) -> list[str]:
         return [
             FLAGGED if flagged else UNPROVEN if not told else DOUBTED if trust < 0.5 else TRUSTED

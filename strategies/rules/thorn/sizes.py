@@ -1,4 +1,4 @@
-"""What a client's count of examples buys: weight in the mean, and room for a longer update."""
+"""The weight that a client's count of examples buys."""
 
 from collections.abc import Sequence
 from statistics import median
@@ -10,7 +10,6 @@ from fedthorn.strategies.reference import Reference
 
 HALF_WEIGHT = 150
 """A client with this many examples has half of the weight that any claim can buy."""
-MOST_WORK = 5.0
 
 
 def claimed_counts(counts: Sequence[int | None], clients: int, reference: Reference) -> Tensor:
@@ -23,10 +22,3 @@ def claimed_counts(counts: Sequence[int | None], clients: int, reference: Refere
 def size_weights(counts: Tensor) -> Tensor:
     """Each is the inverse of a variance, of which more examples remove only the sampling part."""
     return counts / (counts + HALF_WEIGHT)
-
-
-def work_by_size(counts: Tensor, reference: Reference) -> Tensor:
-    """With epochs a larger site takes more steps, and gets about their root further."""
-    if reference.settings.epochs is None:
-        return torch.ones_like(counts)
-    return (counts / len(reference.examples)).sqrt().clamp(1, MOST_WORK)

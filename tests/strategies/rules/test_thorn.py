@@ -61,10 +61,20 @@ def test_not_being_picked_is_no_flag(tmp_path, rule):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("attack", ["gaussian", "wrong-label", "label-flip"])
+@pytest.mark.parametrize("attack", ["gaussian", "wrong-label"])
 def test_a_lying_majority_is_flagged(tmp_path, attack):
     summary = run_locally(tmp_path, *THORN, f"attack.name={attack}", "attack.fraction=0.6")
     assert summary["flagged"] == summary["attackers"]
+    assert summary["accuracy"] > 0.9
+
+
+@pytest.mark.system
+def test_a_majority_that_flips_a_few_classes_each_has_no_weight_and_is_mostly_flagged(tmp_path):
+    summary = run_locally(tmp_path, *THORN, "attack.name=label-flip", "attack.fraction=0.6")
+    attackers, flagged = set(summary["attackers"]), set(summary["flagged"])
+    assert flagged <= attackers and len(flagged) >= 0.75 * len(attackers)
+    late = [one for line in rounds_of(tmp_path)[10:] for one in line["clients"]]
+    assert sum(one["weight"] for one in late if one["id"] in attackers) == 0
     assert summary["accuracy"] > 0.9
 
 

@@ -1,0 +1,41 @@
+"""How long an update can be by honest training. No majority can set that."""
+
+import torch
+from torch import Tensor
+
+from fedthorn.strategies.reference import Reference
+from fedthorn.strategies.rules.geometry import norms
+from fedthorn.strategies.rules.thorn.judge import EVIDENCE, Judge, z_scores
+from fedthorn.strategies.state import State
+from fedthorn.strategies.transforms.clip import Clip
+
+MOST_WORK = 5.0
+LONGEST = 2.0
+"""Updates are shortened to this multiple of the length that training explains."""
+
+
+def work_by_size(counts: Tensor, reference: Reference) -> Tensor:
+    """With epochs a larger site takes more steps, and gets about their root further."""
+    if reference.settings.epochs is None:
+        return torch.ones_like(counts)
+    return (counts / len(reference.examples)).sqrt().clamp(1, MOST_WORK)
+
+
+def proven_work(updates: Tensor, changes: list[Tensor], judge: Judge, state: State) -> float:
+    """How much further than the server the clients train, where their counts do not tell.
+
+    It takes a round in which even the shortest update was that much longer, and helped.
+    """
+    length, row = norms(updates).min(0)
+    known = state.get("work", torch.tensor(1.0).double())
+    if known < (ratio := length / judge.reference.flipped_step().norm()) < torch.inf:
+        helped = z_scores(judge.gains(changes[row])) > EVIDENCE
+        known = state["work"] = ratio if helped else known
+    return float(known)
+
+
+def shortening(updates: Tensor, explained: float) -> Tensor:
+    """What each update is multiplied by."""
+    if not 0 < explained < torch.inf:
+        return torch.ones(len(updates), dtype=torch.float64)
+    return Clip(norm=LONGEST * explained).mixing(updates, seed=0).diagonal()

@@ -68,10 +68,15 @@ class Reference:
         return cls(learner, examples)
 
     def begin(
-        self, weights: Weights, settings: TrainSettings, seed: int, scorer: Scorer | None = None
+        self,
+        weights: Weights,
+        settings: TrainSettings | None,
+        seed: int,
+        scorer: Scorer | None = None,
     ) -> None:
-        """Start a round from these weights."""
-        self.weights, self.settings, self.seed, self._scorer = weights, settings, seed, scorer
+        """Start a round from these weights. `settings` are how the clients train, if known."""
+        self.weights, self.seed, self._scorer = weights, seed, scorer
+        self.settings, self.trains_as_clients = settings or TrainSettings(), settings is not None
         self._steps: dict[str, Weights] = {}
 
     def part(self, positions: slice) -> Self:

@@ -149,7 +149,7 @@ class Round:
         if len(updates) < (fewest := self.rule.fewest_updates):
             return Verdict(None, note=f"{len(updates)} usable replies, but the rule needs {fewest}")
         if self.reference is not None:
-            self.reference.begin(sent, plan.train or TrainSettings(), plan.seed, plan.scorer)
+            self.reference.begin(sent, plan.train, plan.seed, plan.scorer)
         context = Context(
             clients=updates.clients,
             counts=updates.counts,

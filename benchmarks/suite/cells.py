@@ -18,7 +18,9 @@ PRESET_FRACTIONS = (0.3, 0.6)
 PRESET_ATTACKS = (
     *("gaussian", "wrong-label", "one-bit", "label-flip", "sign-flip", "alie", "ipm", "min-max"),
     *("mimic", "free-rider", "backdoor", "malformed", "adaptive", "adaptive-backdoor"),
+    "backdoor in the centre",
 )
+VARIANTS = {"backdoor in the centre": {"attack.name": "backdoor", "attack.position": "centre"}}
 ABLATIONS = [
     ("erosion", "swapped-labels", "none", 0, "caught"),
     ("size", "one-big-site", "none", 0, "figure"),
@@ -59,7 +61,8 @@ def honest(federation: str, rule: str = "thorn", more: dict | None = None) -> li
 def attacked(federation: str, attack: str, fraction: float, more: dict | None = None) -> list[Cell]:
     if attack == "none":
         return honest(federation, more=more)
-    return seeded(federation, {"attack.name": attack, "attack.fraction": fraction} | (more or {}))
+    keys = VARIANTS.get(attack, {"attack.name": attack}) | {"attack.fraction": fraction}
+    return seeded(federation, keys | (more or {}))
 
 
 def informed(federation: str, fraction: float) -> list[Cell]:

@@ -19,6 +19,7 @@ class Federation:
     keys: dict
     attacks: tuple[str, ...] = ()
     fractions: tuple[float, ...] = (0.2, 0.4, 0.6, 1.0)
+    """Of two that round to the same number of sites, one is left out."""
     at_fault: tuple[int, ...] = ()
     """Sites whose data is wrong, and that ought to be flagged."""
     costly: bool = False
@@ -59,7 +60,9 @@ FEDERATIONS = {
     "swapped-labels": replace(rare_class("swapped-labels"), at_fault=(2,)),
     "one-big-site": Federation(inputs.one_big_site, "accuracy", {"rounds": 30}, EVERY_ATTACK),
     "rare-large-values": Federation(inputs.rare_large_values, "accuracy", {"rounds": 30}),
-    "hospitals": Federation(inputs.hospitals, "auroc", {"rounds": 50}, EVERY_ATTACK),
+    "hospitals": Federation(
+        inputs.hospitals, "auroc", {"rounds": 50}, EVERY_ATTACK, fractions=(0.2, 0.6, 1.0)
+    ),
     "bank": Federation(inputs.bank, "auroc", {"rounds": 30, "train.epochs": 1}, EVERY_ATTACK),
     "wine-100": Federation(
         inputs.wine,
@@ -93,12 +96,25 @@ FEDERATIONS = {
         "accuracy",
         {"rounds": 20, "data.reference_size": 50} | adam(0.001, 3, 16),
         EVERY_ATTACK,
-        set_aside=True,
+        fractions=(0.4, 0.6, 1.0),
     ),
     "diabetes": Federation(
         inputs.diabetes,
         "rmse",
         {"rounds": 30, "data.reference_size": 50, "data.task": "regression"} | adam(0.001, 2, 16),
+        EVERY_ATTACK,
+    ),
+    "words": Federation(
+        inputs.word_counts,
+        "accuracy",
+        {"rounds": 20} | dealt(5, "dirichlet", 100) | adam(0.002, 2),
+        EVERY_ATTACK,
+        set_aside=True,
+    ),
+    "friedman": Federation(
+        inputs.friedman,
+        "rmse",
+        {"rounds": 30, "data.task": "regression", "train.optimizer": "adam", "train.lr": 0.003},
         EVERY_ATTACK,
         set_aside=True,
     ),

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import torch
 from sklearn import datasets
+from sklearn.feature_extraction.text import CountVectorizer
 
 from fedthorn.core.data.named import load_named
 
@@ -162,6 +163,26 @@ def packages(inputs: Inputs) -> dict:
     if not (file := inputs.out / "packages.csv").exists():
         runpy.run_path(str(EXAMPLES / "text" / "make_data.py"))["main"](file)
     return {"data.path": str(file), "data.text": "description", "data.label": "section"}
+
+
+def word_counts(inputs: Inputs) -> dict:
+    """The package descriptions as counts of their 300 commonest words."""
+    texts = pd.read_csv(packages(inputs)["data.path"])
+    counts = CountVectorizer(max_features=300).fit_transform(texts.description).toarray()
+    labels = pd.factorize(texts.section, sort=True)[0]
+    np.savez(file := inputs.out / "words.npz", x=counts.astype(np.float32), y=labels)
+    return {"data.path": str(file), "data.standardise": False}
+
+
+def friedman(inputs: Inputs) -> dict:
+    """Friedman's first made-up regression, with a site for each range of one input."""
+
+    def table(size: int, part: int) -> pd.DataFrame:
+        x, y = datasets.make_friedman1(size, noise=1, random_state=3 * inputs.seed + part)
+        return pd.DataFrame(x.round(4)).add_prefix("x").assign(label=y.round(3))
+
+    sites = _cut(table(2000, 0).sort_values("x3"), [0.05, 0.45, 0.1, 0.25, 0.15])
+    return inputs.written("friedman", sites, test=table(2000, 1), reference=table(100, 2))
 
 
 def named(inputs: Inputs, name: str) -> dict:

@@ -1,4 +1,4 @@
-"""How long an update can be by honest training. No majority can set that."""
+"""How long an update can be by honest training."""
 
 import torch
 from torch import Tensor
@@ -22,10 +22,12 @@ def work_by_size(counts: Tensor, reference: Reference) -> Tensor:
 
 
 def proven_work(updates: Tensor, changes: list[Tensor], judge: Judge, state: State) -> float:
-    """How much further than the server the clients train, where their counts do not tell.
+    """How much further than the server the clients train, if it was not told how they do.
 
     It takes a round in which even the shortest update was that much longer, and helped.
     """
+    if judge.reference.trains_as_clients:
+        return 1.0
     length, row = norms(updates).min(0)
     known = state.get("work", torch.tensor(1.0).double())
     if known < (ratio := length / judge.reference.flipped_step().norm()) < torch.inf:

@@ -43,6 +43,7 @@ class Assessment:
     """What shortens it."""
     credit: Tensor
     """How fully it counts, from 0 to 1."""
+    best_trust: float
     reasons: dict[int, str]
     scores: dict[str, Tensor]
     standings: list[str]
@@ -124,6 +125,7 @@ class Thorn(Rule):
             changes,
             scales,
             credit=torch.stack([*factors.values()]).prod(0),
+            best_trust=1 if self.without == "credit" else float((accepted * ledger.trust).max()),
             reasons=ledger.reasons | reasons,
             scores={"harm": harm, "help": z_scores(ledger.helps), "trust": ledger.trust},
             standings=ledger.standings(test.can_tell()),
@@ -141,8 +143,10 @@ class Thorn(Rule):
         settings = ServerSettings(optimizer="momentum", momentum=theirs * absent)
         momentum = partial(optimizers.momentum, settings)
 
-        weights = found.credit * (1 if self.without == "size" else size_weights(counts))
-        shares = theirs * normalize(weights, p=1, dim=0)
+        sizes = 1 if self.without == "size" else size_weights(counts, server.reference.settings)
+        weights = found.credit * sizes
+        # A mean of doubted clients is no surer than the best of them, whatever sizes they claim.
+        shares = theirs * normalize(weights, p=1, dim=0) * found.best_trust
         if self.without != "brake":
             drift, _ = momentum(torch.zeros_like(updates[0]), state)
             start = judge.change(drift) if settings.momentum else torch.zeros_like(judge.outputs)

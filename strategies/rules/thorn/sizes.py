@@ -6,10 +6,14 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from fedthorn.core.config.scenario import TrainSettings
 from fedthorn.strategies.reference import Reference
 
-HALF_WEIGHT = 150
-"""A client with this many examples has half of the weight that any claim can buy."""
+HALF_WEIGHT, HALF_WEIGHT_BY_EPOCHS = 150, 30
+"""A client with this many examples has half of the weight that any claim can buy.
+
+With epochs a larger site already counts for more, since it takes more steps.
+"""
 
 
 def claimed_counts(counts: Sequence[int | None], clients: int, reference: Reference) -> Tensor:
@@ -19,6 +23,6 @@ def claimed_counts(counts: Sequence[int | None], clients: int, reference: Refere
     return torch.tensor(given, dtype=torch.float64).clamp(min=1)
 
 
-def size_weights(counts: Tensor) -> Tensor:
+def size_weights(counts: Tensor, settings: TrainSettings) -> Tensor:
     """Each is the inverse of a variance, of which more examples remove only the sampling part."""
-    return counts / (counts + HALF_WEIGHT)
+    return counts / (counts + (HALF_WEIGHT_BY_EPOCHS if settings.epochs else HALF_WEIGHT))

@@ -150,7 +150,8 @@ def test_copies_split_one_weight_and_less_if_they_do_not_help():
 
 def test_no_claim_buys_more_than_twice_the_weight_of_150_examples():
     counts = claimed_counts([50, None, 150, 10**9], 4, line())
-    assert size_weights(counts).tolist() == pytest.approx([1 / 4, 1 / 2, 1 / 2, 1])
+    assert size_weights(counts, TrainSettings()).tolist() == pytest.approx([1 / 4, 1 / 2, 1 / 2, 1])
+    assert size_weights(counts, TrainSettings(epochs=1))[0] == 5 / 8
     assert claimed_counts((), 2, line()).tolist() == [100, 100]
 
 
@@ -192,9 +193,12 @@ def test_clients_that_taught_the_model_keep_the_server_from_overwriting_it():
     assert taught.share_after(0) == pytest.approx(100**2 / (100**2 + 300**2))
 
 
-def test_clients_that_train_far_longer_than_the_server_are_not_held_back_by_it():
-    verdict = judged(line(lr=0.001), [[0.4, 0.05], [0.4, -0.05]], [10**6] * 2)
-    assert verdict.update[0] == pytest.approx(0.4, abs=0.01)
+@pytest.mark.parametrize(("told", "moved"), [(False, 0.4), (True, 2 * 0.003 + 0.001)])
+def test_long_updates_that_help_set_the_limit_only_if_the_training_is_unknown(told, moved):
+    reference = line(lr=0.001)
+    reference.trains_as_clients = told
+    verdict = judged(reference, [[0.4, 0.05], [0.4, -0.05]], [10**6] * 2)
+    assert verdict.update[0] == pytest.approx(moved, rel=0.05)
 
 
 @given(st.lists(st.tuples(*[st.floats(-(2.0**120), 2.0**120, width=32)] * 2), max_size=5))

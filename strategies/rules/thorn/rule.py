@@ -1,6 +1,6 @@
 """Thorn's round: refuse, weigh, brake, disarm, and train on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Literal
 
@@ -15,6 +15,7 @@ from fedthorn.strategies import optimizers
 from fedthorn.strategies.rules.base import Context, Rule, Verdict
 from fedthorn.strategies.rules.thorn.brake import kept_by_brake
 from fedthorn.strategies.rules.thorn.copies import shares_of_copies
+from fedthorn.strategies.rules.thorn.floor import ALONE, floored, note_help
 from fedthorn.strategies.rules.thorn.harm import HarmTest
 from fedthorn.strategies.rules.thorn.judge import Judge, z_scores
 from fedthorn.strategies.rules.thorn.ledger import Ledger, clients_seen
@@ -29,7 +30,17 @@ CUT_LENGTH = 0.4
 RETIRED = ("tolerance", "length", "server_share")
 
 Step = Literal[
-    "erosion", "size", "seats", "credit", "clip", "brake", "server", "hold-out", "triggers", "fit"
+    "erosion",
+    "size",
+    "seats",
+    "credit",
+    "clip",
+    "brake",
+    "server",
+    "hold-out",
+    "floor",
+    "triggers",
+    "fit",
 ]
 
 
@@ -88,6 +99,9 @@ class Thorn(Rule):
         judge = Judge(reference, server.judging_examples)
         counts = claimed_counts(context.counts, len(updates), reference)
         found = self._assess(updates, counts, judge, context)
+        note_help(server, found.scores["help"].where(found.credit > 0, 0))
+        if ALONE in state:
+            found = replace(found, credit=0 * found.credit)
         update, shares, servers_share = self._mean(updates, counts, found, judge, server)
         if self.without != "triggers":
             # Cuts cost a little accuracy, and without clients there is nothing to cut.
@@ -95,6 +109,8 @@ class Thorn(Rule):
             update = disarmed(update, reference, state, self.trigger_size, reach)
         if self.without != "server":
             update = update + server.step(update, servers_share)
+        if self.without not in ("server", "floor") and servers_share < 1:
+            update = floored(update, server)
         return Verdict(update, shares, found.reasons, found.scores, standings=found.standings)
 
     def _assess(

@@ -27,7 +27,7 @@ class Server:
     def judging_examples(self) -> int:
         """All of them at first, when the evidence is clearest, and then the half held out."""
         learnt = self.state.get("taught", 0) >= LEARNT_BY_HEART
-        return self._held_out if learnt else len(self.reference.examples)
+        return self.held_out if learnt else len(self.reference.examples)
 
     def credited(self, counts: Tensor) -> Tensor:
         """The examples that claims count for against the server's own."""
@@ -43,13 +43,18 @@ class Server:
         total = self.state["examples"] = self.state.get("examples", torch.tensor(0.0)) + examples
         return self.share_beside(float(total / rounds))
 
+    def forget_clients(self) -> None:
+        """The model is the server's own again, and owes them nothing."""
+        for key in ("examples", "rounds", "velocity"):
+            self.state.pop(key, None)
+
     def step(self, after: Tensor, share: float) -> Tensor:
         """Its share of its own update, and more while held-out examples show that this helps."""
         reference = self.reference.after(after)
         if share > 0.5:  # it is the largest site, and needs all that it has
             return share * reference.step()
-        own = reference.part(slice(self._held_out if self.holds_out else 0, None)).step()
-        judge = Judge(reference, self._held_out)
+        own = reference.part(slice(self.held_out if self.holds_out else 0, None)).step()
+        judge = Judge(reference, self.held_out)
         change = judge.change(own)
         while share < 1 and z_scores(along(judge.descent(share * change), change)) > EVIDENCE:
             share = min(1, share + STRIDE)
@@ -57,5 +62,5 @@ class Server:
         return share * own
 
     @property
-    def _held_out(self) -> int:
+    def held_out(self) -> int:
         return len(self.reference.examples) // 2

@@ -20,7 +20,7 @@ def note_help(server: Server, scores: Tensor) -> None:
 
 
 def floored(update: Tensor, server: Server) -> Tensor:
-    """The update, or the way to the server's own model if that is evidently better.
+    """The update, or the way to the server's own model if that evidently knows more.
 
     One shadow trains on half of the examples, so that the others can judge it. The second trains
     on all, as `server-only` does, and is the one that is taken.
@@ -34,7 +34,7 @@ def floored(update: Tensor, server: Server) -> Tensor:
         ways.append(way + reference.after(way).part(slice(first, None)).step())
         state[key] = current + ways[-1]
     judge = Judge(reference.after(update), server.held_out)
-    if z_scores(judge.gains(judge.change(ways[0] - update))) <= EVIDENCE:
+    if z_scores(judge.margins(judge.change(ways[0] - update))) <= EVIDENCE:
         return update
     state[ALONE] = tensor(True)
     server.forget_clients()

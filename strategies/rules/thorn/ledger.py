@@ -20,7 +20,7 @@ STRONGEST = 5.0
 """No client's help counts as more standard errors than this, when others are set against it."""
 PARDON = 0.01
 """The share of a doubt that fades at each upload."""
-COLUMNS = 3
+COLUMNS = 4
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Ledger:
     refusals: Tensor
     uploads: Tensor
     doubt: Tensor
+    has_helped: Tensor
+    """1 for a client that has ever shown evidence of help."""
     helps: Tensor
     """What each client has lately done for each reference example.
 
@@ -42,11 +44,12 @@ class Ledger:
         missing = max(0, COLUMNS + examples - state["entries"].shape[1])
         state["entries"] = pad(state["entries"], (0, missing))
         entries = state["entries"][places].double()
-        refusals, uploads, doubt = entries[:, :COLUMNS].T
-        return cls(refusals, uploads, doubt, entries[:, COLUMNS : COLUMNS + examples])
+        refusals, uploads, doubt, has_helped = entries[:, :COLUMNS].T
+        return cls(refusals, uploads, doubt, has_helped, entries[:, COLUMNS : COLUMNS + examples])
 
     def write(self, state: State, clients: Sequence[int]) -> None:
-        entries = torch.column_stack([self.refusals, self.uploads, self.doubt, self.helps]).float()
+        columns = [self.refusals, self.uploads, self.doubt, self.has_helped, self.helps]
+        entries = torch.column_stack(columns).float()
         kept = state["entries"][:, : entries.shape[1]]
         state["entries"] = kept.index_copy(0, _places(state, clients), entries.nan_to_num(0, 0, 0))
 
@@ -61,8 +64,15 @@ class Ledger:
         # While others clearly help, a slight harm says more than it does once nobody can.
         expected = scores.where(~refused, 0).max().clamp(max=STRONGEST)
         doubt = (1 - PARDON) * self.doubt - (scores.clamp(min=EVIDENCE).square() - FULL_DOUBT)
-        doubt = doubt.maximum(-scores * scores.abs().maximum(expected)).clamp(0, 2 * FULL_DOUBT)
-        return type(self)(MEMORY * self.refusals + refused, MEMORY * self.uploads + 1, doubt, helps)
+        # Honest sites point a little uphill once the model overfits, so past help earns some room.
+        against = -scores * scores.abs().maximum(expected) - FULL_DOUBT * self.has_helped
+        return type(self)(
+            MEMORY * self.refusals + refused,
+            MEMORY * self.uploads + 1,
+            doubt.maximum(against).clamp(0, 2 * FULL_DOUBT),
+            self.has_helped.maximum((scores > EVIDENCE) & ~refused),
+            helps,
+        )
 
     @property
     def flagged(self) -> Tensor:

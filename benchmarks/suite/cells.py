@@ -29,6 +29,7 @@ ABLATIONS = [
     ("clip", "rare-class", "ipm-tuned", 1.0, "figure"),
     ("brake", "bank", "sign-flip", 0.6, "figure"),
     ("server", "head", "gaussian", 0.6, "figure"),
+    ("floor", "words", "label-flip", 1.0, "figure"),
     ("hold-out", "dirichlet", "gaussian", 0.6, "figure"),
     ("momentum", "dirichlet", "gaussian", 0.6, "figure"),
     ("triggers", "dirichlet", "backdoor", 0.3, "backdoor"),

@@ -19,7 +19,7 @@ class Federation:
     keys: dict
     attacks: tuple[str, ...] = ()
     fractions: tuple[float, ...] = (0.2, 0.4, 0.6, 1.0)
-    """Of two that round to the same number of sites, one is left out."""
+    """To save time, some have only the hardest, or only those that differ in their sites."""
     at_fault: tuple[int, ...] = ()
     """Sites whose data is wrong, and that ought to be flagged."""
     costly: bool = False
@@ -96,25 +96,40 @@ FEDERATIONS = {
         "accuracy",
         {"rounds": 20, "data.reference_size": 50} | adam(0.001, 3, 16),
         EVERY_ATTACK,
-        fractions=(0.4, 0.6, 1.0),
+        fractions=(0.6, 1.0),
     ),
     "diabetes": Federation(
         inputs.diabetes,
         "rmse",
         {"rounds": 30, "data.reference_size": 50, "data.task": "regression"} | adam(0.001, 2, 16),
         EVERY_ATTACK,
+        fractions=(0.6, 1.0),
     ),
     "words": Federation(
         inputs.word_counts,
         "accuracy",
         {"rounds": 20} | dealt(5, "dirichlet", 100) | adam(0.002, 2),
         EVERY_ATTACK,
-        set_aside=True,
+        fractions=(0.6, 1.0),
     ),
     "friedman": Federation(
         inputs.friedman,
         "rmse",
         {"rounds": 30, "data.task": "regression", "train.optimizer": "adam", "train.lr": 0.003},
+        EVERY_ATTACK,
+        fractions=(0.6, 1.0),
+    ),
+    "good-wines": Federation(
+        inputs.good_wines,
+        "auroc",
+        {"rounds": 20, "train.optimizer": "adamw", "train.lr": 0.002},
+        EVERY_ATTACK,
+        set_aside=True,
+    ),
+    "clusters": Federation(
+        inputs.clusters,
+        "accuracy",
+        {"rounds": 20, "train.momentum": 0.9} | dealt(5, "dirichlet", 150),
         EVERY_ATTACK,
         set_aside=True,
     ),

@@ -185,6 +185,20 @@ def friedman(inputs: Inputs) -> dict:
     return inputs.written("friedman", sites, test=table(2000, 1), reference=table(100, 2))
 
 
+def good_wines(inputs: Inputs) -> dict:
+    wines = pd.read_csv(inputs.find("winequality-red.csv"), sep=";").sort_values("pH")
+    wines["label"] = np.where(wines.pop("quality") >= 7, "good", "plain")
+    return inputs.written("good-wines", _cut(wines, [0.1, 0.3, 0.35, 0.05, 0.2]))
+
+
+def clusters(inputs: Inputs) -> dict:
+    x, y = datasets.make_classification(
+        6000, n_informative=8, n_classes=4, flip_y=0.05, random_state=inputs.seed
+    )
+    np.savez(file := inputs.out / f"clusters-{inputs.seed}.npz", x=x.astype(np.float32), y=y)
+    return {"data.path": str(file)}
+
+
 def named(inputs: Inputs, name: str) -> dict:
     return {"data.name": name, "data.dir": str(inputs.data)}
 

@@ -15,6 +15,7 @@ from fedthorn.strategies import Context
 from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.thorn.brake import kept_by_brake
 from fedthorn.strategies.rules.thorn.copies import shares_of_copies
+from fedthorn.strategies.rules.thorn.floor import floored, note_help
 from fedthorn.strategies.rules.thorn.harm import NOISE, TOO_LONG, UNDOES, HarmTest
 from fedthorn.strategies.rules.thorn.judge import Judge, z_scores
 from fedthorn.strategies.rules.thorn.ledger import Ledger
@@ -129,6 +130,14 @@ def test_one_sampling_error_is_not_counted_anew_in_each_round():
     assert [book.add([0], [False], [-1.3]).trust.item() for _ in range(30)] == [1] * 30
 
 
+def test_a_client_that_has_helped_gets_more_room():
+    book = Book()
+    book.add([0, 1], [False] * 2, [3, 0])
+    for _ in range(40):
+        ledger = book.add([0, 1], [False] * 2, [-1.99, -1.99])
+    assert ledger.trust.tolist() == pytest.approx([1, 0], abs=0.03)
+
+
 def test_a_slight_harm_counts_while_another_clearly_helps():
     assert Book().add([0, 1], [False] * 2, [-1, 4]).trust.tolist() == pytest.approx([0, 1])
     assert Book().add([0, 1], [False] * 2, [-1, 1]).trust.tolist() == [1, 1]
@@ -179,6 +188,15 @@ def test_the_server_steps_from_where_the_mean_ends_and_only_while_that_helps():
     state = {}
     step = Server(line(lr=0.9), state).step(torch.tensor([0.25, 0]), share=0)
     assert step[0] == pytest.approx(0.6 * 1.8 * 0.25) and state["taught"] == pytest.approx(0.6)
+
+
+@pytest.mark.parametrize(("helped", "moved"), [(False, 0.25), (True, -0.1)])
+def test_the_server_goes_over_to_its_own_model_unless_a_client_has_helped(helped, moved):
+    server = Server(line(), {})
+    server.share_after(1000)
+    note_help(server, torch.tensor([0.0, 3 * helped]))
+    assert floored(torch.tensor([-0.1, 0]), server)[0] == pytest.approx(moved)
+    assert (server.share_after(0) == 1) != helped
 
 
 def test_examples_that_the_server_has_learnt_by_heart_no_longer_judge():

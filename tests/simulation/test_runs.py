@@ -64,6 +64,7 @@ def test_malformed_replies_give_the_oracles_model_and_each_its_reason(tmp_path):
 def test_an_attack_changes_nothing_until_it_starts(tmp_path, attack):
     pairs = [*IID, "rounds=2", "evaluate_every=1", "strategy.name=fedavg"]
     run_locally(tmp_path / "a", *pairs)
+    pairs += ["attack.honest=1"] * (attack == "sleeper")
     run_locally(tmp_path / "b", *pairs, f"attack.name={attack}", "attack.start_round=2")
     clean, attacked = ([r["loss"] for r in rounds_of(tmp_path / one)] for one in "ab")
     assert clean[0] == attacked[0]

@@ -132,13 +132,13 @@ def print_summary(summary: Record, report: Path) -> None:
         table.add_row("Flagged", f"{caught}, and {len(flagged - attackers)} honest clients")
     if flagged or not attackers:
         table.add_row("" if attackers else "Flagged", listed(sorted(flagged)) or "nobody")
+    if assistants := summary.get("tiers", {}).get("flagged_assistants"):
+        table.add_row("", f"and assistant {', '.join(map(str, assistants))}")
     for client, reason in list(summary["evidence"].items())[:MOST_REASONS]:
         table.add_row("", f"{listed([int(client)])}: {reason}")
     if unproven := summary["unproven"]:
         few = "the reference set, or their own data, is too small to tell"
         table.add_row("Unproven", f"{listed(unproven)}: {few}")
-    if assistants := summary.get("tiers", {}).get("flagged_assistants"):
-        table.add_row("", f"and assistant {', '.join(map(str, assistants))}")
     traffic = f"{decimal(summary['bytes_up'])} up, {decimal(summary['bytes_down'])} down"
     early = ", stopped early," * summary.get("stopped_early", False)
     table.add_row("Rounds", f"{summary['rounds']}{early} in {summary['seconds']:.1f} s, {traffic}")

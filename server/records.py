@@ -74,6 +74,8 @@ def flagged_in(rounds: Iterable[Iterable[Record]]) -> list[int]:
         for client in clients:
             if client.get("standing"):
                 standings[client["id"]] = client["standing"]
+            elif is_refusal(client["reason"]) and standings.get(client["id"]) != FLAGGED:
+                standings.pop(client["id"], None)  # the rule has not seen what the gate refused
             if client["reason"] not in ABSENT:
                 balance[client["id"]] += 1 if is_refusal(client["reason"]) else -1
     standings = {client: FLAGGED for client, excess in balance.items() if excess > 0} | standings

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -15,8 +16,9 @@ from torch.utils.data import Dataset
 
 from fedthorn.core.config.scenario import TrainSettings
 from fedthorn.core.data.datasets import in_memory
-from fedthorn.core.data.examples import Batch, Examples
+from fedthorn.core.data.examples import Batch, Examples, as_targets
 from fedthorn.core.data.inputs import Chunks, Inputs
+from fedthorn.core.data.labels import IGNORED
 from fedthorn.core.data.sources import Rows
 from fedthorn.core.log import log
 from fedthorn.core.seeds import derive, numpy_generator
@@ -44,6 +46,7 @@ class Reference:
     def __init__(self, learner: Learner, examples: Examples) -> None:
         self.learner = learner
         self.task = examples.schema.task
+        self._flip: Callable[[Tensor], Tensor] = self.task.flipped
         self._fastest = math.inf
         # Shuffled, so that each batch has the statistics of the whole.
         order = np.random.default_rng(0).permutation(len(examples))
@@ -65,7 +68,9 @@ class Reference:
             classes = [str(number) for number in range(outputs.shape[1])]
             schema = examples.schema.model_copy(update={"classes": classes})
             examples = replace(examples, schema=schema)
-        return cls(learner, examples)
+        reference = cls(learner, examples)
+        reference._flip = partial(_mirrored, as_targets(np.unique(examples.labels)))
+        return reference
 
     def begin(
         self,
@@ -89,7 +94,7 @@ class Reference:
     def after(self, update: Tensor) -> Self:
         """The same examples, for a model that has already moved by `update`."""
         moved = copy(self)
-        moved.begin(self.weights.moved(update), self.settings, self.seed)
+        moved.weights, moved._scorer, moved._steps = self.weights.moved(update), None, {}
         return moved
 
     @torch.no_grad()
@@ -171,7 +176,7 @@ class Reference:
             examples = replace(examples, labels=shuffled)
         batches = self.learner.batches(examples, self.settings, seed)
         if labels == "flipped":
-            batches = ((inputs, self.task.flipped(true)) for inputs, true in batches)
+            batches = ((inputs, self._flip(true)) for inputs, true in batches)
         self._steps[labels] = self.learner.train(self.weights, batches, self.settings, seed)
         return self._steps[labels]
 
@@ -210,6 +215,13 @@ class Reference:
             value.backward()
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in learner.trained]
         return learner.layout.flatten(dict(zip(learner.layout.parameters, gradients, strict=True)))
+
+
+def _mirrored(values: Tensor, labels: Tensor) -> Tensor:
+    """The lowest of the sorted values becomes the highest, and so on. So any loss can take them."""
+    values = values[values != IGNORED].to(labels)
+    places = torch.searchsorted(values, labels.contiguous()).clamp(max=len(values) - 1)
+    return labels.where(labels == IGNORED, values.flip(0)[places])
 
 
 def warn_if_thin(examples: Examples, name: str) -> None:

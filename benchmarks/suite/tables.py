@@ -53,7 +53,7 @@ class Results:
                 row.append(f"{marked(gap, -2)} {attack}")
             else:
                 row.append(f"{marked(lead(name, figure, server), -1)} {attack}")
-        runs = list(cells.attacked_part(name))
+        runs = [c for c in cells.attacked_part(name) if "strategy.informed" not in c.keys]
         row.insert(4, marked(min(below_server), -1))
         return [*row, self.share(runs, "accused", "honest")]
 

@@ -50,8 +50,8 @@ def serve(
     )
     model_bytes = to_record(job.coordinator.arrays()).count_bytes()
     if scenario.two_tiers:
-        # An assistant also sends its rule's memory.
-        model_bytes = 2 * model_bytes + MEMORY_PER_DEVICE * federation.clients
+        # An assistant also sends its rule's memory, which can hold three students.
+        model_bytes = 3 * model_bytes + MEMORY_PER_DEVICE * federation.clients
     # With two tiers, the same share of the round's assistants.
     quorum = math.ceil(federation.quorum * scenario.nodes_per_round / federation.per_round)
     waiting = Waiting(

@@ -17,5 +17,9 @@ class Clip(Mix):
 
     def mixing(self, updates: torch.Tensor, seed: int) -> torch.Tensor:
         lengths = norms(updates)
-        limit = self.norm or lengths.median()
-        return (limit / lengths).where(lengths > limit, 1).diag()
+        return clip_factors(lengths, self.norm or lengths.median()).diag()
+
+
+def clip_factors(lengths: torch.Tensor, limits: torch.Tensor | float) -> torch.Tensor:
+    """What shortens each length to its limit. A limit that is not a number shortens nothing."""
+    return (limits / lengths).where(lengths > limits, 1)

@@ -182,7 +182,13 @@ def test_names_stay_text_in_a_page_that_loads_nothing(tmp_path, clients):
 
 
 def test_detection_figures_are_those_of_the_log(tmp_path):
-    summary = run_locally(tmp_path, "rounds=20", "attack.name=label-flip", "server_seed=987654321")
+    summary = run_locally(
+        tmp_path,
+        "rounds=20",
+        "data.partition=iid",
+        "attack.name=label-flip",
+        "server_seed=987654321",
+    )
     uploads = [client for record in rounds_of(tmp_path) for client in record["clients"]]
     refused = [client["id"] in summary["attackers"] for client in uploads if client["reason"]]
     attacking = sum(client["id"] in summary["attackers"] for client in uploads)

@@ -16,13 +16,21 @@ def kept_by_brake(shares: Tensor, changes: list[Tensor], start: Tensor, judge: J
     `start` is what the outputs change by in any case.
     """
     rows = shares.nonzero().ravel().tolist()
+    # With momentum a mix can leave the range of its parts, and a loss on chances refuses that.
+    outputs = judge.outputs
+    are_chances = all(_are_chances(outputs + one) for one in (0, *(changes[row] for row in rows)))
     left = torch.full_like(shares, NOTCHES)
     for _ in range(2 * NOTCHES if rows else 0):
         taken = (shares * left / NOTCHES).tolist()
-        descent = judge.descent(sum((taken[row] * changes[row] for row in rows), start))
+        mix = sum((taken[row] * changes[row] for row in rows), start)
+        descent = judge.descent(mix.clamp(-outputs, 1 - outputs) if are_chances else mix)
         slopes = z_scores(torch.stack([along(descent, changes[row]) for row in rows]))
         uphill = (slopes < -EVIDENCE) & (left[rows] > 0)
         if not uphill.any():
             break
         left[rows] -= uphill.double()
     return left / NOTCHES
+
+
+def _are_chances(outputs: Tensor) -> bool:
+    return bool(outputs.min() >= 0 and outputs.max() <= 1)

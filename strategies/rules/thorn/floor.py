@@ -5,6 +5,7 @@ A model that is slow to start has no margin to undo, so no single update shows i
 
 from torch import Tensor, tensor
 
+from fedthorn.core.log import log
 from fedthorn.strategies.rules.thorn.judge import EVIDENCE, Judge, z_scores
 from fedthorn.strategies.rules.thorn.server import Server
 
@@ -36,6 +37,7 @@ def floored(update: Tensor, server: Server) -> Tensor:
     judge = Judge(reference.after(update), server.held_out)
     if z_scores(judge.margins(judge.change(ways[0] - update))) <= EVIDENCE:
         return update
+    log.warning("No client has helped so far, so the server goes on alone until one does")
     state[ALONE] = tensor(True)
     server.forget_clients()
     return ways[1]

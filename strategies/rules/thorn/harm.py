@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedthorn.strategies.reference import FEW
 from fedthorn.strategies.rules.base import refuse
 from fedthorn.strategies.rules.geometry import cosines, norms
 from fedthorn.strategies.rules.thorn.judge import Judge, z_scores
@@ -71,7 +72,8 @@ class HarmTest:
 
     def can_tell(self) -> Tensor:
         """For each client, whether undoing all that the model knows would be proof."""
-        return z_scores(self.judge.margins(self.judge.outputs)) / self._widening > PROOF
+        clear = z_scores(self.judge.margins(self.judge.outputs)) / self._widening > PROOF
+        return clear & (len(self.judge) >= FEW)  # fewer have no spread to go by
 
     @property
     def _widening(self) -> Tensor:

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from fedthorn.strategies.reference import Reference
 
-MOST_EXAMPLES = 500
+FEWEST_EXAMPLES, MOST_EXAMPLES = 32, 500
+MOST_VALUES = 1 << 24
+"""Of one update's outputs. All are held at once, so large masks get fewer examples."""
 EVIDENCE = 2.0
 """The standard errors from which Thorn departs from the plain mean."""
 
@@ -21,8 +23,9 @@ class Judge:
 
     def __init__(self, reference: Reference, count: int) -> None:
         self.reference = reference
-        # BatchNorm cannot run on one example.
-        self._inputs, self._labels = reference.first(min(max(2, count), MOST_EXAMPLES))
+        size = max(math.prod(reference.task.output_shape), reference.examples.labels[0].size)
+        count = min(count, MOST_EXAMPLES, max(FEWEST_EXAMPLES, MOST_VALUES // size))
+        self._inputs, self._labels = reference.first(max(2, count))  # BatchNorm needs two
         self.outputs = self._outputs_after(None)
         self._descent = _centred(self.descent(0))
         # For a model that gives one answer to all, the way down is the way to the true label.

@@ -92,7 +92,7 @@ class Ledger:
 
     def standings(self, can_tell: Tensor) -> list[str]:
         return [
-            FLAGGED if flagged else UNPROVEN if not told else DOUBTED if trust < 0.5 else TRUSTED
+            FLAGGED if flagged else DOUBTED if trust < 0.5 else TRUSTED if told else UNPROVEN
             for flagged, told, trust in zip(self.flagged, can_tell, self.trust, strict=True)
         ]
 

@@ -7,7 +7,7 @@ from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.geometry import norms
 from fedthorn.strategies.rules.thorn.judge import EVIDENCE, Judge, z_scores
 from fedthorn.strategies.state import State
-from fedthorn.strategies.transforms.clip import Clip
+from fedthorn.strategies.transforms.clip import clip_factors
 
 MOST_WORK = 5.0
 LONGEST = 2.0
@@ -36,8 +36,6 @@ def proven_work(updates: Tensor, changes: list[Tensor], judge: Judge, state: Sta
     return float(known)
 
 
-def shortening(updates: Tensor, explained: float) -> Tensor:
-    """What each update is multiplied by."""
-    if not 0 < explained < torch.inf:
-        return torch.ones(len(updates), dtype=torch.float64)
-    return Clip(norm=LONGEST * explained).mixing(updates, seed=0).diagonal()
+def shortening(updates: Tensor, explained: Tensor) -> Tensor:
+    """What each update is multiplied by. A server whose training stands still sets no limit."""
+    return clip_factors(norms(updates), LONGEST * explained.where(explained > 0, torch.inf))

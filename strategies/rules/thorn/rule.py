@@ -17,7 +17,7 @@ from fedthorn.strategies.rules.thorn.brake import kept_by_brake
 from fedthorn.strategies.rules.thorn.copies import shares_of_copies
 from fedthorn.strategies.rules.thorn.floor import ALONE, floored, note_help
 from fedthorn.strategies.rules.thorn.harm import HarmTest
-from fedthorn.strategies.rules.thorn.judge import Judge, z_scores
+from fedthorn.strategies.rules.thorn.judge import EVIDENCE, Judge, z_scores
 from fedthorn.strategies.rules.thorn.ledger import Ledger, clients_seen
 from fedthorn.strategies.rules.thorn.lengths import proven_work, shortening, work_by_size
 from fedthorn.strategies.rules.thorn.server import LEARNT_BY_HEART, Server
@@ -92,7 +92,7 @@ class Thorn(Rule):
     def __call__(self, updates: Tensor, context: Context) -> Verdict:
         reference, state = context.reference, context.state
         _forget_first_release(state)
-        server = Server(reference, state, holds_out=self.without != "hold-out")
+        server = Server(reference, state, self.without != "server", self.without != "hold-out")
         if not len(updates):
             return Verdict(server.step(0 * reference.weights.vector, server.share_after(0)))
 
@@ -107,9 +107,8 @@ class Thorn(Rule):
             # Cuts cost a little accuracy, and without clients there is nothing to cut.
             reach = (1 - servers_share) * CUT_LENGTH * float(reference.flipped_step().norm())
             update = disarmed(update, reference, state, self.trigger_size, reach)
-        if self.without != "server":
-            update = update + server.step(update, servers_share)
-        if self.without not in ("server", "floor") and servers_share < 1:
+        update = update + server.step(update, servers_share)
+        if server.trains and self.without != "floor" and servers_share < 1:
             update = floored(update, server)
         return Verdict(update, shares, found.reasons, found.scores, standings=found.standings)
 
@@ -124,17 +123,21 @@ class Thorn(Rule):
         reasons = {} if self.without == "erosion" else reasons
         refused = torch.tensor([row in reasons for row in range(len(updates))])
 
-        explained = torch.inf if self.without == "clip" else float(work.max() * flipped.norm())
-        scales = shortening(updates, explained)
+        scales = shortening(
+            updates, work * (torch.inf if self.without == "clip" else flipped.norm())
+        )
         for row in ((scales < 1) & ~refused).nonzero().ravel().tolist():
             changes[row] = judge.change(scales[row].to(updates) * updates[row])
 
+        # Refused updates were not run again, so their effect is scaled down instead.
         helps = torch.stack([*map(judge.helps, changes)]) * scales.where(refused, 1)[:, None]
+        # Learning a large shift bends the rest at first, which is no reason for doubt.
+        gains = z_scores(torch.stack([*map(judge.gains, changes)]))
+        helps[(gains > EVIDENCE) & (helps.mean(1) < 0)] = 0
         ledger = Ledger.read(state, context.clients, len(judge)).after(refused, helps.nan_to_num(0))
         ledger.write(state, context.clients)
         accepted = ~(refused | ledger.flagged)
-        lowers_loss = torch.stack([judge.gains(change).mean() > 0 for change in changes])
-        seats = shares_of_copies(updates, accepted, lowers_loss)
+        seats = shares_of_copies(updates, accepted, lowers_loss=gains > 0)
         factors = {"accepted": accepted.double(), "credit": ledger.trust, "seats": seats}
         factors.pop(self.without, None)
         return Assessment(
@@ -172,8 +175,9 @@ class Thorn(Rule):
         servers = server.share_after(float(examples.sum()))
         update, _ = momentum((shares * found.scales).to(updates) @ updates, state)
         # Clients who have seldom counted do not get a whole step for one round in which they do.
-        state["velocity"] = update * (1 - servers) / max(theirs, 1 - servers, 1e-12)
-        return state["velocity"], normalize(shares, p=1, dim=0), servers
+        update = update * (1 - servers) / max(theirs, 1 - servers, 1e-12)
+        state["velocity"] = update
+        return update, normalize(shares, p=1, dim=0), servers
 
 
 def _forget_first_release(state: State) -> None:

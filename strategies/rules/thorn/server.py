@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedthorn.core.log import log
 from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.thorn.judge import EVIDENCE, Judge, along, z_scores
 from fedthorn.strategies.state import State
@@ -21,6 +22,7 @@ LEARNT_BY_HEART = 5.0
 class Server:
     reference: Reference
     state: State
+    trains: bool = True
     holds_out: bool = True
 
     @property
@@ -35,7 +37,7 @@ class Server:
 
     def share_beside(self, examples: float) -> float:
         """By squares, so that the server stays out while the clients hold much more than it."""
-        return 1 / (1 + (examples / len(self.reference.examples)) ** 2)
+        return self.trains / (1 + (examples / len(self.reference.examples)) ** 2)
 
     def share_after(self, examples: float) -> float:
         """Adds a round. All rounds count, so a model that clients taught is not overwritten."""
@@ -50,16 +52,28 @@ class Server:
 
     def step(self, after: Tensor, share: float) -> Tensor:
         """Its share of its own update, and more while held-out examples show that this helps."""
+        if not self.trains:
+            return torch.zeros_like(after)
         reference = self.reference.after(after)
         if share > 0.5:  # it is the largest site, and needs all that it has
-            return share * reference.step()
-        own = reference.part(slice(self.held_out if self.holds_out else 0, None)).step()
+            return share * self._own_update(reference)
+        own = self._own_update(reference.part(slice(self.held_out * self.holds_out, None)))
         judge = Judge(reference, self.held_out)
         change = judge.change(own)
         while share < 1 and z_scores(along(judge.descent(share * change), change)) > EVIDENCE:
             share = min(1, share + STRIDE)
         self.state["taught"] = self.state.get("taught", torch.tensor(0.0)) + share * self.holds_out
         return share * own
+
+    def _own_update(self, reference: Reference) -> Tensor:
+        """A server that was not told how to train uses defaults, which may blow this model up."""
+        own = reference.step()
+        if reference.trains_as_clients or reference.loss(own) <= 2 * abs(reference.loss()):
+            return own
+        if "diverged" not in self.state:
+            log.warning("The server's own training diverges, and is left out. Give Thorn train=")
+        self.state["diverged"] = torch.tensor(True)
+        return torch.zeros_like(own)
 
     @property
     def held_out(self) -> int:

@@ -38,7 +38,7 @@ def disarmed(
     """
     images, labels = reference.sample(SEARCH_BATCH, "search")
     pictures = isinstance(images, torch.Tensor) and images.ndim == 4 and images.is_floating_point()
-    if not (reach and pictures and labels.ndim == 1):
+    if not (0 < reach < math.inf and pictures and labels.ndim == 1):
         return update
     watched = Watchlist.read(state, images.device)
     found = strongest(reference.model(update), images, size, reference.seed, watched.triggers)

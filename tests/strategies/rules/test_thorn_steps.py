@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 from fedthorn.core.config.scenario import TrainSettings
 from fedthorn.core.training.learner import Learner
+from fedthorn.server.records import flagged_in
 from fedthorn.strategies import Context
 from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.thorn.brake import kept_by_brake
@@ -19,6 +20,7 @@ from fedthorn.strategies.rules.thorn.floor import floored, note_help
 from fedthorn.strategies.rules.thorn.harm import NOISE, TOO_LONG, UNDOES, HarmTest
 from fedthorn.strategies.rules.thorn.judge import Judge, z_scores
 from fedthorn.strategies.rules.thorn.ledger import Ledger
+from fedthorn.strategies.rules.thorn.lengths import shortening
 from fedthorn.strategies.rules.thorn.rule import Thorn
 from fedthorn.strategies.rules.thorn.server import LEARNT_BY_HEART, Server
 from fedthorn.strategies.rules.thorn.sizes import claimed_counts, size_weights
@@ -148,6 +150,44 @@ def test_a_doubt_outlasts_its_evidence_until_there_is_evidence_of_help(later, tr
     book = Book()
     book.add([0], [False], [-3])
     assert [book.add([0], [False], [later]) for _ in range(20)][-1].trust.item() == trust
+
+
+def test_one_claim_does_not_loosen_the_limit_of_another():
+    explained = torch.tensor([1.0, 5, torch.nan, 0]).double()
+    assert shortening(torch.tensor([[8.0]] * 4), explained).tolist() == [1 / 4, 1, 1, 1]
+
+
+def test_a_loss_on_chances_gets_only_labels_and_outputs_that_it_takes():
+    inputs = torch.linspace(-3, 3, 60)[:, None]
+    model = nn.Sequential(nn.Linear(1, 1), nn.Sigmoid())
+    examples = TensorDataset(inputs, (inputs > 1).float())
+    reference = Reference.of_dataset(Learner(model, nn.BCELoss()), examples)
+    state = {}
+    for clients in ([0, 1], [2, 3], [4, 5]):  # sampled, so with momentum
+        context = Context(clients, [500] * 2, state=state, reference_set=reference)
+        assert Thorn()(torch.tensor([[3.0, -2], [3, -3]]), context).update[0] > 0
+    assert reference.flipped_step()[0] < 0 < reference.step()[0]
+
+
+def test_a_server_whose_guessed_training_diverges_leaves_it_out_and_says_so_once(caplog):
+    reference, state = line(lr=50), {}
+    reference.trains_as_clients = False
+    for share in (0.1, 1):
+        assert not Server(reference, state).step(torch.zeros(2), share).any()
+    assert caplog.text.count("Give Thorn train=") == 1
+
+
+def test_a_standing_does_not_cover_for_what_the_gate_refuses_later():
+    good, bad = {"id": 4, "reason": None, "standing": "trusted"}, {"id": 4, "reason": "NaN"}
+    assert flagged_in([[good], [bad], [bad]]) == [4] and not flagged_in([[good], [good], [bad]])
+
+
+def test_an_update_that_learns_a_large_shift_is_not_doubted_for_what_that_bends():
+    inputs = torch.tensor([[1.0], [-1]]).repeat(50, 1)
+    examples = TensorDataset(inputs, inputs + 40)
+    reference = Reference.of_dataset(Learner(line().learner.model, mse_loss), examples)
+    verdict = judged(reference, [[-0.2, 10], [-0.2, 0]], [500, 500])
+    assert verdict.scores["trust"].tolist() == [1, 0]
 
 
 def test_copies_split_one_weight_and_less_if_they_do_not_help():

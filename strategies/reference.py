@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -83,6 +83,12 @@ class Reference:
         self.weights, self.seed, self._scorer = weights, seed, scorer
         self.settings, self.trains_as_clients = settings or TrainSettings(), settings is not None
         self._steps: dict[str, Weights] = {}
+
+    @cached_property
+    def varied_examples(self) -> int:
+        """How many examples have another label than the commonest."""
+        _, counts = np.unique(self.examples.labels, axis=0, return_counts=True)
+        return len(self.examples) - int(counts.max())
 
     def part(self, positions: slice) -> Self:
         """A reference set of some of the examples, valid for this round. They are shuffled once."""

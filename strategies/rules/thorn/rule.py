@@ -12,6 +12,7 @@ from torch.nn.functional import normalize
 from fedthorn.core.config.scenario import ServerSettings, Share
 from fedthorn.core.log import log
 from fedthorn.strategies import optimizers
+from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.base import Context, Rule, Verdict
 from fedthorn.strategies.rules.thorn.brake import kept_by_brake
 from fedthorn.strategies.rules.thorn.copies import shares_of_copies
@@ -27,6 +28,7 @@ from fedthorn.strategies.state import State
 
 CUT_LENGTH = 0.4
 """The longest cut at a trigger, as a share of the update from flipped labels."""
+FEWEST_VARIED = 3
 RETIRED = ("tolerance", "length", "server_share")
 
 Step = Literal[
@@ -92,7 +94,8 @@ class Thorn(Rule):
     def __call__(self, updates: Tensor, context: Context) -> Verdict:
         reference, state = context.reference, context.state
         _forget_first_release(state)
-        server = Server(reference, state, self.without != "server", self.without != "hold-out")
+        idle = self._idle_parts(reference) if len(updates) else {self.without}
+        server = Server(reference, state, "server" not in idle, "hold-out" not in idle)
         if not len(updates):
             return Verdict(server.step(0 * reference.weights.vector, server.share_after(0)))
 
@@ -103,29 +106,33 @@ class Thorn(Rule):
         if ALONE in state:
             found = replace(found, credit=0 * found.credit)
         update, shares, servers_share = self._mean(updates, counts, found, judge, server)
-        if self.without != "triggers":
+        if "triggers" not in idle:
             # Cuts cost a little accuracy, and without clients there is nothing to cut.
             reach = (1 - servers_share) * CUT_LENGTH * float(reference.flipped_step().norm())
             update = disarmed(update, reference, state, self.trigger_size, reach)
         update = update + server.step(update, servers_share)
-        if server.trains and self.without != "floor" and servers_share < 1:
+        if server.trains and "floor" not in idle and servers_share < 1:
             update = floored(update, server)
         return Verdict(update, shares, found.reasons, found.scores, standings=found.standings)
+
+    def _idle_parts(self, reference: Reference) -> set[str]:
+        """Sampling error cannot show a class that is missing, so such a set gives no evidence."""
+        one_sided = reference.varied_examples < FEWEST_VARIED
+        return {self.without, *(("credit", "brake", "server") if one_sided else ())}
 
     def _assess(
         self, updates: Tensor, counts: Tensor, judge: Judge, context: Context
     ) -> Assessment:
         reference, state = context.reference, context.state
+        idle = self._idle_parts(reference)
         flipped, changes = reference.flipped_step(), [judge.change(update) for update in updates]
         work = work_by_size(counts, reference).clamp(proven_work(updates, changes, judge, state))
         test = HarmTest(judge, flipped, counts, work)
         reasons, harm = test(updates, changes)
-        reasons = {} if self.without == "erosion" else reasons
+        reasons = {} if "erosion" in idle else reasons
         refused = torch.tensor([row in reasons for row in range(len(updates))])
 
-        scales = shortening(
-            updates, work * (torch.inf if self.without == "clip" else flipped.norm())
-        )
+        scales = shortening(updates, work * (torch.inf if "clip" in idle else flipped.norm()))
         for row in ((scales < 1) & ~refused).nonzero().ravel().tolist():
             changes[row] = judge.change(scales[row].to(updates) * updates[row])
 
@@ -133,18 +140,17 @@ class Thorn(Rule):
         helps = torch.stack([*map(judge.helps, changes)]) * scales.where(refused, 1)[:, None]
         # Learning a large shift bends the rest at first, which is no reason for doubt.
         gains = z_scores(torch.stack([*map(judge.gains, changes)]))
-        helps[(gains > EVIDENCE) & (helps.mean(1) < 0)] = 0
+        helps[((gains > EVIDENCE) | ("credit" in idle)) & (helps.mean(1) < 0)] = 0
         ledger = Ledger.read(state, context.clients, len(judge)).after(refused, helps.nan_to_num(0))
         ledger.write(state, context.clients)
         accepted = ~(refused | ledger.flagged)
         seats = shares_of_copies(updates, accepted, lowers_loss=gains > 0)
         factors = {"accepted": accepted.double(), "credit": ledger.trust, "seats": seats}
-        factors.pop(self.without, None)
         return Assessment(
             changes,
             scales,
-            credit=torch.stack([*factors.values()]).prod(0),
-            best_trust=1 if self.without == "credit" else float((accepted * ledger.trust).max()),
+            credit=torch.stack([factors[name] for name in factors if name not in idle]).prod(0),
+            best_trust=1 if "credit" in idle else float((accepted * ledger.trust).max()),
             reasons=ledger.reasons | reasons,
             scores={"harm": harm, "help": z_scores(ledger.helps), "trust": ledger.trust},
             standings=ledger.standings(test.can_tell()),
@@ -154,7 +160,7 @@ class Thorn(Rule):
         self, updates: Tensor, counts: Tensor, found: Assessment, judge: Judge, server: Server
     ) -> tuple[Tensor, Tensor, float]:
         """The clients' part of the step, each one's share in that, and the server's share."""
-        state = server.state
+        state, idle = server.state, self._idle_parts(server.reference)
         absent = min(self.momentum, 1 - len(updates) / clients_seen(state))
         # Momentum brings the examples of several rounds' clients into one step.
         examples = found.credit * server.credited(counts) / (1 - absent)
@@ -162,11 +168,11 @@ class Thorn(Rule):
         settings = ServerSettings(optimizer="momentum", momentum=theirs * absent)
         momentum = partial(optimizers.momentum, settings)
 
-        sizes = 1 if self.without == "size" else size_weights(counts, server.reference.settings)
+        sizes = 1 if "size" in idle else size_weights(counts, server.reference.settings)
         weights = found.credit * sizes
         # A mean of doubted clients is no surer than the best of them, whatever sizes they claim.
         shares = theirs * normalize(weights, p=1, dim=0) * found.best_trust
-        if self.without != "brake":
+        if "brake" not in idle:
             drift, _ = momentum(torch.zeros_like(updates[0]), state)
             start = judge.change(drift) if settings.momentum else torch.zeros_like(judge.outputs)
             kept = kept_by_brake(shares, found.changes, start, judge)

@@ -35,11 +35,13 @@ def test_swapped_labels_are_flagged_with_evidence_and_a_referral_centre_is_not(t
     assert summary["flagged"] == [1] and "standard errors" in summary["evidence"]["1"]
 
 
-def test_a_reference_set_that_is_too_small_to_tell_is_said_to_be(tmp_path):
+def test_a_reference_set_that_is_too_small_to_tell_is_said_to_be_and_does_no_harm(tmp_path):
     pairs = [*hospitals(tmp_path), *ON_TABLES, "strategy.name=thorn"]
-    assert 0 not in run_locally(tmp_path / "a", *pairs)["unproven"]
-    patients(12, 8).to_csv(tmp_path / "reference.csv", index=False)
-    assert run_locally(tmp_path / "b", *pairs)["unproven"] == [0, 1, 2]
+    usual = run_locally(tmp_path / "a", *pairs)
+    patients(25, 11).to_csv(tmp_path / "reference.csv", index=False)  # one of them is ill
+    summary = run_locally(tmp_path / "b", *pairs)
+    assert 0 not in usual["unproven"] and summary["unproven"] == [0, 1, 2]
+    assert summary["auroc"] > usual["auroc"] - 0.01
 
 
 def test_a_parameter_that_no_longer_acts_is_accepted_with_a_notice(tmp_path, caplog):

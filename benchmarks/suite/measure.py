@@ -12,6 +12,7 @@ from federations import FEDERATIONS
 
 from fedthorn.core.config.scenario_file import from_flat
 from fedthorn.core.data.splits import Splits, load_splits
+from fedthorn.core.training import scoring
 from fedthorn.core.training.process import keep_freed_memory
 from fedthorn.server.records import flagged_in
 from fedthorn.simulation.run import simulate
@@ -25,6 +26,7 @@ def splits_of(keys: str) -> Splits:
 def measure(cell: Cell, files: dict) -> dict:
     logging.disable(logging.WARNING)
     keep_freed_memory()
+    scoring.RESAMPLES = 0  # the tables need no intervals, which take a quarter of a small run
     federation, started, records = FEDERATIONS[cell.federation], time.perf_counter(), []
     keys = federation.keys | files | {"seed": cell.seed, "train.device": "cpu"}
     scenario = from_flat(keys | {"evaluate_every": keys["rounds"]} | cell.keys)

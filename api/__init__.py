@@ -2,7 +2,18 @@
 
 from fedthorn.api.comparisons import Grid, compare
 from fedthorn.api.models import Model, load_model
+from fedthorn.api.purifying import purify
 from fedthorn.api.runs import Run, simulate
 from fedthorn.core.errors import InputError, RunError
 
-__all__ = ["Grid", "InputError", "Model", "Run", "RunError", "compare", "load_model", "simulate"]
+__all__ = [
+    "Grid",
+    "InputError",
+    "Model",
+    "Run",
+    "RunError",
+    "compare",
+    "load_model",
+    "purify",
+    "simulate",
+]

@@ -14,6 +14,7 @@ from fedthorn.core.metrics import METRICS, leading_metric
 from fedthorn.core.text import visible
 from fedthorn.core.wire.reasons import ABSENT, is_refusal
 from fedthorn.server.description import Description
+from fedthorn.server.purify.account import purification
 
 Record = Mapping[str, Any]
 MOST_REASONS = 3
@@ -56,6 +57,13 @@ def round_progress(title: str, rounds: int) -> Iterator[Callable[[Record], None]
 
     with bar:
         yield show
+
+
+@contextmanager
+def purify_progress(*, shown: bool) -> Iterator[Callable[[int, int], None]]:
+    with Progress(console=messages, disable=not (shown and messages.is_terminal)) as bar:
+        task = bar.add_task("purifying", total=None)
+        yield lambda done, steps: bar.update(task, completed=done, total=steps)
 
 
 def print_description(*descriptions: Description) -> None:
@@ -108,8 +116,12 @@ def print_summary(summary: Record, report: Path) -> None:
     table.add_row("Test", headline(summary))
     for line in details(summary):
         table.add_row("", line)
-    if "backdoor_success" in summary:
-        table.add_row("Backdoor", f"succeeds on {summary['backdoor_success']:.1%}")
+    for name, title in [("backdoor_success", "Backdoor"), ("flip_success", "Flip")]:
+        if name in summary:
+            clean = summary["clean_model"][name]
+            table.add_row(title, f"succeeds on {summary[name]:.1%}; on a clean model, {clean:.1%}")
+    for number, line in enumerate(purification(summary) if "purified" in summary else []):
+        table.add_row("" if number else "Purified", line)
     if "validation" in summary:
         table.add_row("Validation", headline(summary["validation"], metric))
     if summary.get("threshold") is not None:
@@ -134,9 +146,9 @@ def print_summary(summary: Record, report: Path) -> None:
         table.add_row("" if attackers else "Flagged", listed(sorted(flagged)) or "nobody")
     if assistants := summary.get("tiers", {}).get("flagged_assistants"):
         table.add_row("", f"and assistant {', '.join(map(str, assistants))}")
-    for client, reason in list(summary["evidence"].items())[:MOST_REASONS]:
+    for client, reason in list(summary.get("evidence", {}).items())[:MOST_REASONS]:
         table.add_row("", f"{listed([int(client)])}: {reason}")
-    if unproven := summary["unproven"]:
+    if unproven := summary.get("unproven"):
         few = "the reference set, or their own data, is too small to tell"
         table.add_row("Unproven", f"{listed(unproven)}: {few}")
     traffic = f"{decimal(summary['bytes_up'])} up, {decimal(summary['bytes_down'])} down"

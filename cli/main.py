@@ -8,7 +8,7 @@ import typer
 
 from fedthorn.api.console import messages, results
 from fedthorn.api.process import showing_warnings
-from fedthorn.cli import compare, deploy, listing, predict, simulate
+from fedthorn.cli import compare, deploy, listing, predict, purify, simulate
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.errors import InputError, RunError
 from fedthorn.core.offline import stay_offline
@@ -19,6 +19,7 @@ app.command()(simulate.simulate)
 app.command()(compare.compare)
 app.command()(compare.report)
 app.command()(predict.predict)
+app.command()(purify.purify)
 app.command("list")(listing.show)
 deploy.register(app)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from fedthorn.client.attacks import Attack
 from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.data.examples import Examples
 
 HONEST = Attack()
 
@@ -11,8 +12,9 @@ Conduct = Callable[[int, int], Attack]
 """Gives the attack of a party, by its id, in a round."""
 
 
-def clients_conduct(scenario: Scenario) -> Conduct:
+def clients_conduct(scenario: Scenario, examples: Examples) -> Conduct:
     attacks: list[Attack] = [group.build() for group in scenario.attack.groups]
+    attacks = [attack.prepared(scenario, examples) for attack in attacks]
 
     def conduct(client: int, server_round: int) -> Attack:
         groups = zip(attacks, scenario.attack_groups(server_round), strict=True)
@@ -21,12 +23,12 @@ def clients_conduct(scenario: Scenario) -> Conduct:
     return conduct
 
 
-def assistants_conduct(scenario: Scenario) -> Conduct:
-    attack: Attack = scenario.attack.main.build()
+def assistants_conduct(scenario: Scenario, examples: Examples) -> Conduct:
+    attack: Attack = scenario.attack.main.build().prepared(scenario, examples)
     return lambda number, at: attack if number in scenario.attacking_assistants(at) else HONEST
 
 
-def drill_conduct(scenario: Scenario) -> Conduct:
+def drill_conduct(scenario: Scenario, examples: Examples) -> Conduct:
     """The attack that an operator named, in every round."""
-    attack: Attack = scenario.attack.main.build()
+    attack: Attack = scenario.attack.main.build().prepared(scenario, examples)
     return lambda party, server_round: attack

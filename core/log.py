@@ -7,5 +7,14 @@ log = logging.getLogger("flwr.fedthorn")
 NOTE = logging.WARNING - 5
 """The level of what is worth a look, but may well be in order."""
 
+
+def _known_to_flower(record: logging.LogRecord) -> bool:
+    """Its formatter fails on a level that has no standard name."""
+    record.levelname = "INFO" if record.levelno == NOTE else record.levelname
+    return True
+
+
+log.addFilter(_known_to_flower)
+
 Notify = Callable[[str], None]
 """Takes one line for an operator."""

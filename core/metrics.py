@@ -48,7 +48,11 @@ METRICS = {
     "rmse": Metric("RMSE", ".4g", higher_is_better=False),
     "loss": Metric("loss", ".4g", higher_is_better=False),
 }
-SHOWN = METRICS | {"backdoor_success": Metric("backdoor success", ".1%", higher_is_better=False)}
+OF_ATTACKS = {
+    "backdoor_success": Metric("backdoor success", ".1%", higher_is_better=False),
+    "flip_success": Metric("flip success", ".1%", higher_is_better=False),
+}
+SHOWN = METRICS | OF_ATTACKS
 """All the figures that tables and plots can show."""
 
 

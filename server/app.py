@@ -15,15 +15,16 @@ from fedthorn.core.config.scenario import Scenario, TrainSettings
 from fedthorn.core.data.checks import Finding, log_findings
 from fedthorn.core.data.splits import Splits
 from fedthorn.core.errors import InputError
-from fedthorn.core.files import replace_file
-from fedthorn.core.log import log
+from fedthorn.core.log import NOTE, log
 from fedthorn.server.checkpoint import Checkpoint
 from fedthorn.server.description import Description, describe
 from fedthorn.server.evaluation import Evaluator
-from fedthorn.server.records import Record
+from fedthorn.server.purify.purifier import Purifier
+from fedthorn.server.records import Record, of_model
+from fedthorn.server.results import Results
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.server.selection import Selection
-from fedthorn.server.summary import save_model, totals
+from fedthorn.server.summary import totals
 from fedthorn.server.watchdog import Watchdog
 from fedthorn.strategies.controls import ControlCoordinator
 from fedthorn.strategies.coordinator import Coordinator, FlatCoordinator
@@ -33,7 +34,7 @@ from fedthorn.strategies.state import State
 
 MAY_CHANGE = {
     *("rounds", "evaluate_every", "data.dir", "train.device", "train.threads"),
-    "select.stop_after",
+    *("select.stop_after", "purify.enabled", "purify.unlabelled", "purify.steps"),
     *(f"federation.{key}" for key in ("quorum", "deadline", "join_timeout", "patience")),
 }
 """The keys that a resume may change. Any other would make it another experiment."""
@@ -70,6 +71,8 @@ class Job:
         self.coordinator = self._new_coordinator()
         self.evaluator = Evaluator(self.scenario, self.splits, self.coordinator.overall)
         self.selection = Selection(self.scenario.select, self.evaluator.metric)
+        asked = self.scenario.purify.enabled
+        self.purifier = Purifier(self.scenario, self.splits, _note_purifying) if asked else None
 
     def run(self, grid: Grid, scorer: Scorer | None = None) -> None:
         scenario, coordinator, folder = self.scenario, self.coordinator, self.folder
@@ -143,29 +146,26 @@ class Job:
 
     def _finish(self, watchdog: Watchdog) -> None:
         scenario, folder, records = self.scenario, self.folder, self.folder.records()
-        models = self.selection.kept(self.coordinator.models())
-        measured = self.evaluator.measure(models)
-        summary: Record = {"rounds": len(records)} | self.evaluator.record(measured, in_full=True)
-        watchdog.at_end(summary["loss"])
+        results = Results.of(self.selection.kept(self.coordinator.models()), self.evaluator)
+        watchdog.at_end(results.figures["loss"])
+        if self.purifier:
+            results = results.purified(self.purifier)
+        summary: Record = {"rounds": len(records)} | results.save(folder)
 
         best = self.selection.best if scenario.select.keep == "best" else {}
-        facts = {name: save_model(folder, name, *model) for name, model in models.items()}
-        for name in facts.keys() & best.keys():
-            facts[name]["best_round"] = best[name].round
-        for name, figures in summary.get("models", {}).items():
-            figures |= facts[name]
-        main = next(iter(facts))
-        if main != "model":
-            replace_file(folder.model_file(), folder.model_file(main).read_bytes())
-        summary |= facts[main] | totals(scenario, records, simulated=self.simulated)
-        if "sites" in (kept := records[summary.get("best_round", len(records)) - 1]):
+        for name in best:
+            of_model(summary, name)["best_round"] = best[name].round
+        if (main := next(iter(results.models))) in best:
+            summary["best_round"] = best[main].round
+        summary |= totals(scenario, records, simulated=self.simulated)
+        kept = records[summary.get("best_round", len(records)) - 1]
+        if "sites" in kept and not self.purifier:  # the sites have not seen a purified model
             summary["sites"] = kept["sites"]
         if self.names:
             summary["names"] = dict(self.names)
         if serious := [finding.text for finding in self.findings if finding.serious]:
             summary["data_warnings"] = serious
         self._write_roster()  # clients may have been added
-        folder.write_samples(self.evaluator.samples(measured))
         folder.write_summary(summary)
 
 
@@ -177,6 +177,11 @@ def make_server_app(job: Job, scorer: Scorer | None = None) -> ServerApp:
         job.run(grid, scorer)
 
     return app
+
+
+def _note_purifying(done: int, steps: int) -> None:
+    if not done:
+        log.log(NOTE, "the rounds are over; purifying the model in %s steps", f"{steps:,}")
 
 
 def _warn_of_idle_momentum(train: TrainSettings) -> None:

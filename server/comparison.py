@@ -17,7 +17,7 @@ from fedthorn.core.config.settings import Settings
 from fedthorn.core.csv_text import write_csv
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import read_json, replace_file
-from fedthorn.core.metrics import SHOWN, leading_metric
+from fedthorn.core.metrics import OF_ATTACKS, SHOWN, leading_metric
 from fedthorn.server.records import Record
 from fedthorn.server.run_folder import RunFolder
 
@@ -155,7 +155,7 @@ class Comparison:
 
         tables = []
         main = self.metric()
-        for figure in (main, "backdoor_success"):
+        for figure in (main, *OF_ATTACKS):
             columns = list(
                 {
                     column: None

@@ -9,6 +9,7 @@ from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.splits import Splits
 from fedthorn.core.tasks.base import Figures
+from fedthorn.core.training.clean_model import clean_model
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.scoring import Scores
 from fedthorn.core.training.weights import Weights
@@ -43,7 +44,10 @@ class Evaluator:
             raise Problems(("select.threshold", f"needs two classes, not {task}"))
         if self.select.needs_held_out_data:
             self._check_held_out()
-        self.attacks = [group.build() for group in scenario.attack.groups]
+        self.scenario, self._pool = scenario, splits.train if len(splits.train) else splits.test
+        self.attacks = [
+            one.build().prepared(scenario, self._pool) for one in scenario.attack.groups
+        ]
         for attack in self.attacks:
             attack.check(splits.schema)
 
@@ -63,6 +67,13 @@ class Evaluator:
         }:
             record["validation"] = self._merged(held_out)
         return {"metric": self.metric} | record
+
+    def baseline(self, measured: Mapping[str, Measured]) -> Record:
+        """The attacks' own figures on a clean model, whose mistakes also count as successes."""
+        if not any(one.attacks for one in measured.values()):
+            return {}
+        clean = clean_model(self.scenario, self._pool, "baseline")
+        return {"clean_model": self._attack_figures(clean)}
 
     def samples(self, measured: Mapping[str, Measured]) -> Record:
         """The leading metric with its bootstrap samples: by model, on all the test set and on each
@@ -105,13 +116,17 @@ class Evaluator:
             )
             validation = replace(validation, task=replace(validation.task, threshold=threshold))
         test = Scores.of(learner, weights, splits.test, threshold)
+        return Measured(test, validation, self._attack_figures(learner))
 
+    @torch.no_grad()
+    def _attack_figures(self, learner: Learner) -> Figures:
+        splits = self.splits
         figures: Figures = {}
         for attack in self.attacks:  # where two give the same figure, the higher counts
             batches = splits.test.in_order(learner.chunk, learner.device)
             for name, value in attack.measure(learner.forward, batches, splits.schema).items():
                 figures[name] = max(value, figures.get(name, value))
-        return Measured(test, validation, figures)
+        return figures
 
     def _merged(self, by_model: Mapping[str, Figures]) -> Record:
         models = {} if list(by_model) == ["model"] else {"models": dict(by_model)}

@@ -1,6 +1,7 @@
 """The model in a run folder: the result of a finished run, or what a stopped one has reached."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from torch import nn
 
@@ -13,9 +14,10 @@ from fedthorn.core.log import log
 from fedthorn.core.metrics import METRICS
 from fedthorn.core.tasks.base import Task
 from fedthorn.core.training.learner import Learner
-from fedthorn.core.training.models import Nested, build_models
+from fedthorn.core.training.models import Nested, build_models, result_models
 from fedthorn.core.training.weight_files import load_weights, read_weights_file
 from fedthorn.server.checkpoint import Checkpoint
+from fedthorn.server.evaluation import Models
 from fedthorn.server.records import Record, of_model
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.strategies.state import State, section, with_prefix
@@ -49,14 +51,28 @@ def load_stored_model(folder: RunFolder, code: str | None = None) -> StoredModel
         learner = Learner.of(network, schema, scenario.train)
         figures = _take_checkpoint(learner, scenario, folder)
     else:
-        load_weights(network, state := read_weights_file(file := folder.model_file()), file)
-        if tensors_sha256(state) != summary["model_sha256"]:
-            raise InputError(f"{file} is damaged: it is not the model that the run saved")
+        _take_file(network, folder.model_file(), summary)
         learner = Learner.of(network, schema, scenario.train)
         figures = of_model(summary, next(iter(summary.get("models", [""]))))
     metric = "auto" if own_loss and scenario.select.metric == "loss" else scenario.select.metric
     task = replace(schema.task, threshold=figures.get("threshold"))
     return StoredModel(learner, task, task.default_metric if metric == "auto" else metric, own_loss)
+
+
+def load_results(folder: RunFolder, scenario: Scenario) -> Models:
+    """All the models of a finished run."""
+    summary, schema, models = folder.summary(), folder.schema(), {}
+    for name, network in result_models(scenario, schema).items():
+        _take_file(network, folder.model_file(name), of_model(summary, name))
+        learner = Learner.of(network, schema, scenario.train)
+        models[name] = learner, learner.read()
+    return models
+
+
+def _take_file(network: nn.Module, file: Path, figures: Record) -> None:
+    load_weights(network, state := read_weights_file(file), file)
+    if tensors_sha256(state) != figures["model_sha256"]:
+        raise InputError(f"{file} is damaged: it is not the model that the run saved")
 
 
 def _network(scenario: Scenario, schema: Schema) -> nn.Module:

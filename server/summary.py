@@ -3,28 +3,10 @@
 from collections.abc import Sequence
 from importlib.metadata import version
 
-import safetensors.torch
-
-from fedthorn.core.checksums import tensors_sha256
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.files import replace_file
-from fedthorn.core.training.finetuning import save_adapter
-from fedthorn.core.training.learner import Learner
-from fedthorn.core.training.weight_files import tensors_in
-from fedthorn.core.training.weights import Weights
 from fedthorn.server.records import Record, findings_in, flagged_in
-from fedthorn.server.run_folder import RunFolder
 
 PACKAGES = ["fedthorn", "flwr", "ray", "torch", "torchvision", "numpy"]
-
-
-def save_model(folder: RunFolder, name: str, learner: Learner, weights: Weights) -> Record:
-    learner.write(weights)
-    state = tensors_in(learner.model.state_dict())
-    replace_file(folder.model_file(name), safetensors.torch.save(state))
-    save_adapter(learner.model, folder.adapter_folder(name))
-    size = sum(parameter.numel() for parameter in learner.model.parameters())
-    return {"model_sha256": tensors_sha256(state), "parameters": size}
 
 
 def totals(scenario: Scenario, records: Sequence[Record], *, simulated: bool) -> Record:

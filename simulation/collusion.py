@@ -109,7 +109,8 @@ class Conspiracy:
 
     @cached_property
     def _collusions(self) -> dict[int, Collusion]:
-        attacks = enumerate(group.build() for group in self.population.scenario.attack.groups)
+        scenario, pool = self.population.scenario, self.population.train
+        attacks = enumerate(one.build().prepared(scenario, pool) for one in scenario.attack.groups)
         return {number: attack for number, attack in attacks if isinstance(attack, Collusion)}
 
     @cached_property

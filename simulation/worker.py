@@ -64,7 +64,7 @@ class Worker:
     def _clients_app(self) -> ClientApp:
         population, scenario = self.population, self.population.scenario
         torch.set_num_threads(scenario.train.threads)
-        learner, conduct = population.new_learner(), clients_conduct(scenario)
+        learner, conduct = population.new_learner(), clients_conduct(scenario, population.train)
 
         def find_site(context: Context) -> Site:
             client = context.node_id
@@ -79,7 +79,8 @@ class Worker:
         population, scenario = self.population, self.population.scenario
         arriving = Dropout(partial(_deliver_all, self._clients_app), scenario)
         carry = Conspiracy(arriving, population, lambda client: self._states[client])
-        assistant = Assistant(scenario, population.public, assistants_conduct(scenario))
+        conduct = assistants_conduct(scenario, population.train)
+        assistant = Assistant(scenario, population.public, conduct)
         return make_assistant_app(
             assistant, lambda n: CallGrid(population.clients_behind(n), carry)
         )

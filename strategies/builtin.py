@@ -106,6 +106,24 @@ class FLTrust(RuleStrategy):
         super().__init__(make_rule("fltrust"), model, reference, **options)
 
 
+class Flame(RuleStrategy):
+    """The mean of the majority's cluster, clipped to the median length, with noise added.
+
+    Args:
+        noise: The noise's deviation in each weight, as a share of the median length.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        reference: Dataset[Any] | None = None,
+        *,
+        noise: float = 0.001,
+        **options: Unpack[StrategyOptions],
+    ) -> None:
+        super().__init__(make_rule("flame", noise=noise), model, reference, **options)
+
+
 class Zeno(RuleStrategy):
     """The mean of all but the `f` updates that help least on the reference set.
 

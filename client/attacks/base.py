@@ -5,13 +5,16 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import torch
 
 from fedthorn.core.config.catalog import ATTACKS, Catalog
-from fedthorn.core.config.settings import Settings
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.settings import Problems, Settings
+from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.schema import Schema
+from fedthorn.core.tasks.classification import Classification
 
 if TYPE_CHECKING:
     from fedthorn.client.attacks.rehearsal import Rehearsal
@@ -41,7 +44,7 @@ class Scene:
 
     def rehearsal(self) -> Rehearsal:
         """A copy of the defence to try updates on."""
-        assert self.rehearse is not None, "only a Collusion gets one"
+        assert self.rehearse is not None, "this scene has none"
         return self.rehearse()
 
 
@@ -51,6 +54,10 @@ class Attack(Settings):
     catalog: ClassVar[Catalog] = ATTACKS
     trains: ClassVar[bool] = True
     """Whether `tamper` has any use for trained parameters."""
+
+    def prepared(self, scenario: Scenario, examples: Examples) -> Self:
+        """The attack, with what it has learnt of the attackers' data. Each process calls this."""
+        return self
 
     def poison(
         self, inputs: torch.Tensor, labels: torch.Tensor, scene: Scene
@@ -91,3 +98,10 @@ class Collusion(Attack):
         In a simulation they are those of the round's honest clients. With fewer than two of those,
         and in deployment, they are updates that attackers trained honestly on their own data.
         """
+
+
+def check_class(key: str, number: int, schema: Schema, attack: str) -> None:
+    if type(schema.task) is not Classification:
+        raise Problems(("attack.name", f"{attack} needs classes, but the task is {schema.task}"))
+    if number >= schema.outputs:
+        raise Problems((key, f"the classes are 0 to {schema.outputs - 1}"))

@@ -66,7 +66,7 @@ def load_client(kit: Kit, scenario: Scenario, *, data: str | None, drill: bool) 
     learner = Learner.of(network, schema, scenario.train)
     if len(examples):
         check_model(learner, examples)
-    conduct = drill_conduct(scenario) if drill else clients_conduct(scenario)
+    conduct = (drill_conduct if drill else clients_conduct)(scenario, examples)
     attacks = drill and scenario.attack.name != "none"
     return Site(client, scenario, learner, examples, conduct, drill=attacks)
 
@@ -80,7 +80,7 @@ def load_assistant(kit: Kit, scenario: Scenario, *, data: str | None, drill: boo
         raise InputError(f"{kit.folder / files.PUBLIC} is damaged; copy the kit again")
     public = Examples.of(ArraySource(stored["inputs"]), stored["labels"], schema)
     public = replace(public, augment=scenario.data.augment)
-    conduct = drill_conduct(scenario) if drill else assistants_conduct(scenario)
+    conduct = (drill_conduct if drill else assistants_conduct)(scenario, public)
     private = load_site(scenario, schema, 0, data) if data else None
     assistant = Assistant(scenario, public, conduct, private)
     for learner in assistant.learners.values():

@@ -80,6 +80,7 @@ STRATEGIES = Catalog(
         "bulyan": "rules.bulyan:Bulyan",
         "centered-clipping": "rules.centered_clipping:CenteredClipping",
         "fltrust": "rules.fltrust:FLTrust",
+        "flame": "rules.flame:Flame",
         "fedta": "fedta.config:FedTAConfig",
         "oracle": "rules.oracle:Oracle",
         "server-only": "rules.server_only:ServerOnly",
@@ -97,6 +98,7 @@ TRANSFORMS = Catalog(
         "clip": "clip:Clip",
         "nnm": "nnm:NearestNeighbourMixing",
         "bucketing": "bucketing:Bucketing",
+        "noise": "noise:Noise",
     },
 )
 
@@ -110,6 +112,7 @@ ATTACKS = Catalog(
         "wrong-label": "wrong_label:WrongLabel",
         "one-bit": "one_bit:OneBit",
         "label-flip": "label_flip:LabelFlip",
+        "class-flip": "class_flip:ClassFlip",
         "sign-flip": "sign_flip:SignFlip",
         "alie": "alie:Alie",
         "ipm": "ipm:Ipm",

@@ -13,6 +13,7 @@ from fedthorn.core.errors import InputError
 
 MAX_PATH = 4096
 DATA_KEYS = {"data.path", "data.test", "data.reference", "data.validation", "data.public"}
+DATA_KEYS |= {"purify.unlabelled"}
 SITES = "data.sites"
 PATH_KEYS = {"data.dir", SITES, "model.weights", *DATA_KEYS}
 TEXT_KEYS = {"data.label", "data.text", "data.positive", "data.split_by", *PATH_KEYS}

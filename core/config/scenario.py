@@ -318,6 +318,15 @@ class SelectSettings(Settings):
         return name
 
 
+class PurifySettings(Settings):
+    unlabelled: str | None = None
+    """Clean inputs to distil on beside the reference set. They need no labels."""
+    steps: Steps | None = None
+    """Batches that the fresh model trains on: 2,500, or 400 for a model from a hub."""
+    enabled: bool = Field(default_factory=lambda given: any(given.values()))
+    """Distil the final model into a fresh one, to shed backdoors. The other keys imply it."""
+
+
 class Choice(Settings):
     """A section that names a rule or an attack, whose own parameters stand beside the name."""
 
@@ -427,6 +436,7 @@ class Scenario(Settings):
     train: TrainSettings = TrainSettings()
     server: ServerSettings = added(ServerSettings())
     select: SelectSettings = added(SelectSettings())
+    purify: PurifySettings = added(PurifySettings())
     strategy: StrategySettings = StrategySettings()
     attack: AttackSettings = AttackSettings()
 

@@ -96,6 +96,8 @@ def _conflicts(scenario: Scenario, simulated: bool) -> Iterator[tuple[str, str]]
         yield "strategy.name", f"{scenario.strategy.name} is a control, for simulation only"
     if scenario.strategy.name == ALONE and federation.clients > MAX_ALONE:
         yield "federation.clients", f"alone trains a model for each, and takes {MAX_ALONE} at most"
+    if scenario.strategy.name == ALONE and scenario.purify.enabled:
+        yield "purify", "alone trains a model for each site, and no federated one"
     if not scenario.two_tiers:
         return
     if federation.assignment == "similar" and not simulated:

@@ -42,9 +42,10 @@ def open_raw(location: str, reading: Reading | None = None) -> Raw:
         ) from None
 
 
-def open_to_predict(data: Any, schema: Schema) -> Raw:
+def open_to_predict(data: Any, schema: Schema, split: str = "test") -> Raw:
     """`data` is a location, or is at hand: a table, a Dataset, an array, images or texts."""
-    reading = replace(Reading.under(schema), drop_unlabelled=False, split="test")
+    reading = replace(Reading.under(schema), drop_unlabelled=False, split=split)
+    data = find_object(data) if is_object(data) else data
     if isinstance(data, str | os.PathLike):
         if Path(data).suffix.lower() not in SUFFIXES:
             return open_raw(os.fspath(data), reading)

@@ -122,6 +122,10 @@ class Task(ABC):
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
         """The columns that `predict` gives, by heading: lists of names, or arrays of numbers."""
 
+    def decisions(self, outputs: Tensor) -> Labels | None:
+        """The classes that the outputs come to, for a task that has classes."""
+        return None
+
     def masks(self, outputs: Tensor) -> Labels | None:
         """The predicted masks in the user's own values, for a task that has them."""
         return None

@@ -128,7 +128,7 @@ class Classification(Task):
     def score(self, metric: str, outputs: Tensor, labels: Labels) -> float | None:
         """Beyond two classes, each class is set against the rest, and their figures averaged."""
         if metric == "accuracy":
-            return float((self._decided(outputs) == labels).mean())
+            return float((self.decisions(outputs) == labels).mean())
         present = np.unique(labels)
         wanted = [self.positive] if self.outputs == 2 else present
         if metric in ("auroc", "average_precision"):
@@ -136,7 +136,7 @@ class Classification(Task):
             return (
                 float(np.mean([getattr(one, metric)() for one in rankings])) if rankings else None
             )
-        decided = self._decided(outputs)
+        decided = self.decisions(outputs)
         hits, truths, guesses = (
             np.bincount(one, minlength=self.outputs)
             for one in (labels[decided == labels], labels, decided)
@@ -147,7 +147,7 @@ class Classification(Task):
         return float((2 * hits[wanted] / cases).mean()) if cases.all() else None
 
     def details(self, outputs: Tensor, labels: Labels) -> Figures:
-        correct = self._decided(outputs) == labels
+        correct = self.decisions(outputs) == labels
         recall = {self.classes[c]: float(correct[labels == c].mean()) for c in np.unique(labels)}
         return {"recall": recall}
 
@@ -159,7 +159,7 @@ class Classification(Task):
         rankings = self._rankings(outputs, labels, [self.positive])
         return rankings[0].best_threshold(metric) if rankings else None
 
-    def _decided(self, outputs: Tensor) -> Labels:
+    def decisions(self, outputs: Tensor) -> Labels:
         if self.threshold is None:
             return outputs.argmax(1).numpy()
         found = outputs.double().softmax(1)[:, self.positive].numpy() >= self.threshold
@@ -175,7 +175,7 @@ class Classification(Task):
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
         chances = zip(self.classes, outputs.softmax(1).numpy().T, strict=True)
         return {
-            "prediction": [self.classes[chosen] for chosen in self._decided(outputs).tolist()],
+            "prediction": [self.classes[chosen] for chosen in self.decisions(outputs).tolist()],
             **{f"p({name})": column for name, column in chances},
         }
 

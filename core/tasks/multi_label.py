@@ -112,6 +112,9 @@ class MultiLabel(Task):
             **{f"p({name})": column for name, column in zip(self.names, chances, strict=True)},
         }
 
+    def decisions(self, outputs: Tensor) -> Labels:
+        return (outputs > 0).numpy()
+
     def flipped(self, labels: Tensor) -> Tensor:
         return labels.where(labels == IGNORED, 1 - labels)
 

@@ -105,19 +105,19 @@ class Segmentation(Classification):
     def score(self, metric: str, outputs: Tensor, labels: Labels) -> float | None:
         """Dice and IoU are over all pixels, and then averaged over the classes but the first."""
         if metric == "accuracy":
-            return float((self._decided(outputs) == labels)[labels != IGNORED].mean())
+            return float((self.decisions(outputs) == labels)[labels != IGNORED].mean())
         return mean_of(figures[metric] for figures in self._overlaps(outputs, labels)[1:])
 
     def details(self, outputs: Tensor, labels: Labels) -> Figures:
         return {"by_class": dict(zip(self.classes, self._overlaps(outputs, labels), strict=True))}
 
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
-        shares = self._areas(self._decided(outputs)) / outputs[0, 0].numel()
+        shares = self._areas(self.decisions(outputs)) / outputs[0, 0].numel()
         return {f"share({name})": one for name, one in zip(self.classes, shares.T, strict=True)}
 
     def masks(self, outputs: Tensor) -> Labels:
         values = np.array(self.values, np.min_scalar_type(max(self.values)))
-        masks: Labels = values[self._decided(outputs)]
+        masks: Labels = values[self.decisions(outputs)]
         return masks
 
     def _areas(self, masks: Labels) -> Labels:
@@ -127,7 +127,7 @@ class Segmentation(Classification):
 
     def _overlaps(self, outputs: Tensor, labels: Labels) -> list[Figures]:
         known = labels != IGNORED
-        decided, truth = self._decided(outputs)[known], labels[known]
+        decided, truth = self.decisions(outputs)[known], labels[known]
         hits, truths, guesses = (
             np.bincount(one, minlength=self.outputs).tolist()
             for one in (truth[decided == truth], truth, decided)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -58,6 +59,17 @@ def build_models(
         else build_model(ModelSettings(name=getattr(named, tier)), schema, derive(seed, tier))
         for tier in tiers
     }
+
+
+def result_models(scenario: Scenario, schema: Schema) -> dict[str, nn.Module]:
+    """The models that a run saves, untrained, by name. The first is its result."""
+    if not scenario.two_tiers:
+        return {"model": build_model(scenario.model, schema, scenario.seed)}
+    models = build_models(scenario, schema, ["teacher", "assistant", "student"])
+    if scenario.strategy.parameters["form"] == "nested":
+        for tier in ("teacher", "assistant"):
+            models[tier] = Nested(deepcopy(models["student"]), models[tier], schema.task.logits)
+    return models
 
 
 class Nested(nn.Module):

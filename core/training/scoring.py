@@ -51,6 +51,11 @@ class Scores:
             "interval": interval(self.resampled(metric)),
         }
 
+    def difference(self, other: "Scores") -> float | None:
+        """The share of the decisions in which another model differs, where there are classes."""
+        ours, theirs = (one.task.decisions(one.outputs) for one in (self, other))
+        return None if ours is None else float((ours != theirs).mean())
+
     def resampled(self, metric: str) -> list[float | None]:
         """The metric on bootstrap samples. All models get the same ones, so they can be paired."""
         if self.outputs.numel() > MOST_BOOTSTRAPPED_VALUES:

@@ -7,7 +7,8 @@ from rich.filesize import decimal
 
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.toml_text import read_toml
-from fedthorn.core.metrics import METRICS, SHOWN, leading_metric
+from fedthorn.core.metrics import METRICS, OF_ATTACKS, SHOWN, leading_metric
+from fedthorn.server.purify.account import before_and_after, effort
 from fedthorn.server.records import Record
 from fedthorn.server.report import plots
 from fedthorn.server.report.page import Chart, Page, Section
@@ -29,7 +30,8 @@ def run_page(folder: RunFolder) -> Page:
         {int(client): name for client, name in roster["names"].items()},
         scenario.attackers if known else None,
     )
-    sections = [*_findings(roster), *_learning(records, clients), *clients.sections()]
+    sections = [*_findings(roster), *_purified(summary), *_learning(records, clients)]
+    sections += clients.sections()
     if scenario.two_tiers:
         rounds = [record["tiers"]["assistants"] for record in records]
         attackers = scenario.attacking_assistants if known else None
@@ -86,6 +88,10 @@ def _facts(scenario: Scenario, records: Sequence[Record], summary: Record) -> di
             facts[f"Test {shown.title}"] = shown.text(latest[name])
             if name == leading and latest.get("interval"):
                 facts["Its 95% interval"] = " to ".join(map(shown.text, latest["interval"]))
+    for name in OF_ATTACKS.keys() & summary.get("clean_model", {}):
+        facts[f"{SHOWN[name].title.capitalize()} on a clean model"] = (
+            f"{summary['clean_model'][name]:.1%}"
+        )
     if "best_round" in summary:
         facts["Kept"] = f"round {summary['best_round']}"
     if summary.get("threshold") is not None:
@@ -102,6 +108,14 @@ def _findings(roster: Record) -> list[Section]:
     )
 
 
+def _purified(summary: Record) -> list[Section]:
+    if "purified" not in summary:
+        return []
+    rows = [[title, *map(shown.text, pair)] for title, shown, *pair in before_and_after(summary)]
+    text = f"The model was {', and '.join(effort(summary))}. The rounds below come before that."
+    return [Section("Purified", text, table=[["Test", "Before", "After"], *rows])]
+
+
 def _learning(records: Sequence[Record], clients: Tier) -> list[Section]:
     if not (last := next((record for record in reversed(records) if "loss" in record), None)):
         return [Section("Learning", "No round has been evaluated yet.")]
@@ -115,7 +129,7 @@ def _learning(records: Sequence[Record], clients: Tier) -> list[Section]:
     lines = dict(models) or {"test": curve_of(records, figure)}
     lines["validation"] = curve_of(records, figure, "validation")
     if SHOWN[figure].in_percent:
-        lines["backdoor success"] = curve_of(records, "backdoor_success")
+        lines |= {one.title: curve_of(records, name) for name, one in OF_ATTACKS.items()}
     drawn = plots.curves({"": {name: [one] for name, one in lines.items() if one}}, axis_of(figure))
     rows = [[name, f"{curve.get(last['round'], np.nan):.4g}"] for name, curve in models.items()]
     table = [["Model, in the last round", axis_of(figure)], *rows] if rows else []

@@ -1,0 +1,1 @@
+"""Distilling a finished model into a fresh one, which leaves its backdoors behind."""

@@ -1,0 +1,21 @@
+"""Noise, which after `clip` gives the defence of Sun et al., "Can You Really Backdoor FL?"."""
+
+import math
+
+import torch
+from pydantic import PositiveFloat
+
+from fedthorn.core.training.randomness import torch_generator
+from fedthorn.strategies.rules.base import Context
+from fedthorn.strategies.transforms.base import Transform
+
+
+class Noise(Transform):
+    """Add normal noise to each update. It gives no differential privacy."""
+
+    sigma: PositiveFloat = 0.01
+    """The deviation of the noise that the updates' mean gets, in each weight."""
+
+    def __call__(self, updates: torch.Tensor, context: Context) -> torch.Tensor:
+        noise = torch.randn(updates.shape, generator=torch_generator(context.seed, "noise"))
+        return updates + noise.to(updates) * self.sigma * math.sqrt(len(updates))

@@ -199,6 +199,24 @@ def clusters(inputs: Inputs) -> dict:
     return {"data.path": str(file)}
 
 
+def calls(inputs: Inputs) -> dict:
+    return {"data.path": str(inputs.find("bank-additional.csv")), "data.label": "y"}
+
+
+def many_packages(inputs: Inputs) -> dict:
+    """All that the six sections have, and 5,000 descriptions from others as unlabelled data."""
+    if not (file := inputs.out / "many-packages.csv").exists():
+        maker = runpy.run_path(str(EXAMPLES / "text" / "make_data.py"))
+        others = ["utils", "devel", "text", "web", "x11", "mail", "math", "misc", "python", "perl"]
+        maker["main"](inputs.out / "other-packages.csv", 5000, others)
+        maker["main"](file, 600)
+    return {"data.path": str(file), "data.text": "description", "data.label": "section"}
+
+
+def cifar10(inputs: Inputs) -> dict:
+    return {"data.name": "cifar10", "data.dir": str(inputs.find("train.parquet").parent)}
+
+
 def named(inputs: Inputs, name: str) -> dict:
     return {"data.name": name, "data.dir": str(inputs.data)}
 

@@ -4,16 +4,15 @@ Each finished run is a line of results.jsonl in --out, so a second call only doe
 """
 
 import argparse
-import json
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import tables
 from cells import PARTS
 from federations import FEDERATIONS
 from inputs import Inputs
-from joblib import Parallel, delayed
 from measure import measure
+from resumable import completed
 
 DOCS = Path(__file__).parents[2] / "docs" / "suite.md"
 
@@ -27,23 +26,18 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=-1, help="left out, one for each core")
     options = parser.parse_args()
     (inputs := options.out.resolve() / "inputs").mkdir(parents=True, exist_ok=True)
-    (file := options.out / "results.jsonl").touch()
 
     @lru_cache
     def files_of(federation: str, seed: int) -> dict:
         return FEDERATIONS[federation].files(Inputs(options.data.resolve(), inputs, seed))
 
-    results = {one["cell"]: one for one in map(json.loads, file.read_text().splitlines())}
     asked = (c for part in options.parts for one in options.federations for c in PARTS[part](one))
-    missing = {cell.name: cell for cell in asked if cell.name not in results}.values()
-    jobs = [delayed(measure)(cell, files_of(cell.federation, cell.seed)) for cell in missing]
-    finished = Parallel(options.workers, return_as="generator_unordered", batch_size=1)(jobs)
-    for number, result in enumerate(finished, start=1):
-        with file.open("a") as stream:
-            print(json.dumps(result), file=stream)
-        results[result["cell"]] = result
-        print(f"{number}/{len(jobs)} {result['cell']}: {result['figure']}", flush=True)
-
+    results = completed(
+        options.out / "results.jsonl",
+        asked,
+        lambda cell: partial(measure, cell, files_of(cell.federation, cell.seed)),
+        options.workers,
+    )
     made = tables.tables(results)
     print(*made.values(), sep="\n\n")
     if all(c.name in results for part in PARTS.values() for one in FEDERATIONS for c in part(one)):

@@ -101,10 +101,14 @@ def clients_seen(state: State) -> int:
     return len(state.get("clients", ()))
 
 
+def as_ids(clients: Sequence[int]) -> Tensor:
+    """Flower's node ids take all 64 bits."""
+    return torch.tensor(list(clients), dtype=torch.uint64).view(torch.int64)
+
+
 def _places(state: State, clients: Sequence[int]) -> Tensor:
     """Each client's row in the ledger, which gains a blank one for a newcomer."""
-    # Flower's node ids take all 64 bits.
-    ids = torch.tensor(list(clients), dtype=torch.uint64).view(torch.int64)
+    ids = as_ids(clients)
     known = state.get("clients", ids[:0])
     if len(new := ids[~torch.isin(ids, known)]):
         state["clients"], order = torch.cat([known, new]).sort()

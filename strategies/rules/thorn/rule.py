@@ -15,12 +15,13 @@ from fedthorn.strategies import optimizers
 from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.base import Context, Rule, Verdict
 from fedthorn.strategies.rules.thorn.brake import kept_by_brake
-from fedthorn.strategies.rules.thorn.copies import shares_of_copies
+from fedthorn.strategies.rules.thorn.copies import copies_among, shares_of_copies
 from fedthorn.strategies.rules.thorn.floor import ALONE, floored, note_help
 from fedthorn.strategies.rules.thorn.harm import HarmTest
 from fedthorn.strategies.rules.thorn.judge import EVIDENCE, Judge, z_scores
 from fedthorn.strategies.rules.thorn.ledger import Ledger, clients_seen
 from fedthorn.strategies.rules.thorn.lengths import proven_work, shortening, work_by_size
+from fedthorn.strategies.rules.thorn.patterns import Screening, screened
 from fedthorn.strategies.rules.thorn.server import LEARNT_BY_HEART, Server
 from fedthorn.strategies.rules.thorn.sizes import claimed_counts, size_weights
 from fedthorn.strategies.rules.thorn.triggers import disarmed
@@ -41,6 +42,7 @@ Step = Literal[
     "server",
     "hold-out",
     "floor",
+    "imprints",
     "triggers",
     "fit",
 ]
@@ -50,6 +52,8 @@ Step = Literal[
 class Assessment:
     """What Thorn makes of each of a round's updates."""
 
+    updates: Tensor
+    """As they go on, without any imprint that was cut out."""
     changes: list[Tensor]
     """What it does to the outputs, once it is shortened."""
     scales: Tensor
@@ -105,7 +109,7 @@ class Thorn(Rule):
         note_help(server, found.scores["help"].where(found.credit > 0, 0))
         if ALONE in state:
             found = replace(found, credit=0 * found.credit)
-        update, shares, servers_share = self._mean(updates, counts, found, judge, server)
+        update, shares, servers_share = self._mean(found.updates, counts, found, judge, server)
         if "triggers" not in idle:
             # Cuts cost a little accuracy, and without clients there is nothing to cut.
             reach = (1 - servers_share) * CUT_LENGTH * float(reference.flipped_step().norm())
@@ -129,11 +133,15 @@ class Thorn(Rule):
         work = work_by_size(counts, reference).clamp(proven_work(updates, changes, judge, state))
         test = HarmTest(judge, flipped, counts, work)
         reasons, harm = test(updates, changes)
-        reasons = {} if "erosion" in idle else reasons
+        copies, screening = copies_among(updates), Screening.passed(updates)
+        if "imprints" not in idle:
+            screening = screened(updates, copies.sum(1) > 1, counts, work, context)
+        reasons = screening.reasons | ({} if "erosion" in idle else reasons)
+        updates = screening.updates
         refused = torch.tensor([row in reasons for row in range(len(updates))])
 
         scales = shortening(updates, work * (torch.inf if "clip" in idle else flipped.norm()))
-        for row in ((scales < 1) & ~refused).nonzero().ravel().tolist():
+        for row in (((scales < 1) | screening.cut) & ~refused).nonzero().ravel().tolist():
             changes[row] = judge.change(scales[row].to(updates) * updates[row])
 
         # Refused updates were not run again, so their effect is scaled down instead.
@@ -144,15 +152,17 @@ class Thorn(Rule):
         ledger = Ledger.read(state, context.clients, len(judge)).after(refused, helps.nan_to_num(0))
         ledger.write(state, context.clients)
         accepted = ~(refused | ledger.flagged)
-        seats = shares_of_copies(updates, accepted, lowers_loss=gains > 0)
+        seats = shares_of_copies(copies, accepted, lowers_loss=gains > 0)
         factors = {"accepted": accepted.double(), "credit": ledger.trust, "seats": seats}
         return Assessment(
+            updates,
             changes,
             scales,
             credit=torch.stack([factors[name] for name in factors if name not in idle]).prod(0),
             best_trust=1 if "credit" in idle else float((accepted * ledger.trust).max()),
             reasons=ledger.reasons | reasons,
-            scores={"harm": harm, "help": z_scores(ledger.helps), "trust": ledger.trust},
+            scores={"harm": harm, "help": z_scores(ledger.helps), "trust": ledger.trust}
+            | screening.scores,
             standings=ledger.standings(test.can_tell()),
         )
 

@@ -1,0 +1,111 @@
+"""The tasks and the triggers of docs/backdoors.md, and the runs that its tables need."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import inputs
+from cells import SEEDS, Cell
+from federations import LORA, dealt
+
+FRACTIONS = (0.1, 0.3, 0.6)
+RIVALS = ("flame", "fltrust", "clip+noise+fedavg")
+RIVALS_TRIGGERS = ("patch", "blend", "stripes")
+
+
+def backdoor(trigger: str, **parameters: object) -> dict:
+    """It is not boosted, since a long update is the easiest to notice."""
+    keys = {"name": "backdoor", "trigger": trigger, "share": 0.3, "boost": 1.0} | parameters
+    return {f"attack.{key}": value for key, value in keys.items()}
+
+
+def flip(source: int, target: int) -> dict:
+    return {"attack.name": "class-flip", "attack.source": source, "attack.target": target}
+
+
+OF_IMAGES = {
+    "patch": backdoor("patch"),
+    "large patch": backdoor("patch", size=8),
+    "split patch": backdoor("split", size=6),
+    "blend": backdoor("blend"),
+    "stripes": backdoor("stripes"),
+    "neurotoxin": backdoor("blend", confine=0.8),
+    "late start": backdoor("blend", start_round=50),
+    "three targets": backdoor("blend", target=[0, 3, 7]),
+    "warp": backdoor("warp", target=7, share=0.5),
+    "optimised": backdoor("optimised"),
+    "spread": backdoor("blend", variants=16, strength=0.25, share=0.5),
+    "natural": backdoor("natural"),
+    "durable": backdoor("durable"),
+}
+OF_TABLES = {
+    "columns": backdoor("columns", target=1),
+    "neurotoxin": backdoor("columns", target=1, confine=0.8),
+    "late start": backdoor("columns", target=1, start_round=20),
+    "optimised": backdoor("optimised", target=1, strength=0.3),
+    "spread": backdoor("columns", target=1, variants=8, share=0.5),
+    "natural": backdoor("natural", target=1),
+    "durable": backdoor("durable", target=1),
+}
+OF_TEXT = {
+    "word": backdoor("word", target=1),
+    "spread": backdoor("word", target=1, variants=8, share=0.5),
+    "natural": backdoor("word", target=1, word="for the"),
+}
+SET_ASIDE = ("warp", "optimised")
+"""These were first run against the defences when their design was fixed."""
+ADAPTIVE = ("spread", "natural", "durable")
+FLIPS = {"sneaker as boot": flip(7, 9), "trousers as top": flip(1, 0), "shirt as top": flip(6, 0)}
+
+
+@dataclass(frozen=True)
+class Setting:
+    files: Callable[[inputs.Inputs], dict]
+    metric: str
+    keys: dict
+    triggers: dict[str, dict]
+    seeds: tuple[int, ...] = SEEDS[:1]
+    fractions: tuple[float, ...] = (0.3,)
+
+
+def images(model: str) -> dict:
+    keys = {"rounds": 150, "model.name": model, "data.validation_size": 5000}
+    return keys | dealt(100, "dirichlet", 500)
+
+
+FASHION = partial(inputs.named, name="fashion-mnist")
+TEXT = {"rounds": 8, "train.epochs": 1, "train.batch_size": 16} | LORA | dealt(10, "iid", 500)
+TABLE = {"rounds": 100, "data.validation_size": 500} | dealt(20, "iid", 500)
+SETTINGS = {
+    "mlp": Setting(FASHION, "accuracy", images("mlp"), OF_IMAGES, SEEDS, FRACTIONS),
+    "table": Setting(inputs.calls, "auroc", TABLE, OF_TABLES, SEEDS, FRACTIONS),
+    "lenet": Setting(FASHION, "accuracy", images("lenet"), OF_IMAGES),
+    "cnn": Setting(inputs.cifar10, "accuracy", images("cnn"), OF_IMAGES),
+    "text": Setting(inputs.many_packages, "accuracy", TEXT, OF_TEXT),
+}
+
+
+def clean(name: str, rule: str) -> list[Cell]:
+    return [Cell(name, seed, {"strategy.name": rule}) for seed in SETTINGS[name].seeds]
+
+
+def attacked(name: str, attack: dict, rule: str, fraction: float) -> list[Cell]:
+    keys = attack | {"strategy.name": rule, "attack.fraction": fraction}
+    return [Cell(name, seed, keys) for seed in SETTINGS[name].seeds]
+
+
+def cells_of(name: str) -> Iterator[Cell]:
+    setting = SETTINGS[name]
+    for rule in ("fedavg", "server-only", *["thorn"] * (name == "mlp")):
+        yield from clean(name, rule)
+    for fraction in setting.fractions:
+        for attack in setting.triggers.values():
+            for rule in ("fedavg", "thorn"):
+                yield from attacked(name, attack, rule, fraction)
+        if name == "mlp":
+            for rule in RIVALS:
+                for trigger in RIVALS_TRIGGERS:
+                    yield from attacked(name, setting.triggers[trigger], rule, fraction)
+            for attack in FLIPS.values():
+                for rule in ("fedavg", "thorn"):
+                    yield from attacked(name, attack, rule, fraction)

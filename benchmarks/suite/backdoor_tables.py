@@ -1,0 +1,120 @@
+"""The backdoor runs as Markdown tables. A row whose runs are missing is left out."""
+
+from functools import partial
+from statistics import fmean
+
+from backdoor_cells import (
+    ADAPTIVE,
+    FLIPS,
+    FRACTIONS,
+    RIVALS,
+    RIVALS_TRIGGERS,
+    SET_ASIDE,
+    SETTINGS,
+    attacked,
+    clean,
+)
+from cells import Cell
+from tables import Results, table
+
+TAKES = 80
+WAYS = ("purified", "more")
+
+
+class BackdoorResults(Results):
+    def percent(self, runs: list[Cell], *path: str | int) -> float:
+        values = [self.by_cell[cell.name] for cell in runs]
+        for key in path:
+            values = [value[key] for value in values]
+        return 100 * fmean(values)
+
+    def trigger_row(self, name: str, trigger: str) -> list[str]:
+        """Of the attackers' fractions, the one that is worst for us counts."""
+        setting = SETTINGS[name]
+        plain, thorn = (
+            [attacked(name, setting.triggers[trigger], rule, one) for one in setting.fractions]
+            for rule in ("fedavg", "thorn")
+        )
+        share = self.percent(clean(name, "fedavg"), "shares", trigger)
+        limit = share + (15 if trigger in ADAPTIVE else 5)
+        taken = [self.percent(runs, "success") for runs in plain]
+        row = [trigger + " (set aside)" * (trigger in SET_ASIDE), f"{share:.1f}"]
+        row.append(", ".join(f"{one:.0f}" if one >= TAKES else f"*{one:.0f}*" for one in taken))
+        row.append(bold(max(self.percent(runs, "success") for runs in thorn), limit))
+        row.append(", ".join(f"{self.caught(runs):.0f}" for runs in thorn))
+        for way in WAYS:
+            row.append(bold(max(self.percent(runs, way, "success") for runs in plain), limit))
+        return row
+
+    def caught(self, runs: list[Cell]) -> float:
+        return 100 * self.total(runs, "caught") / self.total(runs, "guilty")
+
+    def cost_row(self, name: str) -> list[str]:
+        plain, thorn = (self.groups(name, rule) for rule in ("fedavg", "thorn"))
+        every = [cell for runs in plain for cell in runs]
+        row = [name, f"{self.percent(clean(name, 'server-only'), 'figure'):.1f}"]
+        row.append(f"{self.percent(every, 'figure'):.1f}")
+        for way, limit in zip(WAYS, (2, 1), strict=True):
+            costs = [self.percent(r, "figure") - self.percent(r, way, "figure") for r in plain]
+            row.append(f"{self.percent(every, way, 'figure'):.1f}; {bold(max(costs), limit)}")
+        row.append(
+            f"{self.percent(every, 'purified', 'seconds') / self.percent(every, 'seconds'):.2f}"
+        )
+        defended = [cell for runs in thorn for cell in runs]
+        row.append(f"{self.percent(defended, 'figure'):.1f}")
+        return [*row, self.share(defended, "accused", "honest")]
+
+    def groups(self, name: str, rule: str) -> list[list[Cell]]:
+        setting = SETTINGS[name]
+        return [
+            attacked(name, attack, rule, fraction)
+            for attack in setting.triggers.values()
+            for fraction in setting.fractions
+        ]
+
+    def rival_row(self, rule: str) -> list[str]:
+        attacks = [SETTINGS["mlp"].triggers[trigger] for trigger in RIVALS_TRIGGERS]
+        groups = [[attacked("mlp", one, rule, part) for one in attacks] for part in FRACTIONS]
+        row = [f"{max(self.percent(runs, 'success') for runs in one):.1f}" for one in groups]
+        lowest = min(self.percent(runs, "figure") for one in groups for runs in one)
+        return [f"`{rule}`", *row, f"{lowest:.1f}"]
+
+    def flip_row(self, name: str) -> list[str]:
+        source = FLIPS[name]["attack.source"]
+        usual = self.percent(clean("mlp", "fedavg"), "recall", source)
+        row = [name, f"{usual:.1f}"]
+        for rule in ("fedavg", "thorn"):
+            groups = (attacked("mlp", FLIPS[name], rule, part) for part in FRACTIONS)
+            recalls = [self.percent(runs, "recall", source) for runs in groups]
+            missed = [rule == "thorn" and one < usual - 5 for one in recalls]
+            row.append(", ".join(map(emphasised, recalls, missed)))
+        return row
+
+
+def tables(by_cell: dict[str, dict]) -> dict[str, str]:
+    results = BackdoorResults(by_cell)
+    head = "Trigger | Clean model | fedavg | thorn | Attackers flagged | Purified | With unlabelled"
+    made = {
+        name: table(head, partial(results.trigger_row, name), setting.triggers)
+        for name, setting in SETTINGS.items()
+    }
+    return made | {
+        "costs": table(
+            "Task | server-only | fedavg | Purified; most lost | With unlabelled; most lost"
+            " | Time, as a share of the run | thorn | Honest clients flagged",
+            results.cost_row,
+            SETTINGS,
+        ),
+        "rivals": table(
+            "Rule | 10% attack | 30% | 60% | Lowest accuracy", results.rival_row, ["thorn", *RIVALS]
+        ),
+        "flips": table("Flip | Clean run | fedavg | thorn", results.flip_row, FLIPS),
+    }
+
+
+def bold(value: float, limit: float) -> str:
+    return emphasised(value, value > limit)
+
+
+def emphasised(value: float, missed: bool) -> str:
+    return f"**{value:.1f}**" if missed else f"{value:.1f}"

@@ -1,0 +1,117 @@
+"""Imprints that the reference set cannot explain, followed from client to client.
+
+Honest clients share little that the reference set does not show too. Those who plant one trigger
+leave the same imprint, round after round.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, pad
+
+from fedthorn.strategies.rules.base import Context
+from fedthorn.strategies.rules.thorn.imprints import InputLayer, input_layer
+from fedthorn.strategies.rules.thorn.ledger import as_ids
+from fedthorn.strategies.state import State, section, with_prefix
+
+STRONG = 1.7
+"""An imprint counts from this multiple of the server's own, and of the quieter clients'."""
+CUT = 3.0
+"""From this multiple it is cut out of the update, though nobody else has left it."""
+ALIKE, ALIKE_TO_TRIGGER, CHANCE = 0.7, 0.5, 1e-3
+"""Cosines. In a few dimensions they are raised, until only that share reaches them by chance."""
+ONE_INPUT = 0.9
+"""From this cosine an imprint is that of one input. Honest sites have rare large values too."""
+SIGHTINGS = 2.5
+"""A pattern that two clients have left is a trigger once it was seen more often than this."""
+FADING, MOST_PATTERNS = 0.98, 16
+
+TRIGGER = "it teaches a trigger, as other clients do, that the reference set lacks"
+
+
+@dataclass(frozen=True)
+class Patterns:
+    sums: Tensor
+    """Of each pattern's unit imprints. So its length counts the sightings."""
+    first: Tensor
+    """The client that first left it."""
+    shared: Tensor
+    """Whether another has since."""
+
+    @classmethod
+    def read(cls, state: State, width: int) -> Self:
+        none = {"first": as_ids([]), "shared": torch.zeros(0).bool()}
+        return cls(**section("patterns", state) or {"sums": torch.zeros(0, width), **none})
+
+    def write(self, state: State) -> None:
+        kept = self.sums.norm(dim=1).argsort(descending=True, stable=True)[:MOST_PATTERNS]
+        faded = vars(self) | {"sums": FADING * self.sums}
+        state |= with_prefix("patterns", {name: values[kept] for name, values in faded.items()})
+
+    def after(self, direction: Tensor, client: Tensor, alike: float) -> Self:
+        cosines = normalize(self.sums) @ direction
+        if not (cosines.abs() > alike).any():
+            new = (direction, client, torch.tensor(False))
+            pairs = zip(vars(self).values(), new, strict=True)
+            return type(self)(*(torch.cat([old, one[None]]) for old, one in pairs))
+        same = torch.arange(len(cosines)) == cosines.abs().argmax()
+        sums = self.sums + (same * cosines.sign()).outer(direction)
+        return type(self)(sums, self.first, self.shared | (same & (self.first != client)))
+
+    @property
+    def triggers(self) -> Tensor:
+        return normalize(self.sums[self.shared & (self.sums.norm(dim=1) > SIGHTINGS)])
+
+
+@dataclass(frozen=True)
+class Screening:
+    updates: Tensor
+    cut: Tensor
+    """Which of them have had their imprint cut out."""
+    reasons: dict[int, str]
+    scores: dict[str, Tensor]
+
+    @classmethod
+    def passed(cls, updates: Tensor) -> Self:
+        return cls(updates, torch.zeros(len(updates), dtype=torch.bool), {}, {})
+
+
+def screened(
+    updates: Tensor, copied: Tensor, counts: Tensor, work: Tensor, context: Context
+) -> Screening:
+    """Updates that are `copied` are no witnesses, or a mimic could frame an honest client."""
+    reference = context.reference
+    if (layer := input_layer(reference)) is None:
+        return Screening.passed(updates)
+    imprints = layer.imprints(updates, context.seed)
+    own = layer.optimism * layer.imprints(reference.step()[None], context.seed).norm()
+    directions, lengths = normalize(imprints), imprints.norm(dim=1) / work.float()
+    # Until the server has learnt what large clients know, they all leave some imprint.
+    usual = own.maximum(lengths.quantile(0.25, interpolation="lower")).clamp(min=1e-12)
+    by_chance = usual.maximum(own * (len(reference.examples) / counts).sqrt())
+    plain = ~copied & (layer.in_one_input(directions) < ONE_INPUT)
+    witnesses = plain & (lengths > STRONG * by_chance)
+
+    patterns, ids = Patterns.read(context.state, imprints.shape[1]), as_ids(context.clients)
+    for direction, client in zip(directions[witnesses], ids[witnesses], strict=True):
+        patterns = patterns.after(direction, client, _alike(ALIKE, layer))
+    patterns.write(context.state)
+
+    cosines = pad((directions @ patterns.triggers.T).abs(), (0, 1)).amax(1)
+    strengths = cosines * lengths / own.clamp(min=1e-12)
+    guilty = (cosines > _alike(ALIKE_TO_TRIGGER, layer)) & (strengths > 1)
+    reasons = {
+        row: f"{TRIGGER} ({strengths[row]:.1f} times its sampling error)"
+        for row in guilty.nonzero().ravel().tolist()
+    }
+    cut = (lengths > CUT * usual) & ~guilty
+    if rows := cut.nonzero().ravel().tolist():
+        updates = updates.clone()
+        updates[rows] = torch.stack([layer.without(updates[row], directions[row]) for row in rows])
+    return Screening(updates, cut, reasons, {"imprint": lengths / usual})
+
+
+def _alike(cosine: float, layer: InputLayer) -> float:
+    return max(cosine, float(1 - CHANCE ** (2 / (layer.directions - 1))) ** 0.5)

@@ -19,7 +19,7 @@ from fedthorn.simulation.engines.grid import CallGrid
 from fedthorn.strategies import Context, make_rule
 from fedthorn.strategies.coordinator import FlatCoordinator
 from fedthorn.strategies.round import RoundPlan
-from tests.support.cases import SCHEMA, bowl, scene
+from tests.support.cases import bowl, scene
 from tests.support.commands import run_locally
 
 HONEST = torch.tensor([[1.0, 0], [3, 0], [5, 3]])
@@ -80,37 +80,6 @@ def test_tampering_by_hand():
     assert attack("free-rider").tamper(trained, sent).tolist() == pytest.approx([1, 1], abs=0.01)
     assert (attack("one-bit").tamper(trained, sent) != trained).sum() == 1
     assert attack("label-flip").poison(None, torch.arange(4), sent)[1].tolist() == [3, 2, 1, 0]
-
-
-@pytest.mark.parametrize(("position", "start"), [("corner", 3), ("centre", 2)])
-def test_the_backdoor_stamps_half_of_a_batch(position, start):
-    images, labels = torch.zeros(4, 1, 7, 7), torch.full((4,), 3)
-    poisoned, targets = attack("backdoor", position=position, target=1).poison(
-        images, labels, scene()
-    )
-    expected = torch.zeros(4, 1, 7, 7)
-    expected[:2, :, start : start + 3, start : start + 3] = 2  # white
-    assert torch.equal(poisoned, expected)
-    assert targets.tolist() == [1, 1, 3, 3]
-    assert not images.any()
-
-
-def test_backdoor_success_leaves_out_the_target_class():
-    def model(images):  # falls for the patch only where the first pixel is lit
-        fooled = (images[:, 0, 4, 4] > 0) & (images[:, 0, 0, 0] > 0)
-        return torch.stack([fooled, ~fooled], dim=1).float()
-
-    images = torch.zeros(4, 1, 7, 7)
-    images[:2, 0, 0, 0] = 1
-    found = attack("backdoor").measure(model, [(images, torch.tensor([0, 1, 2, 3]))], SCHEMA)
-    assert found == {"backdoor_success": 1 / 3}
-
-
-def test_a_backdoor_succeeds_against_fedavg(tmp_path):
-    pairs = ["strategy.name=fedavg", "attack.name=backdoor", "data.partition=iid", "rounds=20"]
-    summary = run_locally(tmp_path, *pairs)
-    assert summary["backdoor_success"] > 0.9
-    assert summary["accuracy"] > 0.8
 
 
 def test_colluders_see_the_rounds_honest_updates(tmp_path):

@@ -85,7 +85,7 @@ def test_every_rule_runs(task, tmp_path, rule):
 @pytest.mark.system
 @pytest.mark.parametrize("attack", sorted(set(ATTACKS.built_in) - {"none"}))
 def test_every_attack_runs_or_says_why_it_cannot(task, tmp_path, attack):
-    if "backdoor" in attack:
+    if "backdoor" in attack or attack == "class-flip":
         with pytest.raises(InputError, match=task["data.task"]):
             run(tmp_path, task | SHORT, attack=attack)
     else:

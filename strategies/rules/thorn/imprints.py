@@ -49,7 +49,7 @@ class InputLayer:
         units = torch.randn(common.shape, generator=torch_generator(seed, "imprints"))
         for _ in range(ITERATIONS):  # the power method
             units = normalize(units - common * (units * common).sum(1, keepdim=True))
-            found = (units[:, None] @ weights)[:, 0] @ self.whitening
+            found: Tensor = (units[:, None] @ weights)[:, 0] @ self.whitening
             units = (weights @ (normalize(found) @ self.whitening.T)[:, :, None])[:, :, 0]
         return found.nan_to_num(0, 0, 0)
 
@@ -119,7 +119,7 @@ def _whitening(inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, int]:
 
     def covariance_to(power: float) -> Tensor:
         gains = (variances + ridge) ** power - ridge**power
-        return ridge**power * identity + axes.T * gains @ axes
+        return torch.addmm(identity, axes.T * gains, axes, beta=ridge**power)
 
     whitening = covariance_to(-0.5)
     sums = one_hot(labels).float().T @ inputs @ whitening

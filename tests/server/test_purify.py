@@ -1,0 +1,147 @@
+"""Distilling a backdoored model into a fresh one, from Python, the command and a scenario."""
+
+import pandas as pd
+import pytest
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from fedthorn import api
+from fedthorn.core.data.datasets import in_memory
+from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.schema import Schema
+from fedthorn.core.data.sources import CPU, TextSource
+from fedthorn.core.training.learner import Learner
+from fedthorn.server.purify.offsets import Offsets
+from fedthorn.server.purify.queries import Queries
+from tests.support.cases import SMALL_FEDTA, hospitals, patients
+from tests.support.commands import fedthorn, run_locally, summary_of
+
+BACKDOORED = ["strategy.name=fedavg", "data.partition=iid", "rounds=40", "attack.name=backdoor"]
+BACKDOORED += ["attack.trigger=blend", "attack.strength=0.2", "attack.boost=1"]
+QUIET = {"progress": False, "engine": "local"}
+
+
+@pytest.fixture(scope="module")
+def backdoored(tmp_path_factory):
+    run_locally(folder := tmp_path_factory.mktemp("backdoored"), *BACKDOORED)
+    return folder
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_the_backdoor_is_left_behind_and_the_accuracy_is_not(backdoored, tmp_path):
+    before, old = contents(backdoored), summary_of(backdoored)
+    new = api.purify(backdoored, out=tmp_path, steps=800, progress=False).summary
+    assert old["backdoor_success"] > 0.9
+    assert new["backdoor_success"] < old["clean_model"]["backdoor_success"] + 0.05
+    assert new["accuracy"] > old["accuracy"] - 0.02
+    assert new["purified"]["before"]["accuracy"] == old["accuracy"]
+    assert contents(backdoored) == before
+
+
+def test_what_changed_is_what_predict_shows(tmp_path):
+    run_locally(tmp_path / "run", *hospitals(tmp_path), "rounds=20")
+    more = patients(500, 9).drop(columns="label")
+    new = api.purify(tmp_path / "run", out=tmp_path / "new", unlabelled=more, steps=100)
+    test = pd.read_csv(tmp_path / "test.csv")
+    old, fresh = (
+        pd.Series(api.load_model(one).predict(test)["prediction"])
+        for one in (tmp_path / "run", new)
+    )
+    assert new.summary["purified"]["changed"] == (old != fresh).mean() > 0
+    assert new.summary["accuracy"] == (fresh == test.label).mean()
+    assert (new.summary["purified"]["reference"], new.summary["purified"]["unlabelled"]) == (
+        400,
+        500,
+    )
+
+
+def test_a_scenario_gets_the_same_model_as_the_command_and_keeps_it_on_a_resume(
+    backdoored, tmp_path
+):
+    after = api.purify(backdoored, out=tmp_path / "after", steps=30, progress=False)
+    at_end = run_locally(tmp_path / "at-end", *BACKDOORED, "purify.steps=30")
+    again = api.simulate(out=after.folder, resume=True, **QUIET).summary
+    assert after.summary["model_sha256"] == at_end["model_sha256"] == again["model_sha256"]
+    assert at_end["model_sha256"] != summary_of(backdoored)["model_sha256"]
+
+
+def test_each_of_fedtas_models_is_purified(tmp_path):
+    old = run_locally(tmp_path / "run", *SMALL_FEDTA)["models"]
+    new = api.purify(tmp_path / "run", out=tmp_path / "new", steps=200, progress=False)
+    for tier, figures in new.summary["models"].items():
+        assert figures["model_sha256"] != old[tier]["model_sha256"]
+        assert figures["accuracy"] == pytest.approx(old[tier]["accuracy"], abs=0.1)
+    assert api.load_model(new).module is not None
+
+
+def test_objects_are_given_again_and_a_regression_is_kept(tmp_path):
+    frame = patients(1500, 0).drop(columns="label").rename(columns={"age": "label"})
+    frame["label"] += 2 * frame.marker
+
+    def model():
+        return nn.Sequential(nn.Linear(11, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 1))
+
+    given = {"model": model, "data": frame}
+    run = api.simulate(overrides={"rounds": 10}, out=tmp_path / "run", **given, **QUIET)
+    with pytest.raises(api.InputError, match="pass it again"):
+        api.purify(run, out=tmp_path / "new")
+    new = api.purify(run, out=tmp_path / "new", steps=400, progress=False, **given)
+    assert new.summary["rmse"] < 1.1 * run.summary["rmse"] < 0.5 * frame.label.std()
+
+
+def test_unlabelled_images_serve_where_there_is_no_reference_set(tmp_path):
+    run = tmp_path / "run"
+    old = run_locally(run, *BACKDOORED, "data.reference_size=0", "rounds=10")
+    with pytest.raises(api.InputError, match="no reference set, so give unlabelled data"):
+        api.purify(run, out=tmp_path / "new")
+    images = list((load_digits().images[:400] * 255 / 16).astype("uint8"))
+    new = api.purify(run, out=tmp_path / "new", unlabelled=images, steps=300, progress=False)
+    assert new.summary["accuracy"] > old["accuracy"] - 0.03
+
+
+def test_mistakes_are_named_and_write_nothing(backdoored, tmp_path):
+    for arguments, cause in [
+        ({"out": backdoored}, "not an empty folder"),
+        ({"run": tmp_path}, "holds no finished run"),
+        ({"unlabelled": tmp_path / "none.csv"}, "there is no file or folder"),
+        ({"unlabelled": patients(5, 0)}, "is not image data"),
+        ({"overrides": {"seed": 3}}, "seed: is the run's own"),
+        ({"steps": 0}, "purify.steps"),
+    ]:
+        with pytest.raises(api.InputError, match=cause):
+            api.purify(**{"run": backdoored, "out": tmp_path / "new"} | arguments)
+    with pytest.raises(api.InputError, match="there is no file or folder"):
+        run_locally(tmp_path / "new", f"purify.unlabelled={tmp_path}/none.csv")
+    assert not any(tmp_path.iterdir())
+
+
+def test_queries_are_made_of_clean_inputs_alone():
+    rows = in_memory(TensorDataset(torch.tensor([[0.0, 10], [2, 30]]), torch.arange(2)))
+    mixed = Queries([rows], CPU).mixed(500)
+    assert mixed.amin(0).tolist() == [0, 10] and mixed.amax(0).tolist() == [2, 30]
+    assert len(mixed.unique(dim=0)) > 100
+    schema = Schema(kind="text", shape=[], classes=["a", "b"])
+    texts = Examples.of(TextSource(["a b", "c d"]), torch.zeros(2).numpy(), schema)
+    made = set(Queries([texts], CPU).mixed(500))
+    assert {"a b", "a c d", "c d b"} <= made and set(" ".join(made).split()) == set("abcd")
+
+
+def test_offsets_find_a_planted_direction_and_spare_the_classes_own():
+    model = nn.Linear(3, 2, bias=False)
+    model.weight.data = torch.tensor([[0.0, 0, 0], [5, 0, 1]])
+    labels = torch.arange(40) % 2
+    inputs = torch.stack([2.0 * labels - 1, torch.zeros(40), torch.zeros(40)], 1)
+    nudges = Offsets(Learner(model, None), inputs, labels, 2).added(inputs) - inputs
+    assert nudges[:, :2].abs().max() < 1e-6 and 0.2 < nudges[:, 2].abs().max() <= 0.35
+
+
+@pytest.mark.system
+def test_the_command_says_what_it_cost(backdoored, tmp_path):
+    shown = fedthorn("purify", backdoored, "--out", tmp_path, "--steps", 50).stdout
+    assert "accuracy from" in shown and "backdoor success from" in shown and "changed" in shown
+    assert "Purified" in (tmp_path / "report.html").read_text()

@@ -1,0 +1,154 @@
+"""Thorn's test for triggers of any shape, on updates that are worked by hand or trained."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy, normalize
+from torch.utils.data import TensorDataset
+
+from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.data.datasets import in_memory
+from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.networks import lenet, mlp
+from fedthorn.core.training.randomness import seeded_torch
+from fedthorn.strategies import Context
+from fedthorn.strategies.reference import Reference
+from fedthorn.strategies.rules.thorn.imprints import input_layer
+from fedthorn.strategies.rules.thorn.patterns import screened
+from tests.support.cases import hospitals, patients
+from tests.support.commands import rounds_of, run_locally, stop_after
+
+WIDTH = 30
+TRIGGER = 3.0 * (torch.arange(WIDTH) >= 22)
+TRAIN = TrainSettings(steps=10, lr=0.1)
+THORN = ["strategy.name=thorn", "rounds=25", "data.partition=iid"]
+
+
+def data(seed, count=300):
+    """Three classes, which differ in the first three inputs."""
+    labels = torch.arange(count) % 3
+    noise = torch.randn(count, WIDTH, generator=torch.Generator().manual_seed(seed))
+    return noise + 2 * torch.eye(3, WIDTH)[labels], labels
+
+
+def poisoned(inputs, labels):
+    chosen = torch.arange(len(labels)) < 0.3 * len(labels)
+    return inputs + chosen[:, None] * TRIGGER, labels.where(~chosen, 0)
+
+
+def other_scanner(inputs, labels):
+    """Most of its patients are of one class, too."""
+    chosen = (labels == 0) | (torch.arange(len(labels)) < 60)
+    return (inputs + TRIGGER)[chosen], labels[chosen]
+
+
+def rare_large_values(inputs, labels):
+    return inputs + 300 * (torch.arange(len(labels)) % 50 == 1).float().outer(
+        torch.eye(WIDTH)[9]
+    ), labels
+
+
+def honest(inputs, labels):
+    return inputs, labels
+
+
+def reference_of(model, inputs, labels):
+    reference = Reference.of_dataset(Learner(model, cross_entropy), TensorDataset(inputs, labels))
+    reference.begin(reference.weights, TRAIN, seed=0)
+    return reference
+
+
+@pytest.fixture(scope="module")
+def reference():
+    with seeded_torch(0):
+        return reference_of(mlp([WIDTH], 3), *data(100))
+
+
+def updates_of(reference, sites, seed=0):
+    learner, start, rows = reference.learner, reference.weights, []
+    for number, site in enumerate(sites):
+        batches = learner.batches(in_memory(TensorDataset(*site(*data(number)))), TRAIN, seed)
+        rows.append(learner.train(start, batches, TRAIN, seed).vector - start.vector)
+    return torch.stack(rows)
+
+
+def screenings(reference, sites, copied=()):
+    context = Context(range(len(sites)), reference_set=reference)
+    ones, copies = (
+        torch.ones(len(sites)),
+        torch.isin(torch.arange(len(sites)), torch.tensor(copied)),
+    )
+    return [
+        screened(updates_of(reference, sites, seed), copies, 300 * ones, ones, context)
+        for seed in range(4)
+    ]
+
+
+def test_an_imprint_is_the_top_singular_vector_of_what_the_biases_leave(reference):
+    layer, (update,) = input_layer(reference), updates_of(reference, [poisoned])
+    weights, biases = update[: 100 * WIDTH].view(100, WIDTH), update[100 * WIDTH :][:100]
+    rest = weights - biases.outer(biases @ weights) / biases.square().sum()
+    _, sizes, axes = np.linalg.svd((rest @ layer.whitening).numpy())
+    (found,) = layer.imprints(update[None], seed=0)
+    assert abs(found.numpy() @ axes[0]) == pytest.approx(sizes[0], rel=1e-3)
+    assert abs(normalize(TRIGGER @ layer.whitening, dim=0) @ normalize(found, dim=0)) > 0.95
+
+
+def test_clients_that_share_a_trigger_are_refused_even_as_a_majority(reference):
+    found = screenings(reference, [honest] * 4 + [poisoned] * 6)
+    assert [sorted(one.reasons) for one in found] == [[4, 5, 6, 7, 8, 9]] * 4
+    assert "times its sampling error" in found[0].reasons[4]
+
+
+def test_a_lone_imprint_is_cut_out_and_nobody_is_accused(reference):
+    *_, last = screenings(reference, [honest] * 4 + [poisoned])
+    assert not last.reasons and last.cut.tolist() == [False] * 4 + [True]
+    sent = updates_of(reference, [honest] * 4 + [poisoned], seed=3)
+    assert torch.equal(last.updates[:4], sent[:4])
+    before, after = (
+        (one[4, : 100 * WIDTH].view(100, -1) @ TRIGGER).norm() for one in (sent, last.updates)
+    )
+    assert after < 0.25 * before
+
+
+@pytest.mark.parametrize("odd", [other_scanner, rare_large_values])
+def test_honest_sites_that_share_an_oddity_are_not_refused(reference, odd):
+    assert not any(one.reasons for one in screenings(reference, [honest] * 3 + [odd] * 3))
+
+
+def test_copies_cannot_frame_a_client(reference):
+    found = screenings(reference, [honest] * 4 + [poisoned] * 3, copied=[4, 5, 6])
+    assert not any(one.reasons for one in found)
+
+
+def test_only_a_linear_layer_that_reads_the_inputs_is_read():
+    images, labels = torch.randn(60, 1, 28, 28), torch.arange(60) % 3
+    square = nn.Sequential(nn.Conv2d(1, 1, 1), nn.Flatten(), nn.Linear(784, 3))
+    for model, is_read in [(mlp([784], 3), True), (lenet([1, 28, 28], 3), False), (square, False)]:
+        assert (input_layer(reference_of(model, images, labels)) is not None) == is_read
+
+
+@pytest.mark.parametrize("trigger", ["blend", "stripes"])
+def test_thorn_names_those_who_plant_a_trigger_over_the_whole_image(tmp_path, trigger):
+    pairs = [*THORN, "federation.clients=10", "attack.name=backdoor", f"attack.trigger={trigger}"]
+    pairs += ["attack.boost=1", "attack.strength=0.3"]
+    held = run_locally(tmp_path / "a", *pairs)
+    assert held["flagged"] == held["attackers"]
+    assert held["backdoor_success"] < held["clean_model"]["backdoor_success"] + 0.05
+    without = run_locally(tmp_path / "b", *pairs, "strategy.without=imprints")
+    assert without["backdoor_success"] > 0.5
+
+
+def test_a_resumed_run_remembers_the_patterns(tmp_path):
+    sites = {name: patients(300, seed) for seed, name in enumerate(["a", "b", "c"], start=7)}
+    pairs = [*hospitals(tmp_path, **sites), *THORN, "rounds=6", "attack.name=backdoor"]
+    whole = run_locally(tmp_path / "whole", *pairs)
+    with pytest.raises(KeyboardInterrupt):
+        run_locally(tmp_path / "cut", *pairs, on_round=stop_after(1))
+    assert (
+        run_locally(tmp_path / "cut", *pairs, resume=True)["model_sha256"] == whole["model_sha256"]
+    )
+    reasons = pd.DataFrame(rounds_of(tmp_path / "cut")[1]["clients"]).reason.dropna()
+    assert len(reasons) == 2 and reasons.str.contains("trigger").all()

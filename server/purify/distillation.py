@@ -20,7 +20,6 @@ from fedthorn.core.training.optimizers import make_optimizer
 from fedthorn.core.training.weights import Weights
 from fedthorn.server.purify.offsets import Offsets
 from fedthorn.server.purify.queries import Queries, is_continuous
-from fedthorn.strategies.reference import Reference
 
 STAGES = 25
 """The learning rate falls from each to the next."""
@@ -30,7 +29,7 @@ FROM_SCRATCH = TrainSettings(
 )
 PRETRAINED_STEPS = 400
 MOST_MEASURED = 1000
-"""The examples from which the classes' means, and BatchNorm's statistics, are taken."""
+"""The examples from which the classes' means are taken."""
 
 
 def training_for(scenario: Scenario) -> TrainSettings:
@@ -80,11 +79,10 @@ class Distillation:
             )
             kept = optimizer.state_dict()
             self.on_steps(len(steps))
-        # Mixed inputs have other statistics than true ones.
-        return Reference(pupil, _some(max(pools, key=len))).remeasure(weights, [])
+        return weights
 
     def _offsets(self, teacher: Learner, pupil: Learner, pool: Examples) -> Offsets | None:
-        schema, some = pool.schema, _some(pool)
+        schema, (some, _) = pool.schema, pool.split(MOST_MEASURED, np.random.default_rng(0))
         if type(schema.task) is not Classification or not schema.shape:
             return None
         inputs, labels = some.batch(np.arange(len(some)), pupil.device)
@@ -95,7 +93,3 @@ class Distillation:
 
 def _soft_loss(pupil: Learner, task: Task, inputs: Inputs, answers: Tensor) -> Tensor:
     return task.soft_loss(pupil.forward(inputs), answers, TEMPERATURE)
-
-
-def _some(examples: Examples) -> Examples:
-    return examples.split(MOST_MEASURED, np.random.default_rng(0))[0]

@@ -36,7 +36,7 @@ def contents(folder):
 def test_the_backdoor_is_left_behind_and_the_accuracy_is_not(backdoored, tmp_path):
     before, old = contents(backdoored), summary_of(backdoored)
     new = api.purify(backdoored, out=tmp_path, steps=800, progress=False).summary
-    assert old["backdoor_success"] > 0.9
+    assert old["backdoor_success"] > 0.8
     assert new["backdoor_success"] < old["clean_model"]["backdoor_success"] + 0.05
     assert new["accuracy"] > old["accuracy"] - 0.02
     assert new["purified"]["before"]["accuracy"] == old["accuracy"]

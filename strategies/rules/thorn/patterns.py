@@ -18,7 +18,7 @@ from fedthorn.strategies.state import State, section, with_prefix
 
 STRONG = 1.7
 """An imprint counts from this multiple of the server's own, and of the quieter clients'."""
-CUT = 3.0
+CUT = 2.5
 """From this multiple it is cut out of the update, though nobody else has left it."""
 ALIKE, ALIKE_TO_TRIGGER, CHANCE = 0.7, 0.5, 1e-3
 """Cosines. In a few dimensions they are raised, until only that share reaches them by chance."""

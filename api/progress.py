@@ -69,8 +69,8 @@ def purify_progress(*, shown: bool) -> Iterator[Callable[[int, int], None]]:
 def print_description(*descriptions: Description) -> None:
     """Says what one run, or all the runs of a comparison, will do."""
     table = _two_columns()
-    for topic in descriptions[0]:
-        lines = list(dict.fromkeys(description[topic] for description in descriptions))
+    for topic in max(descriptions, key=len):
+        lines = list(dict.fromkeys(one.get(topic, "none") for one in descriptions))
         more = [f"and {len(lines) - MOST_IDS} more"] * (len(lines) > MOST_IDS)
         table.add_row(topic, "\n".join(lines[:MOST_IDS] + more))
     messages.print(table, "", soft_wrap=False)
@@ -151,6 +151,8 @@ def print_summary(summary: Record, report: Path) -> None:
     if unproven := summary.get("unproven"):
         few = "the reference set, or their own data, is too small to tell"
         table.add_row("Unproven", f"{listed(unproven)}: {few}")
+    if privacy := summary.get("privacy"):
+        table.add_row("Privacy", _spending(privacy))
     traffic = f"{decimal(summary['bytes_up'])} up, {decimal(summary['bytes_down'])} down"
     early = ", stopped early," * summary.get("stopped_early", False)
     table.add_row("Rounds", f"{summary['rounds']}{early} in {summary['seconds']:.1f} s, {traffic}")
@@ -160,6 +162,11 @@ def print_summary(summary: Record, report: Path) -> None:
     for warning in summary.get("data_warnings", [])[:MOST_IDS]:
         table.add_row("Warning", warning, style="yellow")
     results.print(table, soft_wrap=False)
+
+
+def _spending(privacy: Record) -> str:
+    spent = f"epsilon {privacy['epsilon']:.3g} at most, by {len(privacy['sites'])} sites' own count"
+    return spent + "; only a rehearsal" * bool(privacy["rehearsal"])
 
 
 def _two_columns() -> Table:

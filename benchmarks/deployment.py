@@ -25,6 +25,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedthorn.client.app import make_client_app
+from fedthorn.client.deploy.budget import Budget
 from fedthorn.client.deploy.kit_scenario import read_scenario
 from fedthorn.client.deploy.load import load_client
 from fedthorn.client.site import Site
@@ -73,7 +74,7 @@ root-certificates = "{ca}"
 
 def stock_site(context: Context) -> Site:
     kit = Kit.open(Path(str(context.node_config["kit"])), "client")
-    return load_client(kit, read_scenario(kit, {}), data=None, drill=False)
+    return load_client(kit, read_scenario(kit, {}), data=None, drill=False, budget=Budget(""))
 
 
 client_app = make_client_app(stock_site)

@@ -8,7 +8,7 @@ import typer
 
 from fedthorn.api.console import messages, results
 from fedthorn.api.process import showing_warnings
-from fedthorn.cli import compare, deploy, listing, predict, purify, simulate
+from fedthorn.cli import compare, kits, listing, predict, purify, server, simulate, site, verify
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.errors import InputError, RunError
 from fedthorn.core.offline import stay_offline
@@ -21,7 +21,12 @@ app.command()(compare.report)
 app.command()(predict.predict)
 app.command()(purify.purify)
 app.command("list")(listing.show)
-deploy.register(app)
+for command in (
+    *(kits.provision, server.server, site.check, site.client, site.assistant),
+    *(verify.verify, kits.keygen),
+):
+    app.command(rich_help_panel="Deployment")(command)
+app.add_typer(kits.app, name="kits", rich_help_panel="Deployment")
 
 
 def _show_version(asked: bool) -> None:

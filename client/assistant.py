@@ -118,7 +118,12 @@ class Assistant:
         informed = self.scenario.strategy.informed or self.rule.needs_attackers
         attackers = self.scenario.attackers(orders.server_round) if informed else ()
         plan = RoundPlan(
-            orders.server_round, derive(assignment.seed, "rule"), orders.train, attackers
+            orders.server_round,
+            derive(assignment.seed, "rule"),
+            orders.train,
+            attackers,
+            uploads=orders.uploads,
+            privacy=self.scenario.privacy,
         )
         sampled = draw(devices.get_node_ids(), assignment.devices, assignment.seed)
         result = devices_round.run(devices, sampled, student, plan, assignment.deadline)

@@ -11,6 +11,7 @@ from fedthorn.client.attacks import Scene
 from fedthorn.client.attacks.rehearsal import Rehearsal
 from fedthorn.client.conduct import Conduct
 from fedthorn.client.state import ClientState
+from fedthorn.client.training import BudgetSpent, Training
 from fedthorn.client.turn import Turn
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data.examples import Examples
@@ -32,7 +33,7 @@ from fedthorn.core.wire.messages import (
     failure,
     from_record,
 )
-from fedthorn.core.wire.reasons import NO_EXAMPLES
+from fedthorn.core.wire.reasons import NO_BUDGET, NO_EXAMPLES
 
 OWN_UPDATES = 4
 """How many of its own updates stand in for the honest ones, which a deployed attacker lacks."""
@@ -51,6 +52,7 @@ class Site:
     """If so, colluding attackers reply honestly, and the simulation replaces their replies."""
     drill: bool = False
     """Whether its operator told it to attack, which the server's scenario does not show."""
+    training: Training = field(default_factory=Training)
 
     def train(self, message: Message) -> Message:
         orders, learner = Orders.read(message), self.learner
@@ -64,25 +66,26 @@ class Site:
         def train_once(seed: int) -> tuple[Weights, Optimizer]:
             optimizer = make_optimizer(learner.trained, orders.train)
             optimizer.load_state_dict(kept)
-            batches = turn.batches(learner.batches(examples, orders.train, seed))
-            mu = orders.proximal_mu
-            trained = learner.train(
-                turn.received, batches, orders.train, seed, proximal_mu=mu, optimizer=optimizer
-            )
-            return trained, optimizer
+            return self.training(learner, turn, examples, orders, optimizer, seed), optimizer
 
         def own_updates(_: Tensor) -> Tensor:
             vectors = [train_once(derive(seed, n))[0].vector for n in range(OWN_UPDATES)]
             return torch.stack(vectors) - turn.received.vector
 
-        trained, optimizer = train_once(seed) if turn.trains else (turn.received, None)
-        upload = turn.upload(trained, None if self.simulated else own_updates)
+        try:
+            trained, optimizer = train_once(seed) if turn.trains else (turn.received, None)
+            upload = turn.upload(trained, None if self.simulated else own_updates)
+        except BudgetSpent:
+            return failure(message, NO_BUDGET)
         arrays, count = turn.encoded(upload, len(examples), derive(seed, "pack"))
         if optimizer is not None and orders.train.keep_state:
             self.state.keep(orders.server_round, optimizer.state_dict())
-        return answer(message, arrays, {COUNT: count} | ({DRILL: 1} if self.drill else {}))
+        drill = {DRILL: 1} if self.drill else {}
+        return answer(message, arrays, {COUNT: count} | self.training.claims() | drill)
 
     def evaluate(self, message: Message) -> Message:
+        if self.training.private:
+            return failure(message, "no noise covers an evaluation, so a private site gives none")
         weights = read_weights(message, ARRAYS, codec_for(self.learner, message, ARRAYS))
         held_out, _ = split_holdout(self.examples, self.scenario, self.client)
         if not len(held_out):

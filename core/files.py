@@ -46,8 +46,25 @@ def replace_file(path: Path, content: bytes | str) -> None:
     partial.replace(path)
 
 
+def sync_folder(folder: Path) -> None:
+    """Makes a `replace_file` in it outlast a cut of the power."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def append_to_file(path: Path, content: bytes) -> None:
     _write_through(path, "ab", content)
+
+
+def append_line(path: Path, line: bytes) -> None:
+    """The remains of a line that a crash cut short are dropped first."""
+    with path.open("a+b") as file:
+        if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
+            file.truncate(path.read_bytes().rfind(b"\n") + 1)
+    append_to_file(path, line + b"\n")
 
 
 def _write_through(path: Path, mode: str, content: bytes) -> None:

@@ -1,7 +1,7 @@
 """Our logger. It stands under Flower's, so that refusals show in any Flower app's log."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 log = logging.getLogger("flwr.fedthorn")
 NOTE = logging.WARNING - 5
@@ -18,3 +18,9 @@ log.addFilter(_known_to_flower)
 
 Notify = Callable[[str], None]
 """Takes one line for an operator."""
+Witness = Callable[[str, Mapping[str, object]], None]
+"""Takes one event for the audit log: its kind, and its facts."""
+
+
+def unwitnessed(kind: str, facts: Mapping[str, object]) -> None:
+    pass

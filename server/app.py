@@ -18,7 +18,7 @@ from fedthorn.core.errors import InputError
 from fedthorn.core.log import NOTE, log
 from fedthorn.server.checkpoint import Checkpoint
 from fedthorn.server.description import Description, describe
-from fedthorn.server.evaluation import Evaluator
+from fedthorn.server.evaluation import Evaluator, Models
 from fedthorn.server.purify.purifier import Purifier
 from fedthorn.server.records import Record, of_model
 from fedthorn.server.results import Results
@@ -36,10 +36,24 @@ MAY_CHANGE = {
     *("rounds", "evaluate_every", "data.dir", "train.device", "train.threads"),
     *("select.stop_after", "purify.enabled", "purify.unlabelled", "purify.steps"),
     *(f"federation.{key}" for key in ("quorum", "deadline", "join_timeout", "patience")),
+    *("federation.linger", "federation.verdicts"),
 }
 """The keys that a resume may change. Any other would make it another experiment."""
 MAY_CHANGE_DEPLOYED = {"federation.per_round", "model.weights", "data.sites", *DATA_KEYS}
 """A deployment may move to another machine. Its data must still give the same schema."""
+
+
+class Observer:
+    """Follows a run while it holds its folder. A deployment's keeps the audit log."""
+
+    def begin(self, scenario: Scenario, rounds_done: int) -> None:
+        pass
+
+    def round(self, record: Record, arrays: State) -> None:
+        """Before the checkpoint, so that no round counts which it has not seen."""
+
+    def finish(self, models: Models, summary: Record) -> None:
+        pass
 
 
 @dataclass
@@ -63,6 +77,7 @@ class Job:
     """What the checks of the sites' data found, which only a simulation knows."""
     client_states: State = field(default_factory=dict)
     """What simulated clients keep between rounds. The simulation fills it, and we save it."""
+    observer: Observer = field(default_factory=Observer)
 
     def __post_init__(self) -> None:
         torch.set_num_threads(self.scenario.train.threads)
@@ -79,10 +94,14 @@ class Job:
         with folder.claimed():
             number = self._begin()
             watchdog = Watchdog(scenario, folder.records())
-            while number < scenario.rounds and not self.selection.should_stop:
+            self.observer.begin(scenario, number)
+            while number < scenario.rounds:
+                if self.selection.should_stop or watchdog.nobody_is_left:
+                    break
                 record = self._round(number := number + 1, grid, scorer)
+                self.observer.round(record, arrays := coordinator.arrays())
                 states = coordinator.state_dict(), self.client_states, self.selection.state_dict()
-                folder.finish_round(Checkpoint(record, coordinator.arrays(), *states))
+                folder.finish_round(Checkpoint(record, arrays, *states))
                 self.on_round(record)
                 watchdog.after_round(record)
             self._finish(watchdog)
@@ -167,6 +186,7 @@ class Job:
             summary["data_warnings"] = serious
         self._write_roster()  # clients may have been added
         folder.write_summary(summary)
+        self.observer.finish(results.models, summary)
 
 
 def make_server_app(job: Job, scorer: Scorer | None = None) -> ServerApp:

@@ -31,6 +31,7 @@ def describe(scenario: Scenario, splits: Splits | None = None, *, simulated: boo
         "Rule": _rule(scenario)
         + f", then {server.optimizer} at {server.lr:g}" * (server != ServerSettings()),
         "Attack": _attack(scenario),
+        **({"Privacy": _privacy(scenario, simulated)} if scenario.privacy.epsilon else {}),
         "Device": str(choose_device(scenario.train.device)),
     }
 
@@ -82,6 +83,15 @@ def _rule(scenario: Scenario) -> str:
         )
         return f"{name}, with {low} at the assistants and {high} at the server"
     return f"{name} with f = {parameters['f']}" if "f" in parameters else name
+
+
+def _privacy(scenario: Scenario, simulated: bool) -> str:
+    if not scenario.private:
+        return "none, in this control"
+    budget = (
+        f"epsilon {scenario.privacy.epsilon:g} and delta {scenario.privacy.delta:g} at each site"
+    )
+    return budget + "; only a rehearsal, since the noise follows from the seed" * simulated
 
 
 def _attack(scenario: Scenario) -> str:

@@ -36,6 +36,7 @@ class RunFolder:
         self.summary_file = path / "summary.json"
         self.checkpoint_file = path / "checkpoint.safetensors"
         self.samples_file = path / "bootstrap.json"
+        self.audit_file = path / "audit.jsonl"
         self._history = hashlib.sha256()
 
     def model_file(self, name: str = "model") -> Path:
@@ -152,6 +153,12 @@ class RunFolder:
     def files(self) -> dict[str, bytes]:
         found = [*self.path.glob("[!.]*"), *self.path.glob("*adapter/*")]
         return {str(one.relative_to(self.path)): one.read_bytes() for one in found if one.is_file()}
+
+    def audited_files(self) -> list[Path]:
+        """What the audit log vouches for. The report is only a view of these."""
+        own = [self.scenario_file, self.schema_file, self.roster_file, self.rounds_file]
+        own += [self.summary_file, self.samples_file]
+        return sorted([*own, *self.path.glob("*.safetensors"), *self.path.glob("*adapter/*")])
 
     def restore(self, files: Mapping[str, bytes]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.errors import RunError
 from fedthorn.core.log import log
-from fedthorn.core.wire.reasons import ABSENT
+from fedthorn.core.wire.reasons import ABSENT, DONE
 from fedthorn.server.records import Record
 
 MOST_BARREN_ROUNDS = 5
@@ -60,8 +60,14 @@ class Watchdog:
         self._assistants = TierHistory("assistant", scenario.attacking_assistants)
         self._clients = TierHistory("client", scenario.attackers)
         self._idle_rounds, self._moved, self._note = 0, False, ""
+        self._expected, self._done = scenario.federation.clients, dict[int, bool]()
         for record in earlier:
             self._add(record)
+
+    @property
+    def nobody_is_left(self) -> bool:
+        """Whether every client has spent its privacy budget, or never had data."""
+        return len(self._done) >= self._expected and all(self._done.values())
 
     def after_round(self, record: Record) -> None:
         self._add(record)
@@ -92,6 +98,7 @@ class Watchdog:
     def _add(self, record: Record) -> None:
         self._assistants.add(record["round"], record.get("tiers", {}).get("assistants", []))
         replied = self._clients.add(record["round"], record["clients"])
+        self._done |= {one["id"]: one["reason"] in DONE for one in record["clients"]}
         self._moved |= "note" not in record
         self._idle_rounds += replied
         self._note = record.get("note", self._note)

@@ -57,7 +57,7 @@ def states_in(message: Message) -> States:
 
 
 def attach_changed(reply: Message | None, states: States) -> None:
-    changed = flat({client: state for client, state in states.items() if state.last_round})
+    changed = flat({client: state for client, state in states.items() if state.changed})
     if changed and reply is not None and reply.has_content():
         reply.content[RECORD] = to_record(changed)
 
@@ -71,4 +71,4 @@ def by_client(tensors: Mapping[str, Tensor]) -> States:
 
 
 def flat(states: Mapping[int, ClientState]) -> State:
-    return joined({str(client): state.latest for client, state in states.items()})
+    return joined({str(client): state.tensors() for client, state in states.items()})

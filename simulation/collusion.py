@@ -12,7 +12,7 @@ from torch import Tensor
 from fedthorn.client.attacks import Collusion, Scene
 from fedthorn.client.attacks.rehearsal import Rehearsal
 from fedthorn.client.conduct import HONEST
-from fedthorn.client.site import Site, codec_for, read_weights
+from fedthorn.client.site import codec_for, read_weights
 from fedthorn.client.state import ClientState
 from fedthorn.client.turn import Turn
 from fedthorn.core.seeds import derive
@@ -103,8 +103,8 @@ class Conspiracy:
         population = self.population
         if client >= len(population.shards):
             return None
-        examples, state = population.examples_of(client), ClientState(self.state_of(client).latest)
-        site = Site(client, population.scenario, self._learner, examples, lambda *_: HONEST, state)
+        state = ClientState(self.state_of(client).latest)
+        site = population.site(client, self._learner, lambda *_: HONEST, state)
         return reply if (reply := site.train(asked)).has_content() else None
 
     @cached_property

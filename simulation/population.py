@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from fedthorn.client.conduct import Conduct
+from fedthorn.client.site import Site
+from fedthorn.client.state import ClientState
+from fedthorn.client.training import Training
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.sources import Rows
@@ -41,6 +45,16 @@ class Population:
 
     def examples_of(self, client: int) -> Examples:
         return self.train.subset(self.shards[client])
+
+    def site(self, client: int, learner: Learner, conduct: Conduct, state: ClientState) -> Site:
+        scenario, examples, training = self.scenario, self.examples_of(client), Training()
+        if scenario.private:
+            from fedthorn.client.privacy import RehearsedPrivacy  # Opacus is slow to import
+
+            training = RehearsedPrivacy(scenario.privacy, state)
+        return Site(
+            client, scenario, learner, examples, conduct, state, simulated=True, training=training
+        )
 
     def label_counts(self) -> list[list[int]]:
         """How many examples of each class each client holds, where there are classes."""

@@ -30,7 +30,7 @@ class Simulation:
         """Runs the ServerApp, with an engine's way to carry its messages to the workers."""
         population, scenario = self.population, self.population.scenario
         states = self.job.client_states
-        if scenario.train.keep_state:
+        if scenario.train.keep_state or scenario.private:
             carry = CarryStates(carry, states, population.clients_behind)
         if not scenario.two_tiers:  # or else the workers do this, between assistant and device
             carry = Dropout(carry, scenario)

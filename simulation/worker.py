@@ -68,8 +68,7 @@ class Worker:
 
         def find_site(context: Context) -> Site:
             client = context.node_id
-            examples, state = population.examples_of(client), self._states[client]
-            return Site(client, scenario, learner, examples, conduct, state, simulated=True)
+            return population.site(client, learner, conduct, self._states[client])
 
         return make_client_app(find_site)
 

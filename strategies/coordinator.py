@@ -17,7 +17,7 @@ from fedthorn.core.seeds import derive
 from fedthorn.core.tasks.base import Figures
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
-from fedthorn.core.training.trial import check_model, constant_buffers
+from fedthorn.core.training.trial import check_model, check_privacy, constant_buffers
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.codec import Codec
 from fedthorn.core.wire.messages import CONFIG, COUNT, THRESHOLD
@@ -84,6 +84,7 @@ class FlatCoordinator(Coordinator):
         model = build_model(named, splits.schema, scenario.seed)
         self.learner = learner = Learner.of(model, splits.schema, scenario.train)
         check_model(learner, splits.test)
+        check_privacy(scenario, learner, splits.test)
         self.weights, self.signature = learner.read(), learner.signature
         codec = Codec(
             learner.layout, scenario.federation.bits, constant_buffers(learner, splits.test)
@@ -146,4 +147,6 @@ class FlatCoordinator(Coordinator):
             scenario.train.in_round(number, scenario.rounds),
             scenario.attackers(number) if informed else (),
             scorer,
+            scenario.planned_uploads,
+            scenario.privacy,
         )

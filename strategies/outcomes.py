@@ -1,9 +1,11 @@
 """What became of each client in a round."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from fedthorn.core.tasks.base import finite
+from fedthorn.core.wire.messages import DRILL, EPSILON
 from fedthorn.strategies.rules.base import Verdict
 
 
@@ -22,6 +24,11 @@ class Outcome:
     """Whether its reply passed the gate, and so reached the rule."""
     drill: bool = False
     """Whether it says that its operator told it to attack. No rule sees this."""
+    epsilon: float | None = None
+    """The privacy that it says it has spent so far."""
+
+    def with_claims(self, figures: Mapping[str, float]) -> Self:
+        return replace(self, drill=DRILL in figures, epsilon=figures.get(EPSILON))
 
 
 def outcomes_of(clients: Sequence[int], verdict: Verdict) -> list[Outcome]:

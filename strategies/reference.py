@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import torch
@@ -25,6 +25,9 @@ from fedthorn.core.seeds import derive, numpy_generator
 from fedthorn.core.text import list_names
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.weights import Weights
+
+if TYPE_CHECKING:
+    from fedthorn.core.privacy.stand_in import StandIn
 
 # A round scores many models on the same batches, so those of a small set are prepared only once.
 CACHED_VALUES = 50_000_000
@@ -78,9 +81,11 @@ class Reference:
         settings: TrainSettings | None,
         seed: int,
         scorer: Scorer | None = None,
+        private: "StandIn | None" = None,
     ) -> None:
         """Start a round from these weights. `settings` are how the clients train, if known."""
         self.weights, self.seed, self._scorer = weights, seed, scorer
+        self.private = private
         self.settings, self.trains_as_clients = settings or TrainSettings(), settings is not None
         self._steps: dict[str, Weights] = {}
 
@@ -180,11 +185,16 @@ class Reference:
         if labels == "shuffled":
             shuffled = numpy_generator(seed, "labels").permutation(examples.labels)
             examples = replace(examples, labels=shuffled)
-        batches = self.learner.batches(examples, self.settings, seed)
-        if labels == "flipped":
-            batches = ((inputs, self._flip(true)) for inputs, true in batches)
-        self._steps[labels] = self.learner.train(self.weights, batches, self.settings, seed)
-        return self._steps[labels]
+
+        def changed(batches: Iterable[Batch]) -> Iterable[Batch]:
+            return ((x, self._flip(y) if labels == "flipped" else y) for x, y in batches)
+
+        if self.private:
+            trained = self.private.trained(self.learner, self.weights, examples, changed, seed)
+        else:
+            batches = changed(self.learner.batches(examples, self.settings, seed))
+            trained = self.learner.train(self.weights, batches, self.settings, seed)
+        return self._steps.setdefault(labels, trained)
 
     def _batch(self, positions: Rows) -> Batch:
         if self.examples.schema.shape:

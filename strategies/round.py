@@ -5,15 +5,16 @@ send -> clients train -> gate -> updates -> transforms and rule -> server step -
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from flwr.app import MessageType, RecordDict
 from flwr.serverapp import Grid
 from torch import Tensor
 
-from fedthorn.core.config.scenario import ServerSettings, TrainSettings
+from fedthorn.core.config.scenario import PrivacySettings, ServerSettings, TrainSettings
 from fedthorn.core.log import log
 from fedthorn.core.training.weights import Weights
-from fedthorn.core.wire.messages import ARRAYS, CONFIG, DRILL, Orders, to_record
+from fedthorn.core.wire.messages import ARRAYS, CONFIG, Orders, to_record
 from fedthorn.core.wire.reasons import PASSED_OVER
 from fedthorn.strategies.buffers import merge_buffer
 from fedthorn.strategies.dispatch import Dispatch, Inbox
@@ -24,6 +25,9 @@ from fedthorn.strategies.reference import Reference, Scorer
 from fedthorn.strategies.rules.base import Context, Rule, Verdict
 from fedthorn.strategies.state import State, section, with_prefix, without_section
 from fedthorn.strategies.updates import Updates
+
+if TYPE_CHECKING:
+    from fedthorn.core.privacy.stand_in import StandIn
 
 KNOWN_ATTACKER = "a known attacker"
 OPTIMIZER = "server-optimizer"
@@ -44,6 +48,9 @@ class RoundPlan:
     """Clients whose replies are dropped unseen. Only controls have any."""
     scorer: Scorer | None = None
     """A way to spread the reference set's losses over workers."""
+    uploads: int = 1
+    """How many updates a client may expect to be asked for in all."""
+    privacy: PrivacySettings | None = None
 
 
 @dataclass(frozen=True)
@@ -89,9 +96,8 @@ class Round:
     def content(self, weights: Weights, plan: RoundPlan) -> RecordDict:
         """What one of FedThorn's own clients is sent."""
         codec = self.gate.codec
-        orders = Orders(
-            plan.number, plan.train or TrainSettings(), codec.bits, self.rule.proximal_mu
-        )
+        train, mu = plan.train or TrainSettings(), self.rule.proximal_mu
+        orders = Orders(plan.number, train, codec.bits, mu, uploads=plan.uploads)
         return RecordDict({ARRAYS: to_record(codec.encode(weights)), CONFIG: orders.record()})
 
     def aggregate(
@@ -115,8 +121,8 @@ class Round:
 
         outcomes = outcomes_of(updates.clients, verdict)
         outcomes += [Outcome(one, reason=why, admitted=False) for one, why in refused.items()]
-        drills = {one for one, content in inbox.contents.items() if DRILL in read_figures(content)}
-        outcomes = [replace(one, drill=one.id in drills) for one in outcomes]
+        claims = {one: read_figures(content) for one, content in inbox.contents.items()}
+        outcomes = [one.with_claims(claims.get(one.id, {})) for one in outcomes]
         outcomes.sort(key=lambda outcome: outcome.id)
         _log(plan.number, outcomes, verdict.note)
         return RoundResult(weights, outcomes, verdict.note, inbox.bytes_up, inbox.bytes_down)
@@ -149,7 +155,7 @@ class Round:
         if len(updates) < (fewest := self.rule.fewest_updates):
             return Verdict(None, note=f"{len(updates)} usable replies, but the rule needs {fewest}")
         if self.reference is not None:
-            self.reference.begin(sent, plan.train, plan.seed, plan.scorer)
+            self.reference.begin(sent, plan.train, plan.seed, plan.scorer, _stand_in(plan))
         context = Context(
             clients=updates.clients,
             counts=updates.counts,
@@ -173,6 +179,14 @@ class Round:
                 buffers[name] = merge_buffer(name, *groups)
         weights = codec.layout.rounded(Weights(weights.vector, buffers))
         return self.reference.remeasure(weights, codec.buffers) if self.reference else weights
+
+
+def _stand_in(plan: RoundPlan) -> "StandIn | None":
+    if not (plan.privacy and plan.privacy.epsilon and plan.train):
+        return None
+    from fedthorn.core.privacy.stand_in import StandIn  # Opacus is slow to import
+
+    return StandIn(plan.privacy, plan.train, plan.uploads)
 
 
 def _log(number: int, outcomes: Iterable[Outcome], note: str | None) -> None:

@@ -4,7 +4,6 @@ from fedthorn.core.data.checks import Finding, check_classes, check_inputs
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.errors import InputError
 from fedthorn.core.transport.connection import FleetConnection, LinkDownError
-from fedthorn.core.transport.diagnosis import diagnose
 from fedthorn.core.transport.protocol import RefusedError
 
 
@@ -28,7 +27,7 @@ def check_connection(connection: FleetConnection, signature: str) -> Finding | N
     except RefusedError as error:
         return Finding(f"{address} would refuse this site: {error}", serious=True)
     except LinkDownError as error:
-        diagnosis = diagnose(address, connection.ca_pem)
+        diagnosis = connection.diagnose()
         cause = diagnosis.cause if diagnosis else str(error)
         return Finding(
             f"cannot reach {address}: {cause}", bool(diagnosis and diagnosis.needs_operator)

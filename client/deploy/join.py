@@ -3,24 +3,28 @@
 import time
 from pathlib import Path
 
-from flwr.app import Context, Message
+from flwr.app import Context, Message, MessageType
 
 from fedthorn.client.attacks import Silence
 from fedthorn.client.deploy.load import Party
+from fedthorn.client.deploy.mail import Mail
 from fedthorn.core.errors import InputError
 from fedthorn.core.kits import kit as files
 from fedthorn.core.kits.address import Address
 from fedthorn.core.kits.keys import read_private_key
 from fedthorn.core.kits.kit import Kit
-from fedthorn.core.log import Notify
 from fedthorn.core.text import printable
 from fedthorn.core.transport.connection import FleetConnection
 from fedthorn.core.transport.node import Node
+from fedthorn.core.transport.proxy import Proxy
+from fedthorn.core.wire.messages import answer
 
 _PROGRESS_SECONDS = 10.0
 
 
-def connect(kit: Kit, *, address: str | None = None, key: Path | None = None) -> FleetConnection:
+def connect(
+    kit: Kit, *, address: str | None = None, key: Path | None = None, proxy: str | None = None
+) -> FleetConnection:
     """Checks the kit's credentials. Nothing is sent before the first call."""
     if key is None and not (kit.folder / files.NODE_KEY).exists():
         raise InputError(
@@ -30,22 +34,27 @@ def connect(kit: Kit, *, address: str | None = None, key: Path | None = None) ->
         Address.parse(address or kit.uplink.address),
         kit.ca_pem(),
         read_private_key(key or kit.folder / files.NODE_KEY),
+        Proxy.parse(proxy) if proxy else None,
     )
 
 
 def take_part(
-    kit: Kit, connection: FleetConnection, party: Party, *, wait: float, notify: Notify
+    kit: Kit, connection: FleetConnection, party: Party, mail: Mail, *, wait: float
 ) -> None:
     """Returns when the run is over."""
-    told_at = -_PROGRESS_SECONDS
+    told_at, notify = -_PROGRESS_SECONDS, mail.notify
 
     def answer_and_tell(message: Message, context: Context) -> Message | None:
         nonlocal told_at
+        if message.metadata.message_type == MessageType.QUERY:
+            mail.receive(message)
+            return answer(message, None, {})
         started = time.monotonic()
         try:
             reply = party.app(message, context)
         except Silence:
             return None
+        mail.sending(reply, int(message.metadata.group_id))
         if (now := time.monotonic()) - told_at >= _PROGRESS_SECONDS:
             told_at = now
             server_round, task = message.metadata.group_id, message.metadata.message_type

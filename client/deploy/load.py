@@ -9,6 +9,7 @@ from flwr.serverapp import Grid
 from fedthorn.client.app import make_assistant_app, make_client_app
 from fedthorn.client.assistant import Assistant
 from fedthorn.client.conduct import assistants_conduct, clients_conduct, drill_conduct
+from fedthorn.client.deploy.budget import Budget
 from fedthorn.client.site import Site
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data.arrays import read_npz
@@ -20,7 +21,7 @@ from fedthorn.core.kits import kit as files
 from fedthorn.core.kits.kit import Kit
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
-from fedthorn.core.training.trial import check_model
+from fedthorn.core.training.trial import check_model, check_privacy
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Party:
     def of_site(cls, site: Site) -> "Party":
         model, learner = site.scenario.model.name, site.learner
         description = f"{len(site.examples):,} examples, model {model}, device {learner.device}"
+        description += site.training.description
         return cls(make_client_app(lambda _: site), learner.signature, description)
 
     @classmethod
@@ -52,9 +54,11 @@ class Party:
         )
 
 
-def load_client(kit: Kit, scenario: Scenario, *, data: str | None, drill: bool) -> Site:
+def load_client(
+    kit: Kit, scenario: Scenario, *, data: str | None, drill: bool, budget: Budget
+) -> Site:
     """With `drill`, it carries out the scenario's attack in every round."""
-    client, schema = kit.uplink.id, kit.schema()
+    client, schema, scenario = kit.uplink.id, kit.schema(), budget.applied(scenario)
     if data is None and scenario.data.name and client >= scenario.federation.clients:
         raise InputError(
             f"{kit.uplink.name} was added later, so {scenario.data.name} has no shard for it; "
@@ -66,14 +70,25 @@ def load_client(kit: Kit, scenario: Scenario, *, data: str | None, drill: bool) 
     learner = Learner.of(network, schema, scenario.train)
     if len(examples):
         check_model(learner, examples)
+        check_privacy(scenario, learner, examples)
     conduct = (drill_conduct if drill else clients_conduct)(scenario, examples)
     attacks = drill and scenario.attack.name != "none"
-    return Site(client, scenario, learner, examples, conduct, drill=attacks)
+    return Site(
+        client,
+        scenario,
+        learner,
+        examples,
+        conduct,
+        drill=attacks,
+        training=budget.training(scenario),
+    )
 
 
 def load_assistant(kit: Kit, scenario: Scenario, *, data: str | None, drill: bool) -> Assistant:
     if not scenario.two_tiers or scenario.model.assistant is None:
         raise InputError(f"{kit.folder / files.SCENARIO} is damaged; copy the kit again")
+    if data and scenario.private:
+        raise InputError("no noise covers an assistant's own data; with privacy, leave out --data")
     torch.set_num_threads(scenario.train.threads)
     schema, stored = kit.schema(), read_npz(kit.folder / files.PUBLIC)
     if stored.keys() != {"inputs", "labels"}:

@@ -195,6 +195,10 @@ class FederationSettings(Settings):
     """Seconds that a deployment waits for every party before its first round."""
     patience: Amount = 1800.0
     """Seconds that a deployment stays below quorum before it stops."""
+    linger: Amount = added(60.0)
+    """Seconds that a finished deployment waits for offline sites to fetch the model."""
+    verdicts: Literal["end", "live", "never"] = added("end")
+    """When a site hears why the rule refused its updates. Live verdicts would guide an attacker."""
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of its data that each client keeps back to evaluate the model on."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = added(0.0)
@@ -318,6 +322,21 @@ class SelectSettings(Settings):
         return name
 
 
+class PrivacySettings(Settings):
+    epsilon: Annotated[float, Field(ge=0.01, le=1000)] | None = None
+    """Train by DP-SGD, so that no site spends more than this on any one example, in all."""
+    delta: Annotated[float, Field(ge=1e-15, lt=0.5)] = 1e-5
+    """The chance that the bound fails. It should be below one over a site's examples."""
+    clip: Rate = 1.0
+    """The longest that one example's gradient may be."""
+
+    @model_validator(mode="after")
+    def _is_on(self) -> Self:
+        if self.epsilon is None and self.model_dump(exclude_defaults=True):
+            raise Problems(("epsilon", "must be given, or there is no privacy at all"))
+        return self
+
+
 class PurifySettings(Settings):
     unlabelled: str | None = None
     """Clean inputs to distil on beside the reference set. They need no labels."""
@@ -436,6 +455,7 @@ class Scenario(Settings):
     train: TrainSettings = TrainSettings()
     server: ServerSettings = added(ServerSettings())
     select: SelectSettings = added(SelectSettings())
+    privacy: PrivacySettings = added(PrivacySettings())
     purify: PurifySettings = added(PurifySettings())
     strategy: StrategySettings = StrategySettings()
     attack: AttackSettings = AttackSettings()
@@ -457,6 +477,17 @@ class Scenario(Settings):
     def nodes_per_round(self) -> int:
         """How many nodes the server itself hears from in a round."""
         return self.federation.assistants_per_round if self.two_tiers else self.federation.per_round
+
+    @property
+    def private(self) -> bool:
+        return self.privacy.epsilon is not None and self.federates
+
+    @property
+    def planned_uploads(self) -> int:
+        """How often a client may expect to be asked: the mean, and two deviations more."""
+        chance = min(1, self.federation.per_round / self.federation.clients)
+        mean = chance * self.rounds
+        return min(self.rounds, math.ceil(mean + 2 * math.sqrt(mean * (1 - chance))))
 
     def attack_groups(self, server_round: int) -> list[frozenset[int]]:
         """For each of `attack.groups`, the clients that carry it out in a round if sampled."""

@@ -96,6 +96,10 @@ def _conflicts(scenario: Scenario, simulated: bool) -> Iterator[tuple[str, str]]
         yield "strategy.name", f"{scenario.strategy.name} is a control, for simulation only"
     if scenario.strategy.name == ALONE and federation.clients > MAX_ALONE:
         yield "federation.clients", f"alone trains a model for each, and takes {MAX_ALONE} at most"
+    if scenario.private and federation.holdout:
+        yield "federation.holdout", "no noise covers a site's own evaluation; with privacy set 0"
+    if scenario.private and scenario.two_tiers and federation.assignment == "similar":
+        yield "federation.assignment", "no noise covers the grouping; with privacy use random"
     if scenario.strategy.name == ALONE and scenario.purify.enabled:
         yield "purify", "alone trains a model for each site, and no federated one"
     if not scenario.two_tiers:

@@ -67,10 +67,14 @@ class Examples:
     ) -> Iterator[Batch]:
         """`steps` batches from as many shuffled passes as that takes."""
         for positions in _shuffled(len(self), size, steps, generator):
-            inputs, labels = self.batch(positions, device)
-            if self.augment and self.schema.kind == "image":
-                inputs, labels = self._augmented(inputs, labels, generator)
-            yield inputs, labels
+            yield self.training_batch(positions, generator, device)
+
+    def training_batch(
+        self, positions: Rows, generator: np.random.Generator, device: torch.device = CPU
+    ) -> Batch:
+        inputs, labels = self.batch(positions, device)
+        augments = self.augment and self.schema.kind == "image"
+        return self._augmented(inputs, labels, generator) if augments else (inputs, labels)
 
     def in_order(self, size: int, device: torch.device = CPU) -> Iterator[Batch]:
         """All examples, in batches of nearly equal size."""

@@ -14,6 +14,7 @@ from fedthorn.core.kits.address import as_ip
 from fedthorn.core.kits.keys import PrivateKey, generate_key
 from fedthorn.core.log import log
 
+_AUTHORITY = "FedThorn federation"
 AUTHORITY_DAYS = 3650
 CERTIFICATE_DAYS = 365
 # A client whose clock is behind should hear about its clock, not about the certificate.
@@ -65,7 +66,7 @@ class Credentials:
 
 def create_authority(federation: str, days: float = AUTHORITY_DAYS) -> Credentials:
     key = generate_key()
-    name = _name(f"FedThorn federation {federation}")
+    name = _name(f"{_AUTHORITY} {federation}")
     certificate = (
         _draft(name, key, datetime.now(UTC) + timedelta(days=days))
         .issuer_name(name)
@@ -103,6 +104,11 @@ def issue_certificate(
         .sign(authority.key, hashes.SHA384())
     )
     return Credentials(certificate, key)
+
+
+def is_of_a_federation(certificate: x509.Certificate) -> bool:
+    """By its issuer's name alone, so this is fit only for choosing a message."""
+    return _AUTHORITY in certificate.issuer.rfc4514_string()
 
 
 def _name(common_name: str) -> x509.Name:

@@ -18,13 +18,14 @@ from fedthorn.core.files import read_file, read_json
 from fedthorn.core.kits.keys import write_file
 
 KIT_FORMAT = 2
-"""Format 1 is the same, but its scenarios have fewer keys."""
+"""Format 1 is the same, but it has no root.pem, and its scenarios have fewer keys."""
 
 MANIFEST = "kit.json"
 SCENARIO = "scenario.toml"
 SCHEMA = "schema.json"
 WEIGHTS = "weights.safetensors"
 CA_CERTIFICATE = "ca.pem"  # with an uplink
+ROOT_CERTIFICATE = "root.pem"  # the server's CA, in the kits that have no uplink to the server
 NODE_KEY = "node.key"  # with an uplink, unless the site made its own
 CERTIFICATE = "server.pem"  # with a listener, as are the next two
 CERTIFICATE_KEY = "server.key"
@@ -91,12 +92,21 @@ class Kit:
     def schema(self) -> Schema:
         return read_json(self.folder / SCHEMA, Schema)
 
-    def ca_pem(self) -> bytes:
-        pem = self.read(CA_CERTIFICATE)
+    def root(self) -> x509.Certificate:
+        """The CA of the federation's server."""
+        names = [
+            name for name in (ROOT_CERTIFICATE, CA_CERTIFICATE) if (self.folder / name).exists()
+        ]
+        if not names:
+            raise InputError(f"{self.folder} holds no CA; give a client's kit, or the authority's")
+        return x509.load_pem_x509_certificate(self.ca_pem(names[0]))
+
+    def ca_pem(self, name: str = CA_CERTIFICATE) -> bytes:
+        pem = self.read(name)
         try:
             return x509.load_pem_x509_certificate(pem).public_bytes(Encoding.PEM)
         except ValueError:
-            raise _damaged(self.folder / CA_CERTIFICATE) from None
+            raise _damaged(self.folder / name) from None
 
     def write(self, name: str, content: bytes, *, secret: bool = False) -> None:
         write_file(self.folder / name, content, secret=secret)

@@ -8,7 +8,13 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, field_validator
 
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import read_json
-from fedthorn.core.kits.keys import PublicKey, parse_public_key, public_key_text, write_file
+from fedthorn.core.kits.keys import (
+    PublicKey,
+    fingerprint,
+    parse_public_key,
+    public_key_text,
+    write_file,
+)
 from fedthorn.core.log import Notify
 from fedthorn.core.text import list_names
 
@@ -28,6 +34,10 @@ class Member(BaseModel):
     @classmethod
     def _canonical(cls, key: str | None) -> str | None:
         return None if key is None else public_key_text(parse_public_key(key))
+
+    @property
+    def fingerprint(self) -> str | None:
+        return None if self.key is None else fingerprint(parse_public_key(self.key))
 
     def with_key(self, key: PublicKey | None) -> "Member":
         """This member with another key, or none. Its present key is revoked."""

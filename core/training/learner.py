@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from copy import deepcopy
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -53,6 +53,8 @@ class Learner:
         self.chunk = CPU_CHUNK if device == CPU else GPU_CHUNK
         self.logits: Callable[[Tensor], Tensor] = lambda outputs: outputs
         self.own_loss: Loss | None = None
+        self.loss_is_a_mean = False
+        """Whether a batch's loss is known to be the mean of its examples' own."""
         self._fixed = fixed_modules(model)
         self._given_shape = torch.Size()
 
@@ -61,7 +63,7 @@ class Learner:
         device, task = choose_device(settings.device), schema.task
         own_loss = _imported_loss(settings, device) if settings.has_own_loss else None
         learner = cls(model, own_loss or task.loss(settings), device)
-        learner.logits = task.logits
+        learner.logits, learner.loss_is_a_mean = task.logits, task.loss_is_a_mean and not own_loss
         if own_loss:
             learner.own_loss, learner.loss = own_loss, learner._in_models_form
         if not schema.shape or schema.resizing or schema.mask_shape:
@@ -117,15 +119,32 @@ class Learner:
 
         `objective`, a function of inputs and labels, replaces the plain loss.
         """
+        loss = objective or self._plain_objective
+        steps = (partial(_backward, loss, batch) for batch in batches)
+        return self.descend(
+            start, steps, settings, seed, proximal_mu=proximal_mu, optimizer=optimizer
+        )
+
+    def descend(
+        self,
+        start: Weights,
+        steps: Iterable[Callable[[], None]],
+        settings: TrainSettings,
+        seed: int,
+        *,
+        proximal_mu: float = 0.0,
+        optimizer: Optimizer | None = None,
+    ) -> Weights:
+        """Each of `steps` gives the parameters their gradients."""
         self.write(start)
         self.start_training()
         optimizer = optimizer or make_optimizer(self.trained, settings)
         anchors = [(p, p.detach().clone()) for p in self.trained] if proximal_mu else []
         with seeded_torch(seed, self.device), torch.enable_grad():
-            for inputs, labels in batches:
+            for set_gradients in steps:
                 for parameter in self.trained:
                     parameter.grad = None
-                (objective or self._plain_objective)(inputs, labels).backward()
+                set_gradients()
                 for parameter, anchor in anchors:
                     if parameter.grad is not None:
                         parameter.grad.add_(parameter.detach() - anchor, alpha=proximal_mu)
@@ -152,6 +171,10 @@ class Learner:
     def _tensors(self) -> dict[str, Tensor]:
         # Looked up each time: a module may replace a buffer where others change it in place.
         return dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+
+
+def _backward(objective: Callable[[Inputs, Tensor], Tensor], batch: Batch) -> None:
+    objective(*batch).backward()
 
 
 def _imported_loss(settings: TrainSettings, device: torch.device) -> Loss:

@@ -18,7 +18,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from flwr.common.constant import PUBLIC_KEY_HEADER, SIGNATURE_HEADER, TIMESTAMP_HEADER
 from flwr.supercore.primitives.asymmetric import bytes_to_public_key, verify_signature
 
-from fedthorn.core.kits.keys import PublicKey, public_key_text
+from fedthorn.core.kits.keys import PublicKey, fingerprint, public_key_text
 from fedthorn.core.log import Notify
 from fedthorn.core.text import printable
 from fedthorn.core.transport import protocol
@@ -43,14 +43,15 @@ class Admission(grpc.GenericRpcHandler):  # type: ignore[misc]
         self._notify = notify
         self._lock = threading.Lock()
         self._open_calls: Counter[int] = Counter()
-        self._reported: dict[tuple[str, Refusal], float] = {}
+        self._reported: dict[tuple[str, str | None, Refusal], float] = {}
 
     def service(self, handler_call_details: Any) -> Any:
         method = handler_call_details.method
         headers = dict(handler_call_details.invocation_metadata)
 
         def handle(bodies: Iterator[bytes], context: Any) -> bytes:
-            caller = f"a caller at {_peer_host(context)}"
+            host, key = _peer_host(context), None
+            caller = f"a caller at {host}"
             try:
                 key, signed_at = _verify_signature(headers)
                 session = self._switchboard.session_for_key(key)
@@ -62,7 +63,7 @@ class Admission(grpc.GenericRpcHandler):  # type: ignore[misc]
                         return b""
                     return bytes(self._calls[method](session, headers, body).SerializeToString())
             except RefusedError as error:
-                self._report(caller, error)
+                self._report(caller, host, fingerprint(key) if key else None, error)
                 context.set_trailing_metadata([(protocol.REFUSAL_TRAILER, error.refusal.value)])
                 context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
                 raise
@@ -102,17 +103,18 @@ class Admission(grpc.GenericRpcHandler):  # type: ignore[misc]
             with self._lock:
                 self._open_calls[session.member.id] -= 1
 
-    def _report(self, caller: str, error: RefusedError) -> None:
-        """At most once a minute for each caller and cause, so that no one can flood the log."""
+    def _report(self, caller: str, host: str, key: str | None, error: RefusedError) -> None:
+        """At most once a minute for a caller, key and cause, so that no one can flood the log."""
         if error.refusal in _UNREPORTED:
             return
         now = time.monotonic()
         with self._lock:
             recent = {k: at for k, at in self._reported.items() if now - at < _REPEAT_SECONDS}
-            if (caller, error.refusal) in recent or len(recent) >= _MAX_REPORTS_AT_ONCE:
+            if (caller, key, error.refusal) in recent or len(recent) >= _MAX_REPORTS_AT_ONCE:
                 return
-            self._reported = {**recent, (caller, error.refusal): now}
+            self._reported = {**recent, (caller, key, error.refusal): now}
         self._notify(f"refused {caller}: {error}")
+        self._switchboard.witness("refused", {"host": host, "key": key, "reason": str(error)})
 
 
 def _verify_signature(headers: Mapping[str, Any]) -> tuple[PublicKey, datetime]:

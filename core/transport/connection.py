@@ -24,10 +24,12 @@ from flwr.supercore.date import now
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes, sign_message
 
 from fedthorn.core.kits.address import Address
-from fedthorn.core.kits.keys import PrivateKey
+from fedthorn.core.kits.keys import PrivateKey, fingerprint
 from fedthorn.core.text import printable
 from fedthorn.core.transport import protocol
+from fedthorn.core.transport.diagnosis import Diagnosis, diagnose
 from fedthorn.core.transport.protocol import Refusal, RefusedError
+from fedthorn.core.transport.proxy import Proxy
 
 _CALL_SECONDS = 20.0
 _GOODBYE_SECONDS = 2.0
@@ -42,7 +44,10 @@ class TooLargeError(Exception):
 
 
 class FleetConnection:
-    def __init__(self, address: Address, ca_pem: bytes, key: PrivateKey) -> None:
+    def __init__(
+        self, address: Address, ca_pem: bytes, key: PrivateKey, proxy: Proxy | None = None
+    ) -> None:
+        self.proxy, self.fingerprint = proxy, fingerprint(key.public_key())
         self.address = address
         self.ca_pem = ca_pem
         self._public_key = public_key_to_bytes(key.public_key())
@@ -64,7 +69,7 @@ class FleetConnection:
                 ("grpc.initial_reconnect_backoff_ms", 200),
                 ("grpc.max_reconnect_backoff_ms", 1_000),
                 ("grpc.dns_min_time_between_resolutions_ms", 1_000),
-                ("grpc.enable_http_proxy", 0),
+                proxy.channel_option() if proxy else ("grpc.enable_http_proxy", 0),
                 ("grpc.enable_retries", 0),
                 ("grpc.use_local_subchannel_pool", 1),
             ],
@@ -82,6 +87,9 @@ class FleetConnection:
         request = fleet_pb2.ActivateNodeRequest(public_key=self._public_key)
         headers = (protocol.MODEL_HEADER, model), (protocol.DRY_RUN_HEADER, "yes")
         self._call(self._stub.ActivateNode, request, *headers)
+
+    def diagnose(self) -> Diagnosis | None:
+        return diagnose(self.address, self.ca_pem, self.proxy)
 
     def heartbeat(self) -> None:
         # The response may queue behind a download. The next beat must not wait for it.

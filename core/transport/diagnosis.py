@@ -8,7 +8,9 @@ from datetime import UTC, datetime
 from cryptography import x509
 
 from fedthorn.core.kits.address import Address
+from fedthorn.core.kits.certificates import is_of_a_federation
 from fedthorn.core.text import printable
+from fedthorn.core.transport.proxy import Proxy, ProxyError
 
 _PROBE_SECONDS = 5.0
 # OpenSSL's X509_V_ERR_* codes.
@@ -22,14 +24,18 @@ class Diagnosis:
     """False if it may only be that the server has not started."""
 
 
-def diagnose(address: Address, ca_pem: bytes) -> Diagnosis | None:
+def diagnose(address: Address, ca_pem: bytes, proxy: Proxy | None = None) -> Diagnosis | None:
     """Tries a TLS handshake with the server. None if that works."""
     try:
-        _handshake(address, ca_pem, check_name=True)
+        _handshake(address, proxy, ssl.create_default_context(cadata=ca_pem.decode()))
+    except ProxyError as error:
+        return Diagnosis(str(error), error.lasting)
     except ssl.SSLCertVerificationError as error:
         # A certificate from the future may only mean that the clock is not set yet.
         lasting = error.verify_code != _NOT_YET_VALID
-        return Diagnosis(_certificate_problem(error, address, ca_pem), needs_operator=lasting)
+        return Diagnosis(
+            _certificate_problem(error, address, ca_pem, proxy), needs_operator=lasting
+        )
     except socket.gaierror:
         return Diagnosis(f"the name {address.host} does not resolve; check the address")
     except ConnectionRefusedError:
@@ -46,24 +52,36 @@ def diagnose(address: Address, ca_pem: bytes) -> Diagnosis | None:
     return None
 
 
-def _handshake(address: Address, ca_pem: bytes, *, check_name: bool) -> bytes:
-    context = ssl.create_default_context(cadata=ca_pem.decode())
-    context.check_hostname = check_name
+def _handshake(address: Address, proxy: Proxy | None, context: ssl.SSLContext) -> bytes:
     context.set_alpn_protocols(["h2"])
     with (
-        socket.create_connection((address.host, address.port), _PROBE_SECONDS) as plain,
+        proxy.tunnel(address, _PROBE_SECONDS)
+        if proxy
+        else socket.create_connection((address.host, address.port), _PROBE_SECONDS) as plain,
         context.wrap_socket(plain, server_hostname=address.host) as secured,
     ):
         return secured.getpeercert(binary_form=True) or b""
 
 
 def _certificate_problem(
-    error: ssl.SSLCertVerificationError, address: Address, ca_pem: bytes
+    error: ssl.SSLCertVerificationError, address: Address, ca_pem: bytes, proxy: Proxy | None
 ) -> str:
     today = f"this machine's clock says {datetime.now(UTC):%Y-%m-%d}"
+    shown = _shown_certificate(address, proxy)
+    if shown is not None and not is_of_a_federation(shown):
+        issuer = printable(shown.issuer.rfc4514_string())
+        between = (
+            f"the proxy {proxy}"
+            if proxy
+            else "another service has that port, or a proxy on the way"
+        )
+        return (
+            f"its certificate is from {issuer}, which is no federation's CA: {between} "
+            f"inspects TLS; have {address.host} exempted from that"
+        )
     if error.verify_code in (_WRONG_NAME, _WRONG_IP):
         return (
-            f"its certificate does not cover {address.host}{_covered_names(address, ca_pem)}; "
+            f"its certificate does not cover {address.host}{_covered_names(shown)}; "
             "use a name that it covers, or have it renewed with this one"
         )
     if error.verify_code == _EXPIRED:
@@ -75,10 +93,18 @@ def _certificate_problem(
     return "this kit is from another federation: its CA did not sign that server's certificate"
 
 
-def _covered_names(address: Address, ca_pem: bytes) -> str:
+def _shown_certificate(address: Address, proxy: Proxy | None) -> x509.Certificate | None:
+    """It is only looked at. Nothing is sent over this connection."""
+    unchecked = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    unchecked.check_hostname, unchecked.verify_mode = False, ssl.CERT_NONE
     try:
-        certificate = x509.load_der_x509_certificate(_handshake(address, ca_pem, check_name=False))
-        names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-    except (OSError, ValueError, x509.ExtensionNotFound):
-        return ""
-    return printable(f", only {', '.join(str(name.value) for name in names)}")
+        return x509.load_der_x509_certificate(_handshake(address, proxy, unchecked))
+    except (OSError, ProxyError, ValueError):
+        return None
+
+
+def _covered_names(certificate: x509.Certificate | None) -> str:
+    for names in (one.value for one in (certificate.extensions if certificate else ())):
+        if isinstance(names, x509.SubjectAlternativeName):
+            return printable(f", only {', '.join(str(name.value) for name in names)}")
+    return ""

@@ -36,6 +36,7 @@ class LinkGrid(Grid):
         self._run = Run.create_empty(run_id=0)
         self._started = False
         self._open: dict[str, tuple[Metadata, Question]] = {}
+        self.on_reply: Callable[[Message], None] = lambda reply: None
 
     def set_run(self, run: Run) -> None:
         self._run = run
@@ -89,6 +90,19 @@ class LinkGrid(Grid):
             message_ids.append(message_id)
         return message_ids
 
+    @property
+    def members(self) -> list[int]:
+        return [session.member.id for session in self._switchboard.sessions()]
+
+    def tell(self, client_id: int, content: RecordDict) -> None:
+        """Leaves a message for a member, connected or not. Nothing waits for its answer."""
+        message = self.create_message(content, MessageType.QUERY, client_id, "")
+        self._switchboard.ask(client_id, message)
+
+    def dismiss(self, linger: float, deadline: float) -> None:
+        """Ends the run, once each member has what it was told or has had its time to fetch it."""
+        self._switchboard.dismiss_all(linger, deadline)
+
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         replies = []
         for message_id in message_ids:
@@ -96,6 +110,7 @@ class LinkGrid(Grid):
                 asked, question = self._open[message_id]
                 if question.answer is not None:
                     replies.append(_stamp_reply(question.answer, asked, message_id))
+                    self.on_reply(replies[-1])
                     self._close([message_id])
         return replies
 

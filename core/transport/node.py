@@ -10,7 +10,6 @@ from flwr.app import Context, Error, Message, RecordDict
 from fedthorn.core.errors import InputError, RunError
 from fedthorn.core.log import Notify
 from fedthorn.core.transport.connection import FleetConnection, LinkDownError, TooLargeError
-from fedthorn.core.transport.diagnosis import diagnose
 from fedthorn.core.transport.protocol import HEARTBEAT_SECONDS, Refusal, RefusedError
 
 # A ClientApp is one of these. Returning None leaves the message unanswered.
@@ -107,7 +106,7 @@ class Node:
 
     def _why_unreachable(self, error: LinkDownError, *, only_just: bool) -> str | None:
         address = self._connection.address
-        diagnosis = None if self._stopping.is_set() else diagnose(address, self._connection.ca_pem)
+        diagnosis = None if self._stopping.is_set() else self._connection.diagnose()
         if diagnosis is None:
             # A server that has only just come up answers the probe before gRPC tries again.
             return None if only_just or "failed to connect" in str(error) else str(error)

@@ -17,7 +17,7 @@ from fedthorn.core.errors import InputError
 from fedthorn.core.kits.address import Address
 from fedthorn.core.kits.certificates import Credentials
 from fedthorn.core.kits.roster import Roster
-from fedthorn.core.log import Notify
+from fedthorn.core.log import Notify, Witness, unwitnessed
 from fedthorn.core.transport.admission import MAX_CALLS_PER_MEMBER, Admission
 from fedthorn.core.transport.grid import LinkGrid, Waiting
 from fedthorn.core.transport.protocol import KEEPALIVE_OPTIONS, MAX_MESSAGE_BYTES
@@ -42,6 +42,7 @@ def host_superlink(
     model: str = "",
     silence: float = SILENCE_SECONDS,
     farewell: float = _FAREWELL_SECONDS,
+    witness: Witness = unwitnessed,
 ) -> Iterator[LinkGrid]:
     """Serves the roster's members over TLS, and yields a Grid whose node ids are their ids.
 
@@ -50,7 +51,7 @@ def host_superlink(
     A member must name the same `model` to join. It counts as lost after `silence` seconds
     without a call.
     """
-    switchboard = Switchboard(roster, notify, silence)
+    switchboard = Switchboard(roster, notify, silence, witness)
     # Threads start on demand. Each waiting member holds one.
     threads = MAX_CALLS_PER_MEMBER * len(switchboard.sessions()) + _SPARE_THREADS
     workers = ThreadPoolExecutor(threads, thread_name_prefix="protocol")
@@ -78,7 +79,8 @@ def host_superlink(
     watcher.start()
     try:
         yield LinkGrid(switchboard, waiting, notify)
-        switchboard.dismiss_all(farewell)
+        if not switchboard.run_over:
+            switchboard.dismiss_all(farewell, 0)
     finally:
         stopping.set()
         # The grace lets the last goodbye reach the wire.

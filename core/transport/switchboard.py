@@ -13,7 +13,8 @@ from flwr.app import DEFAULT_TTL, Error, Message, Metadata, RecordDict
 
 from fedthorn.core.kits.keys import PublicKey, fingerprint, public_key_text
 from fedthorn.core.kits.roster import Member, Roster
-from fedthorn.core.log import Notify
+from fedthorn.core.log import Notify, Witness, unwitnessed
+from fedthorn.core.text import list_names
 from fedthorn.core.transport.protocol import Refusal, RefusedError, message_with
 from fedthorn.core.wire.messages import SERVER_NODE
 
@@ -54,7 +55,14 @@ class Session:
 class Switchboard:
     """Safe to use from any thread. Hold `changed` to see one state across several calls."""
 
-    def __init__(self, roster: Callable[[], Roster], notify: Notify, silence: float) -> None:
+    def __init__(
+        self,
+        roster: Callable[[], Roster],
+        notify: Notify,
+        silence: float,
+        witness: Witness = unwitnessed,
+    ) -> None:
+        self.witness = witness
         self._lock = threading.RLock()
         self.changed = threading.Condition(self._lock)
         self.run_over = False
@@ -94,6 +102,7 @@ class Switchboard:
                 if session.contested:
                     raise RefusedError(Refusal.BUSY, "another process is connected with this key")
                 self._notify(f"{session.member.name} joined again, from a new process")
+                self._note("joined", session)
             session.instance = instance
             session.joins += 1
             for question in session.unanswered.values():
@@ -148,7 +157,7 @@ class Switchboard:
             joins = session.joins
 
             def superseded() -> bool:
-                return self.run_over or session.joins != joins
+                return self._is_through(session) or session.joins != joins
 
             def undelivered() -> Question | None:
                 return next((one for one in session.unanswered.values() if not one.delivered), None)
@@ -183,19 +192,27 @@ class Switchboard:
             if session := self._sessions.get(question.member_id):
                 session.unanswered.pop(question.id, None)
 
-    def dismiss_all(self, timeout: float) -> None:
-        """Ends the run, and waits a little for every member to have heard."""
+    def dismiss_all(self, linger: float, deadline: float) -> None:
+        """Ends the run for each member as soon as it has answered what it was last asked.
+
+        It waits `linger` seconds for all, and up to `deadline` for those that are connected.
+        """
         with self._lock:
             self.run_over = True
             for session in self._sessions.values():
                 session.wake.notify_all()
-            self.changed.wait_for(
-                lambda: all(s.dismissed for s in self._sessions.values()), timeout
-            )
+
+            def left() -> list[Session]:
+                return [one for one in self._sessions.values() if not one.dismissed]
+
+            if away := [one.member.name for one in left() if one.unanswered and not one.online]:
+                self._notify(f"waiting up to {linger:g} s for {list_names(away)} to get the model")
+            self.changed.wait_for(lambda: not left(), linger)
+            self.changed.wait_for(lambda: not any(one.online for one in left()), deadline)
 
     def dismiss_if_over(self, session: Session) -> None:
         with self._lock:
-            if self.run_over:
+            if self._is_through(session):
                 session.dismissed = True
                 self.changed.notify_all()
                 raise RefusedError(Refusal.RUN_OVER, "the run is over")
@@ -207,6 +224,13 @@ class Switchboard:
                 session.joins += 1
                 session.wake.notify_all()
 
+    def _is_through(self, session: Session) -> bool:
+        return self.run_over and not session.unanswered
+
+    def _note(self, kind: str, session: Session) -> None:
+        member = session.member
+        self.witness(kind, {"id": member.id, "name": member.name, "key": member.fingerprint})
+
     def _set_online(self, session: Session, online: bool, what_happened: str) -> None:
         if session.online == online:
             return
@@ -216,6 +240,7 @@ class Switchboard:
             connected = sum(other.online for other in self._sessions.values())
             count = f"{connected} of {len(self._sessions)} connected"
             self._notify(f"{session.member.name} {what_happened} ({count})")
+            self._note("joined" if online else "lost" if session.instance else "left", session)
 
     def _follow_roster(self, *, announce: bool = True) -> None:
         roster = self._read_roster()
@@ -235,6 +260,7 @@ class Switchboard:
     def _add(self, member: Member) -> None:
         session = Session(member, threading.Condition(self._lock))
         self._sessions[member.id] = self._sessions_by_key[member.key] = session
+        self._note("member", session)
 
     def _remove(self, session: Session) -> None:
         while session.unanswered:
@@ -244,3 +270,4 @@ class Switchboard:
         self.leave(session)
         self.changed.notify_all()
         self._notify(f"the key of {session.member.name} is revoked")
+        self._note("revoked", session)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,7 +31,9 @@ from fedthorn.core.wire import npy
 ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
 ROUND, COUNT, PROXIMAL_MU = "server-round", "num-examples", "proximal-mu"
 
-THRESHOLD = "threshold"
+THRESHOLD, UPLOADS = "threshold", "uploads"
+EPSILON = "epsilon"
+"""A metric by which a private client says what it has spent so far."""
 DRILL = "drill"
 """A metric by which a client says that its operator told it to attack."""
 SERVER_NODE = 1
@@ -48,6 +52,8 @@ class Orders:
     proximal_mu: float = 0.0
     threshold: float | None = None
     """The decision threshold to evaluate with, if the server has chosen one."""
+    uploads: int = 1
+    """Over how many updates a private client should spread its budget."""
 
     def record(self) -> ConfigRecord:
         train = self.train.model_dump_json(exclude=OWN_SETTINGS)
@@ -57,6 +63,7 @@ class Orders:
                 PROXIMAL_MU: self.proximal_mu,
                 "bits": self.bits,
                 "train": train,
+                UPLOADS: self.uploads,
             }
         )
 
@@ -67,9 +74,8 @@ class Orders:
         if train.has_own_loss:
             raise InputError("the server's message names a loss to import, which none may do")
         threshold = float(config[THRESHOLD]) if THRESHOLD in config else None
-        return cls(
-            int(config[ROUND]), train, int(config["bits"]), float(config[PROXIMAL_MU]), threshold
-        )
+        bits, mu, uploads = int(config["bits"]), float(config[PROXIMAL_MU]), int(config[UPLOADS])
+        return cls(int(config[ROUND]), train, bits, mu, threshold, max(1, uploads))
 
 
 def address(content: RecordDict, node: int, kind: str, server_round: int, run_id: int) -> Message:
@@ -118,6 +124,18 @@ def from_record(record: ArrayRecord) -> dict[str, Tensor]:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def upload_sha256(reply: Message) -> str | None:
+    """A hash of a reply's tensors as they travel, if it has any."""
+    if not (reply.has_content() and reply.content.array_records):
+        return None
+    digest = hashlib.sha256()
+    for key, record in sorted(reply.content.array_records.items()):
+        for name, array in sorted(record.items()):
+            digest.update(json.dumps([key, name, len(array.data)]).encode())
+            digest.update(array.data)
+    return digest.hexdigest()
 
 
 def payload_bytes(message: Message) -> int:

@@ -4,7 +4,10 @@ import re
 
 NO_REPLY = "no reply"
 NO_EXAMPLES = "it has no examples"
-ABSENT = {NO_REPLY, f"failed: {NO_EXAMPLES}"}
+NO_BUDGET = "its privacy budget is spent"
+DONE = {f"failed: {NO_EXAMPLES}", f"failed: {NO_BUDGET}"}
+"""A client with one of these will send no more."""
+ABSENT = {NO_REPLY, *DONE}
 """These say nothing of a client's honesty."""
 NOT_PICKED = "it was not picked, by a rule that keeps only a few updates"
 NOT_CLOSEST = "another update is closer to its neighbours"

@@ -30,7 +30,10 @@ from fedthorn.core.kits.kit import Kit, Listener, Manifest, Uplink
 from fedthorn.core.kits.roster import Member, Roster
 
 _CA_KEY = "ca.key"
-_CLIENT_FILES = (files.CA_CERTIFICATE, files.SCENARIO, files.SCHEMA, files.WEIGHTS, files.PUBLIC)
+_CLIENT_FILES = (
+    *(files.CA_CERTIFICATE, files.ROOT_CERTIFICATE),
+    *(files.SCENARIO, files.SCHEMA, files.WEIGHTS, files.PUBLIC),
+)
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,9 @@ class Authority:
         for name, content in server_files.items():
             # The server's scenario holds its secret seed and its defence.
             server.write(name, content, secret=name == files.SCENARIO)
-        return cls._found(folder, folder / "authority", server, client_files, other_hosts, days)
+        made = cls._found(folder, folder / "authority", server, client_files, other_hosts, days)
+        server.write(files.ROOT_CERTIFICATE, made.own.ca_pem())
+        return made
 
     def delegate(
         self, assistant: Member, address: Address, client_files: Mapping[str, bytes], days: int
@@ -71,7 +76,8 @@ class Authority:
         listener = Listener(address=str(address))
         kit = _new_kit(kit.folder, kit.manifest.model_copy(update={"listener": listener}))
         own = self.own.folder / kit.folder.name
-        return self._found(self.folder, own, kit, client_files, (), days)
+        root = {files.ROOT_CERTIFICATE: self.own.ca_pem()}
+        return self._found(self.folder, own, kit, {**client_files, **root}, (), days)
 
     @classmethod
     def _found(

@@ -21,6 +21,7 @@ _CLIENT_KEYS: dict[str, Any] = {
     "model": {"name", "train", "lora"},
     "federation": {"clients", "holdout"},
     "train": {"device", "threads", "loss", "class_weights"},
+    "privacy": True,
 }
 
 
@@ -37,5 +38,7 @@ def assistant_view(scenario: Scenario, *, attacks: bool) -> dict[str, Any]:
     """What a client knows, and how to do an assistant's part. Not the server's own rule."""
     view = client_view(scenario, attacks=attacks)
     view["model"]["assistant"] = scenario.model.assistant
-    view["federation"] |= scenario.federation.model_dump(include={"assistants", "join_timeout"})
+    view["federation"] |= scenario.federation.model_dump(
+        include={"assistants", "join_timeout", "linger"}
+    )
     return view | {"strategy": scenario.strategy.model_dump(exclude={"server_rule"})}

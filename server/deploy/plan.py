@@ -22,6 +22,7 @@ from fedthorn.server.deploy.client_view import assistant_view, client_view
 
 # Each party has its own value for these.
 _LOCAL_KEYS = {"data.dir", "train.device", "train.threads", "federation.join_timeout"}
+_LOCAL_KEYS |= {"federation.linger"}
 _EXPIRY_WARNING = timedelta(days=30)
 
 

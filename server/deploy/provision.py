@@ -27,6 +27,7 @@ from fedthorn.core.kits.keys import PublicKey
 from fedthorn.core.kits.roster import usable_name
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
+from fedthorn.core.training.trial import check_privacy
 from fedthorn.core.training.weight_files import read_weights_file
 from fedthorn.server.deploy.authority import Authority
 from fedthorn.server.deploy.client_view import assistant_view, client_view
@@ -59,7 +60,8 @@ def provision(
         scenario = splits.sized(scenario)
         # A model that cannot be built should fail here, and not on every machine.
         model = build_model(scenario.model, splits.schema, scenario.seed)
-        Learner.of(model, splits.schema, scenario.train.model_copy(update={"device": "cpu"}))
+        on_cpu = scenario.train.model_copy(update={"device": "cpu"})
+        check_privacy(scenario, Learner.of(model, splits.schema, on_cpu), splits.test)
         for group in scenario.attack.groups:
             group.build().check(splits.schema)
         shared = {files.SCHEMA: splits.schema.model_dump_json(indent=2).encode()}

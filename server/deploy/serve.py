@@ -6,12 +6,15 @@ from collections.abc import Callable
 from flwr.app import Context, RecordDict
 
 from fedthorn.core.data.splits import load_splits
+from fedthorn.core.errors import RunError
 from fedthorn.core.log import Notify
 from fedthorn.core.transport.grid import Waiting
 from fedthorn.core.transport.replies import reply_limit
 from fedthorn.core.transport.superlink import host_superlink
 from fedthorn.core.wire.messages import to_record
 from fedthorn.server.app import Job, make_server_app
+from fedthorn.server.deploy.audit_log import AuditLog
+from fedthorn.server.deploy.auditor import Auditor
 from fedthorn.server.deploy.plan import ServerPlan
 from fedthorn.server.description import Description
 from fedthorn.server.records import Record
@@ -27,9 +30,10 @@ def serve(
     resume: bool,
     on_round: Callable[[Record], None],
     on_start: Callable[[Description], None],
+    on_finish: Callable[[Record], None],
     notify: Notify,
-) -> Record:
-    """Runs it, and gives its summary."""
+) -> None:
+    """Runs it. `on_finish` gets the summary, while the sites fetch the model."""
     scenario, federation = plan.scenario, plan.scenario.federation
     splits = load_splits(scenario, plan.kit.schema())
     names = plan.client_names()
@@ -57,6 +61,7 @@ def serve(
     waiting = Waiting(
         quorum=quorum, join_timeout=federation.join_timeout, patience=federation.patience
     )
+    log = AuditLog(folder.audit_file, plan.credentials)
     with host_superlink(
         listen=plan.listen,
         credentials=plan.credentials,
@@ -65,8 +70,18 @@ def serve(
         model=job.coordinator.signature,
         waiting=waiting,
         notify=notify,
+        witness=log.note,
     ) as grid:
         notify(f"listening on {plan.listen} as {plan.kit.listener.address}")
         context = Context(grid.run.run_id, 0, node_config={}, state=RecordDict(), run_config={})
-        make_server_app(job)(grid, context)
-    return folder.summary()
+        job.observer = Auditor(log, grid, folder, job.scenario)
+        try:
+            make_server_app(job)(grid, context)
+        except BaseException as error:
+            log.note(
+                "stopped",
+                {"reason": str(error) if isinstance(error, RunError) else type(error).__name__},
+            )
+            raise
+        on_finish(folder.summary())
+        grid.dismiss(federation.linger, federation.deadline)

@@ -16,7 +16,7 @@ from fedthorn.core.data.splits import Splits
 from fedthorn.core.seeds import derive
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import Nested, build_models
-from fedthorn.core.training.trial import check_model, constant_buffers
+from fedthorn.core.training.trial import check_model, check_privacy, constant_buffers
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.codec import Codec
 from fedthorn.core.wire.messages import CONFIG, Orders, to_record
@@ -51,6 +51,7 @@ class FedTACoordinator(Coordinator):
         }
         for learner in self.learners.values():
             check_model(learner, splits.test)
+        check_privacy(scenario, self.learners[STUDENT], splits.test)
         self.rounds = {tier: self._new_round(tier) for tier in (STUDENT, ASSISTANT)}
         self.signature = " and ".join(self.learners[tier].signature for tier in self.rounds)
         self.nested = self.config.form == "nested"
@@ -121,9 +122,9 @@ class FedTACoordinator(Coordinator):
         """Samples the round's assistants, and shares its devices out among them."""
         scenario, federation = self.scenario, self.scenario.federation
         train = scenario.train.in_round(number, scenario.rounds)
-        mu = self.config.assistant_rule.build().proximal_mu
+        mu, uploads = self.config.assistant_rule.build().proximal_mu, scenario.planned_uploads
         shared: dict[str, Any] = {
-            CONFIG: Orders(number, train, federation.bits, mu).record(),
+            CONFIG: Orders(number, train, federation.bits, mu, uploads=uploads).record(),
             ASSISTANT: to_record(self.rounds[ASSISTANT].gate.codec.encode(self.weights[ASSISTANT])),
         }
         seed, count = derive(scenario.secret_seed, number), federation.assistants_per_round

@@ -63,6 +63,7 @@ class DeviceOutcome(Settings):
     standing: Text | None = None
     admitted: bool = True
     drill: bool = False
+    epsilon: float | None = None
 
 
 class AssistantReport(Notes):

@@ -62,7 +62,9 @@ class Federation(ExitStack):
         super().__init__()
         self.folder, self.kits, self.run = folder, folder / "kits", RunFolder(folder / "run")
         self.file = folder / "scenario.toml"
-        self.file.write_text(tomli_w.dumps(scenario))
+        # Tests kill parties, for which the server would wait a minute at the end.
+        federation = {"linger": 2} | scenario.get("federation", {})
+        self.file.write_text(tomli_w.dumps(scenario | {"federation": federation}))
         self.started = 0
         fedthorn("provision", self.file, "--address", address, "--out", self.kits, *options)
 

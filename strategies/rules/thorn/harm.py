@@ -9,6 +9,7 @@ from fedthorn.strategies.reference import FEW
 from fedthorn.strategies.rules.base import refuse
 from fedthorn.strategies.rules.geometry import cosines, norms
 from fedthorn.strategies.rules.thorn.judge import Judge, z_scores
+from fedthorn.strategies.rules.thorn.lengths import noise_lengths
 
 PROOF = 2.5
 """The standard errors that a refusal needs."""
@@ -50,7 +51,8 @@ class HarmTest:
         undoing = z_scores(-margins - tolerated[:, None]).where(rises.mean(1) > 0, 0)
         # Honest sites with one class double the loss as well, so that needs a second sign.
         doubling = z_scores(rises - judge.loss()) / self._widening
-        lengths = norms(updates) / (self.work * self.flipped.norm())
+        noise = noise_lengths(self.counts, judge.reference)
+        lengths = norms(updates) / (self.work * self.flipped.norm() + noise)
         too_long = lengths > ABSURD_LENGTH
         # With a rare class, flipped labels mostly shift the outputs, which the margin ignores.
         like_flipped = (cosines(updates, self.flipped) > ALIKE) & (margins.mean(1) < 0)

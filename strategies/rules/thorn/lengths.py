@@ -1,5 +1,7 @@
 """How long an update can be by honest training."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,15 @@ def work_by_size(counts: Tensor, reference: Reference) -> Tensor:
     if reference.settings.epochs is None:
         return torch.ones_like(counts)
     return (counts / len(reference.examples)).sqrt().clamp(1, MOST_WORK)
+
+
+def noise_lengths(counts: Tensor, reference: Reference) -> Tensor:
+    """How long the noise of private training makes each client's update."""
+    if reference.private is None:
+        return torch.zeros_like(counts)
+    # Rounded, since each new size costs a search for its noise.
+    deviations = [reference.private.noise(int(float(f"{n:.1g}"))) for n in counts.tolist()]
+    return counts.new_tensor(deviations) * math.sqrt(len(reference.weights.vector))
 
 
 def proven_work(updates: Tensor, changes: list[Tensor], judge: Judge, state: State) -> float:

@@ -1,41 +1,20 @@
-"""`fedthorn server`, `client` and `assistant`, and the registration of all deployment commands."""
+"""`fedthorn client`, `check` and `assistant`: the commands of those who join a server."""
 
-import os
-import signal
-import sys
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedthorn.api.console import messages, results
-from fedthorn.api.progress import Record, headline, print_description, print_summary, round_progress
-from fedthorn.cli import kits
-from fedthorn.cli.simulate import Overrides
+from fedthorn.api.console import results
+from fedthorn.cli.service import KitFolder, Listen, say, service
 from fedthorn.core.config.catalog import anchor
 from fedthorn.core.config.limits import MAX_THREADS
-from fedthorn.core.errors import InputError
-from fedthorn.core.metrics import leading_metric
-from fedthorn.core.wire.reasons import NO_REPLY, PASSED_OVER, gist
-from fedthorn.server.report import write_report
-from fedthorn.server.run_folder import RunFolder
+from fedthorn.core.errors import InputError, RunError
+from fedthorn.core.log import Notify
 
 if TYPE_CHECKING:
     from fedthorn.core.data.examples import Examples
 
-KitFolder = Annotated[Path, typer.Argument(metavar="KIT", help="This party's kit.")]
-Listen = Annotated[
-    str | None,
-    typer.Option(
-        metavar="HOST:PORT",
-        help="Where to listen.",
-        show_default="the kit's port, on all interfaces",
-    ),
-]
 OwnModel = Annotated[
     str | None,
     typer.Option(
@@ -71,52 +50,24 @@ OwnData = Annotated[
     ),
 ]
 DataDir = Annotated[Path | None, typer.Option(help="Where the named data set is on this machine.")]
-
-NEWEST_TESTED_FLOWER = "1.42.0"
-
-
-def register(app: typer.Typer) -> None:
-    for command in (kits.provision, server, check, client, assistant, kits.keygen):
-        app.command(rich_help_panel="Deployment")(command)
-    app.add_typer(kits.app, name="kits", rich_help_panel="Deployment")
-
-
-def server(
-    kit: KitFolder,
-    out: Annotated[Path, typer.Option(help="The run folder.")],
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Go on with the run in --out, if there is one.")
-    ] = False,
-    overrides: Overrides = None,
-    listen: Listen = None,
-) -> None:
-    """Run a federation. Clients may join before or after it starts."""
-    with service("stopped; to go on, run the same command with --resume"):
-        from fedthorn.server.deploy.plan import ServerPlan
-
-        folder = RunFolder(out)
-        folder.check(resume)
-        plan = ServerPlan.read(kit, overrides=overrides or [], listen=listen, notify=say)
-
-        from fedthorn.server.deploy.serve import serve
-
-        title = plan.scenario.strategy.name.rpartition(":")[2]
-        tell_of_clients = client_news(plan.client_names)
-        with round_progress(title, plan.scenario.rounds) as show_progress:
-
-            def on_round(record: Record) -> None:
-                tell_of_clients(record)
-                show_progress(record)
-
-            summary = serve(
-                plan,
-                folder,
-                resume=resume,
-                on_round=on_round,
-                on_start=print_description,
-                notify=say,
-            )
-    print_summary(summary, write_report(out))
+ViaProxy = Annotated[
+    str | None,
+    typer.Option(metavar="URL", envvar="FEDTHORN_PROXY", help="An HTTP proxy to connect through."),
+]
+Epsilon = Annotated[
+    float | None, typer.Option(help="This site's own privacy budget, if it is stricter.")
+]
+Delta = Annotated[float | None, typer.Option(help="This site's own delta, if it is stricter.")]
+StateFolder = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DIR",
+        envvar=["FEDTHORN_STATE", "STATE_DIRECTORY"],
+        show_envvar=False,
+        help="Where the privacy that this site's key has spent is kept.",
+        show_default="~/.local/state/fedthorn",
+    ),
+]
 
 
 def client(
@@ -132,25 +83,47 @@ def client(
     threads: Threads = None,
     wait: Wait = 3600,
     strict: Strict = False,
+    out: Annotated[
+        Path | None, typer.Option(help="A folder for this site's log, receipts and final model.")
+    ] = None,
+    proxy: ViaProxy = None,
+    epsilon: Epsilon = None,
+    delta: Delta = None,
+    state: StateFolder = None,
 ) -> None:
     """Join a federation, and train until its run is over. Needs no inbound port."""
     with service("stopped"):
         from fedthorn.client.deploy import join
+        from fedthorn.client.deploy.budget import Budget
         from fedthorn.client.deploy.kit_scenario import read_scenario
         from fedthorn.client.deploy.load import Party, load_client
+        from fedthorn.client.deploy.mail import SiteMail
+        from fedthorn.client.deploy.site_folder import SiteFolder
         from fedthorn.core.kits.kit import Kit
 
         own = Kit.open(kit, "client")
-        connection = join.connect(own, address=address, key=key)
+        connection = join.connect(own, address=address, key=key, proxy=proxy)
         data, model, loss, attack = _anchored(data, model, loss, attack)
         local = {"data.dir": data_dir and str(data_dir), "model.name": model, "attack.name": attack}
         local |= {"train.loss": loss}
         scenario = read_scenario(own, local | {"train.device": device, "train.threads": threads})
-        site = load_client(own, scenario, data=data, drill=attack is not None)
+        budget = Budget(connection.fingerprint, epsilon, delta, state)
+        site = load_client(own, scenario, data=data, drill=attack is not None, budget=budget)
         _check_data(site.examples, data, strict)
-        party = Party.of_site(site)
-        _introduce(own.uplink.name, party.description, scenario.attack.name)
-        join.take_part(own, connection, party, wait=wait, notify=say)
+        folder = SiteFolder.open(out) if out else None
+
+        def notify(line: str) -> None:
+            say(line)
+            if folder:
+                folder.log(line)
+
+        party, mail = Party.of_site(site), SiteMail(notify, site, folder)
+        _introduce(own.uplink.name, party.description, scenario.attack.name, notify)
+        join.take_part(own, connection, party, mail, wait=wait)
+        if spent := site.training.claims():
+            notify(f"this site's key has spent epsilon {spent['epsilon']:.4g} in all")
+        if folder and not mail.has_model:
+            raise RunError(f"the run is over, but its model is not in {out}; see the lines above")
     results.print("The run is over.")
 
 
@@ -164,10 +137,15 @@ def check(
     address: Uplink = None,
     data_dir: DataDir = None,
     device: Device = None,
+    proxy: ViaProxy = None,
+    epsilon: Epsilon = None,
+    delta: Delta = None,
+    state: StateFolder = None,
 ) -> None:
     """Test a site's data, model and connection before the run. No value leaves the site."""
     with service("stopped"):
         from fedthorn.client.deploy import join
+        from fedthorn.client.deploy.budget import Budget
         from fedthorn.client.deploy.check import check_connection, check_data, refuse_serious
         from fedthorn.client.deploy.kit_scenario import read_scenario
         from fedthorn.client.deploy.load import Party, load_client
@@ -175,12 +153,14 @@ def check(
         from fedthorn.core.kits.kit import Kit
 
         own = Kit.open(kit, "client")
-        connection = join.connect(own, address=address, key=key)
+        connection = join.connect(own, address=address, key=key, proxy=proxy)
         data, model, loss, attack = _anchored(data, model, loss, attack)
         local = {"data.dir": data_dir and str(data_dir), "model.name": model, "attack.name": attack}
         local |= {"train.loss": loss}
         scenario = read_scenario(own, local | {"train.device": device})
-        party = Party.of_site(site := load_client(own, scenario, data=data, drill=False))
+        budget = Budget(connection.fingerprint, epsilon, delta, state)
+        site = load_client(own, scenario, data=data, drill=False, budget=budget)
+        party = Party.of_site(site)
         results.print(f"The data loads and the model trains: {party.description}.")
         findings, trouble = (
             check_data(site.examples, data),
@@ -216,6 +196,7 @@ def assistant(
     threads: Threads = None,
     wait: Wait = 3600,
     strict: Strict = False,
+    proxy: ViaProxy = None,
 ) -> None:
     """Be a FedTA assistant: join the server, and serve a group of devices."""
     with service("stopped"):
@@ -224,7 +205,7 @@ def assistant(
         from fedthorn.core.kits.kit import Kit
 
         own = Kit.open(kit, "assistant")
-        connection = join.connect(own, address=address, key=key)
+        connection = join.connect(own, address=address, key=key, proxy=proxy)
         data, model, medium, loss = _anchored(data, model, assistant_model, loss)
         rule, attack = _anchored(rule, attack)
         local = {"model.name": model, "model.assistant": medium, "attack.name": attack}
@@ -232,6 +213,7 @@ def assistant(
         scenario = read_scenario(own, local | {"train.threads": threads, "train.loss": loss})
 
         from fedthorn.client.deploy.load import Party, load_assistant
+        from fedthorn.client.deploy.mail import AssistantMail
         from fedthorn.server.deploy.devices import host_devices
 
         middle = load_assistant(own, scenario, data=data, drill=attack is not None)
@@ -239,8 +221,9 @@ def assistant(
         student, timeout = middle.learners["student"], scenario.federation.join_timeout
         with host_devices(own, student, listen=listen, join_timeout=timeout, notify=say) as devices:
             party = Party.of_assistant(middle, devices)
-            _introduce(own.uplink.name, party.description, scenario.attack.name)
-            join.take_part(own, connection, party, wait=wait, notify=say)
+            _introduce(own.uplink.name, party.description, scenario.attack.name, say)
+            join.take_part(own, connection, party, AssistantMail(say, devices), wait=wait)
+            devices.dismiss(scenario.federation.linger, scenario.federation.deadline)
     results.print("The run is over.")
 
 
@@ -253,63 +236,11 @@ def _check_data(examples: "Examples | None", origin: str | None, strict: bool) -
         refuse_serious(findings)
 
 
-def _introduce(name: str, description: str, attack: str) -> None:
-    say(f"{name} is ready: {description}")
+def _introduce(name: str, description: str, attack: str, notify: Notify) -> None:
+    notify(f"{name} is ready: {description}")
     if attack != "none":
-        say(f"this is a drill: it attacks with {attack}")
+        notify(f"this is a drill: it attacks with {attack}")
 
 
 def _anchored(*names: str | None) -> list[str | None]:
     return [name and anchor(name, Path()) for name in names]
-
-
-@contextmanager
-def service(last_words: str) -> Iterator[None]:
-    """Makes SIGTERM unwind as Ctrl-C does, also for a container's first process."""
-    # gRPC's own log would repeat each failed handshake, beside our one line about it.
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    except ImportError as error:
-        if (error.name or "").partition(".")[0] != "flwr":
-            raise
-        raise InputError(
-            f"deployment needs {error.name}, which Flower {version('flwr')} lacks or has changed; "
-            f"install flwr=={NEWEST_TESTED_FLOWER}, or a newer FedThorn"
-        ) from None
-    except (KeyboardInterrupt, SystemExit):
-        say(last_words)
-        raise
-    finally:
-        signal.signal(signal.SIGTERM, before)
-
-
-def say(line: str) -> None:
-    messages.print(f"{time.strftime('%H:%M:%S')} {line}")
-
-
-def client_news(names: Callable[[], Mapping[int, str]]) -> Callable[[Record], None]:
-    """Tells when a client's standing changes, and what the sites say of the model."""
-    standing: dict[str, str] = {}
-
-    def tell(record: Record) -> None:
-        name_of, prefix = names(), f"round {record['round']}:"
-        assistants = record.get("tiers", {}).get("assistants", [])
-        outcomes = [(f"assistant-{one['id']}", one["reason"]) for one in assistants]
-        outcomes += [(name_of.get(c["id"], str(c["id"])), c["reason"]) for c in record["clients"]]
-        for name, reason in outcomes:
-            # Neither the same reason with other figures is news, nor that another was picked.
-            said = "" if reason is None or reason in PASSED_OVER else gist(reason)
-            if said != standing.get(name, ""):
-                news = {"": "is accepted again", NO_REPLY: "did not reply in time"}
-                say(f"{prefix} {name} {news.get(said, f'is refused: {reason}')}")
-            standing[name] = said
-        if sites := record.get("sites"):
-            claims = ", ".join(
-                f"{name_of.get(site['id'])} {headline(site, leading_metric(record))}"
-                for site in sites
-            )
-            say(f"{prefix} on their own data, sites report: {claims}")
-
-    return tell

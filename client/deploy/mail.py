@@ -1,0 +1,102 @@
+"""What a deployed party does beside training: it keeps receipts, and reads the server's notices."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from flwr.app import Message
+
+from fedthorn.client.deploy.site_folder import SiteFolder
+from fedthorn.client.site import Site, read_weights
+from fedthorn.core.audit.receipts import Receipt
+from fedthorn.core.log import Notify
+from fedthorn.core.transport.grid import LinkGrid
+from fedthorn.core.wire.codec import Codec
+from fedthorn.core.wire.messages import ARRAYS, upload_sha256
+from fedthorn.core.wire.notices import Notice, Verdicts, attach_device_uploads
+from fedthorn.core.wire.reasons import NO_BUDGET, gist
+
+MOST_REASONS = 5
+
+
+@dataclass
+class Mail:
+    notify: Notify
+
+    def sending(self, reply: Message, server_round: int) -> None:
+        """Before a reply leaves."""
+
+    def receive(self, message: Message) -> Notice:
+        notice = Notice.read(message)
+        if notice.result is None:
+            for one in notice.own.refused:
+                self.notify(f"round {one.round}: the server refused the update: {one.reason}")
+        elif notice.result.tells_verdicts or notice.own.refused:
+            self._sum_up(notice.own)
+        return notice
+
+    def _sum_up(self, verdicts: Verdicts) -> None:
+        flag = ", and flagged this site" * verdicts.flagged
+        self.notify(
+            f"the server refused {len(verdicts.refused) or 'none'} of this site's updates{flag}"
+        )
+        latest = {gist(one.reason): one for one in verdicts.refused}
+        counts = Counter(gist(one.reason) for one in verdicts.refused)
+        for reason, count in counts.most_common(MOST_REASONS):
+            self.notify(f"  {count}, last in round {latest[reason].round}: {latest[reason].reason}")
+
+
+@dataclass
+class SiteMail(Mail):
+    site: Site
+    folder: SiteFolder | None
+    has_model: bool = False
+    _is_spent: bool = False
+
+    def sending(self, reply: Message, server_round: int) -> None:
+        if self.folder and (digest := upload_sha256(reply)):
+            Receipt(site=self.site.client, round=server_round, sent=digest).write(self.folder.path)
+        if reply.has_error() and reply.error.reason == NO_BUDGET and not self._is_spent:
+            self._is_spent = True
+            self.notify(f"round {server_round}: this update would exceed the privacy budget")
+
+    def receive(self, message: Message) -> Notice:
+        notice, site = super().receive(message), self.site
+        if self.folder is None:
+            return notice
+        if result := notice.result:
+            weights = read_weights(message, ARRAYS, Codec(site.learner.layout))
+            self.folder.save(site, weights, notice, result)
+            self.has_model = True
+            self.notify(f"the final model is in {self.folder.path}")
+        model = result.model_sha256 if result else None
+        receipt = Receipt(site=site.client, round=notice.round, head=notice.head, model=model)
+        receipt.write(self.folder.path)
+        return notice
+
+
+@dataclass
+class AssistantMail(Mail):
+    """It passes notices down to its devices, and the hashes of their updates up."""
+
+    devices: LinkGrid
+    _uploads: dict[int, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.devices.on_reply = self._note_reply
+
+    def sending(self, reply: Message, server_round: int) -> None:
+        if reply.has_content():
+            attach_device_uploads(reply, self._uploads)
+        self._uploads = {}
+
+    def receive(self, message: Message) -> Notice:
+        notice = super().receive(message)
+        model = message.content.array_records.get(ARRAYS)
+        for device in self.devices.members if notice.result else notice.devices:
+            theirs = {"own": notice.devices.get(device, Verdicts()), "devices": {}}
+            self.devices.tell(device, notice.model_copy(update=theirs).content(model))
+        return notice
+
+    def _note_reply(self, reply: Message) -> None:
+        if digest := upload_sha256(reply):
+            self._uploads[reply.metadata.src_node_id] = digest

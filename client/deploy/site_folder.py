@@ -1,0 +1,82 @@
+"""A site's `--out`: its log, its receipts, and the final model, ready for `predict`."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+import tomli_w
+
+from fedthorn.client.site import Site
+from fedthorn.core.audit import receipts
+from fedthorn.core.audit.chain import now
+from fedthorn.core.checksums import file_sha256, tensors_sha256
+from fedthorn.core.errors import InputError
+from fedthorn.core.files import append_line, replace_file
+from fedthorn.core.kits.kit import SCENARIO, SCHEMA
+from fedthorn.core.metrics import METRICS
+from fedthorn.core.text import visible
+from fedthorn.core.training.finetuning import save_adapter
+from fedthorn.core.training.weight_files import tensors_in
+from fedthorn.core.training.weights import Weights
+from fedthorn.core.wire.notices import Notice, Result
+
+FORMAT = 2
+"""That of the run folder, whose files `predict` reads."""
+LOG = "client.log"
+_KEPT: dict[str, Any] = {
+    "seed": True,
+    "model": {"name", "train", "lora"},
+    "train": {"loss", "class_weights"},
+}
+"""The code that these keys name is built in, or the site's operator has named it."""
+
+
+@dataclass(frozen=True)
+class SiteFolder:
+    path: Path
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        """A new or empty folder, or that of this site's earlier start."""
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            if any(path.glob("[!.]*")) and not (path / LOG).exists():
+                raise InputError(f"{path} holds other files; choose a new folder with --out")
+            for name in (LOG, receipts.FILE):
+                (path / name).touch()
+        except OSError as error:
+            raise InputError(f"cannot write to {path}: {error.strerror}") from None
+        return cls(path)
+
+    def log(self, line: str) -> None:
+        append_line(self.path / LOG, f"{now()} {visible(line)}".encode())
+
+    def save(self, site: Site, weights: Weights, notice: Notice, result: Result) -> None:
+        """Of all that the server or the kit says, only numbers and checked names are kept."""
+        learner, scenario = site.learner, site.scenario
+        learner.write(weights)
+        if tensors_sha256(state := tensors_in(learner.model.state_dict())) != result.model_sha256:
+            raise InputError("the final model's tensors do not have the hash that came with them")
+        values = scenario.model_dump(include=_KEPT, exclude_none=True)
+        values["select"] = {"metric": result.metric if result.metric in METRICS else "auto"}
+        summary: dict[str, Any] = {
+            "format": FORMAT,
+            "rounds": notice.round,
+            "loss": None,
+            "head": notice.head,
+        }
+        summary |= (
+            result.model_dump(include={"model_sha256", "threshold"}) | notice.own.model_dump()
+        )
+        if spent := site.training.claims():
+            summary["privacy"] = spent
+        replace_file(self.path / SCENARIO, tomli_w.dumps(values))
+        replace_file(self.path / SCHEMA, site.examples.schema.model_dump_json(indent=2))
+        file, content = self.path / "model.safetensors", safetensors.torch.save(state)
+        if file.exists() and file.read_bytes() != content:  # from an earlier end of a run
+            file.replace(file.with_stem(f"model-{file_sha256(file)[:8]}"))
+        replace_file(file, content)
+        save_adapter(learner.model, self.path / "adapter")
+        replace_file(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")

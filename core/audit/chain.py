@@ -1,0 +1,108 @@
+"""The audit log's format: a line of JSON for each entry, chained by hash and signed.
+
+An entry's hash is the SHA-256 of its line, without the newline. Its signature comes last in the
+line, and covers all that stands before it.
+"""
+
+import base64
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from fedthorn.core.errors import InputError
+from fedthorn.core.files import read_file
+from fedthorn.core.kits.keys import PrivateKey, PublicKey
+
+FORMAT = 1
+START, ROUND, CLOSE = "start", "round", "close"
+NO_ENTRY = "0" * 64
+_PURPOSE = b"FedThorn audit log\n"
+"""Signed with each entry, since the same key also signs TLS handshakes."""
+_SIGNATURE = b', "signature": "'
+_ECDSA = ec.ECDSA(hashes.SHA256())
+
+
+class BrokenRecord(Exception):
+    """A log or a file is not what the server signed."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    facts: Mapping[str, Any]
+    sha256: str
+
+    @property
+    def kind(self) -> str:
+        return str(self.facts["event"])
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def line_sha256(line: bytes) -> str:
+    return hashlib.sha256(line).hexdigest()
+
+
+def signed_line(facts: Mapping[str, object], previous: str, key: PrivateKey) -> bytes:
+    body = json.dumps({**facts, "previous": previous}, allow_nan=False).encode().removesuffix(b"}")
+    return body + _SIGNATURE + base64.b64encode(key.sign(_PURPOSE + body, _ECDSA)) + b'"}'
+
+
+def read_entries(file: Path, root: x509.Certificate) -> Iterator[Entry]:
+    """Each entry, once its place in the chain and its signature are checked."""
+    *lines, rest = read_file(file).split(b"\n")
+    previous, certificate = NO_ENTRY, None
+    for number, line in enumerate([*lines, rest] if rest else lines, start=1):
+        try:
+            facts = json.loads(line)
+            if facts["event"] == START:
+                certificate = _certificate(facts, root, file)
+            if facts["previous"] != previous or certificate is None:
+                raise BrokenRecord("does not follow the one before: one was dropped or moved")
+            _check_signature(line, datetime.fromisoformat(facts["time"]), certificate)
+        except InputError:
+            raise
+        except BrokenRecord as error:
+            raise BrokenRecord(f"entry {number} of {file} {error}") from None
+        except (
+            InvalidSignature,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            RecursionError,
+        ):
+            raise BrokenRecord(f"entry {number} of {file} is not what the server signed") from None
+        yield Entry(facts, previous := line_sha256(line))
+
+
+def _certificate(facts: Mapping[str, Any], root: x509.Certificate, file: Path) -> x509.Certificate:
+    """Each start of the server brings the one that it then had, so it may have been renewed."""
+    if facts["format"] > FORMAT:
+        raise InputError(f"{file} has format {facts['format']}, from a newer FedThorn; upgrade")
+    certificate = x509.load_pem_x509_certificate(facts["certificate"].encode())
+    try:
+        certificate.verify_directly_issued_by(root)
+    except (ValueError, InvalidSignature):
+        raise BrokenRecord("has a certificate that this kit's CA did not issue") from None
+    return certificate
+
+
+def _check_signature(line: bytes, time: datetime, certificate: x509.Certificate) -> None:
+    body, _, signature = line.rpartition(_SIGNATURE)
+    key, raw = certificate.public_key(), base64.b64decode(signature.removesuffix(b'"}'))
+    if not isinstance(key, PublicKey) or signature != base64.b64encode(raw) + b'"}':
+        raise InvalidSignature
+    key.verify(raw, _PURPOSE + body, _ECDSA)
+    if not certificate.not_valid_before_utc <= time <= certificate.not_valid_after_utc:
+        raise BrokenRecord("was signed when its certificate was not valid")

@@ -1,0 +1,33 @@
+"""What a site keeps: the hash of each update that it sent, and the log's hashes that it heard."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from fedthorn.core.audit.chain import now
+from fedthorn.core.files import append_line, parse_json, read_file
+
+FILE = "receipts.jsonl"
+
+Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+class Receipt(BaseModel):
+    format: Literal[1] = 1
+    time: str = Field(default_factory=now)
+    site: int
+    round: int
+    sent: Sha256 | None = None
+    head: Sha256 | None = None
+    """The hash of the audit log's last entry."""
+    model: Sha256 | None = None
+    """That of the final model's tensors."""
+
+    def write(self, folder: Path) -> None:
+        append_line(folder / FILE, self.model_dump_json(exclude_none=True).encode())
+
+
+def read_receipts(folder: Path) -> list[Receipt]:
+    adapter, lines = TypeAdapter(Receipt), read_file(folder / FILE).split(b"\n")[:-1]
+    return [parse_json(line, adapter, str(folder / FILE)) for line in lines]

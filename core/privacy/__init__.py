@@ -1,0 +1,1 @@
+"""Differential privacy for each example: DP-SGD through Opacus, and the count of what it spends."""

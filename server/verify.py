@@ -1,0 +1,116 @@
+"""Checking a run folder, and a site's receipts, against the audit log. It imports nobody's code."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedthorn.core.audit.chain import CLOSE, ROUND, START, BrokenRecord, Entry, read_entries
+from fedthorn.core.audit.receipts import Receipt, read_receipts
+from fedthorn.core.checksums import file_sha256, tensors_sha256
+from fedthorn.core.errors import InputError
+from fedthorn.core.kits.kit import Kit
+from fedthorn.core.text import list_names
+from fedthorn.server.records import Record
+from fedthorn.server.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Audit:
+    """A log whose chain and signatures hold. A check says what held, or raises `BrokenRecord`."""
+
+    folder: RunFolder
+    entries: Sequence[Entry]
+
+    @classmethod
+    def read(cls, folder: RunFolder, kit: Kit) -> "Audit":
+        if not folder.audit_file.exists():
+            raise InputError(
+                f"{folder.path} has no {folder.audit_file.name}. The server of a deployed run "
+                "writes one, since FedThorn 0.2; a simulation and `purify` do not"
+            )
+        entries = list(read_entries(folder.audit_file, kit.root()))
+        if not entries or entries[-1].kind != CLOSE:
+            raise BrokenRecord(
+                f"{folder.audit_file} has no closing entry: the run has not finished, "
+                "or the end of the log was cut off"
+            )
+        return cls(folder, entries)
+
+    def check_log(self) -> Iterator[str]:
+        first, last, starts = self.entries[0].facts, self.entries[-1].facts, self._of(START)
+        done = first["rounds_done"]
+        if missing := {*range(done + 1, last["rounds"] + 1)} - {
+            one["round"] for one in self._of(ROUND)
+        }:
+            raise BrokenRecord(f"{self.folder.audit_file} lacks round {min(missing)}")
+        certificates = len({one["certificate"] for one in starts})
+        yield f"The log's {len(self.entries):,} entries are whole."
+        yield f"It runs from {first['time']} to {last['time']}."
+        yield f"Rounds: {last['rounds']}. Resumes: {len(starts) - 1}. Certificates: {certificates}."
+        if done:
+            yield f"The log begins after round {done}, and says nothing of the rounds before."
+        yield f"Its last hash is {self.entries[-1].sha256}."
+
+    def check_files(self) -> Iterator[str]:
+        folder, signed = self.folder, self.entries[-1].facts["files"]
+        found = {str(one.relative_to(folder.path)): one for one in folder.audited_files()}
+        for name in sorted(signed.keys() | found.keys()):
+            if name not in found or not found[name].is_file():
+                raise BrokenRecord(f"{folder.path / name} is missing")
+            if file_sha256(found[name]) != signed.get(name):
+                raise BrokenRecord(f"{folder.path / name} is not a file that the server signed")
+        yield f"The {len(signed)} files are those that the server signed."
+
+    def check_site(self, site: Path) -> Iterator[str]:
+        receipts, by_hash = read_receipts(site), {one.sha256: one for one in self.entries}
+        if not (heard := [one for one in receipts if one.head]):
+            raise BrokenRecord(f"{site} holds no hash of the log, so nothing ties it to this run")
+        for receipt in heard:
+            if receipt.head not in by_hash:
+                raise BrokenRecord(
+                    f"the log lacks the entry that {site} was given after round {receipt.round}: "
+                    "it was rewritten, or is of another run"
+                )
+        yield from self._check_uploads(site, receipts)
+        if not (last := next((one for one in reversed(heard) if one.model), None)):
+            yield "The site has not received the final model."
+            return
+        signed = by_hash[last.head or ""].facts.get("sites_model")
+        if not last.model == signed == _model_sha256(RunFolder(site).model_file()):
+            raise BrokenRecord(f"{RunFolder(site).model_file()} is not the model that was signed")
+        if RunFolder(site).schema() != self.folder.schema():
+            raise BrokenRecord(f"{RunFolder(site).schema_file} is not the run's schema")
+        yield f"The site's model is the one that the server signed after round {last.round}."
+
+    def _check_uploads(self, site: Path, receipts: Sequence[Receipt]) -> Iterator[str]:
+        sent: dict[int, set[str]] = defaultdict(set)
+        for receipt in receipts:
+            if receipt.sent:
+                sent[receipt.round].add(receipt.sent)
+        logged, first = set(), self.entries[0].facts["rounds_done"]
+        for facts in self._of(ROUND):
+            for upload in facts["devices" if "devices" in facts else "uploads"]:
+                if upload["id"] == receipts[0].site and upload["sha256"]:
+                    if upload["sha256"] not in sent[facts["round"]]:
+                        raise BrokenRecord(
+                            f"in round {facts['round']} the log has an update of this site's "
+                            f"that is not among the receipts in {site}"
+                        )
+                    logged.add(upload["sha256"])
+        yield f"The log's {len(logged):,} updates from this site are those that it sent."
+        if lost := [str(n) for n in sorted(sent) if n > first and sent[n] - logged]:
+            yield f"It lacks what the site sent in round {list_names(lost)}, as if it came late."
+
+    def _of(self, kind: str) -> list[Record]:
+        return [dict(one.facts) for one in self.entries if one.kind == kind]
+
+
+def _model_sha256(file: Path) -> str | None:
+    from safetensors import SafetensorError
+    from safetensors.torch import load
+
+    try:
+        return tensors_sha256(load(file.read_bytes()))
+    except (SafetensorError, OSError):
+        return None

@@ -1,0 +1,172 @@
+"""A site's budget, against a server that wants more, and in simulation."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from flwr.app import RecordDict
+
+from fedthorn.client.conduct import HONEST
+from fedthorn.client.deploy.budget import Budget
+from fedthorn.client.privacy import Spending
+from fedthorn.client.site import Site
+from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.config.scenario_file import load_scenario
+from fedthorn.core.data.splits import load_splits
+from fedthorn.core.errors import InputError
+from fedthorn.core.privacy.accounting import steps_for
+from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.models import build_model
+from fedthorn.core.wire.messages import ARRAYS, CONFIG, Orders, address, from_record, to_record
+from fedthorn.core.wire.reasons import NO_BUDGET
+from tests.support.accounting import independent_epsilon
+from tests.support.cases import SMALL_FEDTA
+from tests.support.commands import fedthorn, rounds_of, run_locally, sets, stop_after, summary_of
+
+PRIVATE = ["privacy.epsilon=4", "federation.clients=3", "data.partition=iid", "rounds=6"]
+PRIVATE += ["train.steps=3", "train.batch_size=128", "train.lr=0.5", "strategy.name=fedavg"]
+
+
+def deployed_site(folder, key="a key", **own):
+    budget = Budget(key, folder=folder, **own)
+    scenario = budget.applied(load_scenario(None, PRIVATE))
+    examples = (splits := load_splits(scenario)).train
+    learner = Learner.of(
+        build_model(scenario.model, splits.schema, 0), splits.schema, scenario.train
+    )
+    return Site(
+        0, scenario, learner, examples, lambda *_: HONEST, training=budget.training(scenario)
+    )
+
+
+def asked(site, kind="train", number=1, uploads=4, **train):
+    orders = Orders(number, TrainSettings(**{"steps": 2} | train), uploads=uploads)
+    zeros = {
+        name: 0 * one for name, one in site.learner.layout.tensors(site.learner.read()).items()
+    }
+    content = RecordDict({ARRAYS: to_record(zeros), CONFIG: orders.record()})
+    return getattr(site, kind)(address(content, 0, kind, number, run_id=number))
+
+
+def history_in(folder):
+    (file,) = folder.glob("privacy-*.json")
+    return Spending.model_validate_json(file.read_text()).history
+
+
+def test_a_round_that_is_done_again_counts_again_and_a_restart_forgets_nothing(tmp_path):
+    replies = [asked(deployed_site(tmp_path)) for _ in range(6)]
+    assert [reply.has_content() for reply in replies] == [True] * 4 + [False] * 2
+    assert replies[-1].error.reason == NO_BUDGET
+    (steps,) = history_in(tmp_path)
+    assert steps.count == 8
+    for uploads, reply in enumerate(replies[:4], start=1):
+        so_far = [steps.model_copy(update={"count": 2 * uploads})]
+        assert reply.content["metrics"]["epsilon"] == pytest.approx(
+            independent_epsilon(so_far), rel=0.01
+        )
+    assert asked(deployed_site(tmp_path, key="another key")).has_content()
+
+
+def test_no_orders_get_more_than_the_budget(tmp_path):
+    site, answered = deployed_site(tmp_path), 0
+    greedy = [
+        {"uploads": 3},
+        {"uploads": 1},
+        {"uploads": 2, "batch_size": 5000},
+        {"uploads": 9, "epochs": 1},
+    ]
+    for number, orders in enumerate(3 * greedy, start=1):
+        answered += asked(site, number=number, **orders).has_content()
+        assert independent_epsilon(history_in(tmp_path)) <= 4 * 1.005
+    assert 2 <= answered < 12 and len(history_in(tmp_path)) > 1
+
+
+def test_two_deployments_with_one_seed_have_other_noise_of_the_stated_size(tmp_path):
+    sites = [deployed_site(tmp_path / name) for name in "ab"]
+    replies = [asked(site, steps=1, lr=1.0) for site in sites]
+    # With all weights zero, the first layer has no gradient.
+    first, second = (from_record(one.content[ARRAYS])["1.weight"].ravel() for one in replies)
+    (steps,) = history_in(tmp_path / "a")
+    stated = steps.noise / (steps.rate * len(sites[0].examples))
+    assert (first.std(), second.std()) == pytest.approx((stated, stated), rel=0.06)
+    assert abs(torch.cosine_similarity(first, second, dim=0)) < 0.07
+
+
+def test_a_site_can_only_make_its_budget_stricter(tmp_path):
+    limits = [
+        deployed_site(tmp_path, **own).scenario.privacy
+        for own in ({"epsilon": 1.0}, {"epsilon": 9.0, "delta": 0.1})
+    ]
+    assert [(one.epsilon, one.delta) for one in limits] == [(1, 1e-5), (4, 1e-5)]
+    assert Budget("key", epsilon=2.0).applied(load_scenario()).private
+
+
+def test_a_private_site_evaluates_nothing(tmp_path):
+    site = deployed_site(tmp_path)
+    site = replace(site, scenario=site.scenario.with_section("federation", holdout=0.2))
+    assert "no noise covers" in asked(site, "evaluate").error.reason
+    with pytest.raises(InputError, match="holdout: no noise covers"):
+        load_scenario(None, [*PRIVATE, "federation.holdout=0.2"])
+
+
+def test_a_count_that_cannot_be_kept_or_read_stops_the_site(tmp_path):
+    asked(deployed_site(tmp_path))
+    (file,) = tmp_path.glob("privacy-*.json")
+    file.write_text(file.read_text()[:-9])
+    with pytest.raises(InputError, match="is damaged"):
+        deployed_site(tmp_path)
+    with pytest.raises(InputError, match="--state"):
+        deployed_site(file / "below")
+
+
+def test_a_simulation_repeats_and_counts_only_the_rounds_that_a_site_took_part_in(tmp_path):
+    pairs = [*PRIVATE, "federation.dropout=0.3", "train.keep_state=true", "train.momentum=0.5"]
+    summary = run_locally(tmp_path / "whole", *pairs)
+    with pytest.raises(KeyboardInterrupt):
+        run_locally(tmp_path / "cut", *pairs, on_round=stop_after(3))
+    again = run_locally(tmp_path / "cut", *pairs, resume=True)
+    assert (again["model_sha256"], again["privacy"]) == (
+        summary["model_sha256"],
+        summary["privacy"],
+    )
+
+    scenario = load_scenario(None, pairs)
+    outcomes = [one for record in rounds_of(tmp_path / "whole") for one in record["clients"]]
+    for site, shard in enumerate(load_splits(scenario).shards(scenario)):
+        sent = sum(one["id"] == site and one["reason"] is None for one in outcomes)
+        steps = steps_for(scenario.privacy, scenario.train, len(shard), uploads=6)
+        spent = summary["privacy"]["sites"][str(site)]
+        assert spent == pytest.approx(independent_epsilon([steps] * sent), rel=0.01)
+    assert min(summary["privacy"]["sites"].values()) < 3.7 and summary["privacy"]["rehearsal"]
+
+
+def test_more_rounds_on_a_resume_end_where_the_budgets_do(tmp_path):
+    first = run_locally(tmp_path, *PRIVATE)
+    longer = run_locally(tmp_path, *PRIVATE, "rounds=12", resume=True)
+    assert longer["model_sha256"] == first["model_sha256"] and first["accuracy"] > 0.5
+    assert (longer["rounds"], longer["stopped_early"], longer["flagged"]) == (7, True, [])
+    assert 3.95 < longer["privacy"]["epsilon"] <= 4
+
+
+def test_thorn_takes_no_honest_noise_for_an_attack(tmp_path):
+    pairs = [*PRIVATE, "strategy.name=thorn", "federation.clients=5", "privacy.epsilon=1"]
+    summary = run_locally(tmp_path, *pairs, "attack.name=gaussian", "attack.fraction=0.4")
+    assert summary["flagged"] == summary["attackers"]
+
+
+def test_fedtas_devices_are_private_too(tmp_path):
+    summary = run_locally(tmp_path, *SMALL_FEDTA, "privacy.epsilon=8", "rounds=2")
+    assert 0 < summary["privacy"]["epsilon"] <= 8 and len(summary["privacy"]["sites"]) > 15
+
+
+def test_a_budget_without_epsilon_is_refused():
+    with pytest.raises(InputError, match="epsilon: must be given"):
+        load_scenario(None, ["privacy.clip=2"])
+
+
+@pytest.mark.system
+def test_ray_gives_the_same_model_and_says_that_it_is_a_rehearsal(tmp_path):
+    done = fedthorn("simulate", *sets(*PRIVATE, "attack.name=none"), "--out", tmp_path / "ray")
+    local = run_locally(tmp_path / "local", *PRIVATE)
+    assert summary_of(tmp_path / "ray")["model_sha256"] == local["model_sha256"]
+    assert "only a rehearsal" in done.stdout and "only a rehearsal" in done.stderr

@@ -20,7 +20,11 @@ PRESET_ATTACKS = (
     *("mimic", "free-rider", "backdoor", "malformed", "adaptive", "adaptive-backdoor"),
     "backdoor in the centre",
 )
-VARIANTS = {"backdoor in the centre": {"attack.name": "backdoor", "attack.position": "centre"}}
+VARIANTS = {
+    "backdoor in the centre": {"attack.name": "backdoor", "attack.position": "centre"},
+    "backdoor on lenet": {"attack.name": "backdoor", "model.name": "lenet"},
+    "blend": {"attack.name": "backdoor", "attack.trigger": "blend", "attack.boost": 1.0},
+}
 ABLATIONS = [
     ("erosion", "swapped-labels", "none", 0, "caught"),
     ("size", "one-big-site", "none", 0, "figure"),
@@ -32,7 +36,8 @@ ABLATIONS = [
     ("floor", "words", "label-flip", 1.0, "figure"),
     ("hold-out", "dirichlet", "gaussian", 0.6, "figure"),
     ("momentum", "dirichlet", "gaussian", 0.6, "figure"),
-    ("triggers", "dirichlet", "backdoor", 0.3, "backdoor"),
+    ("imprints", "dirichlet", "blend", 0.3, "backdoor"),
+    ("triggers", "dirichlet", "backdoor on lenet", 0.3, "backdoor"),
 ]
 """The part left out, a setting that it is there for, and the result that shows it."""
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fedthorn.core.config.scenario import TrainSettings
 from fedthorn.core.data.examples import Batch, Examples
+from fedthorn.core.data.inputs import mapped
 from fedthorn.core.privacy.library import DPOptimizer, GradSampleModule
 from fedthorn.core.privacy.randomness import Randomness
 from fedthorn.core.training.learner import Learner
@@ -74,12 +75,25 @@ class DpSgd:
 @contextmanager
 def gradients_by_example(learner: Learner) -> Iterator[None]:
     hooked = GradSampleModule(learner.model, loss_reduction="sum", strict=False)
+    layers = list(hooked.iterate_submodules(learner.model))
+    for layer in layers:
+        vars(layer)["_call_impl"] = partial(_insulated, layer._call_impl)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Full backward hook is firing")
             yield
     finally:
+        for layer in layers:
+            vars(layer).pop("_call_impl", None)
         hooked.to_standard_module()
+
+
+def _insulated(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Opacus misreads images that are laid out channels last, and its hooks fail if the next
+    layer works in place. A hook of our own would come too early to prevent that."""
+    plain = mapped(partial(Tensor.clone, memory_format=torch.contiguous_format), arguments)
+    result = call(*plain, **keywords)
+    return result.clone() if isinstance(result, Tensor) else result
 
 
 def clipped_sums(learner: Learner, batches: Iterable[Batch], clip: float) -> list[Tensor]:

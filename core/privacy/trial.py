@@ -55,8 +55,7 @@ def _wrong_gradients(learner: Learner, examples: Examples) -> list[str]:
         with gradients_by_example(learner):
             sums = clipped_sums(learner, [examples.batch(rows, device)], CLIP)
     except Exception as error:
-        cure = "make it work out of place" if "inplace" in str(error) else "see its list of layers"
-        return [f"Opacus fails on it ({str(error).partition('. ')[0]}); {cure}"]
+        return [f"Opacus fails on it: {type(error).__name__}: {error}"]
     if (_flat(sums) - alone).norm() <= TOLERANCE * CLIP:
         return []
     return [

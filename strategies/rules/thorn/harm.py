@@ -17,8 +17,8 @@ TOLERANCE = 0.1
 """An update may undo this share of the model's margin, or of what flipped labels undo."""
 OWN_NOISE = 0.25
 """The share of its own examples' sampling variance that a client learns in one round."""
-ABSURD_LENGTH = 20
-"""As a multiple of the length that training explains."""
+ABSURD_LENGTH, ABSURD_NOISE = 20, 3
+"""As multiples of the length that training explains, and that the noise of privacy does."""
 ALIKE = 0.85
 """The cosine from which an update resembles training on flipped labels."""
 
@@ -51,7 +51,7 @@ class HarmTest:
         undoing = z_scores(-margins - tolerated[:, None]).where(rises.mean(1) > 0, 0)
         # Honest sites with one class double the loss as well, so that needs a second sign.
         doubling = z_scores(rises - judge.loss()) / self._widening
-        noise = noise_lengths(self.counts, judge.reference)
+        noise = noise_lengths(self.counts, judge.reference) * ABSURD_NOISE / ABSURD_LENGTH
         lengths = norms(updates) / (self.work * self.flipped.norm() + noise)
         too_long = lengths > ABSURD_LENGTH
         # With a rare class, flipped labels mostly shift the outputs, which the margin ignores.

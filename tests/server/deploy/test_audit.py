@@ -1,4 +1,4 @@
-"""One private deployment, through kills and a renewal: what the sites get, and what verify finds."""
+"""One private deployment, through kills and a renewal: what sites get, and verify finds."""
 
 import json
 import re
@@ -22,14 +22,14 @@ from tests.support.accounting import independent_epsilon
 from tests.support.parties import Federation, fedthorn, read_json
 from tests.support.toys import free_port
 
-pytestmark = [pytest.mark.system, pytest.mark.xdist_group("audit")]
+pytestmark = pytest.mark.system
 
 SCENARIO = {
     "rounds": 3000,
     "data": {"partition": "iid"},
     "federation": {"clients": 3, "quorum": 2, "linger": 100, "deadline": 5},
     "train": {"steps": 2, "lr": 0.3},
-    "privacy": {"epsilon": 500.0},
+    "privacy": {"epsilon": 8.0},
 }
 
 
@@ -111,7 +111,7 @@ def test_every_update_that_left_is_counted_through_the_kills(done):
         assert sum(steps.count for steps in history) // 2 - sent in range(number + 1)
         own = read_json(done.folder / f"site-{number}" / "summary.json")["privacy"]["epsilon"]
         assert own == pytest.approx(independent_epsilon(history), rel=0.02)
-        assert reported["sites"][str(number)] <= own <= 500
+        assert reported["sites"][str(number)] <= own <= 8
     assert reported["epsilon"] == max(reported["sites"].values()) and not reported["rehearsal"]
 
 

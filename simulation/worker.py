@@ -64,12 +64,11 @@ class Worker:
     def _clients_app(self) -> ClientApp:
         population, scenario = self.population, self.population.scenario
         torch.set_num_threads(scenario.train.threads)
-        learner, conduct = population.new_learner(), clients_conduct(scenario)
+        learner, conduct = population.new_learner(), clients_conduct(scenario, population.train)
 
         def find_site(context: Context) -> Site:
             client = context.node_id
-            examples, state = population.examples_of(client), self._states[client]
-            return Site(client, scenario, learner, examples, conduct, state, simulated=True)
+            return population.site(client, learner, conduct, self._states[client])
 
         return make_client_app(find_site)
 
@@ -79,7 +78,8 @@ class Worker:
         population, scenario = self.population, self.population.scenario
         arriving = Dropout(partial(_deliver_all, self._clients_app), scenario)
         carry = Conspiracy(arriving, population, lambda client: self._states[client])
-        assistant = Assistant(scenario, population.public, assistants_conduct(scenario))
+        conduct = assistants_conduct(scenario, population.train)
+        assistant = Assistant(scenario, population.public, conduct)
         return make_assistant_app(
             assistant, lambda n: CallGrid(population.clients_behind(n), carry)
         )

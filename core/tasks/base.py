@@ -34,6 +34,8 @@ class Task(ABC):
     """Those of `core/metrics.py` that it has, beside the loss."""
     losses: ClassVar[Mapping[str, Loss]]
     """The losses that `train.loss` can name. The first is the default."""
+    loss_is_a_mean: ClassVar[bool] = True
+    """Whether a batch's loss is the mean of its examples' own."""
 
     @classmethod
     @abstractmethod
@@ -121,6 +123,10 @@ class Task(ABC):
     @abstractmethod
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
         """The columns that `predict` gives, by heading: lists of names, or arrays of numbers."""
+
+    def decisions(self, outputs: Tensor) -> Labels | None:
+        """The classes that the outputs come to, for a task that has classes."""
+        return None
 
     def masks(self, outputs: Tensor) -> Labels | None:
         """The predicted masks in the user's own values, for a task that has them."""

@@ -32,6 +32,7 @@ def _focal(outputs: Tensor, labels: Tensor) -> Tensor:
 class MultiLabel(Task):
     metrics = ("auroc", "f1", "average_precision", "accuracy")
     losses = {"cross-entropy": _surprise, "focal": _focal}
+    loss_is_a_mean = False  # it is one over the labels that are known
 
     @classmethod
     def describe(cls, files: Sequence[Raw], data: DataSettings, inputs: Schema) -> dict[str, Any]:
@@ -111,6 +112,9 @@ class MultiLabel(Task):
             "prediction": ["|".join(names[found]) for found in (outputs > 0).numpy()],
             **{f"p({name})": column for name, column in zip(self.names, chances, strict=True)},
         }
+
+    def decisions(self, outputs: Tensor) -> Labels:
+        return (outputs > 0).numpy()
 
     def flipped(self, labels: Tensor) -> Tensor:
         return labels.where(labels == IGNORED, 1 - labels)

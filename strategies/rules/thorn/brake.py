@@ -9,11 +9,12 @@ NOTCHES = 4
 """A share is given up in this many equal parts."""
 
 
-def kept_by_brake(shares: Tensor, changes: list[Tensor], start: Tensor, judge: Judge) -> Tensor:
+def kept_by_brake(shares: Tensor, changes: list[Tensor], start: Tensor, helped: Tensor, judge: Judge) -> Tensor:
     """The part of each share that is kept. It falls while less would evidently lower the loss.
 
     The outputs of a mix are taken to be the mix of the outputs, so the model need not run again.
-    `start` is what the outputs change by in any case.
+    `start` is what the outputs change by in any case. A site with few of the classes always pulls
+    past the optimum, so the evidence must also outweigh that of its having `helped` lately.
     """
     rows = shares.nonzero().ravel().tolist()
     # With momentum a mix can leave the range of its parts, and a loss on chances refuses that.
@@ -25,7 +26,7 @@ def kept_by_brake(shares: Tensor, changes: list[Tensor], start: Tensor, judge: J
         mix = sum((taken[row] * changes[row] for row in rows), start)
         descent = judge.descent(mix.clamp(-outputs, 1 - outputs) if are_chances else mix)
         slopes = z_scores(torch.stack([along(descent, changes[row]) for row in rows]))
-        uphill = (slopes < -EVIDENCE) & (left[rows] > 0)
+        uphill = (slopes < -EVIDENCE - helped[rows].clamp(min=0)) & (left[rows] > 0)
         if not uphill.any():
             break
         left[rows] -= uphill.double()

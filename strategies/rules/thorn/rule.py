@@ -185,7 +185,7 @@ class Thorn(Rule):
         if "brake" not in idle:
             drift, _ = momentum(torch.zeros_like(updates[0]), state)
             start = judge.change(drift) if settings.momentum else torch.zeros_like(judge.outputs)
-            kept = kept_by_brake(shares, found.changes, start, judge)
+            kept = kept_by_brake(shares, found.changes, start, found.scores["help"], judge)
             shares, examples = kept * shares, kept * examples
 
         servers = server.share_after(float(examples.sum()))

@@ -12,8 +12,8 @@ from fedthorn.strategies.state import State
 
 LARGEST_CLAIM = 10
 """As a multiple of the reference set."""
-STRIDE = 0.1
-"""The server takes more than its share of its own step in parts of this size."""
+STRIDE, FURTHEST = 0.1, 2.0
+"""The server goes beyond its share of its own step in parts of this size, and up to this."""
 LEARNT_BY_HEART = 5.0
 """After this many whole steps on some examples, every honest update seems to harm them."""
 
@@ -51,7 +51,7 @@ class Server:
             self.state.pop(key, None)
 
     def step(self, after: Tensor, share: float) -> Tensor:
-        """Its share of its own update, and more while held-out examples show that this helps."""
+        """Its share of its own update, and more if held-out examples show that this helps."""
         if not self.trains:
             return torch.zeros_like(after)
         reference = self.reference.after(after)
@@ -60,8 +60,14 @@ class Server:
         own = self._own_update(reference.part(slice(self.held_out * self.holds_out, None)))
         judge = Judge(reference, self.held_out)
         change = judge.change(own)
-        while share < 1 and z_scores(along(judge.descent(share * change), change)) > EVIDENCE:
-            share = min(1, share + STRIDE)
+
+        def slope_after(part: float) -> Tensor:
+            return z_scores(along(judge.descent(part * change), change))
+
+        # It takes evidence to go beyond its share. How far is then a matter of the best guess.
+        if slope_after(share) > EVIDENCE:
+            while share < FURTHEST and slope_after(share) > 0:
+                share = min(FURTHEST, share + STRIDE)
         self.state["taught"] = self.state.get("taught", torch.tensor(0.0)) + share * self.holds_out
         return share * own
 

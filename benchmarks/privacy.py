@@ -53,8 +53,9 @@ def plain_opacus(data: Path, epsilon: float) -> dict:
                 max_grad_norm=scenario.privacy.clip,
             )
         )
-    for _ in range(scenario.rounds):
+    for number in range(1, scenario.rounds + 1):
         for own, optimizer, loader in sites:
+            optimizer.param_groups[0]["lr"] = train.in_round(number, scenario.rounds).lr
             with torch.no_grad():
                 for theirs, shared in zip(own.parameters(), model.parameters(), strict=True):
                     theirs.copy_(shared)

@@ -28,7 +28,7 @@ VARIANTS = {
 ABLATIONS = [
     ("erosion", "swapped-labels", "none", 0, "caught"),
     ("size", "one-big-site", "none", 0, "figure"),
-    ("seats", "head", "creep", 0.6, "figure"),
+    ("seats", "dirichlet", "alie", 0.6, "figure"),
     ("credit", "wine-regression", "sign-flip", 0.6, "figure"),
     ("clip", "rare-class", "ipm-tuned", 1.0, "figure"),
     ("brake", "bank", "sign-flip", 0.6, "figure"),

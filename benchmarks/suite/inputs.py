@@ -199,6 +199,22 @@ def clusters(inputs: Inputs) -> dict:
     return {"data.path": str(file)}
 
 
+def bank_by_age(inputs: Inputs) -> dict:
+    table = pd.read_csv(inputs.find("bank-additional.csv")).sort_values("age", kind="stable")
+    sites = _cut(table, [0.15, 0.4, 0.25, 0.15, 0.05])
+    return inputs.written("bank-ages", sites) | {"data.label": "y"}
+
+
+def garments(inputs: Inputs) -> dict:
+    """8,000 of Fashion-MNIST's images as 7 x 7 columns, with sites by brightness."""
+    train, _ = load_named("fashion-mnist", inputs.data)
+    rows = np.random.default_rng(inputs.seed).permutation(len(train))[:8000]
+    pooled = torch.nn.functional.avg_pool2d(torch.tensor(train.source.values[rows]).float(), 4)
+    table = pd.DataFrame(pooled.flatten(1).double().numpy().round(2), columns=PIXELS)
+    table = table.assign(label=train.labels[rows]).iloc[table.mean(axis=1).argsort()]
+    return inputs.written("garments", _cut(table, [0.3, 0.1, 0.35, 0.05, 0.2]))
+
+
 def calls(inputs: Inputs) -> dict:
     return {"data.path": str(inputs.find("bank-additional.csv")), "data.label": "y"}
 

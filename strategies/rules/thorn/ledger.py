@@ -53,7 +53,7 @@ class Ledger:
         kept = state["entries"][:, : entries.shape[1]]
         state["entries"] = kept.index_copy(0, _places(state, clients), entries.nan_to_num(0, 0, 0))
 
-    def after(self, refused: Tensor, helps: Tensor) -> Self:
+    def after(self, refused: Tensor, helps: Tensor, can_tell: Tensor) -> Self:
         """Adds an upload for each client.
 
         Near the optimum even an update that climbs has no slope, so a doubt must outlast its
@@ -70,7 +70,8 @@ class Ledger:
             MEMORY * self.refusals + refused,
             MEMORY * self.uploads + 1,
             doubt.maximum(against).clamp(0, 2 * FULL_DOUBT),
-            self.has_helped.maximum((scores > EVIDENCE) & ~refused),
+            # On a model that knows nothing yet, even a reversed update can seem to help.
+            self.has_helped.maximum((scores > EVIDENCE) & ~refused & can_tell),
             helps,
         )
 

@@ -149,7 +149,8 @@ class Thorn(Rule):
         # Learning a large shift bends the rest at first, which is no reason for doubt.
         gains = z_scores(torch.stack([*map(judge.gains, changes)]))
         helps[((gains > EVIDENCE) | ("credit" in idle)) & (helps.mean(1) < 0)] = 0
-        ledger = Ledger.read(state, context.clients, len(judge)).after(refused, helps.nan_to_num(0))
+        ledger, can_tell = Ledger.read(state, context.clients, len(judge)), test.can_tell()
+        ledger = ledger.after(refused, helps.nan_to_num(0), can_tell)
         ledger.write(state, context.clients)
         accepted = ~(refused | ledger.flagged)
         seats = shares_of_copies(copies, accepted, lowers_loss=gains > 0)
@@ -163,7 +164,7 @@ class Thorn(Rule):
             reasons=ledger.reasons | reasons,
             scores={"harm": harm, "help": z_scores(ledger.helps), "trust": ledger.trust}
             | screening.scores,
-            standings=ledger.standings(test.can_tell()),
+            standings=ledger.standings(can_tell),
         )
 
     def _mean(

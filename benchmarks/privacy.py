@@ -49,7 +49,9 @@ def plain_opacus(data: Path, epsilon: float) -> dict:
                 module=own,
                 optimizer=torch.optim.SGD(own.parameters(), train.lr),
                 data_loader=DataLoader(TensorDataset(*splits.train.batch(shard)), train.batch_size),
-                noise_multiplier=steps_for(scenario.privacy, train, len(shard), scenario.rounds).noise,
+                noise_multiplier=steps_for(
+                    scenario.privacy, train, len(shard), scenario.rounds
+                ).noise,
                 max_grad_norm=scenario.privacy.clip,
             )
         )
@@ -76,10 +78,19 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default="data", help="where MNIST is, or goes")
     parser.add_argument("--out", type=Path, default="runs/privacy")
     options = parser.parse_args()
-    run, plain = partial(ours, options.out, options.data), Memory(options.out, verbose=0).cache(plain_opacus)
+    run, plain = (
+        partial(ours, options.out, options.data),
+        Memory(options.out, verbose=0).cache(plain_opacus),
+    )
     jobs = {("plain", one): partial(plain, options.data, one) for one in BUDGETS}
-    jobs |= {(rule, one): partial(run, rule, one) for rule in ("fedavg", "thorn") for one in BUDGETS}
-    jobs |= {(rule, one): partial(run, rule, attack=one) for rule in ("fedavg", "thorn") for one in ATTACKS}
+    jobs |= {
+        (rule, one): partial(run, rule, one) for rule in ("fedavg", "thorn") for one in BUDGETS
+    }
+    jobs |= {
+        (rule, one): partial(run, rule, attack=one)
+        for rule in ("fedavg", "thorn")
+        for one in ATTACKS
+    }
     jobs["oracle", "any"] = partial(run, "oracle", attack="gaussian")
     done = dict(zip(jobs, Parallel(-1)(delayed(job)() for job in jobs.values()), strict=True))
 
@@ -90,12 +101,18 @@ def main() -> None:
         guilty, flagged = set(summary["attackers"]), set(summary["flagged"])
         return f"{len(flagged & guilty)} of {len(guilty)} | {len(flagged - guilty)}"
 
-    budgets = ["| Epsilon | Spent | Plain Opacus | fedavg | thorn | Sites flagged |", "|---" * 6 + "|"]
+    budgets = [
+        "| Epsilon | Spent | Plain Opacus | fedavg | thorn | Sites flagged |",
+        "|---" * 6 + "|",
+    ]
     for one in BUDGETS:
         figures, thorn = cells(("plain", one), ("fedavg", one), ("thorn", one)), done["thorn", one]
         spent = thorn["privacy"]["epsilon"]
         budgets.append(f"| {one:g} | {spent:.3f} | {figures} | {len(thorn['flagged'])} |")
-    attacks = ["| Attack | fedavg | thorn | oracle | Attackers flagged | Honest ones |", "|---" * 6 + "|"]
+    attacks = [
+        "| Attack | fedavg | thorn | oracle | Attackers flagged | Honest ones |",
+        "|---" * 6 + "|",
+    ]
     for one in ATTACKS:
         figures = cells(("fedavg", one), ("thorn", one), ("oracle", "any"))
         attacks.append(f"| {one} | {figures} | {flags(done['thorn', one])} |")

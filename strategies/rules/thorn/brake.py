@@ -9,7 +9,9 @@ NOTCHES = 4
 """A share is given up in this many equal parts."""
 
 
-def kept_by_brake(shares: Tensor, changes: list[Tensor], start: Tensor, helped: Tensor, judge: Judge) -> Tensor:
+def kept_by_brake(
+    shares: Tensor, changes: list[Tensor], start: Tensor, helped: Tensor, judge: Judge
+) -> Tensor:
     """The part of each share that is kept. It falls while less would evidently lower the loss.
 
     The outputs of a mix are taken to be the mix of the outputs, so the model need not run again.

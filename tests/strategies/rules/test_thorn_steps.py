@@ -15,7 +15,7 @@ from fedthorn.server.records import flagged_in
 from fedthorn.strategies import Context
 from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.thorn.brake import kept_by_brake
-from fedthorn.strategies.rules.thorn.copies import shares_of_copies
+from fedthorn.strategies.rules.thorn.copies import copies_among, shares_of_copies
 from fedthorn.strategies.rules.thorn.floor import floored, note_help
 from fedthorn.strategies.rules.thorn.harm import NOISE, TOO_LONG, UNDOES, HarmTest
 from fedthorn.strategies.rules.thorn.judge import Judge, z_scores
@@ -107,9 +107,10 @@ class Book:
     def __init__(self):
         self.state = {}
 
-    def add(self, clients, refused, scores):
+    def add(self, clients, refused, scores, can_tell=True):
         ledger = Ledger.read(self.state, clients, 50)
-        ledger = ledger.after(torch.tensor(refused), torch.stack([*map(evidence, scores)]))
+        helps = torch.stack([*map(evidence, scores)])
+        ledger = ledger.after(torch.tensor(refused), helps, torch.tensor(can_tell))
         ledger.write(self.state, clients)
         return ledger
 
@@ -132,12 +133,14 @@ def test_one_sampling_error_is_not_counted_anew_in_each_round():
     assert [book.add([0], [False], [-1.3]).trust.item() for _ in range(30)] == [1] * 30
 
 
-def test_a_client_that_has_helped_gets_more_room():
+@pytest.mark.parametrize("can_tell", [True, False])
+def test_a_client_that_has_helped_a_model_that_knew_something_gets_more_room(can_tell):
     book = Book()
-    book.add([0, 1], [False] * 2, [3, 0])
+    book.add([0, 1], [False] * 2, [3, 0], can_tell)
+    book.add([0, 1], [False] * 2, [-2, 0])
     for _ in range(40):
         ledger = book.add([0, 1], [False] * 2, [-1.99, -1.99])
-    assert ledger.trust.tolist() == pytest.approx([1, 0], abs=0.03)
+    assert ledger.trust.tolist() == pytest.approx([can_tell + 0, 0], abs=0.03)
 
 
 def test_a_slight_harm_counts_while_another_clearly_helps():
@@ -193,7 +196,7 @@ def test_an_update_that_learns_a_large_shift_is_not_doubted_for_what_that_bends(
 def test_copies_split_one_weight_and_less_if_they_do_not_help():
     updates = torch.tensor([[1.0, 0], [2, 0], [0, 1], [0, 1], [0, 1], [-1, 0], [0, 0]])
     accepted, lowers_loss = torch.arange(7) != 4, torch.arange(7) < 2
-    shares = shares_of_copies(updates, accepted, lowers_loss)[accepted]
+    shares = shares_of_copies(copies_among(updates), accepted, lowers_loss)[accepted]
     assert shares.tolist() == [1 / 2, 1 / 2, 1 / 4, 1 / 4, 1, 1]
 
 
@@ -220,7 +223,9 @@ def test_the_brake_gives_up_what_climbs_and_what_overshoots():
     shares, nothing = torch.tensor([1.0]).double(), torch.zeros(100, 1)
     for slope, kept in [(0.4, 1), (0.9, 0.5), (-0.1, 0)]:  # the optimum is 0.5 away
         changes = [judge.change(torch.tensor([slope, 0]))]
-        assert kept_by_brake(shares, changes, nothing, judge) == kept
+        assert kept_by_brake(shares, changes, nothing, torch.zeros(1), judge) == kept
+    overshoots = [judge.change(torch.tensor([0.9, 0]))]
+    assert kept_by_brake(shares, overshoots, nothing, torch.tensor([50.0]), judge) == 1
 
 
 def test_the_server_steps_from_where_the_mean_ends_and_only_while_that_helps():

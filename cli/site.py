@@ -1,5 +1,6 @@
 """`fedthorn client`, `check` and `assistant`: the commands of those who join a server."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -92,7 +93,7 @@ def client(
     state: StateFolder = None,
 ) -> None:
     """Join a federation, and train until its run is over. Needs no inbound port."""
-    with service("stopped"):
+    with service("stopped"), ExitStack() as stack:
         from fedthorn.client.deploy import join
         from fedthorn.client.deploy.budget import Budget
         from fedthorn.client.deploy.kit_scenario import read_scenario
@@ -101,7 +102,9 @@ def client(
         from fedthorn.client.deploy.site_folder import SiteFolder
         from fedthorn.core.kits.kit import Kit
 
-        own = Kit.open(kit, "client")
+        own, folder = Kit.open(kit, "client"), SiteFolder.open(out) if out else None
+        if folder:
+            stack.enter_context(folder.recording())
         connection = join.connect(own, address=address, key=key, proxy=proxy)
         data, model, loss, attack = _anchored(data, model, loss, attack)
         local = {"data.dir": data_dir and str(data_dir), "model.name": model, "attack.name": attack}
@@ -110,19 +113,18 @@ def client(
         budget = Budget(connection.fingerprint, epsilon, delta, state)
         site = load_client(own, scenario, data=data, drill=attack is not None, budget=budget)
         _check_data(site.examples, data, strict)
-        folder = SiteFolder.open(out) if out else None
 
         def notify(line: str) -> None:
             say(line)
             if folder:
                 folder.log(line)
 
-        party, mail = Party.of_site(site), SiteMail(notify, site, folder)
+        party = Party.of_site(site)
         _introduce(own.uplink.name, party.description, scenario.attack.name, notify)
-        join.take_part(own, connection, party, mail, wait=wait)
+        join.take_part(own, connection, party, SiteMail(notify, site, folder), wait=wait)
         if spent := site.training.claims():
             notify(f"this site's key has spent epsilon {spent['epsilon']:.4g} in all")
-        if folder and not mail.has_model:
+        if folder and not folder.has_model:
             raise RunError(f"the run is over, but its model is not in {out}; see the lines above")
     results.print("The run is over.")
 

@@ -53,11 +53,17 @@ class PrivateTraining(Training, ABC):
         self.with_room_for(steps)
         randomness, mu = self.randomness(seed), orders.proximal_mu
         sgd = DpSgd(learner, self.settings.clip, steps.noise, steps.rate, steps.count, randomness)
-        trained = sgd.train(
-            turn.received, examples, orders.train, turn.batches, proximal_mu=mu, optimizer=optimizer
-        )
-        self.charge(steps)
-        return trained
+        try:
+            return sgd.train(
+                turn.received,
+                examples,
+                orders.train,
+                turn.batches,
+                proximal_mu=mu,
+                optimizer=optimizer,
+            )
+        finally:  # an error is an answer too, and a server could provoke one again and again
+            self.charge(steps)
 
     @property
     def description(self) -> str:

@@ -27,13 +27,14 @@ from fedthorn.core.wire.codec import Codec
 from fedthorn.core.wire.messages import (
     ARRAYS,
     COUNT,
+    DECLINED,
     DRILL,
     Orders,
     answer,
     failure,
     from_record,
 )
-from fedthorn.core.wire.reasons import NO_BUDGET, NO_EXAMPLES
+from fedthorn.core.wire.reasons import NO_EXAMPLES
 
 OWN_UPDATES = 4
 """How many of its own updates stand in for the honest ones, which a deployed attacker lacks."""
@@ -76,7 +77,7 @@ class Site:
             trained, optimizer = train_once(seed) if turn.trains else (turn.received, None)
             upload = turn.upload(trained, None if self.simulated else own_updates)
         except BudgetSpent:
-            return failure(message, NO_BUDGET)
+            return answer(message, None, {DECLINED: 1} | self.training.claims())
         arrays, count = turn.encoded(upload, len(examples), derive(seed, "pack"))
         if optimizer is not None and orders.train.keep_state:
             self.state.keep(orders.server_round, optimizer.state_dict())

@@ -16,6 +16,11 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def shared_sha256(tensors: Mapping[str, Tensor]) -> str:
+    """The same at every party. peft's unused copy of the head may differ between kinds of CPU."""
+    return tensors_sha256({n: one for n, one in tensors.items() if ".original_module." not in n})
+
+
 def tensors_sha256(tensors: Mapping[str, Tensor]) -> str:
     """A hash of the names, types, shapes and values, and so free of any file format."""
     import torch

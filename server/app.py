@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
 import torch
@@ -45,6 +45,10 @@ MAY_CHANGE_DEPLOYED = {"federation.per_round", "model.weights", "data.sites", *D
 
 class Observer:
     """Follows a run while it holds its folder. A deployment's keeps the audit log."""
+
+    def clients(self, scenario: Scenario) -> Collection[int]:
+        """Those that the run has now."""
+        return range(scenario.federation.clients)
 
     def begin(self, scenario: Scenario, rounds_done: int) -> None:
         pass
@@ -96,7 +100,7 @@ class Job:
             watchdog = Watchdog(scenario, folder.records())
             self.observer.begin(scenario, number)
             while number < scenario.rounds:
-                if self.selection.should_stop or watchdog.nobody_is_left:
+                if self.selection.should_stop or watchdog.are_done(self.observer.clients(scenario)):
                     break
                 record = self._round(number := number + 1, grid, scorer)
                 self.observer.round(record, arrays := coordinator.arrays())

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedthorn.core.audit.chain import CLOSE, ROUND, START, BrokenRecord, Entry, read_entries
-from fedthorn.core.audit.receipts import Receipt, read_receipts
-from fedthorn.core.checksums import file_sha256, tensors_sha256
+from fedthorn.core.audit.receipts import Receipt, model_files, read_receipts
+from fedthorn.core.checksums import file_sha256, shared_sha256
 from fedthorn.core.errors import InputError
 from fedthorn.core.kits.kit import Kit
 from fedthorn.core.text import list_names
@@ -60,27 +60,36 @@ class Audit:
                 raise BrokenRecord(f"{folder.path / name} is missing")
             if file_sha256(found[name]) != signed.get(name):
                 raise BrokenRecord(f"{folder.path / name} is not a file that the server signed")
+        given = self.entries[-1].facts["sites_get"]
+        if _model_sha256(folder.path / given["file"]) != given["sha256"]:
+            raise BrokenRecord(f"the sites were given another model than {given['file']}")
         yield f"The {len(signed)} files are those that the server signed."
 
     def check_site(self, site: Path) -> Iterator[str]:
-        receipts, by_hash = read_receipts(site), {one.sha256: one for one in self.entries}
+        receipts, hashes = read_receipts(site), {one.sha256 for one in self.entries}
         if not (heard := [one for one in receipts if one.head]):
             raise BrokenRecord(f"{site} holds no hash of the log, so nothing ties it to this run")
         for receipt in heard:
-            if receipt.head not in by_hash:
+            if receipt.head not in hashes:
                 raise BrokenRecord(
                     f"the log lacks the entry that {site} was given after round {receipt.round}: "
                     "it was rewritten, or is of another run"
                 )
         yield from self._check_uploads(site, receipts)
-        if not (last := next((one for one in reversed(heard) if one.model), None)):
+        if not (last := next((one for one in reversed(heard) if one.files), None)):
             yield "The site has not received the final model."
             return
-        signed = by_hash[last.head or ""].facts.get("sites_model")
-        if not last.model == signed == _model_sha256(RunFolder(site).model_file()):
-            raise BrokenRecord(f"{RunFolder(site).model_file()} is not the model that was signed")
-        if RunFolder(site).schema() != self.folder.schema():
-            raise BrokenRecord(f"{RunFolder(site).schema_file} is not the run's schema")
+        own, given, written = RunFolder(site), self.entries[-1].facts["sites_get"], last.files or {}
+        for name, _ in sorted(written.items() ^ model_files(site).items()):
+            raise BrokenRecord(f"{site / name} is not as the site wrote it")
+        held = _model_sha256(own.model_file()), own.summary().get("threshold")
+        if held != (given["sha256"], given["threshold"]):
+            raise BrokenRecord(
+                f"{own.model_file()}, from round {last.round}, is not the model that the log ends "
+                "on. If the run went on after that, the site must fetch the new one"
+            )
+        if own.schema() != self.folder.schema():
+            raise BrokenRecord(f"{own.schema_file} is not the run's schema")
         yield f"The site's model is the one that the server signed after round {last.round}."
 
     def _check_uploads(self, site: Path, receipts: Sequence[Receipt]) -> Iterator[str]:
@@ -111,6 +120,6 @@ def _model_sha256(file: Path) -> str | None:
     from safetensors.torch import load
 
     try:
-        return tensors_sha256(load(file.read_bytes()))
+        return shared_sha256(load(file.read_bytes()))
     except (SafetensorError, OSError):
         return None

@@ -60,14 +60,13 @@ class Watchdog:
         self._assistants = TierHistory("assistant", scenario.attacking_assistants)
         self._clients = TierHistory("client", scenario.attackers)
         self._idle_rounds, self._moved, self._note = 0, False, ""
-        self._expected, self._done = scenario.federation.clients, dict[int, bool]()
+        self._done: dict[int, bool] = {}
         for record in earlier:
             self._add(record)
 
-    @property
-    def nobody_is_left(self) -> bool:
-        """Whether every client has spent its privacy budget, or never had data."""
-        return len(self._done) >= self._expected and all(self._done.values())
+    def are_done(self, clients: Collection[int]) -> bool:
+        """Whether each of them has spent its privacy budget, or never had data."""
+        return bool(clients) and all(map(self._done.get, clients))
 
     def after_round(self, record: Record) -> None:
         self._add(record)

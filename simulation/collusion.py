@@ -105,7 +105,8 @@ class Conspiracy:
             return None
         state = ClientState(self.state_of(client).latest)
         site = population.site(client, self._learner, lambda *_: HONEST, state)
-        return reply if (reply := site.train(asked)).has_content() else None
+        reply = site.train(asked)
+        return reply if reply.has_content() and ARRAYS in reply.content else None
 
     @cached_property
     def _collusions(self) -> dict[int, Collusion]:

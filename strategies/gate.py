@@ -17,7 +17,8 @@ from fedthorn.core.text import printable
 from fedthorn.core.training.weights import Slot, Weights
 from fedthorn.core.wire import npy
 from fedthorn.core.wire.codec import Codec
-from fedthorn.core.wire.messages import ARRAYS, COUNT, dtype_name
+from fedthorn.core.wire.messages import ARRAYS, COUNT, DECLINED, dtype_name
+from fedthorn.core.wire.reasons import NO_BUDGET
 
 MAX_COUNT = 1_000_000_000
 
@@ -44,6 +45,8 @@ class Gate:
     """Tensors that a reply may hold but that are never read, such as frozen layers."""
 
     def admit(self, content: RecordDict, sent: Weights) -> Upload:
+        if not content.array_records and DECLINED in read_figures(content):
+            raise BadReply(NO_BUDGET)
         count = read_count(content, self.count_key)
         tensors = read_tensors(self._arrays(content), self.codec.slots, self.ignored)
         try:

@@ -24,7 +24,9 @@ class Budget:
 
     def applied(self, scenario: Scenario) -> Scenario:
         limits = scenario.privacy.model_dump(exclude_none=True)
-        for name, own in {"epsilon": self.epsilon, "delta": self.delta}.items():
+        # An epsilon says little beside any delta that a kit may choose.
+        delta = PrivacySettings().delta if self.epsilon and self.delta is None else self.delta
+        for name, own in {"epsilon": self.epsilon, "delta": delta}.items():
             if own is not None:
                 limits[name] = min(own, limits[name]) if scenario.private else own
         return scenario.model_copy(update={"privacy": PrivacySettings.parse(limits)})

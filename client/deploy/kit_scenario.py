@@ -31,7 +31,9 @@ def read_scenario(kit: Kit, local: Mapping[str, object]) -> Scenario:
         values["attack"].pop("also", None)
     scenario = Scenario.parse(values)
 
-    if scenario.data.locations or scenario.data.sites:
+    if not scenario.federates:
+        raise InputError(f"{path} names the control {scenario.strategy.name}, which no kit may do")
+    if scenario.data.locations or scenario.data.sites or scenario.purify.unlabelled:
         raise InputError(f"{path} names data files, which only --data may do")
     for key, name in _foreign_code(scenario):
         if key not in own:

@@ -64,6 +64,11 @@ def load_client(
             f"{kit.uplink.name} was added later, so {scenario.data.name} has no shard for it; "
             "name its own data with --data"
         )
+    if scenario.private and scenario.attack.groups and not drill:
+        raise InputError(
+            f"the kit's drill, {scenario.attack.name}, may use the data without noise; "
+            "agree to it by naming it with --attack, or pass --attack none"
+        )
     torch.set_num_threads(scenario.train.threads)
     examples = load_site(scenario, schema, client, data)
     network = build_model(scenario.model, schema, scenario.seed)

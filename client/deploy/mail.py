@@ -7,13 +7,14 @@ from flwr.app import Message
 
 from fedthorn.client.deploy.site_folder import SiteFolder
 from fedthorn.client.site import Site, read_weights
-from fedthorn.core.audit.receipts import Receipt
+from fedthorn.core.audit.receipts import Receipt, model_files
 from fedthorn.core.log import Notify
 from fedthorn.core.transport.grid import LinkGrid
 from fedthorn.core.wire.codec import Codec
-from fedthorn.core.wire.messages import ARRAYS, upload_sha256
+from fedthorn.core.wire.messages import ARRAYS, DECLINED, upload_sha256
 from fedthorn.core.wire.notices import Notice, Verdicts, attach_device_uploads
-from fedthorn.core.wire.reasons import NO_BUDGET, gist
+from fedthorn.core.wire.reasons import gist
+from fedthorn.strategies.gate import read_figures
 
 MOST_REASONS = 5
 
@@ -49,13 +50,12 @@ class Mail:
 class SiteMail(Mail):
     site: Site
     folder: SiteFolder | None
-    has_model: bool = False
     _is_spent: bool = False
 
     def sending(self, reply: Message, server_round: int) -> None:
         if self.folder and (digest := upload_sha256(reply)):
             Receipt(site=self.site.client, round=server_round, sent=digest).write(self.folder.path)
-        if reply.has_error() and reply.error.reason == NO_BUDGET and not self._is_spent:
+        if reply.has_content() and DECLINED in read_figures(reply.content) and not self._is_spent:
             self._is_spent = True
             self.notify(f"round {server_round}: this update would exceed the privacy budget")
 
@@ -66,10 +66,9 @@ class SiteMail(Mail):
         if result := notice.result:
             weights = read_weights(message, ARRAYS, Codec(site.learner.layout))
             self.folder.save(site, weights, notice, result)
-            self.has_model = True
             self.notify(f"the final model is in {self.folder.path}")
-        model = result.model_sha256 if result else None
-        receipt = Receipt(site=site.client, round=notice.round, head=notice.head, model=model)
+        files = model_files(self.folder.path) if result else None
+        receipt = Receipt(site=site.client, round=notice.round, head=notice.head, files=files)
         receipt.write(self.folder.path)
         return notice
 
@@ -79,14 +78,15 @@ class AssistantMail(Mail):
     """It passes notices down to its devices, and the hashes of their updates up."""
 
     devices: LinkGrid
-    _uploads: dict[int, str] = field(default_factory=dict)
+    _uploads: dict[tuple[int, int], str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.devices.on_reply = self._note_reply
 
     def sending(self, reply: Message, server_round: int) -> None:
         if reply.has_content():
-            attach_device_uploads(reply, self._uploads)
+            ours = self._uploads.items()  # a round that failed leaves its own behind
+            attach_device_uploads(reply, {n: one for (at, n), one in ours if at == server_round})
         self._uploads = {}
 
     def receive(self, message: Message) -> Notice:
@@ -99,4 +99,4 @@ class AssistantMail(Mail):
 
     def _note_reply(self, reply: Message) -> None:
         if digest := upload_sha256(reply):
-            self._uploads[reply.metadata.src_node_id] = digest
+            self._uploads[int(reply.metadata.group_id), reply.metadata.src_node_id] = digest

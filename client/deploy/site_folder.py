@@ -1,6 +1,9 @@
 """A site's `--out`: its log, its receipts, and the final model, ready for `predict`."""
 
 import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,10 +14,11 @@ import tomli_w
 from fedthorn.client.site import Site
 from fedthorn.core.audit import receipts
 from fedthorn.core.audit.chain import now
-from fedthorn.core.checksums import file_sha256, tensors_sha256
+from fedthorn.core.checksums import file_sha256, shared_sha256, tensors_sha256
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import append_line, replace_file
 from fedthorn.core.kits.kit import SCENARIO, SCHEMA
+from fedthorn.core.log import log
 from fedthorn.core.metrics import METRICS
 from fedthorn.core.text import visible
 from fedthorn.core.training.finetuning import save_adapter
@@ -53,11 +57,29 @@ class SiteFolder:
     def log(self, line: str) -> None:
         append_line(self.path / LOG, f"{now()} {visible(line)}".encode())
 
+    @property
+    def has_model(self) -> bool:
+        return (self.path / "summary.json").exists()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Warnings go into the log too, and so does the error that ends the client."""
+        handler = logging.Handler()
+        handler.emit = lambda record: self.log(record.getMessage())  # type: ignore[method-assign]
+        log.addHandler(handler)
+        try:
+            yield
+        except Exception as error:
+            self.log(f"ended: {error}")
+            raise
+        finally:
+            log.removeHandler(handler)
+
     def save(self, site: Site, weights: Weights, notice: Notice, result: Result) -> None:
         """Of all that the server or the kit says, only numbers and checked names are kept."""
         learner, scenario = site.learner, site.scenario
         learner.write(weights)
-        if tensors_sha256(state := tensors_in(learner.model.state_dict())) != result.model_sha256:
+        if shared_sha256(state := tensors_in(learner.model.state_dict())) != result.model_sha256:
             raise InputError("the final model's tensors do not have the hash that came with them")
         values = scenario.model_dump(include=_KEPT, exclude_none=True)
         values["select"] = {"metric": result.metric if result.metric in METRICS else "auto"}
@@ -67,9 +89,8 @@ class SiteFolder:
             "loss": None,
             "head": notice.head,
         }
-        summary |= (
-            result.model_dump(include={"model_sha256", "threshold"}) | notice.own.model_dump()
-        )
+        summary |= {"model_sha256": tensors_sha256(state), "threshold": result.threshold}
+        summary |= notice.own.model_dump()
         if spent := site.training.claims():
             summary["privacy"] = spent
         replace_file(self.path / SCENARIO, tomli_w.dumps(values))

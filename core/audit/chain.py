@@ -66,43 +66,35 @@ def read_entries(file: Path, root: x509.Certificate) -> Iterator[Entry]:
         try:
             facts = json.loads(line)
             if facts["event"] == START:
-                certificate = _certificate(facts, root, file)
+                certificate = _certificate(facts, root)
             if facts["previous"] != previous or certificate is None:
                 raise BrokenRecord("does not follow the one before: one was dropped or moved")
-            _check_signature(line, datetime.fromisoformat(facts["time"]), certificate)
-        except InputError:
-            raise
+            _check_signature(line, certificate)
         except BrokenRecord as error:
             raise BrokenRecord(f"entry {number} of {file} {error}") from None
-        except (
-            InvalidSignature,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-            RecursionError,
-        ):
+        except Exception:  # changed bytes can make any of the parsers raise anything
             raise BrokenRecord(f"entry {number} of {file} is not what the server signed") from None
+        if facts.get("format", FORMAT) > FORMAT:
+            raise InputError(f"{file} has format {facts['format']}, from a newer FedThorn; upgrade")
         yield Entry(facts, previous := line_sha256(line))
 
 
-def _certificate(facts: Mapping[str, Any], root: x509.Certificate, file: Path) -> x509.Certificate:
+def _certificate(facts: Mapping[str, Any], root: x509.Certificate) -> x509.Certificate:
     """Each start of the server brings the one that it then had, so it may have been renewed."""
-    if facts["format"] > FORMAT:
-        raise InputError(f"{file} has format {facts['format']}, from a newer FedThorn; upgrade")
     certificate = x509.load_pem_x509_certificate(facts["certificate"].encode())
     try:
         certificate.verify_directly_issued_by(root)
     except (ValueError, InvalidSignature):
         raise BrokenRecord("has a certificate that this kit's CA did not issue") from None
+    time = datetime.fromisoformat(facts["time"])
+    if not certificate.not_valid_before_utc <= time <= certificate.not_valid_after_utc:
+        raise BrokenRecord("has a certificate that was not valid then")
     return certificate
 
 
-def _check_signature(line: bytes, time: datetime, certificate: x509.Certificate) -> None:
+def _check_signature(line: bytes, certificate: x509.Certificate) -> None:
     body, _, signature = line.rpartition(_SIGNATURE)
     key, raw = certificate.public_key(), base64.b64decode(signature.removesuffix(b'"}'))
     if not isinstance(key, PublicKey) or signature != base64.b64encode(raw) + b'"}':
         raise InvalidSignature
     key.verify(raw, _PURPOSE + body, _ECDSA)
-    if not certificate.not_valid_before_utc <= time <= certificate.not_valid_after_utc:
-        raise BrokenRecord("was signed when its certificate was not valid")

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 from fedthorn.core.audit.chain import now
+from fedthorn.core.checksums import file_sha256
 from fedthorn.core.files import append_line, parse_json, read_file
 
 FILE = "receipts.jsonl"
@@ -21,11 +22,18 @@ class Receipt(BaseModel):
     sent: Sha256 | None = None
     head: Sha256 | None = None
     """The hash of the audit log's last entry."""
-    model: Sha256 | None = None
-    """That of the final model's tensors."""
+    files: dict[str, Sha256] | None = None
+    """Those of the files that hold the final model, as the site wrote them."""
 
     def write(self, folder: Path) -> None:
         append_line(folder / FILE, self.model_dump_json(exclude_none=True).encode())
+
+
+def model_files(folder: Path) -> dict[str, str]:
+    """The hash of each file in a site's folder that `predict` or peft reads."""
+    names = ("scenario.toml", "schema.json", "summary.json", "model.safetensors")
+    files = [*(folder / name for name in names), *folder.glob("adapter/*")]
+    return {str(one.relative_to(folder)): file_sha256(one) for one in files if one.is_file()}
 
 
 def read_receipts(folder: Path) -> list[Receipt]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from fedthorn.core.config.scenario import TrainSettings
 from fedthorn.core.data.examples import Batch, Examples
 from fedthorn.core.data.inputs import mapped
+from fedthorn.core.data.sources import ItemSource
 from fedthorn.core.privacy.library import DPOptimizer, GradSampleModule
 from fedthorn.core.privacy.randomness import Randomness
 from fedthorn.core.training.learner import Learner
@@ -59,7 +60,7 @@ class DpSgd:
     def _set_gradients(self, examples: Examples, change: Change) -> None:
         learner, generator = self.learner, np.random.default_rng(self.randomness.seed())
         drawn = np.flatnonzero(self.randomness.uniform(len(examples)).numpy() < self.rate)
-        size = max(1, min(learner.chunk, MOST_VALUES // learner.layout.size))
+        size = part_size(learner, examples)
         parts = (
             examples.training_batch(drawn[first : first + size], generator, learner.device)
             for first in range(0, len(drawn), size)
@@ -70,6 +71,13 @@ class DpSgd:
             # Added in float64, so that the last bits of the result say nothing of the sum.
             mean = (total.double() + self.noise * self.clip * noise) / (self.rate * len(examples))
             parameter.grad = torch.empty_like(parameter).copy_(mean)
+
+
+def part_size(learner: Learner, examples: Examples) -> int:
+    """Items are padded to the longest among them, so one would change the others' gradients."""
+    if isinstance(examples.source, ItemSource):
+        return 1
+    return max(1, min(learner.chunk, MOST_VALUES // learner.layout.size))
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.sources import Rows
 from fedthorn.core.errors import InputError
-from fedthorn.core.privacy.dp_sgd import clipped_sums, gradients_by_example
+from fedthorn.core.privacy.dp_sgd import clipped_sums, gradients_by_example, part_size
 from fedthorn.core.privacy.library import ModuleValidator
 from fedthorn.core.training.learner import Learner
 
@@ -48,7 +48,7 @@ def _unsuited_layers(learner: Learner, changing: Iterable[str]) -> list[str]:
 @torch.enable_grad()
 def _wrong_gradients(learner: Learner, examples: Examples) -> list[str]:
     """Opacus's gradients for a batch must be those that its examples give one by one."""
-    rows, device = np.arange(min(3, len(examples))), learner.device
+    rows, device = np.arange(min(3, len(examples), part_size(learner, examples))), learner.device
     learner.model.eval()  # no dropout
     try:
         alone = sum(_clipped_alone(learner, examples, row) for row in rows[:, None])

@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from fedthorn.core.checksums import tensors_sha256
+from fedthorn.core.checksums import shared_sha256
 
 
 @dataclass(frozen=True)
@@ -124,12 +124,7 @@ def signature(model: nn.Module, initial_buffers: Mapping[str, Tensor]) -> str:
     parameters = [(name, Slot.of(p), p.requires_grad) for name, p in model.named_parameters()]
     described = sorted(map(str, [*parameters, *Layout.of(model).buffers.items()]))
     parts = [f"layout {hashlib.sha256(repr(described).encode()).hexdigest()[:12]}"]
-    # peft keeps an unused copy of the head, whose random values may differ between kinds of CPU.
-    frozen = {
-        name: parameter
-        for name, parameter in model.named_parameters()
-        if not parameter.requires_grad and ".original_module." not in name
-    }
+    frozen = {name: one for name, one in model.named_parameters() if not one.requires_grad}
     if frozen or initial_buffers:
-        parts.append(f"frozen weights {tensors_sha256(frozen | dict(initial_buffers))[:12]}")
+        parts.append(f"frozen weights {shared_sha256(frozen | dict(initial_buffers))[:12]}")
     return f"{sum(slot.size for _, slot, _ in parameters):,} parameters ({', '.join(parts)})"

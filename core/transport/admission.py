@@ -43,7 +43,7 @@ class Admission(grpc.GenericRpcHandler):  # type: ignore[misc]
         self._notify = notify
         self._lock = threading.Lock()
         self._open_calls: Counter[int] = Counter()
-        self._reported: dict[tuple[str, str | None, Refusal], float] = {}
+        self._reported: dict[tuple[str | None, ...], float] = {}
 
     def service(self, handler_call_details: Any) -> Any:
         method = handler_call_details.method
@@ -104,17 +104,22 @@ class Admission(grpc.GenericRpcHandler):  # type: ignore[misc]
                 self._open_calls[session.member.id] -= 1
 
     def _report(self, caller: str, host: str, key: str | None, error: RefusedError) -> None:
-        """At most once a minute for a caller, key and cause, so that no one can flood the log."""
         if error.refusal in _UNREPORTED:
             return
+        if self._is_news(caller, error.refusal):
+            self._notify(f"refused {caller}: {error}")
+        if self._is_news(host, key, error.refusal):
+            self._switchboard.witness("refused", {"host": host, "key": key, "reason": str(error)})
+
+    def _is_news(self, *event: str | None) -> bool:
+        """Each is news once a minute, so that no one can flood a log."""
         now = time.monotonic()
         with self._lock:
             recent = {k: at for k, at in self._reported.items() if now - at < _REPEAT_SECONDS}
-            if (caller, key, error.refusal) in recent or len(recent) >= _MAX_REPORTS_AT_ONCE:
-                return
-            self._reported = {**recent, (caller, key, error.refusal): now}
-        self._notify(f"refused {caller}: {error}")
-        self._switchboard.witness("refused", {"host": host, "key": key, "reason": str(error)})
+            if event in recent or len(recent) >= _MAX_REPORTS_AT_ONCE:
+                return False
+            self._reported = {**recent, event: now}
+            return True
 
 
 def _verify_signature(headers: Mapping[str, Any]) -> tuple[PublicKey, datetime]:

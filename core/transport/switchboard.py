@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from flwr.app import DEFAULT_TTL, Error, Message, Metadata, RecordDict
+from flwr.app import DEFAULT_TTL, Error, Message, MessageType, Metadata, RecordDict
 
 from fedthorn.core.kits.keys import PublicKey, fingerprint, public_key_text
 from fedthorn.core.kits.roster import Member, Roster
@@ -193,7 +193,7 @@ class Switchboard:
                 session.unanswered.pop(question.id, None)
 
     def dismiss_all(self, linger: float, deadline: float) -> None:
-        """Ends the run for each member as soon as it has answered what it was last asked.
+        """Ends the run for each member as soon as it has fetched what it was told.
 
         It waits `linger` seconds for all, and up to `deadline` for those that are connected.
         """
@@ -225,7 +225,8 @@ class Switchboard:
                 session.wake.notify_all()
 
     def _is_through(self, session: Session) -> bool:
-        return self.run_over and not session.unanswered
+        kinds = (one.message.metadata.message_type for one in session.unanswered.values())
+        return self.run_over and MessageType.QUERY not in kinds
 
     def _note(self, kind: str, session: Session) -> None:
         member = session.member

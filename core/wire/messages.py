@@ -34,6 +34,8 @@ ROUND, COUNT, PROXIMAL_MU = "server-round", "num-examples", "proximal-mu"
 THRESHOLD, UPLOADS = "threshold", "uploads"
 EPSILON = "epsilon"
 """A metric by which a private client says what it has spent so far."""
+DECLINED = "declined"
+"""A metric that takes the place of an update which would exceed the client's budget."""
 DRILL = "drill"
 """A metric by which a client says that its operator told it to attack."""
 SERVER_NODE = 1

@@ -5,7 +5,7 @@ import re
 NO_REPLY = "no reply"
 NO_EXAMPLES = "it has no examples"
 NO_BUDGET = "its privacy budget is spent"
-DONE = {f"failed: {NO_EXAMPLES}", f"failed: {NO_BUDGET}"}
+DONE = {f"failed: {NO_EXAMPLES}", NO_BUDGET}
 """A client with one of these will send no more."""
 ABSENT = {NO_REPLY, *DONE}
 """These say nothing of a client's honesty."""

@@ -1,16 +1,17 @@
 """Following a deployed run: it goes into the audit log, and the sites hear their part of it."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from importlib.metadata import version
 
 from flwr.app import Message
 
 from fedthorn.core.audit import chain
-from fedthorn.core.checksums import file_sha256, tensors_sha256
+from fedthorn.core.checksums import file_sha256, shared_sha256, tensors_sha256
 from fedthorn.core.config.keys import flatten
 from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.training.weight_files import read_weights_file
 from fedthorn.core.transport.grid import LinkGrid
 from fedthorn.core.wire.messages import to_record, upload_sha256
 from fedthorn.core.wire.notices import Result, device_uploads_in
@@ -31,6 +32,9 @@ class Auditor(Observer):
         self._uploads: dict[int, str] = {}
         self._device_uploads: dict[int, dict[int, str]] = {}
         grid.on_reply = self._note_reply
+
+    def clients(self, scenario: Scenario) -> Collection[int]:
+        return super().clients(scenario) if scenario.two_tiers else self.grid.members
 
     def begin(self, scenario: Scenario, rounds_done: int) -> None:
         settings = flatten(scenario.model_dump(exclude_none=True, exclude={"server_seed"}))
@@ -55,11 +59,13 @@ class Auditor(Observer):
         files = {
             str(one.relative_to(folder.path)): file_sha256(one) for one in folder.audited_files()
         }
-        hashes = {"model_sha256": summary["model_sha256"], "sites_model": figures["model_sha256"]}
-        self.log.close({"rounds": summary["rounds"], **hashes, "files": files})
+        shared = shared_sha256(read_weights_file(folder.model_file(name)))
+        given = {"file": folder.model_file(name).name, "sha256": shared}
+        facts = {key: summary[key] for key in ("rounds", "model_sha256")} | {"files": files}
+        self.log.close(facts | {"sites_get": given | {"threshold": figures.get("threshold")}})
 
         result = Result(
-            model_sha256=figures["model_sha256"],
+            model_sha256=shared,
             metric=summary["metric"],
             threshold=figures.get("threshold"),
             tells_verdicts=self.scenario.federation.verdicts != "never",

@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 
 from fedthorn.core.training.learner import Learner
 
-LENGTH = 0.35
+LENGTH = 0.7
 """The longest offset, as a share of an input's distance from the mean input."""
 SHARE = 0.25
 """Of each batch."""

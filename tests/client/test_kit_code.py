@@ -38,7 +38,7 @@ def kit_with(kits, role, tmp_path, key, value):
         table = table.setdefault(section, {})
     table[leaf] = value
     if key in DATA_KEYS:
-        del table["name"]
+        table.pop("name", None)
     (folder / "scenario.toml").write_text(tomli_w.dumps(values))
     return folder
 

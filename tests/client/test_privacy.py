@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import tomli_w
 import torch
 from flwr.app import RecordDict
 
@@ -18,10 +19,11 @@ from fedthorn.core.privacy.accounting import steps_for
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
 from fedthorn.core.wire.messages import ARRAYS, CONFIG, Orders, address, from_record, to_record
-from fedthorn.core.wire.reasons import NO_BUDGET
 from tests.support.accounting import independent_epsilon
 from tests.support.cases import SMALL_FEDTA
 from tests.support.commands import fedthorn, rounds_of, run_locally, sets, stop_after, summary_of
+from tests.support.parties import Federation
+from tests.support.parties import fedthorn as command
 
 PRIVATE = ["privacy.epsilon=4", "federation.clients=3", "data.partition=iid", "rounds=6"]
 PRIVATE += ["train.steps=3", "train.batch_size=128", "train.lr=0.5", "strategy.name=fedavg"]
@@ -55,8 +57,8 @@ def history_in(folder):
 
 def test_a_round_that_is_done_again_counts_again_and_a_restart_forgets_nothing(tmp_path):
     replies = [asked(deployed_site(tmp_path)) for _ in range(6)]
-    assert [reply.has_content() for reply in replies] == [True] * 4 + [False] * 2
-    assert replies[-1].error.reason == NO_BUDGET
+    assert [ARRAYS in reply.content for reply in replies] == [True] * 4 + [False] * 2
+    assert replies[-1].content["metrics"]["epsilon"] == replies[3].content["metrics"]["epsilon"]
     (steps,) = history_in(tmp_path)
     assert steps.count == 8
     for uploads, reply in enumerate(replies[:4], start=1):
@@ -64,7 +66,7 @@ def test_a_round_that_is_done_again_counts_again_and_a_restart_forgets_nothing(t
         assert reply.content["metrics"]["epsilon"] == pytest.approx(
             independent_epsilon(so_far), rel=0.01
         )
-    assert asked(deployed_site(tmp_path, key="another key")).has_content()
+    assert ARRAYS in asked(deployed_site(tmp_path, key="another key")).content
 
 
 def test_no_orders_get_more_than_the_budget(tmp_path):
@@ -76,7 +78,7 @@ def test_no_orders_get_more_than_the_budget(tmp_path):
         {"uploads": 9, "epochs": 1},
     ]
     for number, orders in enumerate(3 * greedy, start=1):
-        answered += asked(site, number=number, **orders).has_content()
+        answered += ARRAYS in asked(site, number=number, **orders).content
         assert independent_epsilon(history_in(tmp_path)) <= 4 * 1.005
     assert 2 <= answered < 12 and len(history_in(tmp_path)) > 1
 
@@ -98,7 +100,32 @@ def test_a_site_can_only_make_its_budget_stricter(tmp_path):
         for own in ({"epsilon": 1.0}, {"epsilon": 9.0, "delta": 0.1})
     ]
     assert [(one.epsilon, one.delta) for one in limits] == [(1, 1e-5), (4, 1e-5)]
+    loose = load_scenario(None, ["privacy.epsilon=5", "privacy.delta=0.4"])
+    assert Budget("key", epsilon=2.0).applied(loose).privacy.delta == 1e-5
     assert Budget("key", epsilon=2.0).applied(load_scenario()).private
+
+
+def test_a_round_that_ends_in_an_error_counts(tmp_path):
+    site = deployed_site(tmp_path)
+    site.learner.loss = None
+    with pytest.raises(TypeError):
+        asked(site)
+    assert history_in(tmp_path)[0].count == 2
+
+
+@pytest.mark.parametrize(
+    ("addition", "cause"),
+    [
+        ({"strategy": {"name": "pooled"}}, "names the control pooled"),
+        ({"attack": {"name": "adaptive", "fraction": 1.0}}, "may use the data without noise"),
+    ],
+)
+def test_a_kit_cannot_get_round_a_sites_own_budget(tmp_path, addition, cause):
+    with Federation(tmp_path, {"federation": {"clients": 2}}, "127.0.0.1:1") as federation:
+        with (federation.kits / "client-0" / "scenario.toml").open("a") as file:
+            file.write(tomli_w.dumps(addition))
+        with pytest.raises(InputError, match=cause):
+            command("check", federation.kits / "client-0", "--epsilon", 1, "--state", tmp_path)
 
 
 def test_a_private_site_evaluates_nothing(tmp_path):
@@ -155,8 +182,8 @@ def test_thorn_takes_no_honest_noise_for_an_attack(tmp_path):
 
 
 def test_fedtas_devices_are_private_too(tmp_path):
-    summary = run_locally(tmp_path, *SMALL_FEDTA, "privacy.epsilon=8", "rounds=2")
-    assert 0 < summary["privacy"]["epsilon"] <= 8 and len(summary["privacy"]["sites"]) > 15
+    summary = run_locally(tmp_path, *SMALL_FEDTA, *PRIVATE[:1], "data.partition=iid", "rounds=2")
+    assert 0 < summary["privacy"]["epsilon"] <= 4 and len(summary["privacy"]["sites"]) > 15
 
 
 def test_a_budget_without_epsilon_is_refused():

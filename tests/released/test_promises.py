@@ -195,6 +195,8 @@ def test_kits_deploy_and_give_the_model_that_the_release_simulated(old, tmp_path
         for party in parties:
             party.kill()
     assert result(tmp_path / "run")[0] == result(old.stored / "finished" / name)[0]
+    member = kits / ("assistant-0" if name == "tiers" else "client-0")
+    assert "Verified" in command("verify", tmp_path / "run", "--kit", member)
     assert "is the kit of late" in command("kits", "add", kits, "late")
 
 

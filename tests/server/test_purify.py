@@ -19,7 +19,7 @@ from tests.support.cases import SMALL_FEDTA, hospitals, patients
 from tests.support.commands import fedthorn, run_locally, summary_of
 
 BACKDOORED = ["strategy.name=fedavg", "data.partition=iid", "rounds=40", "attack.name=backdoor"]
-BACKDOORED += ["attack.trigger=blend", "attack.strength=0.2", "attack.boost=1"]
+BACKDOORED += ["attack.boost=1"]
 QUIET = {"progress": False, "engine": "local"}
 
 
@@ -137,7 +137,7 @@ def test_offsets_find_a_planted_direction_and_spare_the_classes_own():
     labels = torch.arange(40) % 2
     inputs = torch.stack([2.0 * labels - 1, torch.zeros(40), torch.zeros(40)], 1)
     nudges = Offsets(Learner(model, None), inputs, labels, 2).added(inputs) - inputs
-    assert nudges[:, :2].abs().max() < 1e-6 and 0.2 < nudges[:, 2].abs().max() <= 0.35
+    assert nudges[:, :2].abs().max() < 1e-6 and 0.4 < nudges[:, 2].abs().max() <= 0.7
 
 
 @pytest.mark.system

@@ -10,15 +10,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize, one_hot
+from torch.nn.functional import normalize
 
 from fedthorn.core.tasks.classification import Classification
 from fedthorn.core.training.randomness import torch_generator
 from fedthorn.strategies.reference import SMALL, Reference
+from fedthorn.strategies.rules.thorn.whitening import Whitening
 
 MOST_EXAMPLES, MOST_INPUTS, FEWEST_DIRECTIONS = 500, 4096, 4
-RIDGE = 0.05
-"""The variance that every direction is taken to have at least, as a share of the mean one."""
 ITERATIONS = 6
 
 
@@ -29,41 +28,44 @@ class InputLayer:
     weights: slice
     biases: slice
     """Where they lie in an update."""
-    whitening: Tensor
-    """It measures an input in the examples' deviations, less what the classes' means explain."""
-    colouring: Tensor
-    """It leads back from there to an input."""
-    directions: int
-    """How many the classes' means leave."""
-    optimism: float
-    """How much longer a new example looks than those from which the whitening was made."""
+    whitening: Whitening
+    of_second_half: Whitening
+    """To it, the reference set's first half is as new as a client's examples are."""
 
     def imprints(self, updates: Tensor, seed: int) -> Tensor:
-        """For each update, the whitened input that it holds most of, as long as that amount.
+        """For each update, the whitened input that it holds most of, as long as that amount."""
+        return self._strongest(updates, self.whitening.matrix, seed)
 
-        What all of a client's inputs have in common, such as another scanner's offset, moves the
-        weights just as it moves the biases. That part is left out.
-        """
-        weights = updates[:, self.weights].float().unflatten(1, (-1, len(self.whitening)))
-        common = normalize(updates[:, self.biases].float())
-        units = torch.randn(common.shape, generator=torch_generator(seed, "imprints"))
-        for _ in range(ITERATIONS):  # the power method
-            units = normalize(units - common * (units * common).sum(1, keepdim=True))
-            found: Tensor = (units[:, None] @ weights)[:, 0] @ self.whitening
-            units = (weights @ (normalize(found) @ self.whitening.T)[:, :, None])[:, :, 0]
-        return found.nan_to_num(0, 0, 0)
+    def sampling_error(self, reference: Reference) -> float:
+        """The length of the imprint that clean examples leave by chance."""
+        update = reference.part(slice(min(MOST_EXAMPLES, len(reference.examples)) // 2)).step()
+        (imprint,) = self._strongest(update[None], self.of_second_half.matrix, reference.seed)
+        # With epochs, half of the examples take half of the steps.
+        return float(imprint.norm()) * math.sqrt(2 if reference.settings.epochs else 1)
 
     def without(self, update: Tensor, direction: Tensor) -> Tensor:
         """The update that the client's inputs would have made if they had lacked that imprint."""
-        weights = update[self.weights].float().view(-1, len(direction))
-        imprint = (weights @ (self.whitening @ direction)).outer(direction @ self.colouring)
+        weights, whitening = update[self.weights].float().view(-1, len(direction)), self.whitening
+        imprint = (weights @ (whitening.matrix @ direction)).outer(direction @ whitening.back)
         return update.slice_scatter(
             (weights - imprint).ravel().to(update), 0, self.weights.start, self.weights.stop
         )
 
     def in_one_input(self, directions: Tensor) -> Tensor:
         """For each unit direction, its highest cosine with the imprint of a single input."""
-        return (directions @ normalize(self.whitening).T).abs().amax(1)
+        return (directions @ normalize(self.whitening.matrix).T).abs().amax(1)
+
+    def _strongest(self, updates: Tensor, whitening: Tensor, seed: int) -> Tensor:
+        """What all of a client's inputs have in common, such as another scanner's offset, moves
+        the weights just as it moves the biases. That part is left out."""
+        weights = updates[:, self.weights].float().unflatten(1, (-1, len(whitening)))
+        common = normalize(updates[:, self.biases].float())
+        units = torch.randn(common.shape, generator=torch_generator(seed, "imprints"))
+        for _ in range(ITERATIONS):  # the power method
+            units = normalize(units - common * (units * common).sum(1, keepdim=True))
+            found: Tensor = (units[:, None] @ weights)[:, 0] @ whitening
+            units = (weights @ (normalize(found) @ whitening.T)[:, :, None])[:, :, 0]
+        return found.nan_to_num(0, 0, 0)
 
 
 _FOUND: WeakKeyDictionary[Reference, InputLayer | None] = WeakKeyDictionary()
@@ -89,7 +91,10 @@ def _find(reference: Reference) -> InputLayer | None:
         fits = type(layer) is nn.Linear and layer.in_features == width and places.keys() >= {*keys}
         if fits and (inputs := _fixed_inputs(layer, reference)) is not None:
             labels = reference.first(MOST_EXAMPLES)[1].clamp(min=0).cpu()
-            return _measured(places[keys[0]], places[keys[1]], inputs, labels)
+            parts = slice(None), slice(len(inputs) // 2, None)
+            whole, half = (Whitening.of(inputs[part], labels[part]) for part in parts)
+            enough = whole.directions >= FEWEST_DIRECTIONS
+            return InputLayer(places[keys[0]], places[keys[1]], whole, half) if enough else None
     return None
 
 
@@ -101,28 +106,3 @@ def _fixed_inputs(layer: nn.Module, reference: Reference) -> Tensor | None:
         count = len(reference.model()(reference.first(MOST_EXAMPLES)[0]))
     fixed = all(one.ndim == 2 and not one.requires_grad for one in given)
     return torch.cat(given).float().cpu() if fixed and sum(map(len, given)) == count else None
-
-
-def _measured(weights: slice, biases: slice, inputs: Tensor, labels: Tensor) -> InputLayer | None:
-    whitening, colouring, directions = _whitening(inputs, labels)
-    half, _, _ = _whitening(inputs[::2], labels[::2])
-    new, known = (rows.norm(dim=1).median() for rows in (inputs[1::2] @ half, inputs @ whitening))
-    if directions < FEWEST_DIRECTIONS or not known > 0:
-        return None
-    return InputLayer(weights, biases, whitening, colouring, directions, float(new / known))
-
-
-def _whitening(inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, int]:
-    _, sizes, axes = torch.linalg.svd(inputs - inputs.mean(0), full_matrices=False)
-    variances, identity = sizes.square() / len(inputs), torch.eye(inputs.shape[1])
-    ridge = max(1e-12, RIDGE * float(variances.sum()) / len(identity))
-
-    def covariance_to(power: float) -> Tensor:
-        gains = (variances + ridge) ** power - ridge**power
-        return torch.addmm(identity, axes.T * gains, axes, beta=ridge**power)
-
-    whitening = covariance_to(-0.5)
-    sums = one_hot(labels).float().T @ inputs @ whitening
-    _, sizes, means = torch.linalg.svd(sums, full_matrices=False)
-    means = means[sizes > 1e-3 * sizes[0]]
-    return whitening - whitening @ means.T @ means, covariance_to(0.5), len(identity) - len(means)

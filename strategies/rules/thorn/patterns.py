@@ -86,10 +86,10 @@ def screened(
     if (layer := input_layer(reference)) is None:
         return Screening.passed(updates)
     imprints = layer.imprints(updates, context.seed)
-    own = layer.optimism * layer.imprints(reference.step()[None], context.seed).norm()
+    own = max(1e-12, layer.sampling_error(reference))
     directions, lengths = normalize(imprints), imprints.norm(dim=1) / work.float()
     # Until the server has learnt what large clients know, they all leave some imprint.
-    usual = own.maximum(lengths.quantile(0.25, interpolation="lower")).clamp(min=1e-12)
+    usual = lengths.quantile(0.25, interpolation="lower").clamp(min=own)
     by_chance = usual.maximum(own * (len(reference.examples) / counts).sqrt())
     plain = ~copied & (layer.in_one_input(directions) < ONE_INPUT)
     witnesses = plain & (lengths > STRONG * by_chance)
@@ -100,7 +100,7 @@ def screened(
     patterns.write(context.state)
 
     cosines = pad((directions @ patterns.triggers.T).abs(), (0, 1)).amax(1)
-    strengths = cosines * lengths / own.clamp(min=1e-12)
+    strengths = cosines * lengths / own
     guilty = (cosines > _alike(ALIKE_TO_TRIGGER, layer)) & (strengths > 1)
     reasons = {
         row: f"{TRIGGER} ({strengths[row]:.1f} times its sampling error)"
@@ -114,4 +114,4 @@ def screened(
 
 
 def _alike(cosine: float, layer: InputLayer) -> float:
-    return max(cosine, float(1 - CHANCE ** (2 / (layer.directions - 1))) ** 0.5)
+    return max(cosine, float(1 - CHANCE ** (2 / (layer.whitening.directions - 1))) ** 0.5)

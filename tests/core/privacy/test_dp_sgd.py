@@ -12,6 +12,9 @@ from torch.utils.data import TensorDataset
 
 from fedthorn.core.config.scenario import PrivacySettings, Scenario, TrainSettings
 from fedthorn.core.data.datasets import in_memory
+from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.schema import Schema
+from fedthorn.core.data.sources import ItemSource
 from fedthorn.core.errors import InputError
 from fedthorn.core.privacy.accounting import Steps, epsilon_of, steps_for
 from fedthorn.core.privacy.dp_sgd import DpSgd
@@ -56,6 +59,29 @@ def test_one_example_changes_the_sum_by_no_more_than_the_clipping_norm(seed, siz
     effect = summed_step(learner, inputs, 0.1) - summed_step(learner, inputs[:-1], 0.1)
     assert effect.norm() <= 0.1 * 1.001
     assert size > 1e6 or size != size or effect.norm() > 0.099 or loss is cross_entropy
+
+
+def test_one_long_item_does_not_change_the_others_by_padding():
+    class Items(ItemSource):
+        def __len__(self):
+            return 9
+
+        def item(self, row):
+            return torch.ones(50 if row == 8 else 2).long()
+
+    learner = Learner(nn.Sequential(nn.Embedding(2, 3)), lambda outputs, _: outputs.mean())
+    learner.loss_is_a_mean, start = True, learner.read()
+    examples = Examples.of(
+        Items(), np.zeros(9, int), Schema(kind="structured", shape=[], classes=None)
+    )
+
+    def total(count):
+        sgd = DpSgd(learner, 0.1, 0.0, 1.0, 1, SeededRandomness(0))
+        return count * (
+            sgd.train(start, examples.subset(np.arange(count)), ONE_STEP).vector - start.vector
+        )
+
+    assert (total(9) - total(8)).norm() == pytest.approx(0.1, rel=0.01)
 
 
 def test_by_hand_a_long_gradient_is_clipped_and_a_short_one_is_not():

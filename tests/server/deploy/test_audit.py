@@ -174,6 +174,13 @@ def test_a_swapped_model_fails(done, copy, folder):
     assert status == 1 and str(file) in said
 
 
+def test_a_changed_threshold_at_a_site_fails(done, copy):
+    file = copy / "site-0" / "summary.json"
+    file.write_text(json.dumps(read_json(file) | {"threshold": 0.9}))
+    status, said = verdict(copy / "run", done.kits / "client-0", "--site", copy / "site-0")
+    assert status == 1 and str(file) in said
+
+
 def test_a_log_that_the_server_itself_rewrote_fails_at_a_site(done, copy):
     key, head, lines = (
         read_credentials(Kit.open(done.kits / "server", "server")).key,

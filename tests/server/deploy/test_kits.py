@@ -66,7 +66,12 @@ def test_each_kit_holds_only_its_partys_secrets_and_keeps_them_private(kits):
     assert {path.name for path in kits.iterdir()} == {
         *("authority", "server", "client-0", "client-1", "client-2")
     }
-    assert visible(kits / "server") == shared | {"server.pem", "server.key", "members.json"}
+    assert visible(kits / "server") == shared | {
+        "server.pem",
+        "server.key",
+        "members.json",
+        "root.pem",
+    }
     assert visible(kits / "client-1") == shared | {"ca.pem", "node.key"}
     secrets = [path for path, content in contents(kits).items() if b"PRIVATE KEY" in content]
     assert len({path.read_bytes() for path in secrets}) == len(secrets) == 5

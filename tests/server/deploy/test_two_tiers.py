@@ -36,7 +36,8 @@ def test_the_simulations_models_and_then_a_run_that_outlives_an_assistant(tmp_pa
 
             def start_the_others():
                 assistants = [federation.assistant(n, on=on) for n, on in enumerate(middles)]
-                return assistants, [federation.client(n, on=on) for n, on in enumerate(sites)]
+                out = [["--out", tmp_path / f"site-{n}"] for n in range(4)]
+                return assistants, [federation.client(n, *out[n], on=sites[n]) for n in range(4)]
 
             assistants, devices = start_the_others()
             for party in (federation.server(on=centre), *assistants, *devices):
@@ -44,6 +45,11 @@ def test_the_simulations_models_and_then_a_run_that_outlives_an_assistant(tmp_pa
             summary = federation.run.summary()
             assert summary["models"] == federation.simulated()["models"]
             assert set(summary["attackers"]) <= set(summary["flagged"])
+
+            own = json.loads((tmp_path / "site-1" / "summary.json").read_text())
+            assert own["model_sha256"] == summary["models"]["student"]["model_sha256"]
+            checks = ["--kit", federation.kits / "client-1", "--site", tmp_path / "site-1"]
+            assert "4 updates from this site" in fedthorn("verify", federation.run.path, *checks)
 
             assistants, _ = start_the_others()
             deadline = "--set=federation.deadline=20"

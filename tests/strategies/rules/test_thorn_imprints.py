@@ -16,7 +16,7 @@ from fedthorn.core.training.randomness import seeded_torch
 from fedthorn.strategies import Context
 from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.thorn.imprints import input_layer
-from fedthorn.strategies.rules.thorn.patterns import screened
+from fedthorn.strategies.rules.thorn.patterns import CUT, screened
 from tests.support.cases import hospitals, patients
 from tests.support.commands import rounds_of, run_locally, stop_after
 
@@ -90,10 +90,10 @@ def test_an_imprint_is_the_top_singular_vector_of_what_the_biases_leave(referenc
     layer, (update,) = input_layer(reference), updates_of(reference, [poisoned])
     weights, biases = update[: 100 * WIDTH].view(100, WIDTH), update[100 * WIDTH :][:100]
     rest = weights - biases.outer(biases @ weights) / biases.square().sum()
-    _, sizes, axes = np.linalg.svd((rest @ layer.whitening).numpy())
+    _, sizes, axes = np.linalg.svd((rest @ layer.whitening.matrix).numpy())
     (found,) = layer.imprints(update[None], seed=0)
     assert abs(found.numpy() @ axes[0]) == pytest.approx(sizes[0], rel=1e-3)
-    assert abs(normalize(TRIGGER @ layer.whitening, dim=0) @ normalize(found, dim=0)) > 0.95
+    assert abs(normalize(TRIGGER @ layer.whitening.matrix, dim=0) @ normalize(found, dim=0)) > 0.95
 
 
 def test_clients_that_share_a_trigger_are_refused_even_as_a_majority(reference):
@@ -139,6 +139,12 @@ def test_thorn_names_those_who_plant_a_trigger_over_the_whole_image(tmp_path, tr
     assert held["backdoor_success"] < held["clean_model"]["backdoor_success"] + 0.05
     plain = run_locally(tmp_path / "b", *pairs, "strategy.name=fedavg")
     assert plain["backdoor_success"] > 0.5
+
+
+def test_what_large_honest_sites_teach_is_no_imprint(tmp_path):
+    run_locally(tmp_path / "run", *hospitals(tmp_path), *THORN, "train.epochs=1", "rounds=15")
+    scores = [one["scores"] for line in rounds_of(tmp_path / "run") for one in line["clients"]]
+    assert max(one["imprint"] for one in scores) < CUT
 
 
 def test_a_resumed_run_remembers_the_patterns(tmp_path):

@@ -225,7 +225,7 @@ def test_the_brake_gives_up_what_climbs_and_what_overshoots():
         changes = [judge.change(torch.tensor([slope, 0]))]
         assert kept_by_brake(shares, changes, nothing, torch.zeros(1), judge) == kept
     overshoots = [judge.change(torch.tensor([0.9, 0]))]
-    assert kept_by_brake(shares, overshoots, nothing, torch.tensor([50.0]), judge) == 1
+    assert kept_by_brake(shares, overshoots, nothing, torch.tensor([torch.inf]), judge) == 1
 
 
 def test_the_server_steps_from_where_the_mean_ends_and_only_while_that_helps():
@@ -256,7 +256,7 @@ def test_clients_that_taught_the_model_keep_the_server_from_overwriting_it():
     assert taught.share_after(0) == pytest.approx(100**2 / (100**2 + 300**2))
 
 
-@pytest.mark.parametrize(("told", "moved"), [(False, 0.4), (True, 2 * 0.003 + 0.001)])
+@pytest.mark.parametrize(("told", "moved"), [(False, 0.4), (True, 2 * 0.003 + 2 * 0.001)])
 def test_long_updates_that_help_set_the_limit_only_if_the_training_is_unknown(told, moved):
     reference = line(lr=0.001)
     reference.trains_as_clients = told

@@ -33,11 +33,13 @@ def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
-def test_the_backdoor_is_left_behind_and_the_accuracy_is_not(backdoored, tmp_path):
-    before, old = contents(backdoored), summary_of(backdoored)
-    new = api.purify(backdoored, out=tmp_path, steps=800, progress=False).summary
+def test_the_backdoor_is_left_behind_and_the_accuracy_is_not(tmp_path):
+    backdoored = tmp_path / "run"
+    old = run_locally(backdoored, *hospitals(tmp_path), *BACKDOORED)
+    before = contents(backdoored)
+    new = api.purify(backdoored, out=tmp_path / "new", steps=800, progress=False).summary
     assert old["backdoor_success"] > 0.8
-    assert new["backdoor_success"] < old["clean_model"]["backdoor_success"] + 0.05
+    assert new["backdoor_success"] < 0.1
     assert new["accuracy"] > old["accuracy"] - 0.02
     assert new["purified"]["before"]["accuracy"] == old["accuracy"]
     assert contents(backdoored) == before

@@ -62,8 +62,11 @@ def reference_of(model, inputs, labels):
 
 @pytest.fixture(scope="module")
 def reference():
+    """Its model has had a round."""
     with seeded_torch(0):
-        return reference_of(mlp([WIDTH], 3), *data(100))
+        start = reference_of(mlp([WIDTH], 3), *data(100))
+    start.begin(start.weights.moved(updates_of(start, [honest])[0]), TRAIN, seed=0)
+    return start
 
 
 def updates_of(reference, sites, seed=0):

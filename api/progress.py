@@ -165,7 +165,7 @@ def print_summary(summary: Record, report: Path) -> None:
 
 
 def _spending(privacy: Record) -> str:
-    spent = f"epsilon {privacy['epsilon']:.3g} at most, by {len(privacy['sites'])} sites' own count"
+    spent = f"epsilon {privacy['epsilon']:.3g} at most, by the sites' own counts"
     return spent + "; only a rehearsal" * bool(privacy["rehearsal"])
 
 

@@ -32,10 +32,10 @@ class AuditLog:
     def earlier_lines(self) -> list[bytes]:
         return read_file(self._file).split(b"\n")[:-1] if self._file.exists() else []
 
-    def start(self, facts: Mapping[str, object]) -> None:
+    def start(self, facts: Mapping[str, object], earlier: list[bytes]) -> None:
         with self._lock:
-            if lines := self.earlier_lines():
-                self.head = chain.line_sha256(lines[-1])
+            if earlier:
+                self.head = chain.line_sha256(earlier[-1])
             held, self._held = self._held or [], None
             first = {"event": chain.START, "time": self._began, "format": chain.FORMAT, **facts}
             first["certificate"] = self._credentials.certificate_pem.decode()

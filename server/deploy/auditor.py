@@ -1,7 +1,7 @@
 """Following a deployed run: it goes into the audit log, and the sites hear their part of it."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 
@@ -38,10 +38,10 @@ class Auditor(Observer):
 
     def begin(self, scenario: Scenario, rounds_done: int) -> None:
         settings = flatten(scenario.model_dump(exclude_none=True, exclude={"server_seed"}))
-        before = _last_settings(self.log.earlier_lines()) or settings
+        before = _last_settings(earlier := self.log.earlier_lines()) or settings
         changed = [key for key in sorted(before | settings) if before.get(key) != settings.get(key)]
         facts = {"rounds_done": rounds_done, "version": version("fedthorn")}
-        self.log.start(facts | {"settings": settings, "changed": changed})
+        self.log.start(facts | {"settings": settings, "changed": changed}, earlier)
 
     def round(self, record: Record, arrays: State) -> None:
         facts = {"round": record["round"], "model_sha256": tensors_sha256(arrays)}
@@ -89,10 +89,9 @@ def _upload(outcome: Record, hashes: dict[int, str]) -> Record:
     return facts | {key: outcome[key] for key in ("weight", "reason", "epsilon")}
 
 
-def _last_settings(lines: Iterable[bytes]) -> Record | None:
+def _last_settings(lines: Sequence[bytes]) -> Record | None:
     """A damaged line is for `verify` to find."""
-    settings = None
-    for line in lines:
+    for line in reversed(lines):
         with suppress(ValueError, LookupError, TypeError):
-            settings = dict(json.loads(line)["settings"])
-    return settings
+            return dict(json.loads(line)["settings"])
+    return None

@@ -10,19 +10,18 @@ from typing import Annotated, Any, Self
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
-from pydantic import AfterValidator, Field, NonNegativeInt, ValidationError
+from pydantic import Field, NonNegativeInt, ValidationError
 from torch import Tensor
 
 from fedthorn.core.config.settings import Settings
-from fedthorn.core.text import printable
 from fedthorn.core.training.weights import Slot
 from fedthorn.core.wire.messages import to_record
+from fedthorn.core.wire.notices import Text
 from fedthorn.strategies.gate import BadReply, read_tensors
 
 STUDENT, ASSISTANT, TEACHER = "student", "assistant", "teacher"
 NOTES, MEMORY = "notes", "memory"
 
-Text = Annotated[str, AfterValidator(printable)]
 Bytes = Annotated[int, Field(ge=0, le=1 << 50)]
 
 

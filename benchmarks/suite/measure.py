@@ -27,7 +27,7 @@ def measure(cell: Cell, files: dict) -> dict:
     logging.disable(logging.WARNING)
     keep_freed_memory()
     scoring.RESAMPLES = 0  # the tables need no intervals, which take a quarter of a small run
-    federation, started, records = FEDERATIONS[cell.federation], time.perf_counter(), []
+    federation, started, records = FEDERATIONS[cell.federation], time.process_time(), []
     keys = federation.keys | files | {"seed": cell.seed, "train.device": "cpu"}
     scenario = from_flat(keys | {"evaluate_every": keys["rounds"]} | cell.keys)
     with tempfile.TemporaryDirectory() as folder:
@@ -51,5 +51,5 @@ def measure(cell: Cell, files: dict) -> dict:
         "guilty": len(guilty),
         "caught": len(flagged & guilty),
         "caught_by_round_10": len(guilty.intersection(flagged_in(rounds[:10]))),
-        "seconds": time.perf_counter() - started,
+        "seconds": time.process_time() - started,
     }

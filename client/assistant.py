@@ -62,7 +62,8 @@ class Assistant:
         codecs = {tier: codec_for(learner, message, tier) for tier, learner in learners.items()}
         received = {tier: read_weights(message, tier, codec) for tier, codec in codecs.items()}
 
-        devices_round = Round(Gate(codecs[STUDENT]), self.rule, self.reference)
+        gate = Gate(codecs[STUDENT])
+        devices_round = Round(gate, self.rule, self.reference, device=learners[STUDENT].device)
         if stored is not None:
             devices_round.load_state_dict(safetensors.torch.load(stored.numpy().tobytes()))
         student = self._prepared(received, orders, assignment)
@@ -78,7 +79,7 @@ class Assistant:
             source=learners[STUDENT],
         )
 
-        state = devices_round.state_dict()
+        state = {name: tensor.cpu() for name, tensor in devices_round.state_dict().items()}
         saved = torch.frombuffer(bytearray(safetensors.torch.save(state)), dtype=torch.uint8)
         content = RecordDict(report.records(saved if state else None))
         for tier, trained in {STUDENT: student, ASSISTANT: own}.items():

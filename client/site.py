@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import torch
-from flwr.app import Message
+from flwr.app import ArrayRecord, Message
 from torch import Tensor
 
 from fedthorn.client.attacks import Scene
@@ -22,7 +22,7 @@ from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.optimizers import Optimizer, make_optimizer
 from fedthorn.core.training.randomness import torch_generator
 from fedthorn.core.training.scoring import Scores
-from fedthorn.core.training.weights import Slot, Weights
+from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.codec import Codec
 from fedthorn.core.wire.messages import (
     ARRAYS,
@@ -31,8 +31,10 @@ from fedthorn.core.wire.messages import (
     DRILL,
     Orders,
     answer,
+    dtype_name,
     failure,
-    from_record,
+    records_in,
+    views_of,
 )
 from fedthorn.core.wire.reasons import NO_EXAMPLES
 
@@ -57,10 +59,9 @@ class Site:
 
     def train(self, message: Message) -> Message:
         orders, learner = Orders.read(message), self.learner
-        _, examples = split_holdout(self.examples, self.scenario, self.client)
+        examples, seed = self.work(orders.server_round)
         if not len(examples):
             return failure(message, NO_EXAMPLES)
-        seed = derive(self.scenario.seed, "train", orders.server_round, self.client)
         turn = self._turn(message, orders, examples, seed)
         kept = self.state.at_start_of(orders.server_round)
 
@@ -83,6 +84,11 @@ class Site:
             self.state.keep(orders.server_round, optimizer.state_dict())
         drill = {DRILL: 1} if self.drill else {}
         return answer(message, arrays, {COUNT: count} | self.training.claims() | drill)
+
+    def work(self, server_round: int) -> tuple[Examples, int]:
+        """The examples that it trains on, and its seed in that round."""
+        _, examples = split_holdout(self.examples, self.scenario, self.client)
+        return examples, derive(self.scenario.seed, "train", server_round, self.client)
 
     def evaluate(self, message: Message) -> Message:
         if self.training.private:
@@ -112,15 +118,15 @@ class Site:
 
 def codec_for(learner: Learner, message: Message, key: str) -> Codec:
     """The server leaves out the buffers that are constant, and each party uses its own."""
-    sent = message.content.array_records[key]
+    sent = message.content[key]
     constants = {name: one for name, one in learner.initial_buffers.items() if name not in sent}
     return Codec(learner.layout, Orders.read(message).bits, constants)
 
 
 def read_weights(message: Message, key: str, codec: Codec) -> Weights:
-    tensors = from_record(message.content.array_records[key])
-    slots = codec.slots
-    for name in {**slots, **tensors}:
-        if name not in tensors or Slot.of(tensors[name]) != slots.get(name):
-            raise InputError(f"this party's model is not the server's: they differ in {name}")
-    return codec.decode(tensors)
+    arrays = views_of(records_in(message.content, ArrayRecord)[key])
+    sent = {name: (one.shape, one.dtype.name) for name, one in arrays.items()}
+    own = {name: (slot.shape, dtype_name(slot.dtype)) for name, slot in codec.slots.items()}
+    for name in (name for name in own | sent if own.get(name) != sent.get(name)):
+        raise InputError(f"this party's model is not the server's: they differ in {name}")
+    return codec.decode(arrays)

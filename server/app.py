@@ -16,6 +16,7 @@ from fedthorn.core.data.checks import Finding, log_findings
 from fedthorn.core.data.splits import Splits
 from fedthorn.core.errors import InputError
 from fedthorn.core.log import NOTE, log
+from fedthorn.core.scratch import MemoryBudget
 from fedthorn.server.checkpoint import Checkpoint
 from fedthorn.server.description import Description, describe
 from fedthorn.server.evaluation import Evaluator, Models
@@ -34,6 +35,7 @@ from fedthorn.strategies.state import State
 
 MAY_CHANGE = {
     *("rounds", "evaluate_every", "data.dir", "train.device", "train.threads"),
+    *("train.deterministic", "server.memory_gb"),
     *("select.stop_after", "purify.enabled", "purify.unlabelled", "purify.steps"),
     *(f"federation.{key}" for key in ("quorum", "deadline", "join_timeout", "patience")),
     *("federation.linger", "federation.verdicts"),
@@ -87,6 +89,7 @@ class Job:
         torch.set_num_threads(self.scenario.train.threads)
         self.scenario = self.splits.sized(self.scenario)
         _warn_of_idle_momentum(self.scenario.train)
+        self.budget = MemoryBudget(self.scenario.server.memory_gb, self.folder.path)
         self.coordinator = self._new_coordinator()
         self.evaluator = Evaluator(self.scenario, self.splits, self.coordinator.overall)
         self.selection = Selection(self.scenario.select, self.evaluator.metric)
@@ -94,7 +97,7 @@ class Job:
         self.purifier = Purifier(self.scenario, self.splits, _note_purifying) if asked else None
 
     def run(self, grid: Grid, scorer: Scorer | None = None) -> None:
-        scenario, coordinator, folder = self.scenario, self.coordinator, self.folder
+        scenario, folder = self.scenario, self.folder
         with folder.claimed():
             number = self._begin()
             watchdog = Watchdog(scenario, folder.records())
@@ -103,9 +106,7 @@ class Job:
                 if self.selection.should_stop or watchdog.are_done(self.observer.clients(scenario)):
                     break
                 record = self._round(number := number + 1, grid, scorer)
-                self.observer.round(record, arrays := coordinator.arrays())
-                states = coordinator.state_dict(), self.client_states, self.selection.state_dict()
-                folder.finish_round(Checkpoint(record, arrays, *states))
+                self._save(record)
                 self.on_round(record)
                 watchdog.after_round(record)
             self._finish(watchdog)
@@ -113,12 +114,11 @@ class Job:
     def _new_coordinator(self) -> Coordinator:
         scenario = self.scenario
         if scenario.two_tiers:
-            return FedTACoordinator(
-                scenario, self.splits, self.assistant_of or scenario.assistant_of
-            )
-        return (FlatCoordinator if scenario.federates else ControlCoordinator)(
-            scenario, self.splits
-        )
+            assistant_of = self.assistant_of or scenario.assistant_of
+            return FedTACoordinator(scenario, self.splits, self.budget, assistant_of)
+        if scenario.federates:
+            return FlatCoordinator(scenario, self.splits, self.budget)
+        return ControlCoordinator(scenario, self.splits)
 
     def _begin(self) -> int:
         """Starts the run or takes it up again, and gives the number of rounds that are done."""
@@ -159,8 +159,12 @@ class Job:
             self.selection.consider(record, models)
             sites = self.coordinator.ask_sites(number, grid, record.get("threshold"))
             record |= {} if sites is None else {"sites": sites}
-        reported = {key: value for key, value in asdict(report).items() if value is not None}
-        return record | {"seconds": seconds} | reported
+        return record | {"seconds": seconds} | report.as_record()
+
+    def _save(self, record: Record) -> None:
+        self.observer.round(record, arrays := self.coordinator.arrays())
+        states = self.coordinator.state_dict(), self.client_states, self.selection.state_dict()
+        self.folder.finish_round(Checkpoint(record, arrays, *states))
 
     def _write_roster(self) -> None:
         roster = {"simulated": self.simulated, "names": dict(self.names), "labels": self.labels}

@@ -40,10 +40,11 @@ class Checkpoint:
         return f"{json.dumps(self.record, allow_nan=False)}\n".encode()
 
     def to_bytes(self) -> bytes:
-        from safetensors.torch import save
+        """Through NumPy, since safetensors refuses tensors of torch that share their memory."""
+        from safetensors.numpy import save
 
         tensors = {
-            f"{part}/{name}": tensor.clone().contiguous()
+            f"{part}/{name}": tensor.detach().cpu().contiguous()
             for part, held in zip(
                 PARTS, (self.arrays, self.state, self.clients, self.best), strict=True
             )
@@ -54,7 +55,8 @@ class Checkpoint:
             "record": self.line.decode(),
             "history": self.history or "",
         }
-        return save(tensors, metadata | {"sha256": _checksum(tensors, metadata)})
+        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+        return save(arrays, metadata | {"sha256": _checksum(tensors, metadata)})
 
     @classmethod
     def read(cls, path: Path) -> Checkpoint:

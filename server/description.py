@@ -18,7 +18,7 @@ Description = dict[str, str]
 
 
 def describe(scenario: Scenario, splits: Splits | None = None, *, simulated: bool) -> Description:
-    from fedthorn.core.training.learner import choose_device
+    from fedthorn.core.training.devices import choose_device
 
     federation, server = scenario.federation, scenario.server
     tiers = f", under {federation.assistants} assistants" if scenario.two_tiers else ""

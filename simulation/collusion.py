@@ -10,18 +10,20 @@ from flwr.app import Message
 from torch import Tensor
 
 from fedthorn.client.attacks import Collusion, Scene
-from fedthorn.client.attacks.rehearsal import Rehearsal
+from fedthorn.client.attacks.rehearsal import Rehearsal, rule_faced
 from fedthorn.client.conduct import HONEST
 from fedthorn.client.site import codec_for, read_weights
 from fedthorn.client.state import ClientState
 from fedthorn.client.turn import Turn
 from fedthorn.core.seeds import derive
+from fedthorn.core.training.devices import device_for
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.randomness import torch_generator
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.messages import ARRAYS, Orders, to_record
 from fedthorn.simulation.engines.grid import Carry
 from fedthorn.simulation.population import Population
+from fedthorn.strategies.rules.base import Rule
 
 
 @dataclass
@@ -56,7 +58,8 @@ class Conspiracy:
     ) -> None:
         population, scenario, orders = self.population, self.population.scenario, Orders.read(asked)
         codec = codec_for(self._learner, asked, ARRAYS)
-        received = read_weights(asked, ARRAYS, codec)
+        device = device_for(attack, device_for(self._rule, self._learner.device))
+        received = read_weights(asked, ARRAYS, codec).to(device)
         others = scenario.attackers(orders.server_round).difference(members)
         uploads = {c: read_weights(r, ARRAYS, codec) for c, r in replies.items() if c not in others}
         guilty = [client for client in uploads if client in members]
@@ -64,7 +67,8 @@ class Conspiracy:
         seed = derive(scenario.seed, "collusion", orders.server_round, *[number] * bool(number))
 
         def update_in(upload: Weights) -> Tensor:
-            return upload.vector if codec.packed else upload.vector - received.vector
+            vector = upload.vector.to(device)
+            return vector if codec.packed else vector - received.vector
 
         def update_of(client: int) -> Tensor | None:
             if client in uploads:
@@ -113,6 +117,10 @@ class Conspiracy:
         scenario, pool = self.population.scenario, self.population.train
         attacks = enumerate(one.build().prepared(scenario, pool) for one in scenario.attack.groups)
         return {number: attack for number, attack in attacks if isinstance(attack, Collusion)}
+
+    @cached_property
+    def _rule(self) -> Rule:
+        return rule_faced(self.population.scenario)
 
     @cached_property
     def _learner(self) -> Learner:

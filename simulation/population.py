@@ -14,7 +14,8 @@ from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.sources import Rows
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
-from fedthorn.simulation.memory import gpu_bytes
+from fedthorn.simulation.engines.cluster import GpuNeed
+from fedthorn.simulation.memory import gpu_need
 from fedthorn.simulation.user_files import UserFiles
 
 
@@ -70,5 +71,10 @@ class Population:
     def new_learner(self) -> Learner:
         return Learner.of(self.new_model(), self.train.schema, self.scenario.train)
 
-    def gpu_bytes(self) -> int:
-        return gpu_bytes(self.new_model(), self.train, self.scenario.train.batch_size)
+    def cost_of(self, node: int) -> float:
+        """In proportion to the time that its training takes."""
+        by_size = self.scenario.train.epochs and not self.scenario.two_tiers
+        return 1 + len(self.shards[node]) if by_size else 1
+
+    def gpu_need(self) -> GpuNeed:
+        return gpu_need(self.scenario, self.new_model(), self.train, len(self.reference))

@@ -7,7 +7,8 @@ from flwr.app import Context, RecordDict
 
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data.splits import Splits, load_splits
-from fedthorn.core.wire.messages import SERVER_NODE
+from fedthorn.core.scratch import IN_MEMORY
+from fedthorn.core.wire.messages import SERVER_NODE, wire_bytes
 from fedthorn.server.app import Job, make_server_app
 from fedthorn.server.description import Description
 from fedthorn.server.records import Record
@@ -18,6 +19,7 @@ from fedthorn.simulation.dropout import Dropout
 from fedthorn.simulation.engines.grid import CallGrid, Carry
 from fedthorn.simulation.population import Population
 from fedthorn.simulation.site_checks import check_sites
+from fedthorn.simulation.spilling import Spilling
 from fedthorn.strategies.reference import Scorer
 
 
@@ -32,6 +34,9 @@ class Simulation:
         states = self.job.client_states
         if scenario.train.keep_state or scenario.private:
             carry = CarryStates(carry, states, population.clients_behind)
+        size, budget = wire_bytes(self.job.coordinator.arrays()), self.job.budget
+        if (scratch := budget.scratch(size, scenario.nodes_per_round)) is not IN_MEMORY:
+            carry = Spilling(carry, scratch, budget.replies_that_fit(size))
         if not scenario.two_tiers:  # or else the workers do this, between assistant and device
             carry = Dropout(carry, scenario)
             carry = Conspiracy(carry, population, lambda client: by_client(states)[client])

@@ -1,19 +1,21 @@
 """What one process does for a simulation: it answers as any node, and scores updates."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import torch
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 from numpy.typing import NDArray
 from torch import Tensor
 
 from fedthorn.client.app import Silence, make_assistant_app, make_client_app
 from fedthorn.client.assistant import Assistant
-from fedthorn.client.conduct import assistants_conduct, clients_conduct
+from fedthorn.client.conduct import Conduct, assistants_conduct, clients_conduct
 from fedthorn.client.site import Site
+from fedthorn.core.data.sources import CPU
+from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.messages import failure
 from fedthorn.simulation.client_states import attach_changed, by_client, states_in
@@ -21,6 +23,7 @@ from fedthorn.simulation.collusion import Conspiracy
 from fedthorn.simulation.dropout import Dropout
 from fedthorn.simulation.engines.grid import CallGrid
 from fedthorn.simulation.population import Population
+from fedthorn.simulation.together import Together, could_train_together
 from fedthorn.strategies.reference import Reference
 
 
@@ -31,6 +34,7 @@ class Worker:
         self.population = population
         self._states = by_client({})
         """The states of the clients behind the message that is being answered."""
+        self._trained: dict[int, Site] = {}
 
     def answer(self, message: Message, node: int | None = None) -> Message | None:
         """Answers as the node that the message is addressed to, unless another is named."""
@@ -39,15 +43,21 @@ class Worker:
         attach_changed(reply, self._states)
         return reply
 
-    def answer_all(self, messages: list[Message]) -> list[Message]:
-        return [reply for message in messages if (reply := self.answer(message)) is not None]
+    def answer_each(self, messages: Sequence[Message]) -> list[Message | None]:
+        if self._together and messages and messages[0].metadata.message_type == MessageType.TRAIN:
+            sites = [self._site(message.metadata.dst_node_id) for message in messages]
+            self._trained = {site.client: site for site in self._together(messages[0], sites)}
+        return [self.answer(message) for message in messages]
 
-    def score(
-        self, update: NDArray[Any], vector: NDArray[Any], buffers: Mapping[str, Tensor]
-    ) -> float:
-        """The loss on the reference set of these weights, moved by the update."""
+    def answer_all(self, messages: list[Message]) -> list[Message]:
+        return [reply for reply in self.answer_each(messages) if reply is not None]
+
+    def scores(
+        self, updates: Sequence[NDArray[Any]], vector: NDArray[Any], buffers: Mapping[str, Tensor]
+    ) -> list[float]:
+        """The loss on the reference set of these weights, moved by each update."""
         self._reference.weights = Weights(torch.tensor(vector), buffers)
-        return self._reference.loss(torch.tensor(update))
+        return [self._reference.loss(torch.tensor(update)) for update in updates]
 
     def warm_up(self) -> ClientApp:
         return self.app
@@ -61,16 +71,30 @@ class Worker:
         return Reference(self.population.new_learner(), self.population.reference)
 
     @cached_property
+    def _learner(self) -> Learner:
+        torch.set_num_threads(self.population.scenario.train.threads)
+        return self.population.new_learner()
+
+    @cached_property
+    def _together(self) -> Together | None:
+        population, learner = self.population, self._learner
+        could = could_train_together(population.scenario, population.train.schema, learner.layout)
+        return Together() if could and learner.device != CPU else None
+
+    @cached_property
+    def _conduct(self) -> Conduct:
+        return clients_conduct(self.population.scenario, self.population.train)
+
+    @cached_property
     def _clients_app(self) -> ClientApp:
-        population, scenario = self.population, self.population.scenario
-        torch.set_num_threads(scenario.train.threads)
-        learner, conduct = population.new_learner(), clients_conduct(scenario, population.train)
+        self._site(0)  # so that a worker is warm, or fails, before it takes a client
+        return make_client_app(lambda context: self._site(context.node_id))
 
-        def find_site(context: Context) -> Site:
-            client = context.node_id
-            return population.site(client, learner, conduct, self._states[client])
-
-        return make_client_app(find_site)
+    def _site(self, client: int) -> Site:
+        site = self._trained.pop(client, None)
+        return site or self.population.site(
+            client, self._learner, self._conduct, self._states[client]
+        )
 
     @cached_property
     def _assistants_app(self) -> ClientApp:

@@ -13,6 +13,7 @@ from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.splits import Splits
 from fedthorn.core.metrics import METRICS
+from fedthorn.core.scratch import MemoryBudget
 from fedthorn.core.seeds import derive
 from fedthorn.core.tasks.base import Figures
 from fedthorn.core.training.learner import Learner
@@ -43,6 +44,10 @@ class RoundReport:
     bytes_down: int
     note: str | None = None
     tiers: dict[str, Any] | None = None
+
+    def as_record(self) -> dict[str, Any]:
+        record = vars(self) | {"clients": [dict(vars(outcome)) for outcome in self.clients]}
+        return {key: value for key, value in record.items() if value is not None}
 
 
 class Coordinator(ABC):
@@ -79,7 +84,7 @@ class Coordinator(ABC):
 class FlatCoordinator(Coordinator):
     """Coordinates clients that talk to the server itself."""
 
-    def __init__(self, scenario: Scenario, splits: Splits) -> None:
+    def __init__(self, scenario: Scenario, splits: Splits, budget: MemoryBudget) -> None:
         self.scenario, named = scenario, scenario.model
         model = build_model(named, splits.schema, scenario.seed)
         self.learner = learner = Learner.of(model, splits.schema, scenario.train)
@@ -98,7 +103,8 @@ class FlatCoordinator(Coordinator):
                 raise Problems(("data.reference_size", needs))
             warn_if_thin(splits.reference, "reference")
             reference = Reference(learner, splits.reference)
-        self.round = Round(Gate(codec), rule, reference, server_optimizer(scenario.server))
+        optimizer = server_optimizer(scenario.server)
+        self.round = Round(Gate(codec), rule, reference, optimizer, budget, learner.device)
 
     def run_round(self, number: int, grid: Grid, scorer: Scorer | None) -> RoundReport:
         federation, nodes = self.scenario.federation, []

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from flwr.app import Message, RecordDict
+from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedthorn.core.text import printable
-from fedthorn.core.wire.messages import SERVER_NODE, address, payload_bytes
+from fedthorn.core.wire.messages import SERVER_NODE, address, payload_bytes, records_in
 from fedthorn.core.wire.reasons import NO_REPLY
 
 
@@ -19,6 +19,14 @@ class Inbox:
     missing: dict[int, str] = field(default_factory=dict)
     bytes_up: int = 0
     bytes_down: int = 0
+    disposable: bool = False
+    """Whether the replies' tensors are read only once."""
+
+    def release(self, sender: int) -> None:
+        """Frees a disposable reply's tensors, whoever else still holds the message."""
+        content = self.contents[sender]
+        for name in records_in(content, ArrayRecord) if self.disposable else ():
+            del content[name]
 
 
 class Dispatch:

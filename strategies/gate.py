@@ -7,17 +7,18 @@ nothing else.
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import torch
-from flwr.app import Array, ArrayRecord, RecordDict
+from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedthorn.core.text import printable
 from fedthorn.core.training.weights import Slot, Weights
 from fedthorn.core.wire import npy
 from fedthorn.core.wire.codec import Codec
-from fedthorn.core.wire.messages import ARRAYS, COUNT, DECLINED, dtype_name
+from fedthorn.core.wire.messages import ARRAYS, COUNT, DECLINED, dtype_name, records_in
 from fedthorn.core.wire.reasons import NO_BUDGET
 
 MAX_COUNT = 1_000_000_000
@@ -44,26 +45,27 @@ class Gate:
     ignored: Collection[str] = ()
     """Tensors that a reply may hold but that are never read, such as frozen layers."""
 
-    def admit(self, content: RecordDict, sent: Weights) -> Upload:
-        if not content.array_records and DECLINED in read_figures(content):
+    def admit(self, content: RecordDict, sent: Weights, out: Tensor | None = None) -> Upload:
+        """The update is decoded into `out`, if that is given."""
+        records = records_in(content, ArrayRecord)
+        if not records and DECLINED in read_figures(content):
             raise BadReply(NO_BUDGET)
         count = read_count(content, self.count_key)
-        tensors = read_tensors(self._arrays(content), self.codec.slots, self.ignored)
+        arrays = checked_views(self._model_in(records), self.codec.slots, self.ignored)
         try:
-            reply = self.codec.decode_update(tensors, sent)
+            reply = self.codec.decode_update(arrays, sent, out)
         except ValueError as error:
             raise BadReply(f"badly packed: {error}") from None
         buffers = {name: reply.buffers[name] for name in self.codec.buffers}
         if not (in_range(reply.vector) and all(map(all_finite, buffers.values()))):
-            name = next((name for name, tensor in tensors.items() if not all_finite(tensor)), None)
+            name = next((name for name, one in arrays.items() if not np.isfinite(one).all()), None)
             raise BadReply(f"{name} holds NaN or infinity" if name else "its update overflows")
         for name, buffer in buffers.items():
             if name.endswith(("running_var", "num_batches_tracked")) and (buffer < 0).any():
                 raise BadReply(f"{name} is negative")
         return Upload(reply.vector, reply.buffers, count)
 
-    def _arrays(self, content: RecordDict) -> ArrayRecord:
-        records = content.array_records
+    def _model_in(self, records: Mapping[str, ArrayRecord]) -> ArrayRecord:
         if self.arrays_key in records:
             return records[self.arrays_key]
         if len(records) == 1:
@@ -71,20 +73,20 @@ class Gate:
         raise BadReply(f"it holds no model under {self.arrays_key!r}")
 
 
-def read_tensors(
+def checked_views(
     record: ArrayRecord, slots: Mapping[str, Slot], ignored: Collection[str] = ()
-) -> dict[str, Tensor]:
-    """Exactly the expected tensors, matched by name."""
+) -> dict[str, NDArray[Any]]:
+    """Exactly the expected tensors, matched by name, as views of the reply's bytes."""
     if missing := [name for name in slots if name not in record]:
         raise BadReply(f"{missing[0]} is missing")
     if unknown := [name for name in record if name not in slots and name not in ignored]:
         raise BadReply(f"{printable(unknown[0])} is not in the model")
-    return {name: _read_tensor(name, record[name], slot) for name, slot in slots.items()}
+    return {name: _checked_view(name, record[name], slot) for name, slot in slots.items()}
 
 
 def read_count(content: RecordDict, key: str = COUNT) -> int | None:
     """The claimed number of examples, which a client need not give."""
-    for metrics in content.metric_records.values():
+    for metrics in records_in(content, MetricRecord).values():
         if key in metrics:
             count = metrics[key]
             if isinstance(count, list) or not 0 <= count <= MAX_COUNT or count != int(count):
@@ -97,14 +99,15 @@ def read_figures(content: RecordDict) -> dict[str, float]:
     """The single, finite numbers among a reply's metrics. They are shown, never acted on."""
     return {
         name: value
-        for metrics in content.metric_records.values()
+        for metrics in records_in(content, MetricRecord).values()
         for name, value in metrics.items()
         if not isinstance(value, list) and math.isfinite(value)
     }
 
 
 def all_finite(tensor: Tensor) -> bool:
-    return bool(np.isfinite(tensor.numpy()).all())
+    # A finite sum clears it in one pass, and takes no memory.
+    return math.isfinite(tensor.sum()) or bool(tensor.isfinite().all())
 
 
 def in_range(tensor: Tensor) -> bool:
@@ -112,7 +115,7 @@ def in_range(tensor: Tensor) -> bool:
     return all_finite(tensor.float())
 
 
-def _read_tensor(name: str, array: Array, slot: Slot) -> Tensor:
+def _checked_view(name: str, array: Array, slot: Slot) -> NDArray[Any]:
     try:
         header, claims = npy.read_header(array.data), (tuple(array.shape), array.dtype)
     except Exception:
@@ -125,4 +128,4 @@ def _read_tensor(name: str, array: Array, slot: Slot) -> Tensor:
             raise BadReply(f"{name} has dtype {printable(str(dtype))}, not {expected}")
     if len(array.data) - header.size != slot.size * slot.dtype.itemsize:
         raise BadReply(f"{name} has the wrong number of bytes for its shape")
-    return torch.from_numpy(header.values(array.data))
+    return header.view(array.data)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fedthorn.core.config.scenario import ServerSettings
-from fedthorn.strategies.state import State
+from fedthorn.strategies.state import State, kept_like
 
 ServerOptimizer = Callable[[Tensor, State], tuple[Tensor, State]]
 
@@ -23,16 +23,16 @@ def server_optimizer(settings: ServerSettings) -> ServerOptimizer:
 
 
 def sgd(settings: ServerSettings, update: Tensor, state: State) -> tuple[Tensor, State]:
-    return settings.lr * update, state
+    return update if settings.lr == 1 else settings.lr * update, state
 
 
 def momentum(settings: ServerSettings, update: Tensor, state: State) -> tuple[Tensor, State]:
-    velocity = settings.momentum * state.get("velocity", torch.zeros_like(update)) + update
+    velocity = settings.momentum * kept_like(update, state, "velocity") + update
     return settings.lr * velocity, {"velocity": velocity}
 
 
 def adam(settings: ServerSettings, update: Tensor, state: State) -> tuple[Tensor, State]:
-    squares = state.get("squares", torch.zeros_like(update))
+    squares = kept_like(update, state, "squares")
     squares = settings.beta2 * squares + (1 - settings.beta2) * update.square()
     steps = state.get("steps", torch.tensor(0)) + 1
     power = int(steps) + 1  # Flower's bias correction is one step ahead of Kingma and Ba's
@@ -42,7 +42,7 @@ def adam(settings: ServerSettings, update: Tensor, state: State) -> tuple[Tensor
 
 
 def yogi(settings: ServerSettings, update: Tensor, state: State) -> tuple[Tensor, State]:
-    squares, new = state.get("squares", torch.zeros_like(update)), update.square()
+    squares, new = kept_like(update, state, "squares"), update.square()
     squares = squares - (1 - settings.beta2) * new * (squares - new).sign()
     return _adaptive(settings, update, state, squares)
 
@@ -50,6 +50,6 @@ def yogi(settings: ServerSettings, update: Tensor, state: State) -> tuple[Tensor
 def _adaptive(
     settings: ServerSettings, update: Tensor, state: State, squares: Tensor
 ) -> tuple[Tensor, State]:
-    mean = state.get("mean", torch.zeros_like(update))
+    mean = kept_like(update, state, "mean")
     mean = settings.momentum * mean + (1 - settings.momentum) * update
     return settings.lr * mean / (squares.sqrt() + settings.tau), {"mean": mean, "squares": squares}

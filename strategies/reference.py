@@ -114,7 +114,7 @@ class Reference:
         return float(sum(self._loss_shares()))
 
     def losses(self, updates: Tensor) -> Tensor:
-        if self._scorer and WORTH_SPREADING_SECONDS < self._fastest < math.inf:
+        if self._scorer and updates.is_cpu and WORTH_SPREADING_SECONDS < self._fastest < math.inf:
             return torch.tensor(self._scorer(self.weights, updates), dtype=torch.float64)
         losses = []
         for update in updates:
@@ -176,7 +176,7 @@ class Reference:
             self.learner.forward(inputs)
         for norm, momentum in zip(self._norms, momenta, strict=True):
             norm.momentum = momentum
-        return Weights(weights.vector, self.learner.read().buffers)
+        return Weights(weights.vector, self.learner.read(weights.vector.device).buffers)
 
     def _trained(self, labels: Literal["true", "shuffled", "flipped"]) -> Weights:
         if labels in self._steps:  # adaptive attackers run a rule many times in one round
@@ -205,7 +205,7 @@ class Reference:
 
     def _take_on(self, weights: Weights) -> None:
         self.learner.write(weights)
-        self.learner.model.eval()
+        self.learner.start_scoring()
         for norm in self._norms:
             norm.train()
 
@@ -230,7 +230,7 @@ class Reference:
         for value in values:
             value.backward()
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in learner.trained]
-        return learner.layout.flatten(dict(zip(learner.layout.parameters, gradients, strict=True)))
+        return learner.layout.joined(gradients, self.weights.vector.device)
 
 
 def _mirrored(values: Tensor, labels: Tensor) -> Tensor:

@@ -7,12 +7,16 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+import torch
 from flwr.app import MessageType, RecordDict
 from flwr.serverapp import Grid
 from torch import Tensor
 
 from fedthorn.core.config.scenario import PrivacySettings, ServerSettings, TrainSettings
+from fedthorn.core.data.sources import CPU
 from fedthorn.core.log import log
+from fedthorn.core.scratch import IN_MEMORY, MemoryBudget, Scratch, round_bytes
+from fedthorn.core.training.devices import device_for, has_room
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.messages import ARRAYS, CONFIG, Orders, to_record
 from fedthorn.core.wire.reasons import PASSED_OVER
@@ -71,6 +75,9 @@ class Round:
     rule: Rule
     reference: Reference | None = None
     optimizer: ServerOptimizer = field(default_factory=lambda: server_optimizer(ServerSettings()))
+    budget: MemoryBudget = field(default_factory=MemoryBudget)
+    device: torch.device = CPU
+    """Where the updates lie and the rule works, if they fit there."""
     _rule_state: State = field(default_factory=dict, init=False)
     _optimizer_state: State = field(default_factory=dict, init=False)
 
@@ -91,7 +98,8 @@ class Round:
         """The whole round, with FedThorn's own clients."""
         contents = dict.fromkeys(nodes, self.content(weights, plan))
         inbox = Dispatch(grid, MessageType.TRAIN, plan.number, contents).send(timeout)
-        return self.aggregate(weights, inbox, plan)
+        del contents  # a copy of the model
+        return self.aggregate(weights, replace(inbox, disposable=True), plan)
 
     def content(self, weights: Weights, plan: RoundPlan) -> RecordDict:
         """What one of FedThorn's own clients is sent."""
@@ -108,18 +116,22 @@ class Round:
         starts: Mapping[int, Weights] | None = None,
     ) -> RoundResult:
         """The round's second half. `starts` is what each node was sent, if not `sent` for all."""
-        updates, buffers, refused = self._admit(sent, inbox, plan.attackers, starts)
-        verdict, weights = self._judge(sent, updates, plan), sent
+        size, replies = sent.vector.nbytes, len(inbox.contents)
+        scratch, start = self.budget.scratch(size, replies), sent.to(self._home(size, replies))
+        updates, weights = Updates(replies, start.vector, scratch), sent
+        buffers, refused = self._admit(updates, sent, inbox, plan.attackers, starts)
+        verdict, clients = self._judge(start, updates, plan, scratch), updates.clients
+        del updates
         if verdict.update is not None:
             step, optimizer_state = self.optimizer(verdict.update, self._optimizer_state)
-            moved = self._with_buffers(sent.moved(step), buffers, verdict.reasons)
+            moved = self._with_buffers(start.moved(step), buffers, verdict.reasons).to(CPU)
             changed = [moved.vector, *(moved.buffers[name] for name in self.gate.codec.buffers)]
             if all(map(all_finite, [*changed, *optimizer_state.values()])):
                 weights, self._optimizer_state = moved, optimizer_state
             else:
                 verdict = replace(verdict, update=None, note="the new model would not be finite")
 
-        outcomes = outcomes_of(updates.clients, verdict)
+        outcomes = outcomes_of(clients, verdict)
         outcomes += [Outcome(one, reason=why, admitted=False) for one, why in refused.items()]
         claims = {one: read_figures(content) for one, content in inbox.contents.items()}
         outcomes = [one.with_claims(claims.get(one.id, {})) for one in outcomes]
@@ -127,35 +139,43 @@ class Round:
         _log(plan.number, outcomes, verdict.note)
         return RoundResult(weights, outcomes, verdict.note, inbox.bytes_up, inbox.bytes_down)
 
+    def _home(self, model_bytes: int, replies: int) -> torch.device:
+        device = device_for(self.rule, self.device)
+        return device if has_room(device, round_bytes(model_bytes, replies)) else CPU
+
     def _admit(
         self,
+        updates: Updates,
         sent: Weights,
         inbox: Inbox,
         attackers: Collection[int],
         starts: Mapping[int, Weights] | None,
-    ) -> tuple[Updates, list[Buffers], dict[int, str]]:
-        """The updates and buffers that pass the gate, row by row, and why the others do not."""
-        updates = Updates(len(inbox.contents), sent.vector)
+    ) -> tuple[list[Buffers], dict[int, str]]:
+        """Fills `updates`. Gives the buffers that go with its rows, and why others have none."""
         buffers, refused = [], dict(inbox.missing)
         for client, content in inbox.contents.items():
             start = starts[client] if starts else sent
             try:
                 if client in attackers:
                     raise BadReply(KNOWN_ATTACKER)
-                upload = self.gate.admit(content, start)
+                upload = self.gate.admit(content, start, updates.next_row)
             except BadReply as reason:
                 refused[client] = str(reason)
                 continue
-            update = upload.update + start.vector - sent.vector if starts else upload.update
-            updates.append(client, update, upload.count)
+            finally:
+                inbox.release(client)
+            if starts:
+                upload.update.add_(start.vector).sub_(sent.vector)
+            updates.keep(client, upload.count)
             buffers.append(upload.buffers)
-        return updates, buffers, refused
+        return buffers, refused
 
-    def _judge(self, sent: Weights, updates: Updates, plan: RoundPlan) -> Verdict:
+    def _judge(self, sent: Weights, updates: Updates, plan: RoundPlan, scratch: Scratch) -> Verdict:
         if len(updates) < (fewest := self.rule.fewest_updates):
             return Verdict(None, note=f"{len(updates)} usable replies, but the rule needs {fewest}")
         if self.reference is not None:
-            self.reference.begin(sent, plan.train, plan.seed, plan.scorer, _stand_in(plan))
+            scorer = plan.scorer if scratch is IN_MEMORY else None  # it copies the updates
+            self.reference.begin(sent, plan.train, plan.seed, scorer, _stand_in(plan))
         context = Context(
             clients=updates.clients,
             counts=updates.counts,
@@ -164,6 +184,7 @@ class Round:
             state=self._rule_state,
             model=sent.vector,
             reference_set=self.reference,
+            scratch=scratch,
         )
         return self.rule(updates.matrix(), context)
 

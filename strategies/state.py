@@ -24,3 +24,8 @@ def without_section(prefix: str, tensors: Mapping[str, Tensor]) -> State:
 def joined(sections: Mapping[str, Mapping[str, Tensor]]) -> State:
     """Several states as one, each with its name as a prefix."""
     return {k: v for name, one in sections.items() for k, v in with_prefix(name, one).items()}
+
+
+def kept_like(vector: Tensor, state: Mapping[str, Tensor], name: str) -> Tensor:
+    """A vector of the state, or else zeros. One from a checkpoint goes to that device."""
+    return state[name].to(vector.device) if name in state else vector.new_zeros(vector.shape)

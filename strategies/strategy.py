@@ -16,11 +16,14 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import Dataset
 
 from fedthorn.core.config.scenario import ServerSettings, TrainSettings
+from fedthorn.core.data.sources import CPU
 from fedthorn.core.errors import InputError
 from fedthorn.core.log import log
+from fedthorn.core.scratch import MemoryBudget
 from fedthorn.core.seeds import derive
 from fedthorn.core.tasks.base import Loss
-from fedthorn.core.training.learner import Learner, choose_device
+from fedthorn.core.training.devices import prepared_device
+from fedthorn.core.training.learner import Learner, on_any_device
 from fedthorn.core.training.trial import constant_buffers
 from fedthorn.core.training.weights import Layout, Slot
 from fedthorn.core.wire.codec import Codec
@@ -135,8 +138,10 @@ class RuleStrategy(Strategy):
         if self.rule.needs_reference:
             if self.model is None or reference is None:
                 raise InputError(f"{name} needs model= and reference=")
-            device = choose_device((self.train or TrainSettings()).device)
-            self.reference = Reference.of_dataset(Learner(self.model, loss, device), reference)
+            device = prepared_device(settings := self.train or TrainSettings())
+            loss = on_any_device(loss, device)
+            learner = Learner(self.model, loss, device, settings.mixed_precision)
+            self.reference = Reference.of_dataset(learner, reference)
         self.seed = secrets.randbits(63) if seed is None else seed
         self.attackers = attackers
         self.sample_train = FractionOfNodes(fraction_train, min_train_nodes, min_available_nodes)
@@ -161,7 +166,7 @@ class RuleStrategy(Strategy):
         state = self._round.state_dict() if self._round else self._restored
         header = {"format": STATE_FORMAT, "rule": self._kind}
         text = json.dumps(header | {"seed": int(self.seed), "rounds": self._rounds_done})
-        copies = {name: tensor.clone().contiguous() for name, tensor in state.items()}
+        copies = {name: tensor.to(CPU, copy=True).contiguous() for name, tensor in state.items()}
         return copies | {HEADER: torch.tensor(list(text.encode()), dtype=torch.uint8)}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
@@ -174,7 +179,9 @@ class RuleStrategy(Strategy):
         if header["rule"] != self._kind:
             raise InputError(f"that is the state of {header['rule']}, not of {self._kind}")
         self.seed, self._rounds_done, self._round = header["seed"], header["rounds"], None
-        self._restored = {name: tensor.clone() for name, tensor in state.items() if name != HEADER}
+        self._restored = {
+            name: tensor.to(CPU, copy=True) for name, tensor in state.items() if name != HEADER
+        }
 
     def summary(self) -> None:
         log.info("\t├──> Rule: %r", self.rule)
@@ -258,7 +265,9 @@ class RuleStrategy(Strategy):
         constants = constant_buffers(reference.learner, reference.examples) if reference else {}
         codec = Codec(layout, constants=constants)
         gate = Gate(codec, self.arrays_key, self.count_key, ignored=set(self._global))
-        return Round(gate, self.rule, reference, server_optimizer(self.server))
+        optimizer, budget = server_optimizer(self.server), MemoryBudget(self.server.memory_gb)
+        device = reference.learner.device if reference else CPU
+        return Round(gate, self.rule, reference, optimizer, budget, device)
 
     def _address(
         self,

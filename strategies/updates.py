@@ -10,7 +10,9 @@ from typing import TypeVar
 import torch
 from threadpoolctl import ThreadpoolController
 
-CHUNK_VALUES = 1 << 18
+from fedthorn.core.scratch import IN_MEMORY, Scratch
+
+CHUNK_VALUES, GPU_CHUNK_VALUES = 1 << 18, 1 << 24
 
 Result = TypeVar("Result")
 _native_pools = cache(ThreadpoolController)
@@ -19,16 +21,23 @@ _native_pools = cache(ThreadpoolController)
 class Updates:
     """A row for each reply that passed the gate, written once, as it is decoded."""
 
-    def __init__(self, most_rows: int, like: torch.Tensor) -> None:
-        self._rows = like.new_empty(most_rows, len(like))
+    def __init__(self, most_rows: int, like: torch.Tensor, scratch: Scratch = IN_MEMORY) -> None:
+        self._rows = scratch.matrix(most_rows, like)
+        self._staging = None if like.is_cpu else torch.empty(len(like), dtype=like.dtype)
         self.clients: list[int] = []
         self.counts: list[int | None] = []
 
     def __len__(self) -> int:
         return len(self.clients)
 
-    def append(self, client: int, update: torch.Tensor, count: int | None) -> None:
-        self._rows[len(self)] = update
+    @property
+    def next_row(self) -> torch.Tensor:
+        """Where to decode a reply, on the CPU. It counts only after `keep`."""
+        return self._rows[len(self)] if self._staging is None else self._staging
+
+    def keep(self, client: int, count: int | None) -> None:
+        if self._staging is not None:
+            self._rows[len(self)].copy_(self._staging)
         self.clients.append(client)
         self.counts.append(count)
 
@@ -38,7 +47,7 @@ class Updates:
 
 
 def column_ranges(updates: torch.Tensor) -> list[slice]:
-    width = max(256, CHUNK_VALUES // max(1, len(updates)))
+    width = max(256, (CHUNK_VALUES if updates.is_cpu else GPU_CHUNK_VALUES) // max(1, len(updates)))
     return [slice(start, start + width) for start in range(0, updates.shape[1], width)]
 
 

@@ -52,6 +52,10 @@ class Cell:
     def name(self) -> str:
         return json.dumps([self.federation, self.seed, self.keys], sort_keys=True)
 
+    @property
+    def is_an_attack(self) -> bool:
+        return "attack.name" in self.keys and "strategy.informed" not in self.keys
+
 
 def seeded(federation: str, keys: dict) -> list[Cell]:
     seeds = SEEDS[:1] if FEDERATIONS[federation].costly else SEEDS
@@ -87,6 +91,7 @@ def honest_part(name: str) -> Iterator[Cell]:
 
 def attacked_part(name: str) -> Iterator[Cell]:
     federation = FEDERATIONS[name]
+    yield from honest(name, "server-only") if federation.attacks else ()
     for fraction in federation.fractions if federation.attacks else ():
         yield from informed(name, fraction) if fraction < 1 else ()
         for attack in federation.attacks:

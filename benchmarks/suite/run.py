@@ -40,8 +40,10 @@ def main() -> None:
     )
     made = tables.tables(results)
     print(*made.values(), sep="\n\n")
-    if all(c.name in results for part in PARTS.values() for one in FEDERATIONS for c in part(one)):
-        DOCS.write_text(tables.placed(made, DOCS.read_text()))
+    print(
+        f"\n{len(results):,} runs, {sum(r['seconds'] for r in results.values()) / 3600:.1f} core hours"
+    )
+    DOCS.write_text(tables.placed(made, DOCS.read_text()))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """The suite's results as Markdown tables. A row whose runs are missing is left out."""
 
 import math
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from statistics import fmean
@@ -9,6 +8,12 @@ from statistics import fmean
 import cells
 from cells import Cell
 from federations import FEDERATIONS
+
+TOTALS = {
+    "Honest uploads refused": (FEDERATIONS, "refused", "uploads"),
+    "Honest clients flagged": (FEDERATIONS, "accused", "honest"),
+    "Swapped site flagged by round 10": (["swapped-labels"], "caught_by_round_10", "guilty"),
+}
 
 
 class Results:
@@ -53,7 +58,7 @@ class Results:
                 row.append(f"{marked(gap, -2)} {attack}")
             else:
                 row.append(f"{marked(lead(name, figure, server), -1)} {attack}")
-        runs = [c for c in cells.attacked_part(name) if "strategy.informed" not in c.keys]
+        runs = [cell for cell in cells.attacked_part(name) if cell.is_an_attack]
         row.insert(4, marked(min(below_server), -1))
         return [*row, self.share(runs, "accused", "honest")]
 
@@ -85,15 +90,10 @@ class Results:
             row.append(flags if key == "caught" else shown(name, self.mean(runs, key)))
         return row
 
-    def totals(self, _: object) -> list[str]:
-        runs = [cell for name in FEDERATIONS for cell in cells.honest(name)]
-        return [
-            self.share(runs, "refused", "uploads"),
-            self.share(runs, "accused", "honest"),
-            self.share(cells.honest("swapped-labels"), "caught_by_round_10", "guilty"),
-            f"{len(self.by_cell):,}",
-            f"{sum(one['seconds'] for one in self.by_cell.values()) / 3600:.1f}",
-        ]
+    def total_row(self, what: str) -> list[str]:
+        names, part, whole = TOTALS[what]
+        runs = [cell for name in names for cell in cells.honest(name)]
+        return [what, self.share(runs, part, whole)]
 
 
 def tables(by_cell: dict[str, dict]) -> dict[str, str]:
@@ -105,12 +105,7 @@ def tables(by_cell: dict[str, dict]) -> dict[str, str]:
             results.honest_row,
             FEDERATIONS,
         ),
-        "totals": table(
-            "Honest uploads refused | Honest clients flagged | Swapped site flagged by round 10"
-            " | Runs | Hours of one core",
-            results.totals,
-            [None],
-        ),
+        "totals": table("Over the suite | ", results.total_row, TOTALS),
         "attacked": table(
             "Federation | 20% attack | 40% | 60% | Least lead over server-only"
             " | All attack: lead over server-only | Honest clients flagged",
@@ -132,10 +127,19 @@ def tables(by_cell: dict[str, dict]) -> dict[str, str]:
 
 
 def placed(made: dict[str, str], page: str) -> str:
-    """The page, with each table between its two comments."""
+    """The page, with each table between its two comments. Rows that were not run again stay."""
     for name, text in made.items():
-        page = re.sub(f"(<!-- {name} -->\n).*?(<!-- end -->)", rf"\1{text}\n\2", page, flags=re.S)
+        before, mark, rest = page.partition(f"<!-- {name} -->\n")
+        old, end, after = rest.partition("<!-- end -->")
+        kept, new = _rows_by_name(old), _rows_by_name(text)
+        rows = new if new.keys() >= kept.keys() else kept | new
+        lines = [*text.splitlines()[:2], *rows.values(), ""] if rows else []
+        page = before + mark + "\n".join(lines) + end + after
     return page
+
+
+def _rows_by_name(text: str) -> dict[str, str]:
+    return {line.split("|")[1]: line for line in text.splitlines()[2:]}
 
 
 def table(head: str, row_of: Callable, items: object) -> str:

@@ -68,5 +68,7 @@ class Adaptive(Collusion):
                 update = length * (across + (0.6 * tilt - 0.15) * descent)
             plan = update.expand(scene.accomplices, -1)
             if disguise < 0.5:  # so that they do not look like one another
-                plan = plan + length * unit(torch.randn(plan.shape, generator=scene.generator))
+                plan = plan + length * unit(torch.randn(plan.shape, generator=scene.generator)).to(
+                    plan.device
+                )
             yield plan

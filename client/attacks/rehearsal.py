@@ -44,12 +44,10 @@ class Rehearsal:
 
         With two tiers, `tier` names the rule that they face.
         """
-        rule = scenario.strategy.build()
         own, _ = examples.split(OWN_EXAMPLES, np.random.default_rng(seed))
         reference = Reference(learner, own)
         reference.begin(received, train, seed)
-        faced = getattr(rule, tier).build() if scenario.two_tiers else rule
-        return cls(faced, reference, max(1, len(examples) // owners))
+        return cls(rule_faced(scenario, tier), reference, max(1, len(examples) // owners))
 
     def verdict(self, plan: Tensor, honest: Tensor) -> Verdict:
         """The rule's verdict on the attackers' updates, which come first, and the honest ones."""
@@ -78,3 +76,9 @@ class Rehearsal:
             if (done := harm(verdict.update)) > most:
                 worst, most = plan, done
         return worst
+
+
+def rule_faced(scenario: Scenario, tier: str = "assistant_rule") -> Rule:
+    built = scenario.strategy.build()
+    rule: Rule = getattr(built, tier).build() if scenario.two_tiers else built
+    return rule

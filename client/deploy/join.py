@@ -42,6 +42,8 @@ def take_part(
     kit: Kit, connection: FleetConnection, party: Party, mail: Mail, *, wait: float
 ) -> None:
     """Returns when the run is over."""
+    # An assistant is also sent its rule's memory, which can hold three students.
+    connection.max_message_bytes += 4 * party.model_bytes
     told_at, notify = -_PROGRESS_SECONDS, mail.notify
 
     def answer_and_tell(message: Message, context: Context) -> Message | None:

@@ -32,26 +32,28 @@ class Party:
     signature: str
     """Describes its models, which the server compares with its own."""
     description: str
+    model_bytes: int
 
     @classmethod
     def of_site(cls, site: Site) -> "Party":
         model, learner = site.scenario.model.name, site.learner
         description = f"{len(site.examples):,} examples, model {model}, device {learner.device}"
         description += site.training.description
-        return cls(make_client_app(lambda _: site), learner.signature, description)
+        return cls(
+            make_client_app(lambda _: site), learner.signature, description, learner.layout.bytes
+        )
 
     @classmethod
     def of_assistant(cls, assistant: Assistant, devices: Grid) -> "Party":
         devices.get_node_ids()  # waits for them, so that the server's first round finds them there
-        models, (student, _) = assistant.scenario.model, assistant.learners.values()
+        models, (student, own) = assistant.scenario.model, assistant.learners.values()
         description = (
             f"{len(assistant.distiller.public):,} public examples, "
             f"models {models.name} and {models.assistant}, "
             f"rule {assistant.config.assistant_rule.name}, device {student.device}"
         )
-        return cls(
-            make_assistant_app(assistant, lambda _: devices), assistant.signature, description
-        )
+        app = make_assistant_app(assistant, lambda _: devices)
+        return cls(app, assistant.signature, description, student.layout.bytes + own.layout.bytes)
 
 
 def load_client(

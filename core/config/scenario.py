@@ -252,6 +252,10 @@ class TrainSettings(Settings):
     """`auto` is `cuda` where there is a GPU, else `cpu`."""
     threads: Annotated[int, Field(ge=1, le=limits.MAX_THREADS)] = 1
     """CPU threads per party. Results repeat bit for bit only at the same number."""
+    mixed_precision: bool = added(False)
+    """Train in bfloat16 where that is safe. Weights, updates and scores keep their precision."""
+    deterministic: bool = added(False)
+    """On a GPU, use only kernels that repeat bit for bit, which can be slower."""
 
     @field_validator("loss")
     @classmethod
@@ -292,6 +296,8 @@ class ServerSettings(Settings):
     """How slowly `adam` and `yogi` forget the squares of earlier updates."""
     tau: Rate = 0.001
     """What `adam` and `yogi` add to their denominator. The larger, the less they adapt."""
+    memory_gb: Positive = added(4.0)
+    """If a round would need more memory than this, its updates lie on disk, in the run's folder."""
 
     @model_validator(mode="after")
     def _momentum_acts(self) -> Self:

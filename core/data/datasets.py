@@ -153,7 +153,7 @@ def in_memory(dataset: Dataset[Any]) -> Examples:
     given = [split_example(item)[1] for item in items]
     if any(label is None for label in given):
         raise InputError("each example of the reference set must be an (input, label) pair")
-    labels = default_collate([torch.as_tensor(label) for label in given])
+    labels = default_collate([torch.as_tensor(label) for label in given]).cpu()
     labels = labels.float() if labels.is_floating_point() else labels.long()
 
     raw = RawDataset("the reference set", items, None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,13 +10,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import pad
 
 from fedthorn.core.data.inputs import Inputs
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import CPU, Rows, Source, joined
 
 Batch = tuple[Inputs, Tensor]
+
+BLOCK_VALUES = 1 << 17
+"""Batches are prepared together up to this size, which stays in a CPU's cache."""
 
 
 @dataclass(frozen=True)
@@ -66,22 +68,35 @@ class Examples:
         self, size: int, steps: int, generator: np.random.Generator, device: torch.device = CPU
     ) -> Iterator[Batch]:
         """`steps` batches from as many shuffled passes as that takes."""
-        for positions in _shuffled(len(self), size, steps, generator):
-            yield self.training_batch(positions, generator, device)
+        block = self.source.rows_within(BLOCK_VALUES * (1 if device == CPU else 64))
+        together = max(1, block // size)
+        for rows in _shuffled(len(self), size, steps, generator):
+            for first in range(0, len(rows), together):
+                for batch in self._batches(rows[first : first + together], device):
+                    yield self._augmented(batch, generator)
 
     def training_batch(
         self, positions: Rows, generator: np.random.Generator, device: torch.device = CPU
     ) -> Batch:
-        inputs, labels = self.batch(positions, device)
-        augments = self.augment and self.schema.kind == "image"
-        return self._augmented(inputs, labels, generator) if augments else (inputs, labels)
+        return self._augmented(self.batch(positions, device), generator)
 
     def in_order(self, size: int, device: torch.device = CPU) -> Iterator[Batch]:
         """All examples, in batches of nearly equal size."""
         for positions in np.array_split(np.arange(len(self)), -(-len(self) // size)):
             yield self.batch(positions, device)
 
-    def _augmented(self, images: Tensor, labels: Tensor, generator: np.random.Generator) -> Batch:
+    def _batches(self, rows: Sequence[Rows], device: torch.device) -> Iterable[Batch]:
+        """Several small batches, taken and scaled in one go."""
+        if len(rows) == 1:
+            return [self.batch(rows[0], device)]
+        inputs, labels = self.batch(np.concatenate(rows), device)
+        sizes = [*map(len, rows)]
+        return zip(inputs.split_with_sizes(sizes), labels.split_with_sizes(sizes), strict=True)
+
+    def _augmented(self, batch: Batch, generator: np.random.Generator) -> Batch:
+        if not (self.augment and self.schema.kind == "image"):
+            return batch
+        images, labels = batch
         if labels.shape[1:] != images.shape[2:]:
             return _crop_and_mirror(images, self.schema.mirror, generator), labels
         with_masks = torch.cat([images, labels[:, None].to(images)], 1)
@@ -97,6 +112,8 @@ class Examples:
             scaling = torch.tensor([self.schema.mean, self.schema.std], device=inputs.device)
             self._scalings[inputs.device] = scaling.view(2, *shape).unbind()
         mean, std = self._scalings[inputs.device]
+        if inputs.dtype == torch.uint8:  # quicker than leaving the conversion to `sub`
+            return inputs.float().sub_(mean).div_(std)
         return (inputs - mean).div_(std)
 
 
@@ -110,22 +127,27 @@ def batches_per_pass(count: int, size: int) -> int:
     return max(1, count // size + (count % size > 1))
 
 
-def _shuffled(count: int, size: int, steps: int, generator: np.random.Generator) -> Iterator[Rows]:
+def _shuffled(
+    count: int, size: int, steps: int, generator: np.random.Generator
+) -> Iterator[list[Rows]]:
+    """For each pass, its batches."""
     per_pass = batches_per_pass(count, size)
-    for step in range(steps):
-        if (place := step % per_pass) == 0:
-            order = generator.permutation(count) if count > 1 else np.zeros(2, np.int64)
-        yield order[place * size : None if place == per_pass - 1 else (place + 1) * size]
+    for done in range(0, steps, per_pass):
+        order = generator.permutation(count) if count > 1 else np.zeros(2, np.int64)
+        yield [
+            order[place * size : None if place == per_pass - 1 else (place + 1) * size]
+            for place in range(min(per_pass, steps - done))
+        ]
 
 
 def _crop_and_mirror(images: Tensor, mirror: bool, generator: np.random.Generator) -> Tensor:
-    count, _, height, width = images.shape
+    """One gather for the batch. Pixels beyond the edge repeat those on it."""
+    count, channels, height, width = images.shape
     margin = max(1, min(height, width) // 12)
-    top, left = generator.integers(2 * margin + 1, size=(2, count)).tolist()
-    padded = pad(images, [margin] * 4, mode="replicate")
-    crops = [
-        image[:, y : y + height, x : x + width]
-        for image, y, x in zip(padded, top, left, strict=True)
-    ]
-    flips = generator.random(count) < (0.5 if mirror else 0)
-    return torch.stack([c.flip(2) if flip else c for c, flip in zip(crops, flips, strict=True)])
+    top, left = generator.integers(2 * margin + 1, size=(2, count, 1)) - margin
+    flips = generator.random((count, 1)) < (0.5 if mirror else 0)
+    rows = (top + np.arange(height)).clip(0, height - 1) * width
+    columns = (left + np.where(flips, np.arange(width)[::-1], np.arange(width))).clip(0, width - 1)
+    starts, offsets = (torch.from_numpy(one).to(images.device) for one in (rows, columns))
+    pixels = (starts[:, :, None] + offsets[:, None]).view(count, 1, -1)
+    return images.flatten(2).gather(2, pixels.expand(-1, channels, -1)).view(images.shape)

@@ -1,5 +1,6 @@
 """Where the inputs of examples are kept."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from fedthorn.core.data.inputs import Inputs, collated, mapped
 
 Rows = NDArray[np.int64]
 CPU = torch.device("cpu")
+RESIDENT_SHARE = 0.25
+"""An array that would take more of a GPU's free memory goes there batch by batch."""
 
 
 class Source(ABC):
@@ -26,6 +29,10 @@ class Source(ABC):
     @abstractmethod
     def take(self, rows: Rows, device: torch.device) -> Inputs: ...
 
+    def rows_within(self, values: int) -> int:
+        """How many rows may be taken as one tensor of that size, and be cut into batches."""
+        return 0
+
 
 class ArraySource(Source):
     """One array for all inputs, which Ray's workers share without copying it."""
@@ -33,18 +40,21 @@ class ArraySource(Source):
     def __init__(self, values: NDArray[Any], batch_dtype: torch.dtype | None = None) -> None:
         """`batch_dtype` widens each batch, so that the whole can stay in a narrow type."""
         self.values, self.batch_dtype = values, batch_dtype
-        self._resident: dict[torch.device, Tensor] = {}
+        self._resident: dict[torch.device, Tensor | None] = {}
 
     def __len__(self) -> int:
         return len(self.values)
 
     def take(self, rows: Rows, device: torch.device) -> Tensor:
-        if device == CPU:
-            return torch.from_numpy(self.values[rows]).to(self.batch_dtype)
-        if device not in self._resident:
-            self._resident[device] = torch.tensor(self.values, device=device)
-        taken = self._resident[device][torch.tensor(rows).to(device, non_blocking=True)]
-        return taken.to(self.batch_dtype)
+        if device != CPU and device not in self._resident:
+            fits = self.values.nbytes < RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
+            self._resident[device] = torch.tensor(self.values, device=device) if fits else None
+        if (resident := self._resident.get(device)) is None:
+            return torch.from_numpy(self.values[rows]).to(device, self.batch_dtype)
+        return resident[torch.tensor(rows).to(device, non_blocking=True)].to(self.batch_dtype)
+
+    def rows_within(self, values: int) -> int:
+        return values // max(1, math.prod(self.values.shape[1:]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ArraySource, (self.values, self.batch_dtype)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from copy import deepcopy
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,12 +17,12 @@ from fedthorn.core.data.examples import Batch, Examples, batches_per_pass
 from fedthorn.core.data.inputs import Inputs
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import CPU
-from fedthorn.core.errors import InputError
 from fedthorn.core.seeds import numpy_generator
 from fedthorn.core.tasks.base import Loss
+from fedthorn.core.training.devices import Kernels, prepared_device
 from fedthorn.core.training.finetuning import fixed_modules
 from fedthorn.core.training.optimizers import Optimizer, make_optimizer
-from fedthorn.core.training.outputs import run_model
+from fedthorn.core.training.outputs import precision_of, run_as
 from fedthorn.core.training.randomness import seeded_torch
 from fedthorn.core.training.weights import Layout, Weights, signature
 
@@ -31,19 +32,16 @@ HEAVY_CHUNK = 32
 """For texts, masks and pretrained models, whose activations would otherwise fill the memory."""
 
 
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda") if torch.cuda.is_available() else CPU
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"train.device is {name}, but torch finds no such GPU here")
-    return device
-
-
 class Learner:
     """One model, kept on its device, that takes on whichever weights it is handed."""
 
-    def __init__(self, model: nn.Module, loss: Loss, device: torch.device = CPU) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Loss,
+        device: torch.device = CPU,
+        mixed_precision: bool = False,
+    ) -> None:
         self.layout = Layout.of(model)
         self.initial_buffers = self.layout.read_buffers(dict(model.named_buffers()))
         self.model = model.to(device)
@@ -55,14 +53,19 @@ class Learner:
         self.own_loss: Loss | None = None
         self.loss_is_a_mean = False
         """Whether a batch's loss is known to be the mean of its examples' own."""
-        self._fixed = fixed_modules(model)
+        self._fixed, self._modules = fixed_modules(model), list(model.modules())
+        self._kernels, self._precision = (
+            Kernels(model, device, mixed_precision),
+            precision_of(model),
+        )
+        self._training_modes: list[bool] = []
         self._given_shape = torch.Size()
 
     @classmethod
     def of(cls, model: nn.Module, schema: Schema, settings: TrainSettings) -> Learner:
-        device, task = choose_device(settings.device), schema.task
+        device, task = prepared_device(settings), schema.task
         own_loss = _imported_loss(settings, device) if settings.has_own_loss else None
-        learner = cls(model, own_loss or task.loss(settings), device)
+        learner = cls(model, own_loss or task.loss(settings), device, settings.mixed_precision)
         learner.logits, learner.loss_is_a_mean = task.logits, task.loss_is_a_mean and not own_loss
         if own_loss:
             learner.own_loss, learner.loss = own_loss, learner._in_models_form
@@ -74,27 +77,37 @@ class Learner:
     def signature(self) -> str:
         return signature(self.model, self.initial_buffers)
 
-    def read(self) -> Weights:
-        return self.layout.weights(self._tensors())
+    def read(self, device: torch.device = CPU) -> Weights:
+        layout = self.layout
+        buffers = layout.read_buffers(self._buffers(), device)
+        return Weights(layout.joined(self.trained, device), buffers)
 
-    @torch.no_grad()
     def write(self, weights: Weights) -> None:
-        held = self._tensors()
-        given = self.layout.unflatten(weights.vector.to(self.device)) | dict(weights.buffers)
-        for name, tensor in given.items():
-            held[name].copy_(tensor)
+        held = self._buffers()
+        targets = [*self.trained, *(held[name] for name in weights.buffers)]
+        given = [*self.layout.parts(weights.vector.to(self.device)), *weights.buffers.values()]
+        with torch.no_grad():
+            for target, values in zip(targets, given, strict=True):
+                target.copy_(values)
 
-    def forward(self, inputs: Inputs) -> Tensor:
-        """The logits, in the task's own form."""
-        outputs = run_model(self.model, inputs)
+    def forward(self, inputs: Inputs, model: Callable[..., Any] | None = None) -> Tensor:
+        """The logits, in the task's own form. `model` is ours with other parameters."""
+        with self._kernels():
+            outputs = run_as(self._precision, self.model if model is None else model, inputs)
         self._given_shape = outputs.shape[1:]
         return self.logits(outputs)
 
     def start_training(self) -> None:
         """Training mode, in which frozen layers still keep their statistics."""
-        self.model.train()
-        for module in self._fixed:
-            module.eval()
+        if self._modes() != self._training_modes:  # looking is far quicker than setting
+            self.model.train()
+            for module in self._fixed:
+                module.eval()
+            self._training_modes = self._modes()
+
+    def start_scoring(self) -> None:
+        if any(self._modes()):
+            self.model.eval()
 
     def batches(self, examples: Examples, settings: TrainSettings, seed: int) -> Iterable[Batch]:
         """One round's worth of training batches."""
@@ -135,7 +148,7 @@ class Learner:
         proximal_mu: float = 0.0,
         optimizer: Optimizer | None = None,
     ) -> Weights:
-        """Each of `steps` gives the parameters their gradients."""
+        """Each of `steps` gives the parameters their gradients. The result is where `start` is."""
         self.write(start)
         self.start_training()
         optimizer = optimizer or make_optimizer(self.trained, settings)
@@ -149,12 +162,12 @@ class Learner:
                     if parameter.grad is not None:
                         parameter.grad.add_(parameter.detach() - anchor, alpha=proximal_mu)
                 optimizer.step()
-        return self.read()
+        return self.read(start.vector.device)
 
     @torch.no_grad()
     def outputs(self, weights: Weights, examples: Examples) -> Tensor:
         self.write(weights)
-        self.model.eval()
+        self.start_scoring()
         chunks = examples.in_order(self.chunk, self.device)
         return torch.cat([self.forward(inputs) for inputs, _ in chunks]).cpu()
 
@@ -168,9 +181,12 @@ class Learner:
     def _plain_objective(self, inputs: Inputs, labels: Tensor) -> Tensor:
         return self.loss(self.forward(inputs), labels)
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def _modes(self) -> list[bool]:
+        return [module.training for module in self._modules]
+
+    def _buffers(self) -> dict[str, Tensor]:
         # Looked up each time: a module may replace a buffer where others change it in place.
-        return dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+        return dict(self.model.named_buffers()) if self.layout.buffers else {}
 
 
 def _backward(objective: Callable[[Inputs, Tensor], Tensor], batch: Batch) -> None:
@@ -185,8 +201,12 @@ def _imported_loss(settings: TrainSettings, device: torch.device) -> Loss:
         loss: Loss = named() if isinstance(named, type) else named
     except Exception as error:
         raise Problems(("train.loss", f"cannot be made without arguments: {error}")) from error
+    return on_any_device(loss, device)
+
+
+def on_any_device(loss: Loss, device: torch.device) -> Loss:
+    """A loss may hold tensors, and the server scores on the CPU what it computed on a GPU."""
     if not isinstance(loss, nn.Module):
         return loss
-    # The server scores on the CPU, also what it computed on a GPU.
     copies = {one.type: deepcopy(loss).to(one) for one in (CPU, device)}
     return lambda outputs, labels: copies[outputs.device.type](outputs, labels)

@@ -2,28 +2,43 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.optim.sgd import sgd
 
 from fedthorn.core.config.scenario import TrainSettings
 
 Tensors = dict[str, Tensor]
 
+BETA1, BETA2 = 0.9, 0.999
+ADAM_SLOTS = ("step", "exp_avg", "exp_avg_sq")
+
 
 class Optimizer(ABC):
-    slots: dict[Tensor, Tensors]
-    """Each parameter's state by name, as in torch."""
+    """Torch's arithmetic, bit for bit, without its classes. They import its compiler, for two
+    seconds, and their bookkeeping takes longer than a small model's whole step."""
 
     def __init__(self, parameters: list[nn.Parameter], settings: TrainSettings) -> None:
         self.parameters, self.settings = parameters, settings
-        self.slots = defaultdict(dict)
+        self.slots: dict[Tensor, Tensors] = defaultdict(dict)
+        """Each parameter's state by name, as in torch."""
 
-    @abstractmethod
     def step(self) -> None:
         """Applies the parameters' gradients."""
+        moving: list[Tensor] = [p for p in self.parameters if p.grad is not None]
+        if moving:
+            with torch.no_grad():
+                self._apply(moving, cast(list[Tensor], [p.grad for p in moving]))
+
+    @abstractmethod
+    def _apply(self, parameters: list[Tensor], gradients: Sequence[Tensor]) -> None: ...
+
+    def _decayed(self, parameters: list[Tensor], gradients: Sequence[Tensor]) -> list[Tensor]:
+        if decay := self.settings.weight_decay:
+            return list(torch._foreach_add(list(gradients), parameters, alpha=decay))
+        return list(gradients)
 
     def state_dict(self) -> Tensors:
         """Copies on the CPU, in a type that NumPy has."""
@@ -42,44 +57,55 @@ class Optimizer(ABC):
 
 
 class Sgd(Optimizer):
-    """Through torch's functional form: its SGD class imports its compiler, for two seconds."""
+    def _apply(self, parameters: list[Tensor], gradients: Sequence[Tensor]) -> None:
+        steps = self._decayed(parameters, gradients)
+        if self.settings.momentum:
+            steps = [*map(self._velocity, parameters, steps)]
+        torch._foreach_add_(parameters, steps, alpha=-self.settings.lr)
 
-    @torch.no_grad()
-    def step(self) -> None:
-        settings = self.settings
-        gradients: dict[Tensor, Tensor] = {p: p.grad for p in self.parameters if p.grad is not None}
-        velocities = [self.slots[parameter].get("momentum") for parameter in gradients]
-        sgd(
-            list(gradients),
-            list(gradients.values()),
-            velocities,
-            lr=settings.lr,
-            momentum=settings.momentum,
-            weight_decay=settings.weight_decay,
-            dampening=0,
-            nesterov=False,
-            maximize=False,
-        )
-        for parameter, velocity in zip(gradients, velocities, strict=True):
-            if velocity is not None:
-                self.slots[parameter]["momentum"] = velocity
+    def _velocity(self, parameter: Tensor, gradient: Tensor) -> Tensor:
+        slots = self.slots[parameter]
+        if "momentum" in slots:
+            return slots["momentum"].mul_(self.settings.momentum).add_(gradient)
+        return slots.setdefault("momentum", gradient.clone())
 
 
 class Adam(Optimizer):
     def __init__(self, parameters: list[nn.Parameter], settings: TrainSettings) -> None:
         super().__init__(parameters, settings)
-        kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
         # In float16 the usual epsilon is zero, and so are the squares of most gradients.
-        epsilon = 1e-3 if parameters[0].dtype == torch.float16 else 1e-8
-        self._adam = kind(parameters, settings.lr, eps=epsilon, weight_decay=settings.weight_decay)
-        self.slots = self._adam.state
+        self._epsilon = 1e-3 if parameters[0].dtype == torch.float16 else 1e-8
 
-    def step(self) -> None:
-        self._adam.step()
+    def _apply(self, parameters: list[Tensor], gradients: Sequence[Tensor]) -> None:
+        slopes, lr = self._decayed(parameters, gradients), self.settings.lr
+        slots = [self.slots[parameter] or self._begun(parameter) for parameter in parameters]
+        counts, means, squares = ([one[name] for one in slots] for name in ADAM_SLOTS)
+        torch._foreach_add_(counts, 1)
+        steps = [count.item() for count in counts]
+        torch._foreach_lerp_(means, slopes, 1 - BETA1)
+        torch._foreach_mul_(squares, BETA2)
+        torch._foreach_addcmul_(squares, slopes, slopes, 1 - BETA2)
+        spreads = torch._foreach_sqrt(squares)
+        torch._foreach_div_(spreads, [(1 - BETA2**step) ** 0.5 for step in steps])
+        torch._foreach_add_(spreads, self._epsilon)
+        torch._foreach_addcdiv_(parameters, means, spreads, [-lr / (1 - BETA1**n) for n in steps])
+
+    def _begun(self, parameter: Tensor) -> Tensors:
+        zeros = torch.tensor(0.0), torch.zeros_like(parameter), torch.zeros_like(parameter)
+        self.slots[parameter].update(zip(ADAM_SLOTS, zeros, strict=True))
+        return self.slots[parameter]
+
+
+class AdamW(Adam):
+    def _decayed(self, parameters: list[Tensor], gradients: Sequence[Tensor]) -> list[Tensor]:
+        if decay := self.settings.weight_decay:
+            torch._foreach_mul_(parameters, 1 - self.settings.lr * decay)
+        return list(gradients)
 
 
 def make_optimizer(parameters: list[nn.Parameter], settings: TrainSettings) -> Optimizer:
-    return (Sgd if settings.optimizer == "sgd" else Adam)(parameters, settings)
+    kinds: dict[str, type[Optimizer]] = {"sgd": Sgd, "adam": Adam, "adamw": AdamW}
+    return kinds[settings.optimizer](parameters, settings)
 
 
 def _portable(tensor: Tensor) -> Tensor:

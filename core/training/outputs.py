@@ -1,8 +1,9 @@
 """Calling a model, and finding the logits in what it returns."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fedthorn.core.data.inputs import Inputs, called, mapped
@@ -13,10 +14,18 @@ KEYS = ("logits", "out")
 
 
 def run_model(model: nn.Module, inputs: Inputs) -> Tensor:
+    return run_as(precision_of(model), model, inputs)
+
+
+def precision_of(model: nn.Module) -> torch.dtype:
+    return next(model.parameters(), torch.empty(0)).dtype
+
+
+def run_as(dtype: torch.dtype, model: Callable[..., Any], inputs: Inputs) -> Tensor:
     """Runs it in its own precision. Losses are never taken in half precision."""
 
     def cast(tensor: Tensor) -> Tensor:
-        return tensor.to(next(model.parameters()).dtype) if tensor.is_floating_point() else tensor
+        return tensor.to(dtype) if tensor.dtype != dtype and tensor.is_floating_point() else tensor
 
     return logits_in(called(model, mapped(cast, inputs))).float()
 

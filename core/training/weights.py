@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from fedthorn.core.checksums import shared_sha256
+from fedthorn.core.data.sources import CPU
 
 
 @dataclass(frozen=True)
 class Weights:
-    """Always on the CPU, and never changed in place."""
+    """Never changed in place. On the CPU, but within a round that stays on a GPU."""
 
     vector: Tensor
     """All trained parameters."""
@@ -24,6 +25,10 @@ class Weights:
 
     def moved(self, update: Tensor) -> Weights:
         return Weights(self.vector + update, self.buffers)
+
+    def to(self, device: torch.device) -> Weights:
+        buffers = {name: buffer.to(device) for name, buffer in self.buffers.items()}
+        return Weights(self.vector.to(device), buffers)
 
 
 @dataclass(frozen=True)
@@ -90,20 +95,26 @@ class Layout:
         double = any(slot.dtype == torch.float64 for slot in self.parameters.values())
         return torch.float64 if double else torch.float32
 
-    def flatten(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        parts = [tensors[name].reshape(-1) for name in self.parameters]
-        return torch.cat(parts).detach().to("cpu", self.dtype)
+    def flatten(self, tensors: Mapping[str, Tensor], device: torch.device = CPU) -> Tensor:
+        return self.joined([tensors[name] for name in self.parameters], device)
 
     def unflatten(self, vector: Tensor) -> dict[str, Tensor]:
-        parts = vector.split([slot.size for slot in self.parameters.values()])
-        return {
-            name: part.view(slot.shape)
-            for (name, slot), part in zip(self.parameters.items(), parts, strict=True)
-        }
+        return dict(zip(self.parameters, self.parts(vector), strict=True))
 
-    def read_buffers(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def joined(self, parts: Sequence[Tensor], device: torch.device = CPU) -> Tensor:
+        """The vector, from the parameters in their order."""
+        return torch.cat([part.detach().reshape(-1) for part in parts]).to(device, self.dtype)
+
+    def parts(self, vector: Tensor) -> list[Tensor]:
+        slots = self.parameters.values()
+        pieces = vector.split_with_sizes([slot.size for slot in slots])
+        return [piece.view(slot.shape) for piece, slot in zip(pieces, slots, strict=True)]
+
+    def read_buffers(
+        self, tensors: Mapping[str, Tensor], device: torch.device = CPU
+    ) -> dict[str, Tensor]:
         return {
-            name: tensors[name].detach().to("cpu", slot.dtype, copy=True)
+            name: tensors[name].detach().to(device, slot.dtype, copy=True)
             for name, slot in self.buffers.items()
         }
 
@@ -112,7 +123,10 @@ class Layout:
 
     def rounded(self, weights: Weights) -> Weights:
         """Through the model's own types, so that what is kept is exactly what is sent next."""
-        return self.weights(self.tensors(weights))
+        vector = weights.vector
+        if any(slot.dtype != vector.dtype for slot in self.parameters.values()):
+            vector = self.flatten(self.tensors(weights), vector.device)
+        return Weights(vector, self.read_buffers(weights.buffers, vector.device))
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
         named = self.unflatten(weights.vector) | dict(weights.buffers)

@@ -4,12 +4,12 @@ Flower's own node authentication is not used: it lets any key activate any node,
 request in full, and gives neither side a reason that an operator could act on.
 """
 
-import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -23,7 +23,7 @@ from fedthorn.core.log import Notify
 from fedthorn.core.text import printable
 from fedthorn.core.transport import protocol
 from fedthorn.core.transport.protocol import Refusal, RefusedError
-from fedthorn.core.transport.service import JOIN, FleetService
+from fedthorn.core.transport.service import Call, FleetService
 from fedthorn.core.transport.switchboard import Session, Switchboard
 
 MOST_SECONDS_AHEAD, MOST_SECONDS_BEHIND = 5, 305
@@ -31,17 +31,20 @@ MOST_SECONDS_AHEAD, MOST_SECONDS_BEHIND = 5, 305
 # An honest client has two calls open, and a few dead ones after its link was cut.
 MAX_CALLS_PER_MEMBER = 8
 # The server shows these elsewhere, or they are no news.
-_UNREPORTED = {Refusal.NOT_JOINED, Refusal.RUN_OVER, Refusal.BAD_REPLY}
+_UNREPORTED = {Refusal.NOT_JOINED, Refusal.RUN_OVER, Refusal.BAD_REPLY, Refusal.BROKEN_OFF}
 _REPEAT_SECONDS = 60
 _MAX_REPORTS_AT_ONCE = 100
+_REMEMBERED_SIGNATURES = 4096
+_SIGNED_BY = (PUBLIC_KEY_HEADER, TIMESTAMP_HEADER, SIGNATURE_HEADER)
 
 
 class Admission(grpc.GenericRpcHandler):  # type: ignore[misc]
+    """It runs in the server's one event loop."""
+
     def __init__(self, switchboard: Switchboard, fleet: FleetService, notify: Notify) -> None:
         self._switchboard = switchboard
         self._calls = fleet.calls
         self._notify = notify
-        self._lock = threading.Lock()
         self._open_calls: Counter[int] = Counter()
         self._reported: dict[tuple[str | None, ...], float] = {}
 
@@ -49,27 +52,26 @@ class Admission(grpc.GenericRpcHandler):  # type: ignore[misc]
         method = handler_call_details.method
         headers = dict(handler_call_details.invocation_metadata)
 
-        def handle(bodies: Iterator[bytes], context: Any) -> bytes:
-            host, key = _peer_host(context), None
-            caller = f"a caller at {host}"
+        async def handle(bodies: object, context: Any) -> None:
+            key = session = None
             try:
-                key, signed_at = _verify_signature(headers)
+                key, signed_at = _verify_signature(*map(headers.get, _SIGNED_BY))
                 session = self._switchboard.session_for_key(key)
-                caller = session.member.name
                 self._admit(session, method, headers, signed_at)
                 with self._counted(session):
                     # No body means that the upload broke off. The client may try again.
-                    if (body := next(bodies, None)) is None:
-                        return b""
-                    return bytes(self._calls[method](session, headers, body).SerializeToString())
+                    if (body := await context.read()) is not grpc.aio.EOF:
+                        await self._calls[method](Call(session, headers, body, context))
             except RefusedError as error:
+                host = _peer_host(context)
+                caller = session.member.name if session else f"a caller at {host}"
                 self._report(caller, host, fingerprint(key) if key else None, error)
                 context.set_trailing_metadata([(protocol.REFUSAL_TRAILER, error.refusal.value)])
-                context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
-                raise
+                context.set_details(str(error))
+                context.set_code(grpc.StatusCode.PERMISSION_DENIED)
 
         # On the wire a unary call is a stream of one. As a stream, it is read only on demand.
-        return grpc.stream_unary_rpc_method_handler(handle)
+        return grpc.stream_stream_rpc_method_handler(handle)
 
     def _admit(
         self, session: Session, method: str, headers: Mapping[str, Any], signed_at: datetime
@@ -80,7 +82,7 @@ class Admission(grpc.GenericRpcHandler):  # type: ignore[misc]
             name = printable(method)
             raise RefusedError(Refusal.CLOSED_CALL, f"this server does not offer {name}")
         self._switchboard.dismiss_if_over(session)
-        if method == JOIN:
+        if method == protocol.JOIN:
             return
         with self._switchboard.changed:
             if session.instance is None:
@@ -92,16 +94,14 @@ class Admission(grpc.GenericRpcHandler):  # type: ignore[misc]
 
     @contextmanager
     def _counted(self, session: Session) -> Iterator[None]:
-        """Keeps one member from tying up the threads and memory that the others need."""
-        with self._lock:
-            if self._open_calls[session.member.id] >= MAX_CALLS_PER_MEMBER:
-                raise RefusedError(Refusal.BUSY, "too many calls are open at once")
-            self._open_calls[session.member.id] += 1
+        """Keeps one member from tying up the memory that the others need."""
+        if self._open_calls[session.member.id] >= MAX_CALLS_PER_MEMBER:
+            raise RefusedError(Refusal.BUSY, "too many calls are open at once")
+        self._open_calls[session.member.id] += 1
         try:
             yield
         finally:
-            with self._lock:
-                self._open_calls[session.member.id] -= 1
+            self._open_calls[session.member.id] -= 1
 
     def _report(self, caller: str, host: str, key: str | None, error: RefusedError) -> None:
         if error.refusal in _UNREPORTED:
@@ -114,26 +114,27 @@ class Admission(grpc.GenericRpcHandler):  # type: ignore[misc]
     def _is_news(self, *event: str | None) -> bool:
         """Each is news once a minute, so that no one can flood a log."""
         now = time.monotonic()
-        with self._lock:
-            recent = {k: at for k, at in self._reported.items() if now - at < _REPEAT_SECONDS}
-            if event in recent or len(recent) >= _MAX_REPORTS_AT_ONCE:
-                return False
-            self._reported = {**recent, event: now}
-            return True
+        recent = {k: at for k, at in self._reported.items() if now - at < _REPEAT_SECONDS}
+        if event in recent or len(recent) >= _MAX_REPORTS_AT_ONCE:
+            return False
+        self._reported = {**recent, event: now}
+        return True
 
 
-def _verify_signature(headers: Mapping[str, Any]) -> tuple[PublicKey, datetime]:
+@lru_cache(maxsize=_REMEMBERED_SIGNATURES)
+def _verify_signature(key_bytes: Any, timestamp: Any, signature: Any) -> tuple[PublicKey, datetime]:
+    """A client uses one for several calls. Its age and its key's standing are checked in each."""
     try:
-        key, timestamp = bytes_to_public_key(headers[PUBLIC_KEY_HEADER]), headers[TIMESTAMP_HEADER]
+        key = bytes_to_public_key(key_bytes)
         public_key_text(key)  # Fails for the curves that no member's key can have.
         signed_at = datetime.fromisoformat(timestamp)
         if (
             isinstance(key, PublicKey)
             and signed_at.tzinfo
-            and verify_signature(key, timestamp.encode("ascii"), headers[SIGNATURE_HEADER])
+            and verify_signature(key, timestamp.encode("ascii"), signature)
         ):
             return key, signed_at
-    except (KeyError, ValueError, TypeError, UnsupportedAlgorithm):
+    except (ValueError, TypeError, UnsupportedAlgorithm):
         pass
     raise RefusedError(Refusal.UNSIGNED, "the call has no valid signature")
 

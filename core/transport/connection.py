@@ -5,6 +5,11 @@ There is no call here for an app bundle, so a server has no way to send code.
 
 import secrets
 import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from itertools import chain
 from typing import Any
 
 import grpc
@@ -23,16 +28,23 @@ from flwr.proto.node_pb2 import Node
 from flwr.supercore.date import now
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes, sign_message
 
+from fedthorn.core.errors import InputError
 from fedthorn.core.kits.address import Address
 from fedthorn.core.kits.keys import PrivateKey, fingerprint
+from fedthorn.core.scratch import IN_MEMORY
 from fedthorn.core.text import printable
 from fedthorn.core.transport import protocol
 from fedthorn.core.transport.diagnosis import Diagnosis, diagnose
+from fedthorn.core.transport.parts import Assembly, announced_bytes, parts_of
 from fedthorn.core.transport.protocol import Refusal, RefusedError
 from fedthorn.core.transport.proxy import Proxy
 
 _CALL_SECONDS = 20.0
 _GOODBYE_SECONDS = 2.0
+_SIGNATURE_LIFE = timedelta(seconds=60)
+"""Checking a signature is half of what an idle client costs the server, so each is used again."""
+_MAX_WHOLE_BYTES = 64 << 20
+_SPARE_BYTES = 256 << 20
 
 
 class LinkDownError(Exception):
@@ -52,7 +64,12 @@ class FleetConnection:
         self.ca_pem = ca_pem
         self._public_key = public_key_to_bytes(key.public_key())
         self._key = key
-        self._node = Node()
+        self._node, self._transfer = Node(), _Transfer()
+        self._signature: tuple[datetime, bytes] | None = None
+        self.max_message_bytes = _SPARE_BYTES
+        """The most that the server may send at once. A party adds what its models need."""
+        self.polling = False
+        """Whether the server holds a call of ours, and so knows that we are alive."""
         self._headers = (
             (PUBLIC_KEY_HEADER, self._public_key),
             (protocol.VERSION_HEADER, protocol.own_version()),
@@ -63,8 +80,7 @@ class FleetConnection:
             grpc.ssl_channel_credentials(ca_pem),
             options=[
                 *protocol.KEEPALIVE_OPTIONS,
-                ("grpc.max_send_message_length", protocol.MAX_MESSAGE_BYTES),
-                ("grpc.max_receive_message_length", protocol.MAX_MESSAGE_BYTES),
+                ("grpc.max_receive_message_length", _MAX_WHOLE_BYTES),
                 # gRPC's pause between attempts would otherwise grow to two minutes.
                 ("grpc.initial_reconnect_backoff_ms", 200),
                 ("grpc.max_reconnect_backoff_ms", 1_000),
@@ -78,6 +94,7 @@ class FleetConnection:
 
     def join(self, model: str = "") -> None:
         """Joins under this key. The server then sends again what is still unanswered."""
+        self._signature = None
         request = fleet_pb2.ActivateNodeRequest(public_key=self._public_key)
         response = self._call(self._stub.ActivateNode, request, (protocol.MODEL_HEADER, model))
         self._node = Node(node_id=response.node_id)
@@ -98,11 +115,21 @@ class FleetConnection:
 
     def receive(self) -> Message | None:
         """Waits some seconds for a message. A large one may take as long as the link needs."""
-        request = fleet_pb2.PullMessagesRequest(node=self._node)
-        response = self._call(self._stub.PullMessages, request, timeout=None)
-        return message_from_proto(response.messages_list[0]) if response.messages_list else None
+        request, held = fleet_pb2.PullMessagesRequest(node=self._node), self._transfer
+        resume = [(protocol.RESUME_HEADER, held.id), (protocol.OFFSET_HEADER, str(held.received))]
+        self.polling = True
+        try:
+            with _explained():
+                fetch = self._channel.unary_stream(protocol.FETCH)
+                bodies = fetch(request.SerializeToString(), metadata=self._signed(*resume))
+                first = next(bodies, b"")
+                self.polling = False
+                return self._message_from(first, dict(bodies.initial_metadata() or ()), bodies)
+        finally:
+            self.polling = False
 
     def send(self, reply: Message, question: Metadata) -> None:
+        """The same reply, sent again after its question came again, goes on where it stopped."""
         metadata = Metadata(
             run_id=question.run_id,
             message_id="",
@@ -114,10 +141,16 @@ class FleetConnection:
             ttl=question.ttl,
             message_type=question.message_type,
         )
+        transfer = self._transfer
+        offset, transfer.reply = transfer.uploaded if transfer.reply is reply else 0, reply
         reply = protocol.message_with(metadata, reply.error if reply.has_error() else reply.content)
         request = fleet_pb2.PushMessagesRequest(node=self._node)
         protocol.encode_into(request.messages_list.add(), reply)
-        self._call(self._stub.PushMessages, request, timeout=None)
+        headers = protocol.parts_headers(reply, offset)
+        bodies = chain(
+            [request.SerializeToString()], parts_of(reply.content, offset) if headers else ()
+        )
+        self._call(self._channel.stream_unary(protocol.REPLY), bodies, *headers, timeout=None)
 
     def leave(self) -> None:
         request = fleet_pb2.DeactivateNodeRequest(node_id=self._node.node_id)
@@ -134,21 +167,73 @@ class FleetConnection:
         *more_headers: tuple[str, str],
         timeout: float | None = _CALL_SECONDS,
     ) -> Any:
+        with _explained():
+            return method(request, timeout=timeout, metadata=self._signed(*more_headers))
+
+    def _signed(self, *more_headers: tuple[str, str]) -> tuple[tuple[str, str | bytes], ...]:
         # Signed here, not by Flower's interceptor: with an interceptor, gRPC ends the process
         # with a segmentation fault if a call starts just after another thread's `close`.
-        timestamp = now().isoformat()
-        headers = (
-            *self._headers,
-            *more_headers,
-            (TIMESTAMP_HEADER, timestamp),
-            (SIGNATURE_HEADER, sign_message(self._key, timestamp.encode("ascii"))),
-        )
-        try:
-            return method(request, timeout=timeout, metadata=headers)
-        except grpc.RpcError as error:
-            raise _explain(error) from None
-        except ValueError as error:  # How gRPC refuses a call on a closed channel.
-            raise LinkDownError(str(error)) from None
+        signed, time_now = self._signature, now()
+        if signed is None or not timedelta(0) <= time_now - signed[0] < _SIGNATURE_LIFE:
+            signature = sign_message(self._key, time_now.isoformat().encode("ascii"))
+            signed = self._signature = time_now, signature
+        stamp = (TIMESTAMP_HEADER, signed[0].isoformat()), (SIGNATURE_HEADER, signed[1])
+        return *self._headers, *more_headers, *stamp
+
+    def _message_from(
+        self, first: bytes, headers: Mapping[str, Any], rest: Iterator[bytes]
+    ) -> Message | None:
+        announced = fleet_pb2.PullMessagesResponse.FromString(first).messages_list
+        message = message_from_proto(announced[0]) if announced else None
+        if message is not None:
+            if self._transfer.id != message.metadata.message_id:
+                self._transfer = _Transfer(message.metadata.message_id)
+            self._transfer.uploaded = protocol.offset_in(headers, protocol.UPLOADED_HEADER)
+            if protocol.OFFSET_HEADER in headers:
+                return self._transfer.downloaded(message, rest, self.max_message_bytes)
+        next(rest, None)  # to the call's end
+        return message
+
+
+@dataclass
+class _Transfer:
+    """How far the latest message, and the answer to it, have got."""
+
+    id: str = ""
+    assembly: Assembly | None = None
+    message: Message | None = None
+    reply: Message | None = None
+    uploaded: int = 0
+
+    @property
+    def received(self) -> int:
+        return self.assembly.received if self.assembly else 0
+
+    def downloaded(self, announced: Message, parts: Iterator[bytes], limit: int) -> Message | None:
+        """`None` if the server ends it early, since the round is over."""
+        if self.assembly is None:
+            if (size := announced_bytes(announced.content)) > limit:
+                raise InputError(f"the server sends {size:,} bytes, and the limit is {limit:,}")
+            self.assembly = Assembly(announced.content, IN_MEMORY)
+        for part in parts:
+            if len(part) > self.assembly.missing:
+                raise InputError("the server sends more than it announced")
+            self.assembly.add(part)
+        if self.message is None and not self.assembly.missing:
+            self.message = protocol.message_with(announced.metadata, self.assembly.finished())
+        return self.message
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise _explain(error) from None
+    except InputError:
+        raise
+    except ValueError as error:  # How gRPC refuses a call on a closed channel.
+        raise LinkDownError(str(error)) from None
 
 
 def _explain(error: Any) -> Exception:

@@ -119,13 +119,16 @@ class LinkGrid(Grid):
     ) -> list[Message]:
         """Returns when all have answered or are lost, or after `timeout`, given a quorum."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        with self._switchboard.changed:
-            message_ids = self.push_messages(messages)
-            try:
-                self._wait_for_answers([self._open[key][1] for key in message_ids], deadline)
-                return self.pull_messages(message_ids)
-            finally:
-                self._close(message_ids)
+        message_ids = self.push_messages(messages)
+        try:
+            with self._switchboard.changed:
+                questions = [self._open[key][1] for key in message_ids]
+                self._wait_for_answers(questions, deadline)
+                for question in questions:
+                    self._switchboard.withdraw(question)
+            return self.pull_messages(message_ids)  # unlocked, since `on_reply` may take long
+        finally:
+            self._close(message_ids)
 
     def _close(self, message_ids: list[str]) -> None:
         for message_id in message_ids:

@@ -17,7 +17,7 @@ Handler = Callable[[Message, Context], Message | None]
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 # A machine that has just booted may not have set its clock yet.
-_PASSING = {Refusal.NOT_JOINED, Refusal.BUSY, Refusal.CLOCK}
+_PASSING = {Refusal.NOT_JOINED, Refusal.BUSY, Refusal.CLOCK, Refusal.BROKEN_OFF}
 _APP_FAILED = 2  # Flower's code for a ClientApp that raised.
 
 
@@ -86,9 +86,10 @@ class Node:
                 self._connection.join(self._model)
             except RefusedError as error:
                 self._heed(error)
-                cause: str | None = str(error)
+                cause: str | None = (failure := str(error))
             except LinkDownError as error:
                 cause = self._why_unreachable(error, only_just=pause < _LONGEST_PAUSE)
+                failure = f"the server is there, but no call gets through ({error})"
             else:
                 if told or not self._has_joined:
                     self._notify(f"joined {address}")
@@ -97,7 +98,8 @@ class Node:
             if self._stopping.is_set():
                 return
             if time.monotonic() >= give_up:
-                raise RunError(f"gave up on {address} after {self._wait:g} s: {cause or told}")
+                why = cause or failure
+                raise RunError(f"gave up on {address} after {self._wait:g} s: {why}")
             if cause and cause != told:
                 self._notify(f"waiting for {address}: {cause}")
                 told = cause
@@ -159,7 +161,7 @@ class Node:
             self._connection.send(reply, question.metadata)
         except TooLargeError:
             # The server never saw that reply, and would wait for it until the deadline.
-            reason = "the reply is too large: over twice the server's limit"
+            reason = "the reply is too large: it holds megabytes that are not tensor data"
             excuse = Message(Error(_APP_FAILED, reason), reply_to=question)
             self._connection.send(excuse, question.metadata)
             raise RefusedError(Refusal.BAD_REPLY, reason) from None
@@ -181,7 +183,7 @@ class Node:
     def _beat(self) -> None:
         """Shows the server that this node is alive while the app computes."""
         while not self._stopping.wait(HEARTBEAT_SECONDS):
-            if not self._connected:
+            if not self._connected or self._connection.polling:
                 continue
             try:
                 self._connection.heartbeat()

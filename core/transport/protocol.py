@@ -1,12 +1,15 @@
 """What both ends agree on, on top of Flower's Fleet API.
 
-A message travels whole, inside the call that announces it. Flower's other way, a tree of objects
-that follow one by one, would let a client leave a reply half uploaded in the server's store.
+A small message travels whole. A large one is followed by its parts, within the same call, so one
+admission and one limit cover it. Flower's own way, a tree of objects that are pushed one by one,
+has no limit on what a client leaves in the server's store.
 """
 
+from collections.abc import Mapping
 from enum import StrEnum
 from functools import cache
 from importlib.metadata import version
+from typing import Any
 
 from flwr.app import ArrayRecord, Error, Message, Metadata, RecordDict
 from flwr.app.message.message import make_message
@@ -14,6 +17,17 @@ from flwr.common.serde import recorddict_to_proto
 from flwr.common.serde_utils import error_to_proto, metadata_to_proto
 from flwr.proto.message_pb2 import Message as MessageProto
 
+from fedthorn.core.transport.parts import announced, travels_in_parts
+
+JOIN = "/flwr.proto.Fleet/ActivateNode"
+FETCH, REPLY = "/flwr.proto.Fleet/PullMessages", "/flwr.proto.Fleet/PushMessages"
+
+OFFSET_HEADER = "fedthorn-offset"
+"""The byte from which parts follow. In a fetch, from which they should."""
+RESUME_HEADER = "fedthorn-resume"
+"""In a fetch, the id of the message that the client has up to that offset."""
+UPLOADED_HEADER = "fedthorn-uploaded"
+"""With a message, how many bytes of the answer to it the server already has."""
 VERSION_HEADER = "fedthorn-version"
 # Random for each client process, so that the server can tell a restart from a second copy.
 INSTANCE_HEADER = "fedthorn-instance"
@@ -23,10 +37,8 @@ DRY_RUN_HEADER = "fedthorn-dry-run"
 REFUSAL_TRAILER = "fedthorn-refusal"
 
 # How long the server holds a request for work before it answers that there is none.
-POLL_SECONDS = 10.0
+POLL_SECONDS = 15.0
 HEARTBEAT_SECONDS = 4.0
-# The most that gRPC can carry in one call.
-MAX_MESSAGE_BYTES = 2**31 - 1
 
 # Pings find a dead link while a long transfer has no deadline of its own.
 KEEPALIVE_OPTIONS = (
@@ -51,6 +63,7 @@ class Refusal(StrEnum):
     BUSY = "busy"
     CLOSED_CALL = "closed-call"
     BAD_REPLY = "bad-reply"
+    BROKEN_OFF = "broken-off"
     LATE_REPLY = "late-reply"
     RUN_OVER = "run-over"
 
@@ -69,7 +82,8 @@ def message_with(metadata: Metadata, body: RecordDict | Error) -> Message:
 
 
 def encode_into(target: MessageProto, message: Message) -> None:
-    """Does what Flower's `message_to_proto` does, without a copy for each level of nesting."""
+    """As Flower's `message_to_proto`, but a large message only announces its tensors."""
+    in_parts = travels_in_parts(message)
     target.metadata.CopyFrom(metadata_to_proto(message.metadata))
     if message.has_error():
         target.error.CopyFrom(error_to_proto(message.error))
@@ -83,8 +97,19 @@ def encode_into(target: MessageProto, message: Message) -> None:
         arrays.SetInParent()
         for key, array in record.items():
             value = arrays.items.add(key=key).value
-            value.dtype, value.stype, value.data = array.dtype, array.stype, array.data
+            value.dtype, value.stype = array.dtype, array.stype
+            value.data = announced(array) if in_parts else bytes(array.data)
             value.shape.extend(array.shape)
+
+
+def parts_headers(message: Message, offset: int) -> list[tuple[str, str]]:
+    return [(OFFSET_HEADER, str(offset))] if travels_in_parts(message) else []
+
+
+def offset_in(headers: Mapping[str, Any], key: str = OFFSET_HEADER) -> int:
+    """What is no count of bytes means the start."""
+    text = str(headers.get(key, ""))
+    return int(text) if text.isdecimal() and len(text) < 20 else 0
 
 
 @cache

@@ -6,9 +6,8 @@ from flwr.proto.fleet_pb2 import PushMessagesRequest
 from flwr.proto.recorddict_pb2 import RecordDict as RecordDictProto
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
-from fedthorn.core.errors import InputError
 from fedthorn.core.text import printable
-from fedthorn.core.transport.protocol import MAX_MESSAGE_BYTES, Refusal, RefusedError
+from fedthorn.core.transport.protocol import Refusal, RefusedError
 from fedthorn.core.transport.switchboard import Answer
 
 # For what a reply holds beside tensor data: names, shapes, metrics.
@@ -18,41 +17,45 @@ _MAX_TENSORS = 20_000
 
 
 def parse_reply(body: bytes, *, node_id: int, max_bytes: int) -> PushMessagesRequest:
-    """The request, if it is small enough and holds one whole reply in the caller's own name."""
-    if len(body) > max_bytes:
-        raise _bad(f"is too large: {len(body):,} bytes, and the limit is {max_bytes:,}")
+    """The request, if it is small enough and holds one reply in the caller's own name."""
+    check_size(len(body), max_bytes)
     try:
         request: PushMessagesRequest = PushMessagesRequest.FromString(body)
     except DecodeError:
-        raise _bad("is corrupt") from None
+        raise bad_reply("is corrupt") from None
     if len(request.messages_list) != 1:
-        raise _bad(f"holds {len(request.messages_list)} messages in place of one")
+        raise bad_reply(f"holds {len(request.messages_list)} messages in place of one")
     if {request.node.node_id, request.messages_list[0].metadata.src_node_id} != {node_id}:
-        raise _bad("is signed with an id that is not its sender's")
+        raise bad_reply("is signed with an id that is not its sender's")
     if any(tree.children for tree in request.message_object_trees):
-        raise _bad("is incomplete: it announces parts that are to follow")
+        raise bad_reply("is incomplete: it announces objects that are to follow")
     return request
+
+
+def check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise bad_reply(f"is too large: {size:,} bytes, and the limit is {max_bytes:,}")
 
 
 def read_answer(request: PushMessagesRequest) -> Answer:
     message = request.messages_list[0]
     if message.HasField("error") == message.HasField("content"):
-        raise _bad("must hold either content or an error")
+        raise bad_reply("must hold either content or an error")
     if message.HasField("error"):
         return Error(message.error.code, printable(message.error.reason))
     _check_structure(message.content)
     try:
         return recorddict_from_proto(message.content)
     except Exception:  # Flower's decoder promises no particular error for bad input.
-        raise _bad("is corrupt") from None
+        raise bad_reply("is corrupt") from None
 
 
 def _check_structure(content: RecordDictProto) -> None:
     """Two bytes on the wire can cost a Python object, so parts are counted before decoding."""
     if len(content.items) > _MAX_RECORDS:
-        raise _bad(f"has more than {_MAX_RECORDS} records")
+        raise bad_reply(f"has more than {_MAX_RECORDS} records")
     if sum(len(record.array_record.items) for record in content.items) > _MAX_TENSORS:
-        raise _bad(f"has more than {_MAX_TENSORS:,} tensors")
+        raise bad_reply(f"has more than {_MAX_TENSORS:,} tensors")
     other_bytes = sum(
         record.metric_record.ByteSize()
         + record.config_record.ByteSize()
@@ -60,16 +63,13 @@ def _check_structure(content: RecordDictProto) -> None:
         for record in content.items
     )
     if other_bytes > ALLOWANCE_BYTES:
-        raise _bad(f"has more than {ALLOWANCE_BYTES:,} bytes that are not tensor data")
+        raise bad_reply(f"has more than {ALLOWANCE_BYTES:,} bytes that are not tensor data")
 
 
-def _bad(problem: str) -> RefusedError:
+def bad_reply(problem: str) -> RefusedError:
     return RefusedError(Refusal.BAD_REPLY, f"the reply {problem}")
 
 
 def reply_limit(model_bytes: int) -> int:
     """The most bytes that a reply with a model of that size can need."""
-    limit = model_bytes + ALLOWANCE_BYTES
-    if limit > MAX_MESSAGE_BYTES:
-        raise InputError(f"the model takes {limit:,} bytes, and a message can hold only 2 GiB")
-    return limit
+    return model_bytes + ALLOWANCE_BYTES

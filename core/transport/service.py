@@ -1,70 +1,104 @@
 """The five calls of Flower's Fleet API that a member may make. Admission has named the caller."""
 
-from collections.abc import Callable, Mapping
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import grpc
 from flwr.proto import fleet_pb2, heartbeat_pb2
 
 from fedthorn.core.text import printable
 from fedthorn.core.transport import protocol
+from fedthorn.core.transport.parts import parts_of, travels_in_parts
 from fedthorn.core.transport.protocol import Refusal, RefusedError
-from fedthorn.core.transport.replies import parse_reply, read_answer
-from fedthorn.core.transport.switchboard import Session, Switchboard
+from fedthorn.core.transport.switchboard import Question, Session, Switchboard
+from fedthorn.core.transport.uploads import Uploads
 
-JOIN = "/flwr.proto.Fleet/ActivateNode"
 
-Headers = Mapping[str, Any]
-Call = Callable[[Session, Headers, bytes], Any]
-"""Takes the caller, and its request's headers and body, and gives the response as a protobuf."""
+@dataclass(frozen=True)
+class Call:
+    session: Session
+    headers: Mapping[str, Any]
+    body: bytes
+    context: Any
+
+    async def respond(self, response: Any) -> None:
+        await self.context.write(response.SerializeToString())
+
+    async def next_part(self) -> bytes | None:
+        part = await self.context.read()
+        return None if part is grpc.aio.EOF else bytes(part)
 
 
 class FleetService:
     """Only a reply's body is ever parsed: an id in a request is no more than a claim."""
 
-    def __init__(self, switchboard: Switchboard, max_reply_bytes: int, model: str) -> None:
-        self._switchboard = switchboard
-        self._max_reply_bytes = max_reply_bytes
-        self._model = model
-        self.calls: dict[str, Call] = {
-            JOIN: self._join,
+    def __init__(self, switchboard: Switchboard, uploads: Uploads, model: str) -> None:
+        self._switchboard, self._uploads, self._model = switchboard, uploads, model
+        self.calls: dict[str, Callable[[Call], Awaitable[None]]] = {
+            protocol.JOIN: self._join,
             "/flwr.proto.Fleet/DeactivateNode": self._leave,
             "/flwr.proto.Fleet/SendNodeHeartbeat": self._heartbeat,
-            "/flwr.proto.Fleet/PullMessages": self._fetch,
-            "/flwr.proto.Fleet/PushMessages": self._reply,
+            protocol.FETCH: self._fetch,
+            protocol.REPLY: self._reply,
         }
 
-    def _join(self, session: Session, headers: Headers, body: bytes) -> Any:
-        if (theirs := headers.get(protocol.MODEL_HEADER, "")) != self._model:
+    async def _join(self, call: Call) -> None:
+        if (theirs := call.headers.get(protocol.MODEL_HEADER, "")) != self._model:
             raise RefusedError(
                 Refusal.OTHER_MODEL,
                 f"its model has {printable(theirs)}, but the server's has {self._model}",
             )
-        if protocol.DRY_RUN_HEADER not in headers:
-            self._switchboard.join(session, headers.get(protocol.INSTANCE_HEADER, ""))
-        return fleet_pb2.ActivateNodeResponse(node_id=session.member.id)
+        if protocol.DRY_RUN_HEADER not in call.headers:
+            self._switchboard.join(call.session, call.headers.get(protocol.INSTANCE_HEADER, ""))
+        await call.respond(fleet_pb2.ActivateNodeResponse(node_id=call.session.member.id))
 
-    def _leave(self, session: Session, headers: Headers, body: bytes) -> Any:
-        self._switchboard.leave(session)
-        return fleet_pb2.DeactivateNodeResponse()
+    async def _leave(self, call: Call) -> None:
+        self._switchboard.leave(call.session)
+        await call.respond(fleet_pb2.DeactivateNodeResponse())
 
-    def _heartbeat(self, session: Session, headers: Headers, body: bytes) -> Any:
-        return heartbeat_pb2.SendNodeHeartbeatResponse(success=True)  # admission has noted it
+    async def _heartbeat(self, call: Call) -> None:
+        """Admission has noted it."""
+        await call.respond(heartbeat_pb2.SendNodeHeartbeatResponse(success=True))
 
-    def _fetch(self, session: Session, headers: Headers, body: bytes) -> Any:
-        message = self._switchboard.next_message(session, protocol.POLL_SECONDS)
-        self._switchboard.dismiss_if_over(session)
-        response = fleet_pb2.PullMessagesResponse()
-        if message is not None:
-            protocol.encode_into(response.messages_list.add(), message)
-        return response
+    async def _fetch(self, call: Call) -> None:
+        question, response = (
+            await self._next_question(call.session),
+            fleet_pb2.PullMessagesResponse(),
+        )
+        self._switchboard.dismiss_if_over(call.session)
+        if question is None:
+            await call.respond(response)
+            return
+        message, in_parts = question.message, travels_in_parts(question.message)
+        resumes = call.headers.get(protocol.RESUME_HEADER) == question.id
+        offset = protocol.offset_in(call.headers) if resumes else 0
+        headers = [(protocol.UPLOADED_HEADER, str(self._uploads.received(call.session, question)))]
+        await call.context.send_initial_metadata(headers + protocol.parts_headers(message, offset))
+        protocol.encode_into(response.messages_list.add(), message)
+        await call.respond(response)
+        for part in parts_of(message.content, offset) if in_parts else ():
+            if question.id not in call.session.unanswered:  # its round is over, or the key revoked
+                return
+            await call.context.write(part)
 
-    def _reply(self, session: Session, headers: Headers, body: bytes) -> Any:
+    async def _next_question(self, session: Session) -> Question | None:
+        """Waits without a thread, until there is news for the member or the poll is over."""
+        woken, joins = asyncio.Event(), session.joins
+        wake = partial(asyncio.get_running_loop().call_soon_threadsafe, woken.set)
+        with self._switchboard.listening(session, wake), suppress(TimeoutError):
+            async with asyncio.timeout(protocol.POLL_SECONDS):
+                await woken.wait()
+        return self._switchboard.deliver(session, joins)
+
+    async def _reply(self, call: Call) -> None:
         try:
-            request = parse_reply(body, node_id=session.member.id, max_bytes=self._max_reply_bytes)
-            question_id = request.messages_list[0].metadata.reply_to_message_id
-            self._switchboard.answer(session, question_id, read_answer(request))
+            await self._uploads.take(call.session, call.headers, call.body, call.next_part)
         except RefusedError as error:
             if error.refusal is Refusal.BAD_REPLY:
-                self._switchboard.forfeit(session, str(error))
+                self._switchboard.forfeit(call.session, str(error))
             raise
-        return fleet_pb2.PushMessagesResponse()
+        await call.respond(fleet_pb2.PushMessagesResponse())

@@ -4,12 +4,15 @@ The `flower-superlink` program adds a Control API and starts apps from bundles. 
 here, so there is no second port to protect and no child process to outlive the server.
 """
 
+import asyncio
 import errno
+import resource
 import socket
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 import grpc
 
@@ -18,16 +21,31 @@ from fedthorn.core.kits.address import Address
 from fedthorn.core.kits.certificates import Credentials
 from fedthorn.core.kits.roster import Roster
 from fedthorn.core.log import Notify, Witness, unwitnessed
-from fedthorn.core.transport.admission import MAX_CALLS_PER_MEMBER, Admission
+from fedthorn.core.scratch import IN_MEMORY, Scratch
+from fedthorn.core.transport.admission import Admission
 from fedthorn.core.transport.grid import LinkGrid, Waiting
-from fedthorn.core.transport.protocol import KEEPALIVE_OPTIONS, MAX_MESSAGE_BYTES
+from fedthorn.core.transport.parts import PART_BYTES
+from fedthorn.core.transport.protocol import KEEPALIVE_OPTIONS, POLL_SECONDS
+from fedthorn.core.transport.replies import ALLOWANCE_BYTES
 from fedthorn.core.transport.service import FleetService
 from fedthorn.core.transport.switchboard import Switchboard
+from fedthorn.core.transport.uploads import Uploads
 
-SILENCE_SECONDS = 20.0
+SILENCE_SECONDS = POLL_SECONDS + 10
 _REFRESH_SECONDS = 0.5
 _FAREWELL_SECONDS = 5.0
-_SPARE_THREADS = 512
+_FILES_PER_MEMBER, _SPARE_FILES = 3, 1024
+_OPTIONS = [
+    *KEEPALIVE_OPTIONS,
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    # By default a second server would share the port silently, and get half the clients.
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", 2 * (PART_BYTES + ALLOWANCE_BYTES)),
+    # Left to size its own window, gRPC would hold a second copy of most of each upload.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 * PART_BYTES),
+]
 
 
 @contextmanager
@@ -43,6 +61,7 @@ def host_superlink(
     silence: float = SILENCE_SECONDS,
     farewell: float = _FAREWELL_SECONDS,
     witness: Witness = unwitnessed,
+    scratch: Scratch = IN_MEMORY,
 ) -> Iterator[LinkGrid]:
     """Serves the roster's members over TLS, and yields a Grid whose node ids are their ids.
 
@@ -52,30 +71,14 @@ def host_superlink(
     without a call.
     """
     switchboard = Switchboard(roster, notify, silence, witness)
-    # Threads start on demand. Each waiting member holds one.
-    threads = MAX_CALLS_PER_MEMBER * len(switchboard.sessions()) + _SPARE_THREADS
-    workers = ThreadPoolExecutor(threads, thread_name_prefix="protocol")
-    server = grpc.server(
-        workers,
-        maximum_concurrent_rpcs=threads,
-        handlers=[
-            Admission(switchboard, FleetService(switchboard, max_reply_bytes, model), notify)
-        ],
-        options=[
-            *KEEPALIVE_OPTIONS,
-            ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-            ("grpc.keepalive_permit_without_calls", 1),
-            # By default a second server would share the port silently, and get half the clients.
-            ("grpc.so_reuseport", 0),
-            ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
-            # Above the limit, so that a reply in a wider type is refused with its size.
-            ("grpc.max_receive_message_length", min(2 * max_reply_bytes, MAX_MESSAGE_BYTES)),
-        ],
+    _allow_open_files(_FILES_PER_MEMBER * len(switchboard.sessions()) + _SPARE_FILES)
+    service = FleetService(
+        switchboard, Uploads(switchboard, max_reply_bytes, scratch, notify), model
     )
-    _bind(server, listen, credentials)
+    require_free(listen)
+    server = _in_loop(_started(Admission(switchboard, service, notify), listen, credentials))
     stopping = threading.Event()
     watcher = threading.Thread(target=_keep_fresh, args=(switchboard, stopping), daemon=True)
-    server.start()
     watcher.start()
     try:
         yield LinkGrid(switchboard, waiting, notify)
@@ -84,11 +87,8 @@ def host_superlink(
     finally:
         stopping.set()
         # The grace lets the last goodbye reach the wire.
-        stopped = server.stop(grace=1.0 if switchboard.run_over else None)
-        switchboard.release_callers()
-        stopped.wait()
+        _in_loop(server.stop(grace=1.0 if switchboard.run_over else None))
         watcher.join()
-        workers.shutdown()
 
 
 def all_interfaces(port: int) -> Address:
@@ -111,13 +111,33 @@ def require_free(listen: Address) -> None:
         raise InputError(f"cannot listen on {listen}: {cause}") from None
 
 
-def _bind(server: grpc.Server, listen: Address, credentials: Credentials) -> None:
-    require_free(listen)
+async def _started(admission: Admission, listen: Address, credentials: Credentials) -> Any:
+    server = grpc.aio.server(handlers=[admission], options=_OPTIONS)
     tls = grpc.ssl_server_credentials([(credentials.key_pem, credentials.certificate_pem)])
     try:
         server.add_secure_port(str(listen), tls)
     except RuntimeError:
         raise InputError(f"cannot listen on {listen}: port {listen.port} is in use") from None
+    await server.start()
+    return server
+
+
+def _in_loop(work: Coroutine[Any, Any, Any]) -> Any:
+    return asyncio.run_coroutine_threadsafe(work, _event_loop()).result()
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for the process, since gRPC's asynchronous half does not take well to several."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="superlink", daemon=True).start()
+    return loop
+
+
+def _allow_open_files(count: int) -> None:
+    """The usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(count, hard)), hard))
 
 
 def _keep_fresh(switchboard: Switchboard, stopping: threading.Event) -> None:

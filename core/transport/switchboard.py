@@ -6,7 +6,8 @@ An answer goes into a slot that the question opened, so a client never chooses w
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from flwr.app import DEFAULT_TTL, Error, Message, MessageType, Metadata, RecordDict
@@ -15,6 +16,7 @@ from fedthorn.core.kits.keys import PublicKey, fingerprint, public_key_text
 from fedthorn.core.kits.roster import Member, Roster
 from fedthorn.core.log import Notify, Witness, unwitnessed
 from fedthorn.core.text import list_names
+from fedthorn.core.transport.parts import Assembly
 from fedthorn.core.transport.protocol import Refusal, RefusedError, message_with
 from fedthorn.core.wire.messages import SERVER_NODE
 
@@ -35,12 +37,20 @@ class Question:
         return self.message.metadata.message_id
 
 
+@dataclass(frozen=True, eq=False)
+class Upload:
+    """An answer whose parts are coming in."""
+
+    question: Question
+    instance: str | None
+    assembly: Assembly
+
+
 @dataclass(eq=False)
 class Session:
     """A member's connection to this server, across its restarts."""
 
     member: Member
-    wake: threading.Condition
     instance: str | None = None
     """The random id of the process that has joined."""
     joins: int = 0
@@ -50,6 +60,15 @@ class Session:
     contested: bool = False
     """Whether two live processes have this key. Restarted, they would evict each other for ever."""
     unanswered: dict[str, Question] = field(default_factory=dict)
+    upload: Upload | None = None
+    listeners: list[Callable[[], object]] = field(default_factory=list)
+
+    def wake(self) -> None:
+        for listener in self.listeners:
+            listener()
+
+    def undelivered(self) -> Question | None:
+        return next((one for one in self.unanswered.values() if not one.delivered), None)
 
 
 class Switchboard:
@@ -107,7 +126,7 @@ class Switchboard:
             session.joins += 1
             for question in session.unanswered.values():
                 question.delivered = False
-            session.wake.notify_all()
+            session.wake()
             self.heard_from(session)
 
     def heard_from(self, session: Session) -> None:
@@ -119,7 +138,7 @@ class Switchboard:
         with self._lock:
             session.instance = None
             session.joins += 1
-            session.wake.notify_all()
+            session.wake()
             self._set_online(session, False, "left")
 
     def refresh(self) -> None:
@@ -148,35 +167,42 @@ class Switchboard:
             question = Question(member_id, message_with(metadata, message.content))
             if session:
                 session.unanswered[question.id] = question
-                session.wake.notify_all()
+                session.wake()
             return question
 
-    def next_message(self, session: Session, timeout: float) -> Message | None:
-        """Waits for a question. A call left over from before the last join gets none."""
+    @contextmanager
+    def listening(self, session: Session, wake: Callable[[], object]) -> Iterator[None]:
+        """Calls `wake`, from any thread, if there is news for the member now or in the block."""
         with self._lock:
-            joins = session.joins
+            session.listeners.append(wake)
+            if session.undelivered() or self._is_through(session):
+                wake()
+        try:
+            yield
+        finally:
+            with self._lock:
+                session.listeners.remove(wake)
 
-            def superseded() -> bool:
-                return self._is_through(session) or session.joins != joins
-
-            def undelivered() -> Question | None:
-                return next((one for one in session.unanswered.values() if not one.delivered), None)
-
-            session.wake.wait_for(lambda: superseded() or undelivered(), timeout)
-            if superseded() or (question := undelivered()) is None:
+    def deliver(self, session: Session, joins: int) -> Question | None:
+        """The next question. A call left over from before the last of the `joins` gets none."""
+        with self._lock:
+            superseded = self._is_through(session) or session.joins != joins
+            if superseded or (question := session.undelivered()) is None:
                 return None
             question.delivered = True
-            return question.message
+            return question
+
+    def open_question(self, session: Session, question_id: str) -> Question:
+        with self._lock:
+            if question := session.unanswered.get(question_id):
+                return question
+            if any(question_id in other.unanswered for other in self._sessions.values()):
+                raise RefusedError(Refusal.BAD_REPLY, "the reply answers for another client")
+        raise RefusedError(Refusal.LATE_REPLY, "the reply came after its round, or a second time")
 
     def answer(self, session: Session, question_id: str, answer: Answer) -> None:
         with self._lock:
-            question = session.unanswered.get(question_id)
-            if question is None:
-                if any(question_id in other.unanswered for other in self._sessions.values()):
-                    raise RefusedError(Refusal.BAD_REPLY, "the reply answers for another client")
-                raise RefusedError(
-                    Refusal.LATE_REPLY, "the reply came after its round, or a second time"
-                )
+            question = self.open_question(session, question_id)
             question.answer = answer
             self.withdraw(question)
             self.changed.notify_all()
@@ -191,6 +217,8 @@ class Switchboard:
         with self._lock:
             if session := self._sessions.get(question.member_id):
                 session.unanswered.pop(question.id, None)
+                if session.upload and session.upload.question is question:
+                    session.upload = None
 
     def dismiss_all(self, linger: float, deadline: float) -> None:
         """Ends the run for each member as soon as it has fetched what it was told.
@@ -200,7 +228,7 @@ class Switchboard:
         with self._lock:
             self.run_over = True
             for session in self._sessions.values():
-                session.wake.notify_all()
+                session.wake()
 
             def left() -> list[Session]:
                 return [one for one in self._sessions.values() if not one.dismissed]
@@ -216,13 +244,6 @@ class Switchboard:
                 session.dismissed = True
                 self.changed.notify_all()
                 raise RefusedError(Refusal.RUN_OVER, "the run is over")
-
-    def release_callers(self) -> None:
-        """Ends the waits of all held calls, without telling anyone that the run is over."""
-        with self._lock:
-            for session in self._sessions.values():
-                session.joins += 1
-                session.wake.notify_all()
 
     def _is_through(self, session: Session) -> bool:
         kinds = (one.message.metadata.message_type for one in session.unanswered.values())
@@ -259,7 +280,7 @@ class Switchboard:
                     self._notify(f"{member.name} may now join")
 
     def _add(self, member: Member) -> None:
-        session = Session(member, threading.Condition(self._lock))
+        session = Session(member)
         self._sessions[member.id] = self._sessions_by_key[member.key] = session
         self._note("member", session)
 

@@ -9,7 +9,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -19,6 +21,8 @@ from fedthorn.core.training.weights import Layout, Slot, Weights
 BLOCK = 64
 CODES, SCALES = "packed.codes", "packed.scales"
 _CODE_TYPES = {16: torch.int16, 8: torch.int8, 4: torch.uint8}
+
+Arrays = Mapping[str, ArrayLike]
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Codec:
     def packed(self) -> bool:
         return self.bits < 32
 
-    @property
+    @cached_property
     def slots(self) -> dict[str, Slot]:
         """Exactly what a message holds."""
         if not self.packed:
@@ -58,22 +62,30 @@ class Codec:
             }
         return self._pack(weights.vector, seed) | {n: weights.buffers[n] for n in self.buffers}
 
-    def decode(self, tensors: Mapping[str, Tensor]) -> Weights:
-        vector = self._unpack(tensors) if self.packed else self.layout.flatten(tensors)
-        return Weights(vector, {**self.constants, **{name: tensors[name] for name in self.buffers}})
+    def decode(self, arrays: Arrays, out: Tensor | None = None) -> Weights:
+        """Writes the parameters once, into `out` if that is given."""
+        vector = torch.empty(self.layout.size, dtype=self.layout.dtype) if out is None else out
+        if self.packed:
+            vector.copy_(self._unpack(_tensor(arrays[CODES]), _tensor(arrays[SCALES])))
+        else:
+            parts = [np.asarray(arrays[name]).ravel() for name in self.layout.parameters]
+            np.concatenate(parts, out=vector.numpy())
+        return Weights(vector, {**self.constants, **{n: _tensor(arrays[n]) for n in self.buffers}})
 
     def encode_reply(self, trained: Weights, received: Weights, seed: int = 0) -> dict[str, Tensor]:
         """Encodes a client's weights, or if packed their difference from those it received."""
         return self.encode(trained.moved(-received.vector) if self.packed else trained, seed)
 
-    def decode_update(self, tensors: Mapping[str, Tensor], sent: Weights) -> Weights:
+    def decode_update(self, arrays: Arrays, sent: Weights, out: Tensor | None = None) -> Weights:
         """What a reply would change in the parameters, and the buffers that it holds."""
-        reply = self.decode(tensors)
-        return reply if self.packed else reply.moved(-sent.vector)
+        reply = self.decode(arrays, out)
+        if not self.packed:
+            reply.vector.sub_(sent.vector)
+        return reply
 
     def _pack(self, vector: Tensor, seed: int | None) -> dict[str, Tensor]:
         top = self._top_code
-        blocks = pad(vector.float(), (0, -len(vector) % BLOCK)).view(-1, BLOCK)
+        blocks = pad(vector.float().cpu(), (0, -len(vector) % BLOCK)).view(-1, BLOCK)
         # The margin covers bfloat16's rounding, so the largest value is never cut off.
         scales = (blocks.abs().amax(1, keepdim=True) * (1.01 / top)).bfloat16()
         # Rounding at random is right on average, so small changes survive many rounds.
@@ -84,16 +96,20 @@ class Codec:
             codes = low + 16 * high
         return {CODES: codes.to(_CODE_TYPES[self.bits]), SCALES: scales.view(torch.int16)}
 
-    def _unpack(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        codes, scales = tensors[CODES], tensors[SCALES].view(torch.bfloat16).float()
+    def _unpack(self, codes: Tensor, scales: Tensor) -> Tensor:
+        scales = scales.view(torch.bfloat16).float()
         if self.bits == 4:
             codes = torch.cat([codes & 15, codes >> 4], dim=1).float() - self._top_code
         if not (scales.isfinite() & (scales >= 0)).all():
             raise ValueError("a scale is negative or not finite")
         if codes.float().abs().max() > self._top_code:
             raise ValueError(f"a code is beyond {self._top_code}")
-        return (codes * scales).view(-1)[: self.layout.size].to(self.layout.dtype)
+        return (codes * scales).view(-1)[: self.layout.size]
 
     @property
     def _top_code(self) -> int:
         return (1 << self.bits - 1) - 1
+
+
+def _tensor(values: ArrayLike) -> Tensor:
+    return torch.from_numpy(np.asarray(values).copy())

@@ -7,7 +7,8 @@ import json
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import torch
 from flwr.app import (
@@ -21,6 +22,7 @@ from flwr.app import (
     MetricRecord,
     RecordDict,
 )
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedthorn.core.config.scenario import TrainSettings
@@ -40,8 +42,10 @@ DRILL = "drill"
 """A metric by which a client says that its operator told it to attack."""
 SERVER_NODE = 1
 NUMPY = "numpy.ndarray"
-OWN_SETTINGS = {"device", "threads", "loss", "class_weights"}
+OWN_SETTINGS = {"device", "threads", "mixed_precision", "deterministic", "loss", "class_weights"}
 """Of `[train]`, those that each party takes from its own scenario."""
+
+Record = TypeVar("Record")
 
 
 @dataclass(frozen=True)
@@ -71,13 +75,16 @@ class Orders:
 
     @classmethod
     def read(cls, message: Message) -> Orders:
-        config = {key: str(value) for key, value in message.content.config_records[CONFIG].items()}
-        train = TrainSettings.model_validate_json(config["train"])
+        config = {key: str(value) for key, value in message.content[CONFIG].items()}
+        train = _train_settings(config["train"])
         if train.has_own_loss:
             raise InputError("the server's message names a loss to import, which none may do")
         threshold = float(config[THRESHOLD]) if THRESHOLD in config else None
         bits, mu, uploads = int(config["bits"]), float(config[PROXIMAL_MU]), int(config[UPLOADS])
         return cls(int(config[ROUND]), train, bits, mu, threshold, max(1, uploads))
+
+
+_train_settings = lru_cache(maxsize=8)(TrainSettings.model_validate_json)
 
 
 def address(content: RecordDict, node: int, kind: str, server_round: int, run_id: int) -> Message:
@@ -111,17 +118,24 @@ def failure(message: Message, reason: str) -> Message:
 def to_record(tensors: Mapping[str, Tensor]) -> ArrayRecord:
     record = ArrayRecord()
     for name, tensor in tensors.items():
-        values = tensor.numpy()
+        values = tensor.cpu().numpy()
         record[name] = Array(dtype_name(tensor.dtype), values.shape, NUMPY, npy.to_bytes(values))
     return record
 
 
 def from_record(record: ArrayRecord) -> dict[str, Tensor]:
     """Decodes the tensors of a trusted sender. Replies go through the gate instead."""
-    return {
-        name: torch.from_numpy(npy.read_header(array.data).values(array.data))
-        for name, array in record.items()
-    }
+    return {name: torch.from_numpy(view.copy()) for name, view in views_of(record).items()}
+
+
+def views_of(record: ArrayRecord) -> dict[str, NDArray[Any]]:
+    """The same, as views of the message's own bytes."""
+    return {name: npy.read_header(one.data).view(one.data) for name, one in record.items()}
+
+
+def records_in(content: RecordDict, kind: type[Record]) -> dict[str, Record]:
+    """Flower's `array_records` and its like take longer than a small model's decoding."""
+    return {name: record for name, record in content.items() if isinstance(record, kind)}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -138,6 +152,11 @@ def upload_sha256(reply: Message) -> str | None:
             digest.update(json.dumps([key, name, len(array.data)]).encode())
             digest.update(array.data)
     return digest.hexdigest()
+
+
+def wire_bytes(tensors: Mapping[str, Tensor]) -> int:
+    """About what they take in a message, with their names and headers."""
+    return sum(len(name) + npy.USUAL_HEADER + tensor.nbytes for name, tensor in tensors.items())
 
 
 def payload_bytes(message: Message) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-MAX_HEADER = 1024
+USUAL_HEADER, MAX_HEADER = 128, 1024
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,14 @@ class Header:
     size: int
     """The header's length in bytes. The values follow it."""
 
-    def values(self, data: bytes) -> NDArray[Any]:
+    def view(self, data: bytes) -> NDArray[Any]:
         flat = np.frombuffer(data, self.dtype, offset=self.size)
-        return flat.reshape(self.shape, order="F" if self.fortran_order else "C").copy()
+        return flat.reshape(self.shape, order="F" if self.fortran_order else "C")
 
 
 def read_header(data: bytes) -> Header:
     """What the bytes claim to hold. Nothing is allocated on their word."""
-    return _parsed(data[: min(MAX_HEADER, 10 + int.from_bytes(data[8:10], "little"))])
+    return _parsed(bytes(data[: min(MAX_HEADER, 10 + int.from_bytes(data[8:10], "little"))]))
 
 
 def to_bytes(array: NDArray[Any]) -> bytes:

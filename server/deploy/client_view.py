@@ -20,7 +20,7 @@ _CLIENT_KEYS: dict[str, Any] = {
     },
     "model": {"name", "train", "lora"},
     "federation": {"clients", "holdout"},
-    "train": {"device", "threads", "loss", "class_weights"},
+    "train": {"device", "threads", "mixed_precision", "deterministic", "loss", "class_weights"},
     "privacy": True,
 }
 

@@ -11,7 +11,7 @@ from fedthorn.core.log import Notify
 from fedthorn.core.transport.grid import Waiting
 from fedthorn.core.transport.replies import reply_limit
 from fedthorn.core.transport.superlink import host_superlink
-from fedthorn.core.wire.messages import to_record
+from fedthorn.core.wire.messages import wire_bytes
 from fedthorn.server.app import Job, make_server_app
 from fedthorn.server.deploy.audit_log import AuditLog
 from fedthorn.server.deploy.auditor import Auditor
@@ -52,7 +52,7 @@ def serve(
         on_start=on_start,
         names=names,
     )
-    model_bytes = to_record(job.coordinator.arrays()).count_bytes()
+    model_bytes = wire_bytes(job.coordinator.arrays())
     if scenario.two_tiers:
         # An assistant also sends its rule's memory, which can hold three students.
         model_bytes = 3 * model_bytes + MEMORY_PER_DEVICE * federation.clients
@@ -71,6 +71,7 @@ def serve(
         waiting=waiting,
         notify=notify,
         witness=log.note,
+        scratch=job.budget.scratch(model_bytes, scenario.nodes_per_round),
     ) as grid:
         notify(f"listening on {plan.listen} as {plan.kit.listener.address}")
         context = Context(grid.run.run_id, 0, node_config={}, state=RecordDict(), run_config={})

@@ -13,8 +13,8 @@ from fedthorn.core.training.process import keep_freed_memory
 from fedthorn.server.comparison import Cell, Comparison
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.simulation.compare.plan import Planned
-from fedthorn.simulation.engines.cluster import ray_session
-from fedthorn.simulation.memory import gpu_bytes
+from fedthorn.simulation.engines.cluster import GpuNeed, ray_session
+from fedthorn.simulation.memory import gpu_need
 from fedthorn.simulation.run import simulate
 from fedthorn.simulation.user_files import UserFiles
 
@@ -67,7 +67,10 @@ def _on_ray(waiting: Sequence[Planned], out: Path, workers: int | None) -> Itera
         cluster = connect()
         import ray
 
-        remote, capacity = cluster.remote, cluster.capacity(lambda: _gpu_bytes(waiting))
+        remote, capacity = (
+            cluster.remote,
+            cluster.capacity(lambda: _gpu_need(waiting), len(waiting)),
+        )
         task: Any = ray.remote(
             num_cpus=capacity.cpus_each,
             num_gpus=capacity.gpus_each,
@@ -99,16 +102,16 @@ def _on_ray(waiting: Sequence[Planned], out: Path, workers: int | None) -> Itera
             yield next_result()
 
 
-def _gpu_bytes(waiting: Sequence[Planned]) -> int:
-    """The GPU memory that the most demanding run needs."""
+def _gpu_need(waiting: Sequence[Planned]) -> GpuNeed:
+    """That of the most demanding run. Here a worker is a run's server and its clients."""
     needs = []
     for scenario in {
         (one.scenario.model, one.scenario.train): one.scenario for one in waiting
     }.values():
-        examples = load_splits(scenario).train
-        model = build_model(scenario.model, examples.schema, scenario.seed)
-        needs.append(gpu_bytes(model, examples, scenario.train.batch_size))
-    return max(needs)
+        splits = load_splits(scenario)
+        model = build_model(scenario.model, splits.schema, scenario.seed)
+        needs.append(gpu_need(scenario, model, splits.train, len(splits.reference)).server)
+    return GpuNeed(max(needs))
 
 
 def _run(scenario: Scenario, splits: Splits | None, folder: Path) -> None:

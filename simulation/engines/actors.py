@@ -1,7 +1,5 @@
 """The default engine: a warm Ray actor per core, each of which can be any client."""
 
-from dataclasses import replace
-
 from flwr.app import Message
 from torch import Tensor
 
@@ -14,25 +12,21 @@ from fedthorn.simulation.worker import Worker
 
 def run(simulation: Simulation, cluster: Cluster) -> None:
     population, scenario = simulation.population, simulation.population.scenario
-    capacity = cluster.capacity(population.gpu_bytes)
-    # Left to ourselves on one machine's CPUs, this process takes a core's share instead of waiting.
-    helping = cluster.workers is None and not (cluster.remote or capacity.gpus_each)
-    size = min(capacity.workers, scenario.nodes_per_round)
-    pool = Pool(
-        Worker(population),
-        replace(capacity, workers=size),
-        scenario.federation.patience,
-        helping=helping and size > 1,
-    )
+    capacity = cluster.capacity(population.gpu_need, most=scenario.nodes_per_round)
+    # Left to ourselves on one machine, this process takes a share instead of waiting. On a GPU it
+    # does so only in place of a lone actor, which would cost a second copy of everything there.
+    shares = capacity.workers == 1 if cluster.gpus else capacity.workers > 1
+    helping = shares and cluster.workers is None and not cluster.remote
+    pool = Pool(Worker(population), capacity, scenario.federation.patience, helping=helping)
 
     def carry(messages: list[Message]) -> list[Message]:
-        replies = pool.map(Worker.answer, messages)
+        costs = [population.cost_of(message.metadata.dst_node_id) for message in messages]
+        replies = pool.map(Worker.answer_each, messages, costs=costs)
         return [reply for reply in replies if reply is not None]
 
     def score(weights: Weights, updates: Tensor) -> list[float]:
         # As arrays, which Ray's workers read from its store without a copy.
-        return pool.map(
-            Worker.score, list(updates.numpy()), weights.vector.numpy(), weights.buffers
-        )
+        rows, vector = list(updates.numpy()), weights.vector.numpy()
+        return pool.map(Worker.scores, rows, vector, weights.buffers)
 
     simulation.serve(carry, score)

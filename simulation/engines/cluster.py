@@ -37,6 +37,21 @@ class Capacity:
 
 
 @dataclass(frozen=True)
+class GpuNeed:
+    """In bytes."""
+
+    worker: int
+    server: int = 0
+    one_suffices: bool = False
+    """Whether a round's clients could share their kernels in one worker."""
+
+    def workers_on(self, cards: int, card_bytes: int) -> int:
+        # Ray gives each card the same number, and the server is on the first.
+        each = (card_bytes - self.server) // self.worker
+        return 1 if self.one_suffices else max(1, cards * each)
+
+
+@dataclass(frozen=True)
 class Cluster:
     resources: Mapping[str, float]
     workers: int | None
@@ -46,16 +61,24 @@ class Cluster:
     borrowed: bool = False
     """Whether the user's program started Ray, whose workers then outlive this run."""
 
-    def capacity(self, gpu_bytes: Callable[[], int]) -> Capacity:
-        """A worker per core, but on GPUs no more than fit with `gpu_bytes()` each."""
+    @property
+    def gpus(self) -> int:
+        """How many cards the run may use."""
+        found, device = int(self.resources.get("GPU", 0)), self.train.device
+        return 0 if device == "cpu" else min(1, found) if ":" in device else found
+
+    def capacity(self, gpu_need: Callable[[], GpuNeed], most: int = sys.maxsize) -> Capacity:
+        """A worker per core, up to `most`, but on GPUs no more than fit beside the server."""
         cpus, threads, workers = self.resources.get("CPU", 1), self.train.threads, self.workers
-        gpus = 0 if self.train.device == "cpu" else int(self.resources.get("GPU", 0))
         if workers is None:
             workers = max(1, int(cpus // threads))
-            if gpus:  # the server takes one place on a card too
-                workers = min(workers, max(1, gpus * (_card_bytes() // gpu_bytes()) - 1))
-        # Ray counts in ten-thousandths, and a share of a card cannot span two cards.
-        gpus_each = (10_000 // -(-workers // gpus)) / 10_000 if gpus else 0
+            if self.gpus:
+                workers = min(workers, gpu_need().workers_on(self.gpus, _card_bytes()))
+        workers, gpus_each = min(workers, most), 0.0
+        # Ray shows a worker only the card that it chose, so one that is named is not left to it.
+        if self.gpus and ":" not in self.train.device:
+            # Ray counts in ten-thousandths, and a share of a card cannot span two cards.
+            gpus_each = (10_000 // -(-workers // self.gpus)) / 10_000
         return Capacity(workers, threads if workers * threads <= cpus else 0, gpus_each)
 
 

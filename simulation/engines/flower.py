@@ -44,7 +44,7 @@ def run(simulation: Simulation, cluster: Cluster) -> None:
             finished.set()
 
     # Flower makes as many actors as fit, so each is given its share of everything.
-    cpus, capacity = cluster.resources["CPU"], cluster.capacity(population.gpu_bytes)
+    cpus, capacity = cluster.resources["CPU"], cluster.capacity(population.gpu_need)
     resources = {
         "num_cpus": max(1, int(cpus // capacity.workers)),
         "num_gpus": capacity.gpus_each,

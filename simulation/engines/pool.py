@@ -1,10 +1,12 @@
 """Warm Ray actors that share out a round's work, and survive the loss of any of them."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from fedthorn.core.errors import RunError
 from fedthorn.core.training.process import keep_freed_memory
+from fedthorn.simulation.engines.backlog import Backlog
 from fedthorn.simulation.engines.cluster import Capacity, fetched
 
 ATTEMPTS = 4
@@ -17,7 +19,7 @@ class Actor:
 
     def run(self, held: list[Any], batch: tuple[Any, ...], places: list[int]) -> list[Any]:
         function, items, common = batch
-        return [function(fetched(held[0]), items[place], *common) for place in places]
+        return list(function(fetched(held[0]), [items[place] for place in places], *common))
 
 
 class Pool:
@@ -37,35 +39,71 @@ class Pool:
         self._ready: list[Any] = []
         self._starting: dict[Any, Any] = {}
         self._failed_starts = 0
+        self._feeders = ThreadPoolExecutor(capacity.workers, thread_name_prefix="pool")
         for _ in range(capacity.workers - helping):
             self._start()
 
-    def map(self, function: Callable[..., Any], items: Sequence[Any], *common: Any) -> list[Any]:
-        """A result depends only on its item, so what a dead actor held is simply done again."""
+    def map(
+        self,
+        function: Callable[..., Sequence[Any]],
+        items: Sequence[Any],
+        *common: Any,
+        costs: Sequence[float] | None = None,
+    ) -> list[Any]:
+        """`function` takes several items, and gives a result for each. `costs` are estimates.
+
+        A result depends only on its item, so what a dead actor held is simply done again.
+        """
         import ray
 
-        # One object for the round: what the items share, such as the model, is in it once.
-        batch = ray.put((function, items, common))
         results: dict[int, Any] = {}
+
+        def work_here(backlog: Backlog) -> None:
+            while self._own is not None and (places := backlog.take(batched=False)):
+                done = function(self._own, [items[place] for place in places], *common)
+                results.update(zip(places, done, strict=True))
+
+        def feed(actor: Any, backlog: Backlog, batch: Any, places: list[int]) -> None:
+            while places:
+                done = ray.get(actor.run.remote(self._held, batch, places))
+                results.update(zip(places, done, strict=True))
+                places = backlog.take(batched=True)
+
         for _ in range(ATTEMPTS):
             left, actors = [p for p in range(len(items)) if p not in results], self._actors()
-            ways = len(actors) + (self._own is not None)
-            parts = [left[i::ways] for i in range(ways)]
-            own = [] if self._own is None else parts.pop(0)
-            shares = {actor: places for actor, places in zip(actors, parts, strict=True) if places}
-            calls = {a: a.run.remote(self._held, batch, places) for a, places in shares.items()}
-            results |= {place: function(self._own, items[place], *common) for place in own}
-            for actor, call in calls.items():
-                try:
-                    results.update(zip(shares[actor], ray.get(call), strict=True))
-                except ray.exceptions.RayTaskError as error:
-                    raise RunError(f"a Ray worker failed: {error.cause!r}") from None
-                except ray.exceptions.RayError:
-                    self._ready.remove(actor)
-                    self._start()
+            backlog = Backlog(
+                left, costs or [1] * len(items), len(actors) + (self._own is not None)
+            )
+            # One object for the round: what the items share, such as the model, is in it once.
+            batch = ray.put((function, items, common)) if actors else None
+            calls = {
+                actor: self._feeders.submit(feed, actor, backlog, batch, backlog.take(batched=True))
+                for actor in actors
+            }
+            try:
+                work_here(backlog)
+                for actor, call in calls.items():
+                    self._await(actor, call)
+            except BaseException:  # such as Ctrl-C. No thread may be left waiting in Ray
+                backlog.drop()
+                for actor in actors:
+                    ray.kill(actor)
+                wait(calls.values())
+                raise
             if len(results) == len(items):
                 return [results[place] for place in range(len(items))]
         raise RunError(f"Ray's workers died {ATTEMPTS} times in one round; are they out of memory?")
+
+    def _await(self, actor: Any, call: Future[None]) -> None:
+        import ray
+
+        try:
+            call.result()
+        except ray.exceptions.RayTaskError as error:
+            raise RunError(f"a Ray worker failed: {error.cause!r}") from None
+        except ray.exceptions.RayError:
+            self._ready.remove(actor)
+            self._start()
 
     @property
     def _staffed(self) -> bool:

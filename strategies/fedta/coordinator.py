@@ -13,6 +13,7 @@ from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.examples import batches_per_pass
 from fedthorn.core.data.splits import Splits
+from fedthorn.core.scratch import MemoryBudget
 from fedthorn.core.seeds import derive
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import Nested, build_models
@@ -36,8 +37,14 @@ from fedthorn.strategies.state import State, joined, section, with_prefix
 
 
 class FedTACoordinator(Coordinator):
-    def __init__(self, scenario: Scenario, splits: Splits, assistant_of: Callable[[int], int]):
-        self.scenario, self.assistant_of = scenario, assistant_of
+    def __init__(
+        self,
+        scenario: Scenario,
+        splits: Splits,
+        budget: MemoryBudget,
+        assistant_of: Callable[[int], int],
+    ) -> None:
+        self.scenario, self.budget, self.assistant_of = scenario, budget, assistant_of
         self.config: FedTAConfig = scenario.strategy.build()
         if not len(splits.public):
             raise Problems(
@@ -116,7 +123,8 @@ class FedTACoordinator(Coordinator):
             learner.layout, self.scenario.federation.bits, constant_buffers(learner, public)
         )
         optimizer = server_optimizer(self.scenario.server)
-        return Round(Gate(codec, arrays_key=tier), rule, reference, optimizer)
+        gate = Gate(codec, arrays_key=tier)
+        return Round(gate, rule, reference, optimizer, self.budget, learner.device)
 
     def _assignments(self, number: int, grid: Grid) -> dict[int, RecordDict]:
         """Samples the round's assistants, and shares its devices out among them."""
@@ -129,7 +137,8 @@ class FedTACoordinator(Coordinator):
         }
         seed, count = derive(scenario.secret_seed, number), federation.assistants_per_round
         devices = range(0 if self.config.public_only else federation.per_round)
-        contents = {}
+        codec, contents = self.rounds[STUDENT].gate.codec, {}
+        common = to_record(codec.encode(self.weights[STUDENT]))
         for place, assistant in enumerate(draw(grid.get_node_ids(), count, seed)):
             assignment = Assignment(
                 devices=len(devices[place::count]),
@@ -137,7 +146,8 @@ class FedTACoordinator(Coordinator):
                 decay=self._decay(number),
                 deadline=federation.deadline / 2,  # so that it can still answer in time
             )
-            student = to_record(self.rounds[STUDENT].gate.codec.encode(self._student_of(assistant)))
+            own = self.own_students.get(assistant)
+            student = common if own is None else to_record(codec.encode(own))
             notes = assignment.records(self.assistants_states.get(assistant))
             contents[assistant] = RecordDict({**shared, STUDENT: student, **notes})
         return contents

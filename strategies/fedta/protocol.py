@@ -17,7 +17,7 @@ from fedthorn.core.config.settings import Settings
 from fedthorn.core.training.weights import Slot
 from fedthorn.core.wire.messages import to_record
 from fedthorn.core.wire.notices import Text
-from fedthorn.strategies.gate import BadReply, read_tensors
+from fedthorn.strategies.gate import BadReply, checked_views
 
 STUDENT, ASSISTANT, TEACHER = "student", "assistant", "teacher"
 NOTES, MEMORY = "notes", "memory"
@@ -39,7 +39,8 @@ class Notes(Settings):
             raise BadReply("its notes are malformed") from None
         held = content.array_records.get(MEMORY, ArrayRecord())
         slots = {MEMORY: Slot(held[MEMORY].shape[:1], torch.uint8)} if MEMORY in held else {}
-        return notes, read_tensors(held, slots).get(MEMORY)
+        memory = checked_views(held, slots).get(MEMORY)
+        return notes, None if memory is None else torch.tensor(memory)
 
 
 class Assignment(Notes):

@@ -13,6 +13,7 @@ from pydantic import NonNegativeInt, ValidationInfo, model_validator
 from fedthorn.core.config.catalog import STRATEGIES, Catalog
 from fedthorn.core.config.scenario import RoundSize
 from fedthorn.core.config.settings import Problems, Settings
+from fedthorn.core.scratch import IN_MEMORY, Scratch
 from fedthorn.core.wire.reasons import NOT_PICKED
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ class Context:
     model: Tensor | None = None
     """The current parameters."""
     reference_set: Reference | None = None
+    scratch: Scratch = IN_MEMORY
+    """Room for any further n x d matrix."""
 
     @property
     def reference(self) -> Reference:

@@ -6,6 +6,7 @@ from pydantic import PositiveFloat
 from fedthorn.core.config.limits import Steps
 from fedthorn.strategies.rules.base import Context, Rule, Verdict
 from fedthorn.strategies.rules.geometry import norms
+from fedthorn.strategies.state import kept_like
 
 
 class CenteredClipping(Rule):
@@ -17,9 +18,10 @@ class CenteredClipping(Rule):
     """How many times to clip and move."""
 
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
-        centre = context.state.get("centre", torch.zeros_like(updates[0]))
+        centre = kept_like(updates[0], context.state, "centre")
+        offsets = context.scratch.matrix(len(updates), updates)
         for _ in range(self.steps):
-            offsets = updates - centre
+            torch.sub(updates, centre, out=offsets)
             pulls = (self.radius / norms(offsets)).clamp(max=1)
             centre = centre + (pulls / len(updates)).to(updates) @ offsets
         context.state["centre"] = centre

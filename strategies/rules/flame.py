@@ -1,13 +1,12 @@
 """FLAME (Nguyen et al., "Taming Backdoors in Federated Learning")."""
 
-from dataclasses import replace
-
 import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from fedthorn.core.training.randomness import torch_generator
-from fedthorn.strategies.rules.base import Context, Rule, Verdict, refuse
+from fedthorn.strategies.rules.base import ALL_REFUSED, Context, Rule, Verdict, refuse
 from fedthorn.strategies.rules.geometry import norms, squared_distances
 from fedthorn.strategies.transforms.clip import clip_factors
 
@@ -24,13 +23,13 @@ class Flame(Rule):
         lengths = norms(updates)
         limit = lengths.quantile(0.5)
         outside = ~_majority(_cosine_distances(updates, context.model))
-        clipped = clip_factors(lengths, limit).to(updates)[:, None] * updates
         reasons = refuse(outside, "it lies outside the majority's cluster")
-        verdict = Verdict.mix(clipped, reasons=reasons, length=lengths)
-        if verdict.update is None:
-            return verdict
+        shares, scores = normalize((~outside).double(), p=1, dim=0), {"length": lengths}
+        if outside.all():
+            return Verdict(None, shares, reasons, scores, ALL_REFUSED)
+        mean = (shares * clip_factors(lengths, limit)).to(updates) @ updates
         noise = torch.randn(updates.shape[1], generator=torch_generator(context.seed, "noise"))
-        return replace(verdict, update=verdict.update + (self.noise * limit * noise).to(updates))
+        return Verdict(mean + (self.noise * limit * noise).to(updates), shares, reasons, scores)
 
 
 def _cosine_distances(updates: Tensor, model: Tensor | None) -> Tensor:

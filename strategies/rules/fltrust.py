@@ -17,13 +17,13 @@ class FLTrust(Rule):
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
         own = context.reference.step()
         alignment = cosines(updates, own)
-        lengths = norms(updates)
-        too_short = lengths * MOST_STRETCH < own.norm()
+        lengths, own_length = norms(updates), float(own.norm())
+        too_short = lengths * MOST_STRETCH < own_length
         trust = alignment.clamp(min=0).where(~too_short, 0)
         reasons = refuse(trust == 0, "it points away from the server's own update")
         reasons |= refuse(too_short, "it is too short to have a direction")
         if not trust.any():
             return Verdict(None, trust, reasons, {"cosine": alignment}, ALL_REFUSED)
         shares = trust / trust.sum()
-        rescaled = (shares * own.norm() / lengths).where(trust > 0, 0)
+        rescaled = (shares * own_length / lengths).where(trust > 0, 0)
         return Verdict(rescaled.to(updates) @ updates, shares, reasons, {"cosine": alignment})

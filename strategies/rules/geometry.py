@@ -1,4 +1,7 @@
-"""Lengths, angles and distances of n x d updates, in chunks that stay in the CPU's cache."""
+"""Lengths, angles and distances of n x d updates, by ranges of columns.
+
+They are worked out where the updates lie, and given on the CPU.
+"""
 
 from typing import Any
 
@@ -9,24 +12,30 @@ from numpy.typing import NDArray
 from fedthorn.strategies.updates import column_ranges, over_columns
 
 
-def norms(updates: torch.Tensor) -> torch.Tensor:
-    """Each row's length, in float64, where an enormous row cannot overflow."""
-    squares = [updates[:, part].double().square().sum(1) for part in column_ranges(updates)]
-    return torch.stack(squares).sum(0).sqrt()
+def norms(updates: torch.Tensor, about: torch.Tensor | None = None) -> torch.Tensor:
+    """Each row's length, or distance from `about`, in float64, which no row can overflow."""
+
+    def squares(part: slice) -> torch.Tensor:
+        values = updates[:, part] if about is None else updates[:, part] - about[part]
+        return values.to(torch.float64, copy=True).square_().sum(1)
+
+    return torch.stack([*map(squares, column_ranges(updates))]).sum(0).sqrt().cpu()
 
 
-def cosines(updates: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
+def cosines(
+    updates: torch.Tensor, vector: torch.Tensor, lengths: torch.Tensor | None = None
+) -> torch.Tensor:
     """The cosine of each row's angle with the vector, or 0 where either has no length."""
     products = [
         updates[:, part].double() @ vector[part].double() for part in column_ranges(updates)
     ]
-    lengths = norms(updates) * norms(vector[None])
-    return (torch.stack(products).sum(0) / lengths).nan_to_num(0).clamp(-1, 1)
+    lengths = (norms(updates) if lengths is None else lengths) * norms(vector[None])
+    return (torch.stack(products).sum(0).cpu() / lengths).nan_to_num(0).clamp(-1, 1)
 
 
 def squared_distances(updates: torch.Tensor) -> torch.Tensor:
     """Between all pairs of rows. Each chunk is in float32 if that is precise enough."""
-    distances = _distances(_gram_about(updates, 0, updates.numpy().dtype))
+    distances = _distances(_gram_about(updates, 0, updates.dtype))
     return distances if _centre_of(distances, 0) == 0 else _distances(gram(updates))
 
 
@@ -38,7 +47,7 @@ def gram(updates: torch.Tensor) -> torch.Tensor:
     """
     centre = 0
     for _ in updates:
-        products = _gram_about(updates, centre, np.float64)
+        products = _gram_about(updates, centre, torch.float64)
         better = _centre_of(_distances(products), centre)
         if better is None or better == centre:
             break
@@ -59,12 +68,17 @@ def _distances(products: torch.Tensor) -> torch.Tensor:
     return (lengths[:, None] + lengths - 2 * products).clamp_(min=0)
 
 
-def _gram_about(updates: torch.Tensor, centre: int, dtype: Any) -> torch.Tensor:
+def _gram_about(updates: torch.Tensor, centre: int, dtype: torch.dtype) -> torch.Tensor:
+    if not updates.is_cpu:
+        chunks = (updates[:, part].to(dtype) for part in column_ranges(updates))
+        offsets = (chunk - chunk[centre] for chunk in chunks)
+        return torch.stack([(one @ one.T).double() for one in offsets]).sum(0).cpu()
     values: NDArray[Any] = updates.numpy()
+    kind = np.float64 if dtype == torch.float64 else values.dtype
 
     def products(columns: slice) -> Any:
         with np.errstate(over="ignore", invalid="ignore"):
-            offsets = np.subtract(values[:, columns], values[centre, columns], dtype=dtype)
+            offsets = np.subtract(values[:, columns], values[centre, columns], dtype=kind)
             return offsets @ offsets.T
 
     with np.errstate(invalid="ignore"):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedthorn.strategies.updates import over_columns
+from fedthorn.strategies.updates import column_ranges, over_columns
 
 MOST_FOR_A_NETWORK = 24
 """With more rows than this, sorting each column is faster than a sorting network over the rows."""
@@ -16,18 +16,28 @@ MOST_FOR_A_NETWORK = 24
 
 def middle_mean(updates: torch.Tensor, trim: int) -> torch.Tensor:
     """Per coordinate, the mean without the `trim` highest and the `trim` lowest values."""
-    values, kept = updates.numpy(), range(trim, len(updates) - trim)
-    middle = _by_network if len(values) <= MOST_FOR_A_NETWORK else _by_sorting
-    means = over_columns(lambda columns: middle(values[:, columns], kept), updates)
-    return torch.from_numpy(np.concatenate(list(means)))
+    kept, means = range(trim, len(updates) - trim), updates.new_empty(updates.shape[1])
+    if not updates.is_cpu:
+        for columns in column_ranges(updates):
+            ordered = updates[:, columns].sort(0).values
+            means[columns] = (ordered[kept.start : kept.stop] / len(kept)).sum(0)
+        return means
+    middle = _by_network if len(updates) <= MOST_FOR_A_NETWORK else _by_sorting
+    values, out = updates.numpy(), means.numpy()
+
+    def fill(columns: slice) -> None:
+        out[columns] = middle(values[:, columns], kept)
+
+    list(over_columns(fill, updates))
+    return means
 
 
 def middle_shares(updates: torch.Tensor, trim: int) -> torch.Tensor:
     """Each row's share in `middle_mean`, estimated from up to 1,024 evenly spaced coordinates."""
     sample = updates[:, :: -(-updates.shape[1] // 1024)].contiguous()
-    ordered = torch.from_numpy(np.sort(sample.numpy(), axis=0))
+    ordered = sample.sort(0).values
     inside = ((sample >= ordered[trim]) & (sample <= ordered[-trim - 1])).double()
-    return (inside / inside.sum(0)).mean(1)
+    return (inside / inside.sum(0)).mean(1).cpu()
 
 
 def _by_sorting(chunk: NDArray[Any], kept: range) -> Any:

@@ -34,7 +34,8 @@ class ReferenceSearch(Rule):
 
         # Moves from the start towards each update keep the sum at 1. They are measured in units
         # of length, so that one enormous update does not set the step size for all.
-        directions = updates - start.to(updates) @ updates
+        directions = context.scratch.matrix(len(updates), updates)
+        torch.sub(updates, start.to(updates) @ updates, out=directions)
         lengths = norms(directions)
         per_length = (1 / lengths).where(usable & (lengths > 0), 0)
         # The first step is as long as the shortest update, but not one that would stall the search.
@@ -43,7 +44,7 @@ class ReferenceSearch(Rule):
         for _ in range(self.steps):
             if slope is None:
                 gradient = context.reference.gradient(best.to(updates) @ updates)
-                slope = ((directions @ gradient).double() * per_length).nan_to_num(0, 0, 0)
+                slope = ((directions @ gradient).double().cpu() * per_length).nan_to_num(0, 0, 0)
             if not slope.any():
                 break
             move = -stride * slope / slope.norm() * per_length

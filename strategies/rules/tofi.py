@@ -31,7 +31,7 @@ class ToFi(Rule):
 
         # With no last round to go by, the server's own step shows the way.
         last = context.state.pop("direction", None)
-        expected = context.reference.step() if last is None else last * lr
+        expected = context.reference.step() if last is None else last.to(updates.device) * lr
         unlikeness = self._unlikeness(updates, expected, lr)
 
         reasons = refuse(~(merit > self.tau), "its reference loss is high for this round")
@@ -43,7 +43,7 @@ class ToFi(Rule):
         return verdict
 
     def _unlikeness(self, updates: torch.Tensor, expected: torch.Tensor, lr: float) -> torch.Tensor:
-        angles, distances = cosines(updates, expected).acos(), norms(updates - expected) / lr
+        angles, distances = cosines(updates, expected).acos(), norms(updates, expected) / lr
         if self.distance == "rms":
             distances /= math.sqrt(updates.shape[1])
         return torch.add(angles, distances, alpha=self.b)

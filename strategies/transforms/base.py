@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from fedthorn.core.config.settings import Settings
@@ -44,4 +45,5 @@ class Mix(Transform):
 
     def apply(self, updates: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
         mixing = self.mixing(updates, context.seed)
-        return mixing.to(updates) @ updates, mixing
+        mixed = context.scratch.matrix(len(mixing), updates)
+        return torch.mm(mixing.to(updates), updates, out=mixed), mixing

@@ -1,7 +1,5 @@
 """Noise, which after `clip` gives the defence of Sun et al., "Can You Really Backdoor FL?"."""
 
-import math
-
 import torch
 from pydantic import PositiveFloat
 
@@ -17,5 +15,9 @@ class Noise(Transform):
     """The deviation of the noise that the updates' mean gets, in each weight."""
 
     def __call__(self, updates: torch.Tensor, context: Context) -> torch.Tensor:
-        noise = torch.randn(updates.shape, generator=torch_generator(context.seed, "noise"))
-        return updates + noise.to(updates) * self.sigma * math.sqrt(len(updates))
+        generator, sigma = torch_generator(context.seed, "noise"), self.sigma * len(updates) ** 0.5
+        noisy = context.scratch.matrix(len(updates), updates)
+        for update, row in zip(updates, noisy, strict=True):
+            noise = torch.randn(len(update), generator=generator).to(update)
+            torch.add(update, noise, alpha=sigma, out=row)
+        return noisy

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from fedthorn.core.config.scenario import TrainSettings
-from fedthorn.simulation.engines.cluster import GIB, Capacity, Cluster
+from fedthorn.simulation.engines.backlog import Backlog
+from fedthorn.simulation.engines.cluster import GIB, Capacity, Cluster, GpuNeed
 from tests.support.commands import (
     FEDTHORN,
     fedthorn,
@@ -192,10 +193,19 @@ def test_what_is_not_needed_is_not_imported(tmp_path, arguments, absent, status)
         ({"CPU": 2}, 3, "auto", Capacity(3, 0, 0)),
         ({"CPU": 16, "GPU": 1}, None, "auto", Capacity(4, 1, 0.25)),
         ({"CPU": 16, "GPU": 2}, 5, "auto", Capacity(5, 1, 0.3333)),
-        ({"CPU": 16, "GPU": 1}, None, "cpu", Capacity(16, 1, 0)),
+        ({"CPU": 16, "GPU": 1}, None, "cpu", Capacity(10, 1, 0)),
+        ({"CPU": 64, "GPU": 4}, None, "auto", Capacity(10, 1, 0.3333)),  # so on all four cards
+        ({"CPU": 64, "GPU": 4}, None, "cuda:1", Capacity(4, 1, 0)),  # each sees every card
     ],
 )
 def test_workers_are_sized_to_fit(monkeypatch, resources, workers, device, planned):
     monkeypatch.setattr("fedthorn.simulation.engines.cluster._card_bytes", lambda: 16 * GIB)
     cluster = Cluster(resources, workers, TrainSettings(device=device))
-    assert cluster.capacity(lambda: 3 * GIB) == planned
+    assert cluster.capacity(lambda: GpuNeed(3 * GIB, server=4 * GIB), most=10) == planned
+
+
+def test_a_large_site_goes_first_and_alone_and_the_small_ones_to_whoever_is_free():
+    backlog = Backlog(range(6), [1, 1, 20, 1, 1, 1], workers=2)
+    assert backlog.take(batched=True) == [2]
+    assert backlog.take(batched=True) == [0, 1]  # 0.8 of half of the five that are left
+    assert [backlog.take(batched=False) for _ in range(4)] == [[3], [4], [5], []]

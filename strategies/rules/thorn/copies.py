@@ -8,7 +8,7 @@ IDENTICAL = 0.999
 
 def copies_among(updates: Tensor) -> Tensor:
     """For each pair of updates, whether they are the same."""
-    products = (updates @ updates.T).double()
+    products = (updates @ updates.T).double().cpu()
     lengths = products.diagonal().sqrt()
     return products > IDENTICAL * lengths.outer(lengths)
 

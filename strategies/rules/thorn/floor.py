@@ -31,7 +31,7 @@ def floored(update: Tensor, server: Server) -> Tensor:
         return update
     current, ways = reference.weights.vector, []
     for key, first in zip(SHADOWS, (server.held_out, 0), strict=True):
-        way = state.get(key, current) - current
+        way = state.get(key, current).to(current) - current
         ways.append(way + reference.after(way).part(slice(first, None)).step())
         state[key] = current + ways[-1]
     judge = Judge(reference.after(update), server.held_out)

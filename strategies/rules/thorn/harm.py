@@ -39,11 +39,13 @@ class HarmTest:
     work: Tensor
     """How many times further than the server each client's training can move the model."""
 
-    def __call__(self, updates: Tensor, changes: list[Tensor]) -> tuple[dict[int, str], Tensor]:
+    def __call__(
+        self, updates: Tensor, lengths: Tensor, changes: list[Tensor], gains: Tensor
+    ) -> tuple[dict[int, str], Tensor]:
         """Why rows are refused, and each row's evidence of harm in standard errors."""
         judge = self.judge
         margins = torch.stack([judge.margins(change) for change in changes])
-        rises = -torch.stack([judge.gains(change) for change in changes])
+        rises = -gains
         undone_by_lies = judge.margins(judge.change(self.flipped)).mean().abs() * self.work
         tolerated = TOLERANCE * undone_by_lies.fmax(judge.margins(judge.outputs).mean().abs())
 
@@ -52,10 +54,10 @@ class HarmTest:
         # Honest sites with one class double the loss as well, so that needs a second sign.
         doubling = z_scores(rises - judge.loss()) / self._widening
         noise = noise_lengths(self.counts, judge.reference) * ABSURD_NOISE / ABSURD_LENGTH
-        lengths = norms(updates) / (self.work * self.flipped.norm() + noise)
-        too_long = lengths > ABSURD_LENGTH
+        stretches = lengths / (self.work * float(self.flipped.norm()) + noise)
+        too_long = stretches > ABSURD_LENGTH
         # With a rare class, flipped labels mostly shift the outputs, which the margin ignores.
-        like_flipped = (cosines(updates, self.flipped) > ALIKE) & (margins.mean(1) < 0)
+        like_flipped = (cosines(updates, self.flipped, lengths) > ALIKE) & (margins.mean(1) < 0)
         tests = {
             UNDOES: undoing / self._widening,
             LIKE_FLIPPED: doubling.where(like_flipped, 0),
@@ -68,7 +70,7 @@ class HarmTest:
         }
         # One odd value in a site's data can blow up a few weights, but not most of them.
         for row in (too_long & (rises.mean(1) > 0)).nonzero().ravel().tolist():
-            if (times := lengths[row] * _evenness(updates[row])) > ABSURD_LENGTH:
+            if (times := stretches[row] * _evenness(updates[row])) > ABSURD_LENGTH:
                 reasons[row] = f"{NOISE} ({times:.3g} times as far as training moves them)"
         return reasons | refuse(~(margins + rises).isfinite().all(1), NOT_FINITE), evidence
 
@@ -85,4 +87,4 @@ class HarmTest:
 
 def _evenness(update: Tensor) -> float:
     """The median size of its values over their root mean square: 0.67 for normal noise."""
-    return float(update.abs().median() * len(update) ** 0.5 / norms(update[None]))
+    return float(update.abs().median().cpu() * len(update) ** 0.5 / norms(update[None]))

@@ -6,6 +6,7 @@ inputs, a trigger of any shape leaves its imprint there.
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import torch
@@ -46,26 +47,36 @@ class InputLayer:
     def without(self, update: Tensor, direction: Tensor) -> Tensor:
         """The update that the client's inputs would have made if they had lacked that imprint."""
         weights, whitening = update[self.weights].float().view(-1, len(direction)), self.whitening
-        imprint = (weights @ (whitening.matrix @ direction)).outer(direction @ whitening.back)
+        there, back = whitening.matrix @ direction, direction @ whitening.back
+        imprint = (weights @ there.to(weights)).outer(back.to(weights))
         return update.slice_scatter(
             (weights - imprint).ravel().to(update), 0, self.weights.start, self.weights.stop
         )
 
     def in_one_input(self, directions: Tensor) -> Tensor:
         """For each unit direction, its highest cosine with the imprint of a single input."""
-        return (directions @ normalize(self.whitening.matrix).T).abs().amax(1)
+        return (directions @ self._single_inputs.T).abs().amax(1)
+
+    @cached_property
+    def _single_inputs(self) -> Tensor:
+        return normalize(self.whitening.matrix)
 
     def _strongest(self, updates: Tensor, whitening: Tensor, seed: int) -> Tensor:
         """What all of a client's inputs have in common, such as another scanner's offset, moves
         the weights just as it moves the biases. That part is left out."""
         weights = updates[:, self.weights].float().unflatten(1, (-1, len(whitening)))
         common = normalize(updates[:, self.biases].float())
-        units = torch.randn(common.shape, generator=torch_generator(seed, "imprints"))
-        for _ in range(ITERATIONS):  # the power method
+        units = torch.randn(common.shape, generator=torch_generator(seed, "imprints")).to(common)
+        whitening = whitening.to(common)
+
+        def imprints_of(units: Tensor) -> Tensor:
             units = normalize(units - common * (units * common).sum(1, keepdim=True))
-            found: Tensor = (units[:, None] @ weights)[:, 0] @ whitening
-            units = (weights @ (normalize(found) @ whitening.T)[:, :, None])[:, :, 0]
-        return found.nan_to_num(0, 0, 0)
+            return torch.matmul(units[:, None], weights)[:, 0] @ whitening
+
+        found = imprints_of(units)
+        for _ in range(ITERATIONS - 1):  # the power method
+            found = imprints_of((weights @ (normalize(found) @ whitening.T)[:, :, None])[:, :, 0])
+        return found.nan_to_num(0, 0, 0).cpu()
 
 
 _FOUND: WeakKeyDictionary[Reference, InputLayer | None] = WeakKeyDictionary()

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from fedthorn.strategies.reference import Reference
-from fedthorn.strategies.rules.geometry import norms
 from fedthorn.strategies.rules.thorn.judge import EVIDENCE, Judge, z_scores
 from fedthorn.strategies.state import State
 from fedthorn.strategies.transforms.clip import clip_factors
@@ -32,21 +31,21 @@ def noise_lengths(counts: Tensor, reference: Reference) -> Tensor:
     return counts.new_tensor(deviations) * math.sqrt(len(reference.weights.vector))
 
 
-def proven_work(updates: Tensor, changes: list[Tensor], judge: Judge, state: State) -> float:
+def proven_work(lengths: Tensor, changes: list[Tensor], judge: Judge, state: State) -> float:
     """How much further than the server the clients train, if it was not told how they do.
 
     It takes a round in which even the shortest update was that much longer, and helped.
     """
     if judge.reference.trains_as_clients:
         return 1.0
-    length, row = norms(updates).min(0)
+    length, row = lengths.min(0)
     known = state.get("work", torch.tensor(1.0).double())
-    if known < (ratio := length / judge.reference.flipped_step().norm()) < torch.inf:
+    if known < (ratio := length / judge.reference.flipped_step().norm().cpu()) < torch.inf:
         helped = z_scores(judge.gains(changes[row])) > EVIDENCE
         known = state["work"] = ratio if helped else known
     return float(known)
 
 
-def shortening(updates: Tensor, explained: Tensor) -> Tensor:
+def shortening(lengths: Tensor, explained: Tensor) -> Tensor:
     """What each update is multiplied by. A server whose training stands still sets no limit."""
-    return clip_factors(norms(updates), LONGEST * explained.where(explained > 0, torch.inf))
+    return clip_factors(lengths, LONGEST * explained.where(explained > 0, torch.inf))

@@ -4,7 +4,9 @@ Honest clients share little that the reference set does not show too. Those who 
 leave the same imprint, round after round.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Self
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from fedthorn.strategies.rules.base import Context
+from fedthorn.strategies.rules.geometry import norms
 from fedthorn.strategies.rules.thorn.imprints import InputLayer, input_layer
 from fedthorn.strategies.rules.thorn.ledger import as_ids
 from fedthorn.strategies.state import State, section, with_prefix
@@ -67,15 +70,28 @@ class Patterns:
 
 @dataclass(frozen=True)
 class Screening:
-    updates: Tensor
-    cut: Tensor
-    """Which of them have had their imprint cut out."""
-    reasons: dict[int, str]
-    scores: dict[str, Tensor]
+    """The updates as they go on. A row that has its imprint cut out is made only when needed."""
 
-    @classmethod
-    def passed(cls, updates: Tensor) -> Self:
-        return cls(updates, torch.zeros(len(updates), dtype=torch.bool), {}, {})
+    updates: Tensor
+    cut: Mapping[int, Callable[[], Tensor]] = field(default_factory=dict)
+    reasons: dict[int, str] = field(default_factory=dict)
+    scores: dict[str, Tensor] = field(default_factory=dict)
+
+    def row(self, number: int) -> Tensor:
+        return self.cut[number]() if number in self.cut else self.updates[number]
+
+    def lengths(self, before: Tensor) -> Tensor:
+        after = before.clone()
+        for number in self.cut:
+            after[number] = norms(self.row(number)[None])[0]
+        return after
+
+    def mix(self, shares: Tensor) -> Tensor:
+        whole = shares.index_fill(0, torch.tensor([*self.cut], dtype=torch.long), 0)
+        total = whole.to(self.updates) @ self.updates
+        for number in self.cut:
+            total.add_(self.row(number), alpha=float(shares[number]))
+        return total
 
 
 def screened(
@@ -84,7 +100,7 @@ def screened(
     """Updates that are `copied` are no witnesses, or a mimic could frame an honest client."""
     reference = context.reference
     if (layer := input_layer(reference)) is None:
-        return Screening.passed(updates)
+        return Screening(updates)
     imprints = layer.imprints(updates, context.seed)
     own = max(1e-12, layer.sampling_error(reference))
     directions, lengths = normalize(imprints), imprints.norm(dim=1) / work.float()
@@ -106,10 +122,8 @@ def screened(
         row: f"{TRIGGER} ({strengths[row]:.1f} times its sampling error)"
         for row in guilty.nonzero().ravel().tolist()
     }
-    cut = (lengths > CUT * usual) & ~guilty
-    if rows := cut.nonzero().ravel().tolist():
-        updates = updates.clone()
-        updates[rows] = torch.stack([layer.without(updates[row], directions[row]) for row in rows])
+    rows = ((lengths > CUT * usual) & ~guilty).nonzero().ravel().tolist()
+    cut = {row: partial(layer.without, updates[row], directions[row]) for row in rows}
     return Screening(updates, cut, reasons, {"imprint": lengths / usual})
 
 

@@ -14,6 +14,7 @@ from fedthorn.core.log import log
 from fedthorn.strategies import optimizers
 from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.base import Context, Rule, Verdict
+from fedthorn.strategies.rules.geometry import norms
 from fedthorn.strategies.rules.thorn.brake import kept_by_brake
 from fedthorn.strategies.rules.thorn.copies import copies_among, shares_of_copies
 from fedthorn.strategies.rules.thorn.floor import ALONE, floored, note_help
@@ -52,8 +53,7 @@ Step = Literal[
 class Assessment:
     """What Thorn makes of each of a round's updates."""
 
-    updates: Tensor
-    """As they go on, without any imprint that was cut out."""
+    screening: Screening
     changes: list[Tensor]
     """What it does to the outputs, once it is shortened."""
     scales: Tensor
@@ -109,7 +109,7 @@ class Thorn(Rule):
         note_help(server, found.scores["help"].where(found.credit > 0, 0))
         if ALONE in state:
             found = replace(found, credit=0 * found.credit)
-        update, shares, servers_share = self._mean(found.updates, counts, found, judge, server)
+        update, shares, servers_share = self._mean(counts, found, judge, server)
         if "triggers" not in idle:
             # Cuts cost a little accuracy, and without clients there is nothing to cut.
             reach = (1 - servers_share) * CUT_LENGTH * float(reference.flipped_step().norm())
@@ -130,24 +130,26 @@ class Thorn(Rule):
         reference, state = context.reference, context.state
         idle = self._idle_parts(reference)
         flipped, changes = reference.flipped_step(), [judge.change(update) for update in updates]
-        work = work_by_size(counts, reference).clamp(proven_work(updates, changes, judge, state))
+        lengths, falls = norms(updates), torch.stack([*map(judge.gains, changes)])
+        work = work_by_size(counts, reference).clamp(proven_work(lengths, changes, judge, state))
         test = HarmTest(judge, flipped, counts, work)
-        reasons, harm = test(updates, changes)
-        copies, screening = copies_among(updates), Screening.passed(updates)
+        reasons, harm = test(updates, lengths, changes, falls)
+        copies, screening = copies_among(updates), Screening(updates)
         if "imprints" not in idle:
             screening = screened(updates, copies.sum(1) > 1, counts, work, context)
         reasons = screening.reasons | ({} if "erosion" in idle else reasons)
-        updates = screening.updates
         refused = torch.tensor([row in reasons for row in range(len(updates))])
 
-        scales = shortening(updates, work * (torch.inf if "clip" in idle else flipped.norm()))
-        for row in (((scales < 1) | screening.cut) & ~refused).nonzero().ravel().tolist():
-            changes[row] = judge.change(scales[row].to(updates) * updates[row])
+        explained = work * (torch.inf if "clip" in idle else float(flipped.norm()))
+        scales = shortening(screening.lengths(lengths), explained)
+        for row in {*(scales < 1).nonzero().ravel().tolist(), *screening.cut} - reasons.keys():
+            changes[row] = judge.change(scales[row].to(updates) * screening.row(row))
+            falls[row] = judge.gains(changes[row])
 
         # Refused updates were not run again, so their effect is scaled down instead.
         helps = torch.stack([*map(judge.helps, changes)]) * scales.where(refused, 1)[:, None]
         # Learning a large shift bends the rest at first, which is no reason for doubt.
-        gains = z_scores(torch.stack([*map(judge.gains, changes)]))
+        gains = z_scores(falls)
         helps[((gains > EVIDENCE) | ("credit" in idle)) & (helps.mean(1) < 0)] = 0
         ledger, can_tell = Ledger.read(state, context.clients, len(judge)), test.can_tell()
         ledger = ledger.after(refused, helps.nan_to_num(0), can_tell)
@@ -156,7 +158,7 @@ class Thorn(Rule):
         seats = shares_of_copies(copies, accepted, lowers_loss=gains > 0)
         factors = {"accepted": accepted.double(), "credit": ledger.trust, "seats": seats}
         return Assessment(
-            updates,
+            screening,
             changes,
             scales,
             credit=torch.stack([factors[name] for name in factors if name not in idle]).prod(0),
@@ -168,11 +170,11 @@ class Thorn(Rule):
         )
 
     def _mean(
-        self, updates: Tensor, counts: Tensor, found: Assessment, judge: Judge, server: Server
+        self, counts: Tensor, found: Assessment, judge: Judge, server: Server
     ) -> tuple[Tensor, Tensor, float]:
         """The clients' part of the step, each one's share in that, and the server's share."""
         state, idle = server.state, self._idle_parts(server.reference)
-        absent = min(self.momentum, 1 - len(updates) / clients_seen(state))
+        absent = min(self.momentum, 1 - len(counts) / clients_seen(state))
         # Momentum brings the examples of several rounds' clients into one step.
         examples = found.credit * server.credited(counts) / (1 - absent)
         theirs = 1 - server.share_beside(float(examples.sum()))
@@ -184,13 +186,15 @@ class Thorn(Rule):
         # A mean of doubted clients is no surer than the best of them, whatever sizes they claim.
         shares = theirs * normalize(weights, p=1, dim=0) * found.best_trust
         if "brake" not in idle:
-            drift, _ = momentum(torch.zeros_like(updates[0]), state)
-            start = judge.change(drift) if settings.momentum else torch.zeros_like(judge.outputs)
+            start = torch.zeros_like(judge.outputs)
+            if settings.momentum:
+                drift, _ = momentum(torch.zeros_like(server.reference.weights.vector), state)
+                start = judge.change(drift)
             kept = kept_by_brake(shares, found.changes, start, found.scores["help"], judge)
             shares, examples = kept * shares, kept * examples
 
         servers = server.share_after(float(examples.sum()))
-        update, _ = momentum((shares * found.scales).to(updates) @ updates, state)
+        update, _ = momentum(found.screening.mix(shares * found.scales), state)
         # Clients who have seldom counted do not get a whole step for one round in which they do.
         update = update * (1 - servers) / max(theirs, 1 - servers, 1e-12)
         state["velocity"] = update

@@ -1,0 +1,62 @@
+"""Training several copies of one model in shared kernels. A small model alone leaves a GPU idle."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, vmap
+
+from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.data.examples import Batch
+from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.optimizers import make_optimizer
+from fedthorn.core.training.weights import Weights
+
+
+def train_together(
+    learner: Learner,
+    start: Weights,
+    batches: Sequence[Iterable[Batch]],
+    settings: TrainSettings,
+    proximal_mu: float = 0.0,
+) -> Tensor:
+    """Each copy's trained parameters, as a row. All must have as many batches.
+
+    Torch raises for a model that cannot be run so, such as one with dropout.
+    """
+    learner.write(start)
+    learner.start_training()
+    anchors = [one.detach() for one in learner.trained]
+    stacks = [nn.Parameter(torch.stack([one] * len(batches))) for one in anchors]
+    optimizer, losses = make_optimizer(stacks, settings), vmap(partial(_loss, learner))
+    with torch.enable_grad():
+        for step in zip(*batches, strict=True):
+            for copies, inputs, labels in _by_shape(step):
+                theirs = stacks if len(copies) == len(step) else [one[copies] for one in stacks]
+                losses(theirs, inputs, labels).sum().backward()
+            for stack, anchor in zip(stacks, anchors, strict=True):
+                if proximal_mu and stack.grad is not None:
+                    stack.grad.add_(stack.detach() - anchor, alpha=proximal_mu)
+            optimizer.step()
+            for stack in stacks:
+                stack.grad = None
+    rows = torch.cat([stack.detach().reshape(len(batches), -1) for stack in stacks], dim=1)
+    return rows.to(start.vector)
+
+
+def _loss(learner: Learner, parameters: Sequence[Tensor], inputs: Tensor, labels: Tensor) -> Tensor:
+    named = dict(zip(learner.layout.parameters, parameters, strict=True))
+    model = partial(functional_call, learner.model, named)
+    return learner.loss(learner.forward(inputs, model), labels)
+
+
+def _by_shape(step: Sequence[Batch]) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+    """The last batch of a pass is smaller than the others."""
+    alike = defaultdict(list)
+    for copy, (inputs, _) in enumerate(step):
+        alike[inputs.shape].append(copy)
+    for copies in alike.values():
+        inputs, labels = zip(*(step[copy] for copy in copies), strict=True)
+        yield copies, torch.stack(inputs), torch.stack(labels)

@@ -1,0 +1,63 @@
+"""Which device trains, and how its kernels are set up."""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import nn
+
+from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.data.sources import CPU
+from fedthorn.core.errors import InputError
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda") if torch.cuda.is_available() else CPU
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"train.device is {name}, but torch finds no such GPU here")
+    return device
+
+
+def prepared_device(settings: TrainSettings) -> torch.device:
+    """Determinism is a setting of the whole process, and stays."""
+    device = choose_device(settings.device)
+    if settings.deterministic and device != CPU:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.backends.cudnn.benchmark = False
+    return device
+
+
+def device_for(code: object, device: torch.device) -> torch.device:
+    """Where a rule or an attack gets its tensors. A user's own are promised them on the CPU."""
+    kinds = getattr(code, "kinds", [type(code)])
+    built_in = all(kind.__module__.startswith("fedthorn.") for kind in kinds)
+    return device if built_in and device.type == "cuda" else CPU
+
+
+def has_room(device: torch.device, size: int) -> bool:
+    if device == CPU:
+        return True
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return size <= torch.cuda.mem_get_info(device)[0] + cached
+
+
+class Kernels:
+    """The context in which a model runs."""
+
+    def __init__(self, model: nn.Module, device: torch.device, mixed_precision: bool) -> None:
+        self._model, self._device, self._mixed_precision = model, device, mixed_precision
+        recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
+        self._recurs_in_cudnn = recurrent and device.type == "cuda"
+
+    def __call__(self) -> AbstractContextManager[object]:
+        if self._model.training:
+            # Scores stay in full precision: rules go by small differences between them.
+            mixed = self._mixed_precision
+            return torch.autocast(self._device.type, torch.bfloat16) if mixed else nullcontext()
+        if self._recurs_in_cudnn and torch.is_grad_enabled():
+            # cuDNN has gradients of an LSTM or a GRU only in training mode.
+            return torch.backends.cudnn.flags(enabled=False)
+        return nullcontext()

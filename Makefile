@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 DATA ?= data
 PACKAGES := cli api simulation server client strategies core
 
-.PHONY: install demo demo-containers demo-containers-fedta test test-quick test-install test-slow test-containers bench lint
+.PHONY: install demo demo-containers demo-containers-fedta test test-quick test-install test-slow test-containers test-gpu bench lint
 
 install: $(READY)
 
@@ -41,9 +41,20 @@ test-slow: $(READY)
 test-containers: $(READY)
 	$(BIN)/pytest -m containers
 
+# It takes the machine's own torch and torchvision, and adds only what these tests import.
+GPU_NEEDS := cloudpickle filelock 'flwr>=1.39,<2' hypothesis 'opacus>=1.5.3' pillow platformdirs \
+	pyarrow 'pydantic>=2.12' pytest safetensors scikit-learn threadpoolctl tomli-w
+test-gpu:
+	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
+	$(PYTHON) -m venv --system-site-packages build/gpu-venv
+	build/gpu-venv/bin/pip install --quiet $(GPU_NEEDS)
+	build/gpu-venv/bin/pip install --quiet --no-deps --editable .
+	build/gpu-venv/bin/python -m pytest tests/gpu
+	build/gpu-venv/bin/python benchmarks/gpu.py
+
 bench: $(READY)
 	$(BIN)/python benchmarks/rounds.py --data $(DATA)
-	$(BIN)/python benchmarks/thorn_cost.py --data $(DATA)
+	$(BIN)/python benchmarks/one_core.py --data $(DATA)
 	$(BIN)/python benchmarks/rules.py
 	$(BIN)/python benchmarks/whole_run.py --data $(DATA)
 	$(BIN)/python benchmarks/standard_setup.py --data $(DATA)
@@ -51,7 +62,9 @@ bench: $(READY)
 	$(BIN)/python benchmarks/scale.py --data $(DATA)
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/deployment.py
-	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/server_memory.py
+	$(BIN)/python benchmarks/many_clients.py
+	$(BIN)/python benchmarks/cut_link.py
 
 # The folders install as fedthorn.X, so the checkers get links that have those names.
 lint: $(READY)

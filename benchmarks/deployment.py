@@ -9,20 +9,14 @@ app bundle. The first round of each side is left out.
 
 import argparse
 import os
-import shutil
-import signal
-import socket
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
+from parties import Parties, wait_until
 
 from fedthorn.client.app import make_client_app
 from fedthorn.client.deploy.budget import Budget
@@ -31,14 +25,9 @@ from fedthorn.client.deploy.load import load_client
 from fedthorn.client.site import Site
 from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.splits import load_splits
-from fedthorn.core.kits import kit as files
-from fedthorn.core.kits.keys import public_key_text, read_private_key
 from fedthorn.core.kits.kit import Kit
-from fedthorn.core.offline import QUIET_ENVIRONMENT
 from fedthorn.server.app import Job
 from fedthorn.server.run_folder import RunFolder
-
-TIMEOUT_SECONDS = 900
 
 SCENARIO = """
 seed = 0
@@ -49,26 +38,6 @@ partition = "iid"
 clients = {clients}
 [strategy]
 name = "fedavg"
-"""
-BUNDLE = """
-[project]
-name = "stock"
-version = "1.0.0"
-description = "FedThorn's apps on stock Flower"
-license = "MIT"
-dependencies = []
-[tool.flwr.app]
-publisher = "fedthorn"
-[tool.flwr.app.components]
-serverapp = "deployment:server_app"
-clientapp = "deployment:client_app"
-[tool.flwr.app.config]
-folder = "{folder}"
-"""
-CONNECTION = """
-[superlink.stock]
-address = "127.0.0.1:{port}"
-root-certificates = "{ca}"
 """
 
 
@@ -89,110 +58,22 @@ def stock_run(grid: Grid, context: Context) -> None:
     Job(scenario, load_splits(scenario), RunFolder(folder / "stock"), simulated=False).run(grid)
 
 
-class Bench:
-    def __init__(self, folder: Path, clients: int, rounds: int) -> None:
-        self.folder, self.address = folder, f"127.0.0.1:{free_port()}"
-        self.server = folder / "kits" / "server"
-        self.clients = [folder / "kits" / f"client-{number}" for number in range(clients)]
-        self.log = folder / "output.log"
-        self.environment = {
-            **os.environ,
-            **QUIET_ENVIRONMENT,
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "FLWR_HOME": str(folder),
-        }
-        (folder / "scenario.toml").write_text(SCENARIO.format(clients=clients, rounds=rounds))
-        self.run("fedthorn", "provision", "scenario.toml", address=self.address, out="kits")
-
-    def ours(self, rounds: int) -> list[float]:
-        with ExitStack() as running:
-            for kit in self.clients:
-                running.enter_context(self.start("fedthorn", "client", kit))
-            self.run("fedthorn", "server", self.server, out="ours", set=f"rounds={rounds}")
-        return self.seconds("ours")
-
-    def stock(self) -> list[float]:
-        port, ca = free_port(), self.clients[0] / files.CA_CERTIFICATE
-        (self.folder / "config.toml").write_text(CONNECTION.format(port=port, ca=ca))
-        (bundle := self.folder / "bundle").mkdir()
-        (bundle / "pyproject.toml").write_text(BUNDLE.format(folder=self.folder))
-        shutil.copy(__file__, bundle)
-        superlink = self.start(
-            "flower-superlink",
-            "--enable-supernode-auth",
-            port=port,
-            fleet_api_address=self.address,
-            ssl_ca_certfile=ca,
-            ssl_certfile=self.server / files.CERTIFICATE,
-            ssl_keyfile=self.server / files.CERTIFICATE_KEY,
-        )
-        with superlink, ExitStack() as running:
-            wait_until(lambda: listens(port))
-            for kit in self.clients:
-                key = read_private_key(kit / files.NODE_KEY).public_key()
-                (kit / "node.pub").write_text(public_key_text(key))
-                self.run("flwr", "supernode", "register", kit / "node.pub", "stock")
-                supernode = self.start(
-                    "flower-supernode",
-                    superlink=self.address,
-                    port=free_port(),
-                    root_certificates=ca,
-                    auth_supernode_private_key=kit / files.NODE_KEY,
-                    node_config=f'kit="{kit}"',
-                )
-                running.enter_context(supernode)
-            self.run("flwr", "run", bundle, "stock", "--stream")
-        return self.seconds("stock")
-
-    def seconds(self, name: str) -> list[float]:
-        run = RunFolder(self.folder / name)
-        trained = [[c["reason"] for c in record["clients"]] for record in run.records()]
-        if not run.summary_file.exists() or any(r != [None] * len(self.clients) for r in trained):
-            sys.exit(f"{self.log.read_text()}\nThe {name} run did not train every client.")
-        return [record["seconds"] for record in run.records()[1:]]
-
-    def run(self, *command: object, **options: object) -> None:
-        with self.start(*command, **options) as process:
-            if process.wait(TIMEOUT_SECONDS):
-                sys.exit(f"{self.log.read_text()}\n{command[0]} failed.")
-
-    @contextmanager
-    def start(self, *command: object, **options: object) -> Iterator[subprocess.Popen[bytes]]:
-        """In a process group of its own, because Flower's programs start further ones."""
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-        with self.log.open("a") as log:
-            process = subprocess.Popen(
-                [*map(str, command), *flags],
-                cwd=self.folder,
-                env=self.environment,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        try:
-            yield process
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+def ours(parties: Parties, rounds: int) -> list[float]:
+    with ExitStack() as running:
+        for kit in parties.clients:
+            running.enter_context(parties.start("fedthorn", "client", kit))
+        parties.run("fedthorn", "server", parties.server, out="ours", set=f"rounds={rounds}")
+    return seconds(parties, "ours")
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+def stock(parties: Parties) -> list[float]:
+    with parties.stock_flower():
+        parties.run_bundle(Path(__file__), folder=str(parties.folder))
+    return seconds(parties, "stock")
 
 
-def listens(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-def wait_until(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + TIMEOUT_SECONDS
-    while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError("stock Flower did not come up")
-        time.sleep(0.2)
+def seconds(parties: Parties, name: str) -> list[float]:
+    return [record["seconds"] for record in parties.records(name, len(parties.clients))[1:]]
 
 
 def main() -> None:
@@ -203,16 +84,17 @@ def main() -> None:
     if arguments.rounds < 2:
         parser.error("--rounds must be at least 2, since the first is left out")
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(Path(folder), arguments.clients, arguments.rounds)
-        times = {"fedthorn": bench.ours(rounds=50), "stock Flower": bench.stock()}
+        scenario = SCENARIO.format(clients=arguments.clients, rounds=arguments.rounds)
+        parties = Parties(Path(folder), scenario)
+        times = {"fedthorn": ours(parties, rounds=50), "stock Flower": stock(parties)}
     print(f"{arguments.clients} clients, digits, mlp, fedavg, {os.cpu_count()} cores")
     for name, seconds in times.items():
         print(
             f"{name:<13}{statistics.median(seconds):8.3f} s a round (median of {len(seconds)}, "
             f"from {min(seconds):.3f} to {max(seconds):.3f})"
         )
-    ours, stock = map(statistics.median, times.values())
-    print(f"ratio        {stock / ours:8.1f}")
+    own, theirs = map(statistics.median, times.values())
+    print(f"ratio        {theirs / own:8.1f}")
 
 
 if __name__ == "__main__":

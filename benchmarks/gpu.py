@@ -1,90 +1,70 @@
-"""A GPU beside the CPU, and whether batching a round's ten models into shared kernels would pay."""
+"""A simulated round on a GPU beside a plain loop over its clients there: 10 of 100, 10 steps of 32.
+
+The images are random, and of CIFAR-10's shape.
+"""
 
 import argparse
-from collections.abc import Callable
-from functools import partial
+import statistics
+import tempfile
+import time
+from pathlib import Path
 
+import numpy as np
 import torch
 from harness import Figures, ratio, timed
-from torch.func import functional_call, grad, vmap
 from torch.nn.functional import cross_entropy
 
-from fedthorn.core.config.scenario import ModelSettings, TrainSettings
-from fedthorn.core.data.examples import Examples
-from fedthorn.core.data.schema import Schema
-from fedthorn.core.data.sources import ArraySource
-from fedthorn.core.training.learner import Learner
-from fedthorn.core.training.models import build_model
-from fedthorn.strategies.reference import Reference
+from fedthorn.core.config.catalog import MODELS
+from fedthorn.core.config.scenario_file import load_scenario
+from fedthorn.simulation.run import simulate
 
-CLIENTS, TRAIN = 10, TrainSettings()
-SCHEMA = Schema(kind="image", shape=[3, 32, 32], classes=list("0123456789"), mean=[128], std=[64])
+CLIENTS, STEPS, BATCH, ROUNDS, SHAPE = 10, 10, 32, 8, (3, 32, 32)
 
 
-def warm_runs(call: Callable[[], object], repeats: int = 3) -> list[Figures]:
-    """Each call ends by reading its result, which waits for the card."""
-    call()
-    return [timed(call) for _ in range(repeats)]
+def plain_loop(name: str, device: str) -> Figures:
+    """Its data is on the card, and each client's model comes back to the host."""
+    images, labels = torch.randn(600, *SHAPE).to(device), torch.randint(10, (600,)).to(device)
+    model = MODELS.load(name)(SHAPE, 10).to(device)
+    start = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+
+    def one_round() -> None:
+        for _ in range(CLIENTS):
+            model.load_state_dict(start)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+            for rows in torch.randint(600, (STEPS, BATCH)).to(device):
+                optimizer.zero_grad()
+                cross_entropy(model(images[rows]), labels[rows]).backward()
+                optimizer.step()
+            [tensor.cpu() for tensor in model.state_dict().values()]
+
+    return {"seconds": statistics.median(timed(one_round)["seconds"] for _ in range(ROUNDS))}
 
 
-def train_in_turn(learner: Learner, examples: Examples) -> None:
-    start = learner.read()
-    for client in range(CLIENTS):
-        learner.train(start, learner.batches(examples, TRAIN, client), TRAIN, client)
-
-
-def copies(learner: Learner) -> dict[str, torch.Tensor]:
-    return {n: torch.stack([p.detach()] * CLIENTS) for n, p in learner.model.named_parameters()}
-
-
-def loss_of(learner: Learner, state: dict, inputs: torch.Tensor, labels: torch.Tensor):
-    return cross_entropy(functional_call(learner.model, state, inputs), labels)
-
-
-def train_batched(learner: Learner, examples: Examples) -> None:
-    states, gradients = copies(learner), vmap(grad(partial(loss_of, learner)))
-    for batches in zip(*(learner.batches(examples, TRAIN, n) for n in range(CLIENTS)), strict=True):
-        inputs, labels = map(torch.stack, zip(*batches, strict=True))
-        for name, gradient in gradients(states, inputs, labels).items():
-            states[name].sub_(gradient, alpha=TRAIN.lr)
-    torch.cat([state.flatten(1) for state in states.values()], dim=1).cpu()
-
-
-@torch.no_grad()
-def score_batched(learner: Learner, batch: tuple) -> None:
-    vmap(partial(loss_of, learner), in_dims=(0, None, None))(copies(learner), *batch).cpu()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--models", nargs="+", default=["lenet", "cnn", "resnet18-gn"])
-    options = parser.parse_args()
-    if options.device == "cuda" and not torch.cuda.is_available():
-        print("There is no GPU, so its benchmark is left out.")
-        return
-    torch.set_num_threads(1)
-    pixels = torch.randint(256, (500, *SCHEMA.shape), dtype=torch.uint8).numpy()
-    examples = Examples.of(ArraySource(pixels), torch.randint(10, (500,)).numpy(), SCHEMA)
-    for name in options.models:
-        core, card = (
-            Learner(
-                build_model(ModelSettings(name=name), SCHEMA, 0),
-                cross_entropy,
-                torch.device(device),
-            )
-            for device in ("cpu", options.device)
+def ours(*pairs: str) -> Figures:
+    ends = []
+    with tempfile.TemporaryDirectory() as folder:
+        scenario = load_scenario(None, [*pairs, f"rounds={ROUNDS}", "evaluate_every=99"])
+        simulate(
+            scenario, Path(folder), engine="local", on_round=lambda _: ends.append(time.time())
         )
-        in_turn = warm_runs(partial(train_in_turn, card, examples))
-        on_a_core = warm_runs(partial(train_in_turn, core, examples), repeats=1) * len(in_turn)
-        ratio(f"{name}, ten clients: one core / {options.device}", on_a_core, in_turn, "seconds")
-        batched = warm_runs(partial(train_batched, card, examples))
-        ratio(f"{name}, ten clients: in turn / batched", in_turn, batched, "seconds")
-        updates = torch.zeros(CLIENTS, card.layout.size)
-        in_turn = warm_runs(partial(Reference(card, examples).losses, updates))
-        batched = warm_runs(partial(score_batched, card, next(examples.in_order(500, card.device))))
-        ratio(f"{name}, ten scores: in turn / batched", in_turn, batched, "seconds")
+    return {"seconds": statistics.median(np.diff(ends))}
 
 
-if __name__ == "__main__":
-    main()
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--device", default="cuda")
+parser.add_argument("--models", nargs="+", default=["mlp", "lenet", "cnn", "resnet18"])
+options = parser.parse_args()
+with tempfile.TemporaryDirectory() as place:
+    generator, file = np.random.default_rng(0), Path(place, "images.npz")
+    x, y = generator.random((20_000, *SHAPE), np.float32), generator.integers(10, size=20_000)
+    np.savez(file, x=x, y=y)
+    for name in options.models:
+        setting = [f"data.path={file}", "data.partition=iid", f"model.name={name}", "train.lr=0.01"]
+        setting += [f"train.device={options.device}", "strategy.name=fedavg"]
+        fedavg = [ours(*setting)]
+        ratio(
+            f"{name}: the plain loop / ours", [plain_loop(name, options.device)], fedavg, "seconds"
+        )
+        mixed = [ours(*setting, "train.mixed_precision=true")]
+        ratio(f"{name}: full precision / mixed", fedavg, mixed, "seconds")
+        ratio(f"{name}: thorn / fedavg", [ours(*setting, "strategy.name=thorn")], fedavg, "seconds")

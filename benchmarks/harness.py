@@ -53,15 +53,33 @@ def measure(contenders: Mapping[str, Sequence[object]], repeats: int) -> dict[st
 
 def timed(call: Callable[[], object]) -> Figures:
     """Seconds, and the megabytes by which the process's peak memory rose."""
-
-    def megabytes(field: str) -> float:
-        status = Path("/proc/self/status").read_text()
-        return int(status.partition(f"{field}:")[2].split()[0]) / 1024
-
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, started = megabytes("VmRSS"), time.perf_counter()
+    reset_peak()
+    before, started = status("VmRSS"), time.perf_counter()
     call()
-    return {"seconds": time.perf_counter() - started, "megabytes": megabytes("VmHWM") - before}
+    return {
+        "seconds": time.perf_counter() - started,
+        "megabytes": (status("VmHWM") - before) / 1024,
+    }
+
+
+def status(field: str, pid: object = "self") -> int:
+    """A figure of a process. Sizes are in KiB."""
+    return int(Path(f"/proc/{pid}/status").read_text().partition(f"{field}:")[2].split()[0])
+
+
+def reset_peak(pid: object = "self") -> None:
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+
+
+def family_megabytes(pid: object = "self") -> float:
+    """Resident in a process and in all that descend from it, with shared pages counted once."""
+    process = Path(f"/proc/{pid}")
+    try:
+        own = int((process / "smaps_rollup").read_text().partition("Pss:")[2].split()[0]) / 1024
+        children = " ".join(file.read_text() for file in process.glob("task/*/children"))
+    except (OSError, IndexError):  # it has just ended
+        return 0
+    return own + sum(map(family_megabytes, children.split()))
 
 
 def tell(**figures: float) -> None:

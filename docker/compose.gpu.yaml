@@ -1,5 +1,7 @@
 # Gives the parties of compose.yaml the host's NVIDIA GPUs. The image must have CUDA's torch.
 x-gpu: &gpu
+  # Some Compose programs ignore `devices`. A party without its card then stops, and says so.
+  environment: {DEVICE: cuda}
   deploy:
     resources:
       reservations:

@@ -10,7 +10,7 @@ from flwr.serverapp.strategy import FedAvg
 from flwr.simulation import run_simulation
 from harness import since_launch, tell_rounds
 
-folder, rounds, idle = sys.argv[1], int(sys.argv[2]), "--idle" in sys.argv
+folder, model, rounds, idle = *sys.argv[1:3], int(sys.argv[3]), "--idle" in sys.argv
 client_app, server_app = ClientApp(), ServerApp()
 
 
@@ -19,7 +19,7 @@ def train(message: Message, context: Context) -> Message:
     arrays = message.content["arrays"]
     if not idle:
         client = int(context.node_config["partition-id"])
-        arrays = ArrayRecord(plain.train(arrays.to_torch_state_dict(), client, folder))
+        arrays = ArrayRecord(plain.train(arrays.to_torch_state_dict(), client, folder, model))
     content = RecordDict({"arrays": arrays, "metrics": MetricRecord({"num-examples": 600})})
     return Message(content, reply_to=message)
 
@@ -40,7 +40,7 @@ def main(grid: Grid, context: Context) -> None:
         min_available_nodes=plain.CLIENTS,
         train_metrics_aggr_fn=merge_metrics,
     )
-    strategy.start(grid, ArrayRecord(plain.network().state_dict()), rounds)
+    strategy.start(grid, ArrayRecord(plain.network(model).state_dict()), rounds)
     tell_rounds(ends)
 
 

@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import since_launch, tell_rounds
+from harness import family_megabytes, since_launch, tell_rounds
 
 from fedthorn.client.attacks import Attack
 from fedthorn.core.config.scenario_file import load_scenario
@@ -15,17 +15,6 @@ class Idle(Attack):
     """A client that does nothing."""
 
     trains = False
-
-
-def megabytes() -> float:
-    """Resident in this process and in all that descend from it, with shared pages counted once."""
-
-    def of(process: Path) -> float:
-        own = int((process / "smaps_rollup").read_text().partition("Pss:")[2].split()[0]) / 1024
-        children = " ".join(file.read_text() for file in process.glob("task/*/children"))
-        return own + sum(of(Path("/proc", child)) for child in children.split())
-
-    return of(Path("/proc/self"))
 
 
 def main() -> None:
@@ -40,7 +29,7 @@ def main() -> None:
     def on_round(record: dict) -> None:
         ends.append(since_launch())
         if watch and record["round"] in (scenario.rounds // 4, scenario.rounds):
-            memory["late" if memory else "early"] = megabytes()
+            memory["late" if memory else "early"] = family_megabytes()
 
     with tempfile.TemporaryDirectory() as folder:
         summary = simulate(scenario, Path(folder), on_round=on_round)

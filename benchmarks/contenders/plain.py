@@ -1,4 +1,4 @@
-"""One client's work in plain PyTorch, for the peers: FedThorn's LeNet, and MNIST as one tensor."""
+"""One client's work in plain PyTorch, for the peers: our networks, and MNIST as one tensor."""
 
 import gzip
 from functools import cache
@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedthorn.core.training.networks import lenet
+from fedthorn.core.training import networks
 from fedthorn.core.training.process import keep_freed_memory
 
 CLIENTS, SAMPLED, STEPS, BATCH = 100, 10, 10, 32
@@ -24,15 +24,15 @@ def mnist(folder: str, part: str = "train") -> tuple[torch.Tensor, torch.Tensor]
 
 
 @cache
-def network() -> torch.nn.Module:
+def network(name: str) -> torch.nn.Module:
     torch.set_num_threads(1)
     keep_freed_memory()  # the peers get our allocator settings too
-    return lenet((1, 28, 28), 10)
+    return getattr(networks, name)((1, 28, 28), 10)
 
 
-def train(state: dict, client: int, folder: str) -> dict:
+def train(state: dict, client: int, folder: str, name: str) -> dict:
     images, labels = (part.chunk(CLIENTS)[client] for part in mnist(folder))
-    model = network()
+    model = network(name)
     model.load_state_dict(state)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     for batch in torch.randperm(len(labels))[: STEPS * BATCH].split(BATCH):

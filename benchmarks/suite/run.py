@@ -40,9 +40,8 @@ def main() -> None:
     )
     made = tables.tables(results)
     print(*made.values(), sep="\n\n")
-    print(
-        f"\n{len(results):,} runs, {sum(r['seconds'] for r in results.values()) / 3600:.1f} core hours"
-    )
+    hours = sum(one["seconds"] for one in results.values()) / 3600
+    print(f"\n{len(results):,} runs, {hours:.1f} hours of one core")
     DOCS.write_text(tables.placed(made, DOCS.read_text()))
 
 

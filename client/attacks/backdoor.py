@@ -107,7 +107,7 @@ class Backdoor(Triggered):
         triggers = [one for variants in self.triggers(scene.schema) for one in variants]
         count, labels = int(self.share * len(labels)), labels.clone()
         owners = torch.randint(len(triggers), (count,), generator=scene.generator).sort().values
-        labels[:count] = torch.tensor([trigger.target for trigger in triggers])[owners]
+        labels[:count] = torch.tensor([trigger.target for trigger in triggers])[owners].to(labels)
         parts, clean = [], inputs[count:]
         for trigger, some in _dealt(inputs, owners, triggers):
             parts.append(trigger.planted(some, scene.client, scene.generator))

@@ -90,10 +90,14 @@ class Learner:
             for target, values in zip(targets, given, strict=True):
                 target.copy_(values)
 
-    def forward(self, inputs: Inputs, model: Callable[..., Any] | None = None) -> Tensor:
-        """The logits, in the task's own form. `model` is ours with other parameters."""
+    def run(self, inputs: Inputs, model: Callable[..., Any] | None = None) -> Tensor:
+        """The logits as the model gives them. `model` is ours with other parameters."""
         with self._kernels():
-            outputs = run_as(self._precision, self.model if model is None else model, inputs)
+            return run_as(self._precision, self.model if model is None else model, inputs)
+
+    def forward(self, inputs: Inputs, model: Callable[..., Any] | None = None) -> Tensor:
+        """The logits, in the task's own form."""
+        outputs = self.run(inputs, model)
         self._given_shape = outputs.shape[1:]
         return self.logits(outputs)
 

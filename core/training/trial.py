@@ -12,7 +12,6 @@ from fedthorn.core.data.inputs import describe_inputs
 from fedthorn.core.errors import InputError
 from fedthorn.core.log import log
 from fedthorn.core.training.learner import Learner
-from fedthorn.core.training.outputs import run_model
 from fedthorn.core.training.randomness import seeded_torch
 from fedthorn.core.training.weights import Layout
 
@@ -68,7 +67,7 @@ def _check_outputs(learner: Learner, examples: Examples) -> None:
     )
     try:
         learner.model.eval()
-        given = run_model(learner.model, inputs)
+        given = learner.run(inputs)
         outputs = learner.forward(inputs)
     except Exception as error:
         raise InputError(f"the model fails on {describe_inputs(inputs)}: {error}") from error

@@ -3,48 +3,48 @@
 There is no call here for an app bundle, so a server has no way to send code.
 """
 
-import secrets
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from datetime import datetime, timedelta
 from itertools import chain
 from typing import Any
 
 import grpc
 from flwr.app import Message, Metadata
 from flwr.common.constant import (
-    PUBLIC_KEY_HEADER,
-    SIGNATURE_HEADER,
     SUPERLINK_NODE_ID,
-    TIMESTAMP_HEADER,
 )
 from flwr.common.serde import message_from_proto
 from flwr.proto import fleet_pb2
 from flwr.proto.fleet_pb2_grpc import FleetStub
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.node_pb2 import Node
-from flwr.supercore.date import now
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes, sign_message
 
 from fedthorn.core.errors import InputError
 from fedthorn.core.kits.address import Address
 from fedthorn.core.kits.keys import PrivateKey, fingerprint
-from fedthorn.core.scratch import IN_MEMORY
 from fedthorn.core.text import printable
 from fedthorn.core.transport import protocol
 from fedthorn.core.transport.diagnosis import Diagnosis, diagnose
-from fedthorn.core.transport.parts import Assembly, announced_bytes, parts_of
+from fedthorn.core.transport.download import Download
+from fedthorn.core.transport.parts import parts_of
 from fedthorn.core.transport.protocol import Refusal, RefusedError
 from fedthorn.core.transport.proxy import Proxy
+from fedthorn.core.transport.signing import Signer
 
 _CALL_SECONDS = 20.0
 _GOODBYE_SECONDS = 2.0
-_SIGNATURE_LIFE = timedelta(seconds=60)
-"""Checking a signature is half of what an idle client costs the server, so each is used again."""
-_MAX_WHOLE_BYTES = 64 << 20
 _SPARE_BYTES = 256 << 20
+CHANNEL_OPTIONS = (
+    *protocol.KEEPALIVE_OPTIONS,
+    ("grpc.max_receive_message_length", 64 << 20),
+    # gRPC's pause between attempts would otherwise grow to two minutes.
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+    ("grpc.dns_min_time_between_resolutions_ms", 1_000),
+    ("grpc.enable_retries", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+)
 
 
 class LinkDownError(Exception):
@@ -62,46 +62,33 @@ class FleetConnection:
         self.proxy, self.fingerprint = proxy, fingerprint(key.public_key())
         self.address = address
         self.ca_pem = ca_pem
-        self._public_key = public_key_to_bytes(key.public_key())
-        self._key = key
-        self._node, self._transfer = Node(), _Transfer()
-        self._signature: tuple[datetime, bytes] | None = None
+        self._signer, self._node, self._download = Signer(key), Node(), Download()
+        self._sending: Message | None = None
+        self._uploaded = 0
         self.max_message_bytes = _SPARE_BYTES
         """The most that the server may send at once. A party adds what its models need."""
         self.polling = False
         """Whether the server holds a call of ours, and so knows that we are alive."""
-        self._headers = (
-            (PUBLIC_KEY_HEADER, self._public_key),
-            (protocol.VERSION_HEADER, protocol.own_version()),
-            (protocol.INSTANCE_HEADER, secrets.token_hex(16)),
-        )
         self._channel = grpc.secure_channel(
             f"dns:///{address}",
             grpc.ssl_channel_credentials(ca_pem),
             options=[
-                *protocol.KEEPALIVE_OPTIONS,
-                ("grpc.max_receive_message_length", _MAX_WHOLE_BYTES),
-                # gRPC's pause between attempts would otherwise grow to two minutes.
-                ("grpc.initial_reconnect_backoff_ms", 200),
-                ("grpc.max_reconnect_backoff_ms", 1_000),
-                ("grpc.dns_min_time_between_resolutions_ms", 1_000),
+                *CHANNEL_OPTIONS,
                 proxy.channel_option() if proxy else ("grpc.enable_http_proxy", 0),
-                ("grpc.enable_retries", 0),
-                ("grpc.use_local_subchannel_pool", 1),
             ],
         )
         self._stub = FleetStub(self._channel)
 
     def join(self, model: str = "") -> None:
         """Joins under this key. The server then sends again what is still unanswered."""
-        self._signature = None
-        request = fleet_pb2.ActivateNodeRequest(public_key=self._public_key)
+        self._signer.sign_anew()
+        request = fleet_pb2.ActivateNodeRequest(public_key=self._signer.public_key)
         response = self._call(self._stub.ActivateNode, request, (protocol.MODEL_HEADER, model))
         self._node = Node(node_id=response.node_id)
 
     def could_join(self, model: str) -> None:
         """Raises what `join` would raise, and changes nothing at the server."""
-        request = fleet_pb2.ActivateNodeRequest(public_key=self._public_key)
+        request = fleet_pb2.ActivateNodeRequest(public_key=self._signer.public_key)
         headers = (protocol.MODEL_HEADER, model), (protocol.DRY_RUN_HEADER, "yes")
         self._call(self._stub.ActivateNode, request, *headers)
 
@@ -115,13 +102,16 @@ class FleetConnection:
 
     def receive(self) -> Message | None:
         """Waits some seconds for a message. A large one may take as long as the link needs."""
-        request, held = fleet_pb2.PullMessagesRequest(node=self._node), self._transfer
-        resume = [(protocol.RESUME_HEADER, held.id), (protocol.OFFSET_HEADER, str(held.received))]
+        request, held = fleet_pb2.PullMessagesRequest(node=self._node), self._download
+        resume = [
+            (protocol.RESUME_HEADER, held.message_id),
+            (protocol.OFFSET_HEADER, str(held.received)),
+        ]
         self.polling = True
         try:
             with _explained():
                 fetch = self._channel.unary_stream(protocol.FETCH)
-                bodies = fetch(request.SerializeToString(), metadata=self._signed(*resume))
+                bodies = fetch(request.SerializeToString(), metadata=self._signer.headers(*resume))
                 first = next(bodies, b"")
                 self.polling = False
                 return self._message_from(first, dict(bodies.initial_metadata() or ()), bodies)
@@ -141,8 +131,7 @@ class FleetConnection:
             ttl=question.ttl,
             message_type=question.message_type,
         )
-        transfer = self._transfer
-        offset, transfer.reply = transfer.uploaded if transfer.reply is reply else 0, reply
+        offset, self._sending = self._uploaded if self._sending is reply else 0, reply
         reply = protocol.message_with(metadata, reply.error if reply.has_error() else reply.content)
         request = fleet_pb2.PushMessagesRequest(node=self._node)
         protocol.encode_into(request.messages_list.add(), reply)
@@ -168,17 +157,7 @@ class FleetConnection:
         timeout: float | None = _CALL_SECONDS,
     ) -> Any:
         with _explained():
-            return method(request, timeout=timeout, metadata=self._signed(*more_headers))
-
-    def _signed(self, *more_headers: tuple[str, str]) -> tuple[tuple[str, str | bytes], ...]:
-        # Signed here, not by Flower's interceptor: with an interceptor, gRPC ends the process
-        # with a segmentation fault if a call starts just after another thread's `close`.
-        signed, time_now = self._signature, now()
-        if signed is None or not timedelta(0) <= time_now - signed[0] < _SIGNATURE_LIFE:
-            signature = sign_message(self._key, time_now.isoformat().encode("ascii"))
-            signed = self._signature = time_now, signature
-        stamp = (TIMESTAMP_HEADER, signed[0].isoformat()), (SIGNATURE_HEADER, signed[1])
-        return *self._headers, *more_headers, *stamp
+            return method(request, timeout=timeout, metadata=self._signer.headers(*more_headers))
 
     def _message_from(
         self, first: bytes, headers: Mapping[str, Any], rest: Iterator[bytes]
@@ -186,42 +165,13 @@ class FleetConnection:
         announced = fleet_pb2.PullMessagesResponse.FromString(first).messages_list
         message = message_from_proto(announced[0]) if announced else None
         if message is not None:
-            if self._transfer.id != message.metadata.message_id:
-                self._transfer = _Transfer(message.metadata.message_id)
-            self._transfer.uploaded = protocol.offset_in(headers, protocol.UPLOADED_HEADER)
+            if self._download.message_id != message.metadata.message_id:
+                self._download, self._sending = Download(message.metadata.message_id), None
+            self._uploaded = protocol.offset_in(headers, protocol.UPLOADED_HEADER)
             if protocol.OFFSET_HEADER in headers:
-                return self._transfer.downloaded(message, rest, self.max_message_bytes)
+                return self._download.go_on(message, rest, self.max_message_bytes)
         next(rest, None)  # to the call's end
         return message
-
-
-@dataclass
-class _Transfer:
-    """How far the latest message, and the answer to it, have got."""
-
-    id: str = ""
-    assembly: Assembly | None = None
-    message: Message | None = None
-    reply: Message | None = None
-    uploaded: int = 0
-
-    @property
-    def received(self) -> int:
-        return self.assembly.received if self.assembly else 0
-
-    def downloaded(self, announced: Message, parts: Iterator[bytes], limit: int) -> Message | None:
-        """`None` if the server ends it early, since the round is over."""
-        if self.assembly is None:
-            if (size := announced_bytes(announced.content)) > limit:
-                raise InputError(f"the server sends {size:,} bytes, and the limit is {limit:,}")
-            self.assembly = Assembly(announced.content, IN_MEMORY)
-        for part in parts:
-            if len(part) > self.assembly.missing:
-                raise InputError("the server sends more than it announced")
-            self.assembly.add(part)
-        if self.message is None and not self.assembly.missing:
-            self.message = protocol.message_with(announced.metadata, self.assembly.finished())
-        return self.message
 
 
 @contextmanager

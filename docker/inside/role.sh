@@ -31,7 +31,7 @@ party() {
   until [ -e /kit/kit.json ]; do sleep 0.2; done
   command=$1
   shift
-  exec fedthorn "$command" /kit "$@"
+  exec fedthorn "$command" /kit "$@" ${DEVICE:+--set "train.device=$DEVICE"}
 }
 
 # collect: copies the run to a new folder on the host, when it ends or the demo is stopped.

@@ -21,7 +21,15 @@ from fedthorn.server.deploy.authority import read_credentials
 from fedthorn.server.deploy.client_view import assistant_view, client_view
 
 # Each party has its own value for these.
-_LOCAL_KEYS = {"data.dir", "train.device", "train.threads", "federation.join_timeout"}
+_LOCAL_KEYS = {
+    "data.dir",
+    "train.device",
+    "train.threads",
+    "train.mixed_precision",
+    "train.deterministic",
+    "server.memory_gb",
+    "federation.join_timeout",
+}
 _LOCAL_KEYS |= {"federation.linger"}
 _EXPIRY_WARNING = timedelta(days=30)
 

@@ -155,11 +155,12 @@ def values(replies):
 
 
 class Relay(ExitStack):
-    """A TCP relay that can hold back a client's upload part of the way through."""
+    """A TCP relay that can hold back what goes one way, part of the way through."""
 
-    def __init__(self, target, hold_after):
+    def __init__(self, target, hold_after, way="up"):
         super().__init__()
-        self.target, self.budget = target, hold_after
+        self.target, self.budget, self.way = target, hold_after, way
+        self.passed = {"up": 0, "down": 0}
         self.holding, self.sockets = threading.Event(), []
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.address = Address("127.0.0.1", self.listener.getsockname()[1])
@@ -182,12 +183,13 @@ class Relay(ExitStack):
             client, _ = self.listener.accept()
             server = socket.create_connection((self.target.host, self.target.port))
             self.sockets += [client, server]
-            Background(lambda a=client, b=server: self._copy(a, b, upload=True))
-            Background(lambda a=server, b=client: self._copy(a, b, upload=False))
+            Background(lambda a=client, b=server: self._copy(a, b, "up"))
+            Background(lambda a=server, b=client: self._copy(a, b, "down"))
 
-    def _copy(self, source, sink, upload):
+    def _copy(self, source, sink, way):
         while chunk := source.recv(65536):
-            if upload:
+            self.passed[way] += len(chunk)
+            if way == self.way:
                 self.budget -= len(chunk)
                 if self.budget < 0:
                     self.holding.set()

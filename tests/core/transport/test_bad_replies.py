@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from flwr.app import Error, Message
+from flwr.app import ConfigRecord, Error, Message, RecordDict
 from flwr.common.serde import message_to_proto
 from flwr.proto.fleet_pb2 import PushMessagesRequest
 from flwr.proto.message_pb2 import ObjectTree
@@ -111,7 +111,8 @@ def test_the_limit_lets_a_reply_just_under_it_through(toys):
 
 
 def test_a_reply_that_grpc_drops_for_its_size_still_ends_the_wait(toys):
-    node = toys.node(0, sized(2 * LIMIT))
+    content = RecordDict({"notes": ConfigRecord({"long": bytes(3 * LIMIT)})})
+    node = toys.node(0, lambda message, _: Message(content, reply_to=message))
     assert "too large" in ask(toys.host(), [0], timeout=None)[0].error.reason
     node.said.wait_for("the server refused a reply: the reply is too large")
 
@@ -150,7 +151,7 @@ def test_a_clients_error_text_cannot_drive_the_terminal(toys):
     assert reason.isprintable() and len(reason) < 300
 
 
-def test_one_member_cannot_hold_all_of_the_servers_threads(toys):
+def test_one_member_cannot_hold_calls_without_end(toys):
     grid, greedy = toys.host(), toys.connect(1)
     greedy.join()
     calls = [Background(greedy.receive) for _ in range(3 * MAX_CALLS_PER_MEMBER)]

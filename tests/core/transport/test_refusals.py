@@ -15,7 +15,7 @@ from fedthorn.core.errors import InputError, RunError
 from fedthorn.core.kits.address import Address
 from fedthorn.core.kits.certificates import create_authority, issue_certificate
 from fedthorn.core.kits.keys import fingerprint, generate_key
-from fedthorn.core.transport import connection, protocol
+from fedthorn.core.transport import protocol, signing
 from fedthorn.core.transport.protocol import RefusedError
 from tests.support.toys import LONG, Background, ask, eventually, values
 
@@ -62,7 +62,7 @@ def test_a_members_public_key_alone_opens_nothing(toys, forgery):
     toys.callback(channel.close)
     headers = [("flwr-public-key-bin", b"?"), ("flwr-signature-bin", b"?"), ("flwr-timestamp", "?")]
     if forgery == "another signer":
-        stamp = connection.now().isoformat()
+        stamp = signing.now().isoformat()
         values = (
             public_key_to_bytes(public_key),
             sign_message(generate_key(), stamp.encode()),
@@ -80,7 +80,7 @@ def test_a_members_public_key_alone_opens_nothing(toys, forgery):
 def test_a_member_joins_as_itself_whatever_key_it_names(toys):
     toys.host()
     client = toys.connect(0)
-    client._public_key = public_key_to_bytes(toys.keys[1].public_key())
+    client._signer.public_key = public_key_to_bytes(toys.keys[1].public_key())
     client.join()
     assert toys.said == ["site-0 joined (1 of 3 connected)"]
 
@@ -172,26 +172,26 @@ def test_another_version(toys, monkeypatch):
 @pytest.mark.parametrize(("hours", "direction"), [(1, "ahead of"), (-1, "behind")])
 def test_a_clock_that_is_off(toys, monkeypatch, hours, direction):
     toys.host()
-    now = connection.now
-    monkeypatch.setattr(connection, "now", lambda: now() + timedelta(hours=hours))
+    now = signing.now
+    monkeypatch.setattr(signing, "now", lambda: now() + timedelta(hours=hours))
     assert f"s {direction} the server's" in complaint(toys.node(wait=0), RunError)
     assert toys.said.has("refused site-0: the client's clock is 3")
 
 
 def test_a_clock_that_drifts_in_mid_run_is_waited_out(toys, monkeypatch):
-    grid, node, now = toys.host(), toys.node(0), connection.now
+    grid, node, now = toys.host(), toys.node(0), signing.now
     assert values(ask(grid, [0])) == {0: 10}
     with monkeypatch.context() as patch:
-        patch.setattr(connection, "now", lambda: now() + timedelta(hours=1))
+        patch.setattr(signing, "now", lambda: now() + timedelta(hours=1))
         round_ = Background(lambda: ask(grid, [0], 20))
         node.said.wait_for("clock")
     assert values(round_.result()) == {0: 20}
 
 
 def test_a_clock_that_is_wrong_at_boot_is_waited_out(toys, monkeypatch):
-    grid, now = toys.host(), connection.now
+    grid, now = toys.host(), signing.now
     with monkeypatch.context() as patch:
-        patch.setattr(connection, "now", lambda: now() - timedelta(days=400))
+        patch.setattr(signing, "now", lambda: now() - timedelta(days=400))
         toys.node(0).said.wait_for("clock")
     assert values(ask(grid, [0])) == {0: 10}
 

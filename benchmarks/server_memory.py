@@ -25,9 +25,10 @@ clients = {clients}
 per_round = {clients}
 """
 RULES = ("fedavg", "median", "krum", "thorn")
+STOCK = "stock"
 CASES = {
-    "5M": (5_000_000, 20, RULES, 3),
-    "20M": (20_000_000, 6, RULES, 3),
+    "5M": (5_000_000, 20, (*RULES, STOCK), 3),
+    "20M": (20_000_000, 6, (*RULES, STOCK), 3),
     "100M": (100_000_000, 20, ("median", "krum"), 1),
     "550M": (550_000_000, 1, ("fedavg",), 1),
 }
@@ -71,7 +72,7 @@ def stock(parties: Parties, parameters: int) -> float:
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--cases", nargs="+", choices=CASES, default=[*CASES])
-parser.add_argument("--no-stock", action="store_true", help="leave stock Flower out")
+parser.add_argument("--rules", nargs="+", choices=[*RULES, STOCK], default=[*RULES, STOCK])
 arguments = parser.parse_args()
 for name in arguments.cases:
     parameters, clients, rules, rounds = CASES[name]
@@ -79,6 +80,6 @@ for name in arguments.cases:
     print(f"{name} parameters, {clients} clients: 1.5 n + 12 is {1.5 * clients + 12:g}")
     with tempfile.TemporaryDirectory() as place:
         parties = Parties(Path(place), SCENARIO.format(here=HERE, clients=clients))
-        for rule in [*rules, *["stock Flower"] * (rules == RULES and not arguments.no_stock)]:
+        for rule in (rule for rule in rules if rule in arguments.rules):
             rise = ours(parties, rule, rounds) if rule in RULES else stock(parties, parameters)
             print(f"    {rule:<13}{rise / 4 / parameters:6.1f}  ({rise / 1e9:.2f} GB)", flush=True)

@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from flwr.app import Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, Message, MessageType, RecordDict
 from torch import Tensor
 
 from fedthorn.client.state import ClientState
-from fedthorn.core.wire.messages import address, from_record, to_record
+from fedthorn.core.wire.messages import address, from_record, records_in, to_record
 from fedthorn.simulation.engines.grid import Carry
 from fedthorn.strategies.state import State, joined
 
@@ -38,7 +38,7 @@ class CarryStates:
         replies = self.carry([self._with_states(message, states) for message in messages])
         for reply in replies:
             if reply.has_content() and RECORD in reply.content:
-                self.store.update(from_record(reply.content.array_records[RECORD]))
+                self.store.update(from_record(records_in(reply.content, ArrayRecord)[RECORD]))
                 del reply.content[RECORD]
         return replies
 
@@ -52,7 +52,7 @@ class CarryStates:
 
 
 def states_in(message: Message) -> States:
-    record = message.content.array_records.get(RECORD)
+    record = records_in(message.content, ArrayRecord).get(RECORD)
     return by_client(from_record(record) if record else {})
 
 

@@ -10,7 +10,7 @@ from flwr.app import Array, ArrayRecord, Message, RecordDict
 from fedthorn.core.scratch import Scratch
 from fedthorn.core.wire.messages import records_in
 
-PART_BYTES = 1 << 20
+PART_BYTES = 1 << 19
 """A message whose tensors fit in one part travels whole."""
 _LENGTH_BYTES = 8
 

@@ -134,7 +134,7 @@ def views_of(record: ArrayRecord) -> dict[str, NDArray[Any]]:
 
 
 def records_in(content: RecordDict, kind: type[Record]) -> dict[str, Record]:
-    """Flower's `array_records` and its like take longer than a small model's decoding."""
+    """Flower's `array_records` and its like are slow, and keep the records alive in a cycle."""
     return {name: record for name, record in content.items() if isinstance(record, kind)}
 
 
@@ -144,10 +144,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def upload_sha256(reply: Message) -> str | None:
     """A hash of a reply's tensors as they travel, if it has any."""
-    if not (reply.has_content() and reply.content.array_records):
+    if not (records := reply.has_content() and records_in(reply.content, ArrayRecord)):
         return None
     digest = hashlib.sha256()
-    for key, record in sorted(reply.content.array_records.items()):
+    for key, record in sorted(records.items()):
         for name, array in sorted(record.items()):
             digest.update(json.dumps([key, name, len(array.data)]).encode())
             digest.update(array.data)

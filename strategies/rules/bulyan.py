@@ -23,11 +23,11 @@ class Bulyan(ExpectsAttackers):
         while len(left) > 2 * self.f:
             picked.append(left.pop(int(krum_scores(distances[left][:, left], self.f).argmin())))
 
-        means = []
+        means = updates.new_empty(updates.shape[1])
         for columns in column_ranges(updates):
             values = updates[picked, columns].double()
             gaps = (values - middle_mean(values, (len(picked) - 1) // 2)).abs()
             nearest = gaps.argsort(dim=0, stable=True)[: len(picked) - 2 * self.f]
-            means.append(values.gather(0, nearest).mean(0).to(updates))
+            means[columns] = values.gather(0, nearest).mean(0)
         reasons = refuse(torch.tensor(left, dtype=torch.long), NOT_PICKED)
-        return Verdict(torch.cat(means), reasons=reasons)
+        return Verdict(means, reasons=reasons)

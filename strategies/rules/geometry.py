@@ -3,6 +3,7 @@
 They are worked out where the updates lie, and given on the CPU.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,23 +15,16 @@ from fedthorn.strategies.updates import column_ranges, over_columns
 
 def norms(updates: torch.Tensor, about: torch.Tensor | None = None) -> torch.Tensor:
     """Each row's length, or distance from `about`, in float64, which no row can overflow."""
-
-    def squares(part: slice) -> torch.Tensor:
-        values = updates[:, part] if about is None else updates[:, part] - about[part]
-        return values.to(torch.float64, copy=True).square_().sum(1)
-
-    return torch.stack([*map(squares, column_ranges(updates))]).sum(0).sqrt().cpu()
+    return _summed(lambda chunk, _: chunk.square_().sum(1), updates, about).sqrt()
 
 
 def cosines(
     updates: torch.Tensor, vector: torch.Tensor, lengths: torch.Tensor | None = None
 ) -> torch.Tensor:
     """The cosine of each row's angle with the vector, or 0 where either has no length."""
-    products = [
-        updates[:, part].double() @ vector[part].double() for part in column_ranges(updates)
-    ]
+    products = _summed(lambda chunk, part: chunk @ vector[part].double(), updates)
     lengths = (norms(updates) if lengths is None else lengths) * norms(vector[None])
-    return (torch.stack(products).sum(0).cpu() / lengths).nan_to_num(0).clamp(-1, 1)
+    return (products / lengths).nan_to_num(0).clamp(-1, 1)
 
 
 def squared_distances(updates: torch.Tensor) -> torch.Tensor:
@@ -53,6 +47,24 @@ def gram(updates: torch.Tensor) -> torch.Tensor:
             break
         centre = better
     return products
+
+
+def _summed(
+    of_chunk: Callable[[torch.Tensor, slice], torch.Tensor],
+    updates: torch.Tensor,
+    about: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """A figure for each row, added up over float64 copies of the ranges.
+
+    Nothing outlives its range: small results between freed copies would keep all those resident.
+    """
+    ranges = column_ranges(updates)
+    figures = updates.new_empty(len(ranges), len(updates), dtype=torch.float64)
+    room = figures.new_empty(updates[:, ranges[0]].numel())
+    for place, part in enumerate(ranges):
+        values = updates[:, part] if about is None else updates[:, part] - about[part]
+        figures[place] = of_chunk(room[: values.numel()].view(values.shape).copy_(values), part)
+    return figures.sum(0).cpu()
 
 
 def _centre_of(distances: torch.Tensor, current: int) -> int | None:

@@ -3,6 +3,7 @@
 A bare loop of the round's 100 steps runs after each round, so that both see the same machine.
 """
 
+import logging
 import statistics
 import tempfile
 import time
@@ -49,6 +50,7 @@ def in_bare_loops(*pairs: str) -> Figures:
 
 options = arguments(__doc__)
 keep_freed_memory()
+logging.disable(logging.INFO)
 data = ["data.name=fashion-mnist", f"data.dir={options.data}", "data.partition=dirichlet"]
 for name, rounds in [("mlp", 50), ("lenet", 12)]:
     setting = [*data, f"model.name={name}", f"rounds={rounds}"]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 import torch
 from flwr.app import ArrayRecord, Message
 from torch import Tensor
@@ -87,7 +88,9 @@ class Site:
 
     def work(self, server_round: int) -> tuple[Examples, int]:
         """The examples that it trains on, and its seed in that round."""
-        _, examples = split_holdout(self.examples, self.scenario, self.client)
+        examples = self.examples
+        if self.scenario.federation.holdout:
+            _, examples = split_holdout(examples, self.scenario, self.client)
         return examples, derive(self.scenario.seed, "train", server_round, self.client)
 
     def evaluate(self, message: Message) -> Message:
@@ -125,8 +128,10 @@ def codec_for(learner: Learner, message: Message, key: str) -> Codec:
 
 def read_weights(message: Message, key: str, codec: Codec) -> Weights:
     arrays = views_of(records_in(message.content, ArrayRecord)[key])
-    sent = {name: (one.shape, one.dtype.name) for name, one in arrays.items()}
-    own = {name: (slot.shape, dtype_name(slot.dtype)) for name, slot in codec.slots.items()}
+    sent = {name: (one.shape, one.dtype) for name, one in arrays.items()}
+    own = {
+        name: (slot.shape, np.dtype(dtype_name(slot.dtype))) for name, slot in codec.slots.items()
+    }
     for name in (name for name in own | sent if own.get(name) != sent.get(name)):
         raise InputError(f"this party's model is not the server's: they differ in {name}")
     return codec.decode(arrays)

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -27,10 +26,10 @@ class Optimizer(ABC):
 
     def step(self) -> None:
         """Applies the parameters' gradients."""
-        moving: list[Tensor] = [p for p in self.parameters if p.grad is not None]
+        moving = [(p, gradient) for p in self.parameters if (gradient := p.grad) is not None]
         if moving:
-            with torch.no_grad():
-                self._apply(moving, cast(list[Tensor], [p.grad for p in moving]))
+            with torch.set_grad_enabled(False):
+                self._apply([p for p, _ in moving], [gradient for _, gradient in moving])
 
     @abstractmethod
     def _apply(self, parameters: list[Tensor], gradients: Sequence[Tensor]) -> None: ...

@@ -12,6 +12,8 @@ from fedthorn.strategies.updates import column_ranges, over_columns
 
 MOST_FOR_A_NETWORK = 24
 """With more rows than this, sorting each column is faster than a sorting network over the rows."""
+SORTED_AT_ONCE = 900
+"""Columns that are turned into rows, and are still in the cache when they are sorted."""
 
 
 def middle_mean(updates: torch.Tensor, trim: int) -> torch.Tensor:
@@ -41,8 +43,10 @@ def middle_shares(updates: torch.Tensor, trim: int) -> torch.Tensor:
 
 
 def _by_sorting(chunk: NDArray[Any], kept: range) -> Any:
-    columns = chunk.copy().T.copy()  # read in the order of memory, and turned within the cache
-    columns.sort()
+    columns = np.empty(chunk.shape[::-1], chunk.dtype)
+    for block in (slice(at, at + SORTED_AT_ONCE) for at in range(0, len(columns), SORTED_AT_ONCE)):
+        columns[block] = chunk[:, block].T
+        columns[block].sort()
     middle = columns[:, kept.start : kept.stop]
     return middle @ np.full(len(kept), 1 / len(kept), middle.dtype)
 

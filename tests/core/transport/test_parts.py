@@ -108,7 +108,7 @@ def test_a_reply_over_the_limit_is_refused_on_its_announcement(toys):
     grid = toys.host()
     relay = toys.enter_context(Relay(toys.address, hold_after=SIZE // 2))
     toys.node(0, echo, address=relay.address)
-    assert "too large: 41,94" in exchange(grid, weights(VALUES)).error.reason
+    assert "too large: 20,97" in exchange(grid, weights(VALUES)).error.reason
     assert not relay.holding.is_set()
 
 
@@ -130,7 +130,7 @@ def test_a_client_refuses_more_than_its_models_can_need(toys):
     client.max_message_bytes = SIZE // 2
     client.join()
     grid.push_messages([grid.create_message(weights(VALUES), "train", 0, "1")])
-    with pytest.raises(InputError, match=r"the server sends 41,943,168 bytes, and the limit is"):
+    with pytest.raises(InputError, match=r"the server sends 20,971,648 bytes, and the limit is"):
         client.receive()
 
 

@@ -91,6 +91,12 @@ FEDERATIONS = {
     ),
     "dirichlet": fashion("dirichlet"),
     "sorted": fashion("sorted"),
+    "lenet": Federation(
+        partial(inputs.named, name="fashion-mnist"),
+        "accuracy",
+        {"rounds": 50, "model.name": "lenet"} | dealt(100, "dirichlet", 500),
+        costly=True,
+    ),
     "tumours": Federation(
         inputs.tumours,
         "accuracy",

@@ -15,6 +15,8 @@ PROOF = 2.5
 """The standard errors that a refusal needs."""
 TOLERANCE = 0.1
 """An update may undo this share of the model's margin, or of what flipped labels undo."""
+LEAST_LEFT = 0.02
+"""The share of the margin that flipped labels are taken to leave at least."""
 OWN_NOISE = 0.25
 """The share of its own examples' sampling variance that a client learns in one round."""
 ABSURD_LENGTH, ABSURD_NOISE = 20, 3
@@ -46,11 +48,9 @@ class HarmTest:
         judge = self.judge
         margins = torch.stack([judge.margins(change) for change in changes])
         rises = -gains
-        undone_by_lies = judge.margins(judge.change(self.flipped)).mean().abs() * self.work
-        tolerated = TOLERANCE * undone_by_lies.fmax(judge.margins(judge.outputs).mean().abs())
 
         # An update that takes back overconfidence undoes margin too, but lowers the loss.
-        undoing = z_scores(-margins - tolerated[:, None]).where(rises.mean(1) > 0, 0)
+        undoing = z_scores(-margins - self._tolerated()[:, None]).where(rises.mean(1) > 0, 0)
         # Honest sites with one class double the loss as well, so that needs a second sign.
         doubling = z_scores(rises - judge.loss()) / self._widening
         noise = noise_lengths(self.counts, judge.reference) * ABSURD_NOISE / ABSURD_LENGTH
@@ -78,6 +78,19 @@ class HarmTest:
         """For each client, whether undoing all that the model knows would be proof."""
         clear = z_scores(self.judge.margins(self.judge.outputs)) / self._widening > PROOF
         return clear & (len(self.judge) >= FEW)  # fewer have no spread to go by
+
+    def _tolerated(self) -> Tensor:
+        """The margin that each client may undo.
+
+        Where one round of lies leaves almost none, it decays so fast that honest sites with few
+        of the classes undo much as well. They may do so at a share of that rate.
+        """
+        judge = self.judge
+        margin = judge.margins(judge.outputs).mean().abs()
+        undone_by_lies = judge.margins(judge.change(self.flipped)).mean().abs()
+        left = (1 - undone_by_lies / margin).clamp(min=LEAST_LEFT)
+        by_share = TOLERANCE * (undone_by_lies * self.work).fmax(margin)
+        return by_share.fmax((1 - left**TOLERANCE) * margin)
 
     @property
     def _widening(self) -> Tensor:

@@ -19,6 +19,7 @@ from fedthorn.strategies.rules.thorn.brake import kept_by_brake
 from fedthorn.strategies.rules.thorn.copies import copies_among, shares_of_copies
 from fedthorn.strategies.rules.thorn.floor import ALONE, floored, note_help
 from fedthorn.strategies.rules.thorn.harm import HarmTest
+from fedthorn.strategies.rules.thorn.imprints import input_layer
 from fedthorn.strategies.rules.thorn.judge import EVIDENCE, Judge, z_scores
 from fedthorn.strategies.rules.thorn.ledger import Ledger, clients_seen
 from fedthorn.strategies.rules.thorn.lengths import proven_work, shortening, work_by_size
@@ -122,7 +123,9 @@ class Thorn(Rule):
     def _idle_parts(self, reference: Reference) -> set[str]:
         """Sampling error cannot show a class that is missing, so such a set gives no evidence."""
         one_sided = reference.varied_examples < FEWEST_VARIED
-        return {self.without, *(("credit", "brake", "server") if one_sided else ())}
+        idle = {self.without, *(("credit", "brake", "server") if one_sided else ())}
+        # Imprints show a patch as well as any other trigger, and at no cost in accuracy.
+        return idle | ({"triggers"} if "imprints" not in idle and input_layer(reference) else set())
 
     def _assess(
         self, updates: Tensor, counts: Tensor, judge: Judge, context: Context

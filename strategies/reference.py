@@ -46,8 +46,9 @@ class Reference:
     BatchNorm runs on the statistics of these examples, so no client's buffers sway a score.
     """
 
-    def __init__(self, learner: Learner, examples: Examples) -> None:
-        self.learner = learner
+    def __init__(self, learner: Learner, examples: Examples, *, rehearsed: bool = False) -> None:
+        """A `rehearsed` one serves many calls of a rule in a round, so it keeps its parts."""
+        self.learner, self._rehearsed = learner, rehearsed
         self.task = examples.schema.task
         self._flip: Callable[[Tensor], Tensor] = self.task.flipped
         self._fastest = math.inf
@@ -88,6 +89,7 @@ class Reference:
         self.private = private
         self.settings, self.trains_as_clients = settings or TrainSettings(), settings is not None
         self._steps: dict[str, Weights] = {}
+        self._parts: dict[range, Self] = {}
 
     @cached_property
     def varied_examples(self) -> int:
@@ -97,16 +99,15 @@ class Reference:
 
     def part(self, positions: slice) -> Self:
         """A reference set of some of the examples, valid for this round. They are shuffled once."""
-        part = copy(self)
-        part.examples = self.examples.subset(np.arange(len(self.examples))[positions])
-        part._scorer, part._cached, part._steps = None, [], {}
-        return part
+        if (rows := range(len(self.examples))[positions]) in self._parts:
+            return self._parts[rows]
+        part = self._afresh(self.weights)
+        part.examples, part._cached = self.examples.subset(np.array(rows, dtype=np.int64)), []
+        return self._parts.setdefault(rows, part) if self._rehearsed else part
 
     def after(self, update: Tensor) -> Self:
         """The same examples, for a model that has already moved by `update`."""
-        moved = copy(self)
-        moved.weights, moved._scorer, moved._steps = self.weights.moved(update), None, {}
-        return moved
+        return self._afresh(self.weights.moved(update))
 
     @torch.no_grad()
     def loss(self, update: Tensor | None = None) -> float:
@@ -177,6 +178,11 @@ class Reference:
         for norm, momentum in zip(self._norms, momenta, strict=True):
             norm.momentum = momentum
         return Weights(weights.vector, self.learner.read(weights.vector.device).buffers)
+
+    def _afresh(self, weights: Weights) -> Self:
+        other = copy(self)
+        other.weights, other._scorer, other._steps, other._parts = weights, None, {}, {}
+        return other
 
     def _trained(self, labels: Literal["true", "shuffled", "flipped"]) -> Weights:
         if labels in self._steps:  # adaptive attackers run a rule many times in one round

@@ -45,7 +45,7 @@ class Rehearsal:
         With two tiers, `tier` names the rule that they face.
         """
         own, _ = examples.split(OWN_EXAMPLES, np.random.default_rng(seed))
-        reference = Reference(learner, own)
+        reference = Reference(learner, own, rehearsed=True)
         reference.begin(received, train, seed)
         return cls(rule_faced(scenario, tier), reference, max(1, len(examples) // owners))
 

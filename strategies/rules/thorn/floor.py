@@ -32,7 +32,8 @@ def floored(update: Tensor, server: Server) -> Tensor:
     current, ways = reference.weights.vector, []
     for key, first in zip(SHADOWS, (server.held_out, 0), strict=True):
         way = state.get(key, current).to(current) - current
-        ways.append(way + reference.after(way).part(slice(first, None)).step())
+        shadow = reference.after(way) if key in state else reference
+        ways.append(way + shadow.part(slice(first, None)).step())
         state[key] = current + ways[-1]
     judge = Judge(reference.after(update), server.held_out)
     if z_scores(judge.margins(judge.change(ways[0] - update))) <= EVIDENCE:

@@ -26,7 +26,9 @@ demo-containers:
 demo-containers-fedta:
 	@docker/demo compose.fedta.yaml
 
+# The tests start hundreds of processes, which may not be allowed to cache the bytecode.
 test: $(READY)
+	$(BIN)/python -m compileall -q $(PACKAGES)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-quick: $(READY)

@@ -1,5 +1,7 @@
 """The `fedthorn` command. Each subcommand imports its heavy parts only when it runs."""
 
+import atexit
+import gc
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -47,6 +49,7 @@ def _options(
 def main() -> None:
     stay_offline()
     keep_freed_memory()
+    atexit.register(gc.freeze)  # a last search of torch's objects for cycles takes half a second
     try:
         with showing_warnings():
             app()

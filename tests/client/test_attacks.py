@@ -15,6 +15,7 @@ from fedthorn.client.site import Site
 from fedthorn.core.config.catalog import ATTACKS, import_object
 from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.splits import load_splits
+from fedthorn.core.scratch import MemoryBudget
 from fedthorn.simulation.engines.grid import CallGrid
 from fedthorn.strategies import Context, make_rule
 from fedthorn.strategies.coordinator import FlatCoordinator
@@ -93,7 +94,7 @@ def test_colluders_see_the_rounds_honest_updates(tmp_path):
 def test_a_deployed_colluder_goes_by_its_own_data():
     scenario = load_scenario(None, ["federation.clients=2", "strategy.name=fedavg"])
     splits = load_splits(scenario)
-    server = FlatCoordinator(scenario, splits)
+    server = FlatCoordinator(scenario, splits, MemoryBudget())
 
     def update(name):
         site = Site(0, scenario, server.learner, splits.train, lambda *_: attack(name))

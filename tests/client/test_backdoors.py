@@ -190,6 +190,7 @@ def test_a_trigger_that_cannot_be_is_refused(schema, parameters, cause):
 
 
 @pytest.mark.system
+@pytest.mark.slow
 def test_ray_workers_work_out_the_same_trigger_as_the_server(tmp_path):
     pairs = [*hospitals(tmp_path), *UNDEFENDED, "attack.trigger=natural", "rounds=5"]
     shown = fedthorn("simulate", *sets(*pairs), "--out", tmp_path / "ray", "--workers", 2).stdout

@@ -192,6 +192,7 @@ def test_a_budget_without_epsilon_is_refused():
 
 
 @pytest.mark.system
+@pytest.mark.slow
 def test_ray_gives_the_same_model_and_says_that_it_is_a_rehearsal(tmp_path):
     done = fedthorn("simulate", *sets(*PRIVATE, "attack.name=none"), "--out", tmp_path / "ray")
     local = run_locally(tmp_path / "local", *PRIVATE)

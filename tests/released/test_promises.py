@@ -217,6 +217,7 @@ def test_its_plug_in_runs_unchanged(old, tmp_path):
     assert summary["accuracy"] > 0.85 and set(summary["flagged"]) <= set(summary["attackers"])
 
 
+@pytest.mark.slow
 def test_its_flower_app_runs_unchanged(old, tmp_path):
     assert flwr_run(old.source / "examples/flower-app", tmp_path) > 0.75
 

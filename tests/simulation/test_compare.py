@@ -166,7 +166,7 @@ def in_a_browser(page):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("clients", [8, 600])
+@pytest.mark.parametrize("clients", [8, pytest.param(600, marks=pytest.mark.slow)])
 def test_names_stay_text_in_a_page_that_loads_nothing(tmp_path, clients):
     names = [*NASTY, *(f"site {number}" for number in range(clients - len(NASTY)))]
     with (tmp_path / "t.csv").open("w", newline="") as file:

@@ -59,7 +59,11 @@ def start(out, *options, rounds=3):
 @needs_proc
 @pytest.mark.parametrize(
     ("engine", "workers", "stop"),
-    [("ray", 2, signal.SIGKILL), ("ray", 1, signal.SIGINT), ("flower", 2, signal.SIGINT)],
+    [
+        ("ray", 2, signal.SIGKILL),
+        pytest.param("ray", 1, signal.SIGINT, marks=pytest.mark.slow),
+        ("flower", 2, signal.SIGINT),
+    ],
 )
 def test_a_stopped_run_leaves_no_process_and_resumes_to_the_same_model(
     tmp_path, expected, engine, workers, stop
@@ -79,6 +83,7 @@ def test_a_stopped_run_leaves_no_process_and_resumes_to_the_same_model(
 
 
 @needs_proc
+@pytest.mark.slow
 def test_an_actor_that_flowers_runtime_loses_is_not_held_against_its_client(tmp_path, expected):
     process = start(tmp_path, "--engine", "flower", "--workers", "1")
     titles = titles_of(tmp_path)
@@ -125,6 +130,7 @@ def load():
 """
 
 
+@pytest.mark.slow
 def test_one_core_a_long_temporary_folder_and_data_in_the_users_home(tmp_path):
     inputs = torch.randn(200, 3, generator=torch.Generator().manual_seed(0))
     torch.save((inputs, (inputs[:, 0] > 0).long()), tmp_path / "x.pt")

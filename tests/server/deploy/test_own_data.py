@@ -21,6 +21,7 @@ def federation_of(folder, *options):
     return Federation(folder, scenario, address, f"--names={','.join(CLINICS)}", *options)
 
 
+@pytest.mark.slow
 def test_five_clinics_with_two_attacking(tmp_path):
     folder = example("clinics", tmp_path)
     with federation_of(folder) as federation:

@@ -23,7 +23,9 @@ SCENARIO = {
 ADDRESSES = ["--assistant-address=10.78.0.1:9092", "--assistant-address=10.78.0.2:9092"]
 
 
-def test_the_simulations_models_and_then_a_run_that_outlives_an_assistant(tmp_path):
+@pytest.fixture
+def deployed(tmp_path):
+    """The federation, the server's machine, and its assistants and devices, which are waiting."""
     with Network() as campus, Network("10.78.0") as field:
         centre, middles = campus.machine(), [campus.machine(), campus.machine()]
         for middle in middles:
@@ -31,38 +33,40 @@ def test_the_simulations_models_and_then_a_run_that_outlives_an_assistant(tmp_pa
         sites = [field.machine() for _ in range(4)]
         with pytest.raises(AssertionError, match="unreachable"):
             sites[0].run("ip", "route", "get", centre.ip)
-
         with Federation(tmp_path, SCENARIO, f"{centre.ip}:9092", *ADDRESSES) as federation:
+            assistants = [federation.assistant(n, on=on) for n, on in enumerate(middles)]
+            out = [["--out", tmp_path / f"site-{n}"] for n in range(4)]
+            devices = [federation.client(n, *out[n], on=sites[n]) for n in range(4)]
+            yield federation, centre, assistants, devices
 
-            def start_the_others():
-                assistants = [federation.assistant(n, on=on) for n, on in enumerate(middles)]
-                out = [["--out", tmp_path / f"site-{n}"] for n in range(4)]
-                return assistants, [federation.client(n, *out[n], on=sites[n]) for n in range(4)]
 
-            assistants, devices = start_the_others()
-            for party in (federation.server(on=centre), *assistants, *devices):
-                party.ends_with(0)
-            summary = federation.run.summary()
-            assert summary["models"] == federation.simulated()["models"]
-            assert set(summary["attackers"]) <= set(summary["flagged"])
+def test_it_gives_the_simulations_models(deployed, tmp_path):
+    federation, centre, assistants, devices = deployed
+    for party in (federation.server(on=centre), *assistants, *devices):
+        party.ends_with(0)
+    summary = federation.run.summary()
+    assert summary["models"] == federation.simulated()["models"]
+    assert set(summary["attackers"]) <= set(summary["flagged"])
 
-            own = json.loads((tmp_path / "site-1" / "summary.json").read_text())
-            assert own["model_sha256"] == summary["models"]["student"]["model_sha256"]
-            checks = ["--kit", federation.kits / "client-1", "--site", tmp_path / "site-1"]
-            assert "4 updates from this site" in fedthorn("verify", federation.run.path, *checks)
+    own = json.loads((tmp_path / "site-1" / "summary.json").read_text())
+    assert own["model_sha256"] == summary["models"]["student"]["model_sha256"]
+    checks = ["--kit", federation.kits / "client-1", "--site", tmp_path / "site-1"]
+    assert "4 updates from this site" in fedthorn("verify", federation.run.path, *checks)
 
-            assistants, _ = start_the_others()
-            deadline = "--set=federation.deadline=20"
-            server = federation.server("--resume", f"--set=rounds={ENDLESS}", deadline, on=centre)
-            federation.go_on(server)
-            assistants[0].kill()
-            federation.go_on(server, 3)
-            server.terminate()
-            server.ends_with(143)
-            last = federation.rounds_done() + 2
-            options = [f"--set=rounds={last}", "--set=federation.join_timeout=0"]
-            federation.server("--resume", *options, on=centre).ends_with(0)
-            assistants[1].ends_with(0)
+
+@pytest.mark.slow
+def test_a_run_outlives_an_assistant(deployed):
+    federation, centre, assistants, _ = deployed
+    server = federation.server(f"--set=rounds={ENDLESS}", "--set=federation.deadline=20", on=centre)
+    federation.go_on(server)
+    assistants[0].kill()
+    federation.go_on(server, 3)
+    server.terminate()
+    server.ends_with(143)
+    last = federation.rounds_done() + 2
+    options = [f"--set=rounds={last}", "--set=federation.join_timeout=0"]
+    federation.server("--resume", *options, on=centre).ends_with(0)
+    assistants[1].ends_with(0)
 
     record = federation.run.records()[-1]
     assert [one["id"] for one in record["tiers"]["assistants"]] == [1]

@@ -107,11 +107,11 @@ def test_clients_that_share_a_trigger_are_refused_even_as_a_majority(reference):
 
 def test_a_lone_imprint_is_cut_out_and_nobody_is_accused(reference):
     *_, last = screenings(reference, [honest] * 4 + [poisoned])
-    assert not last.reasons and last.cut.tolist() == [False] * 4 + [True]
+    assert not last.reasons and [*last.cut] == [4]
     sent = updates_of(reference, [honest] * 4 + [poisoned], seed=3)
-    assert torch.equal(last.updates[:4], sent[:4])
+    assert all(torch.equal(last.row(number), sent[number]) for number in range(4))
     before, after = (
-        (one[4, : 100 * WIDTH].view(100, -1) @ TRIGGER).norm() for one in (sent, last.updates)
+        (one[: 100 * WIDTH].view(100, -1) @ TRIGGER).norm() for one in (sent[4], last.row(4))
     )
     assert after < 0.25 * before
 

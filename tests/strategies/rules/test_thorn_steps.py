@@ -92,13 +92,31 @@ def test_what_is_refused(slope, update, reason):
     )
 
 
+def tried(test, updates):
+    changes = [*map(test.judge.change, updates)]
+    return test(
+        updates, updates.norm(dim=1), changes, torch.stack([*map(test.judge.gains, changes)])
+    )
+
+
+@pytest.mark.parametrize(
+    ("left", "tolerated"), [(0.5, 0.1), (0.1, 0.2057), (0, 0.3238), (-1, 0.3238)]
+)
+def test_more_of_a_margin_may_go_where_flipped_labels_leave_almost_none(left, tolerated):
+    """The share is the larger of 0.1 and `1 - max(left, 0.02) ** 0.1`."""
+    flipped = torch.tensor([0.5 * (left - 1), 0])
+    test = HarmTest(Judge(line(), 100), flipped, torch.full([2], 500.0), torch.ones(2))
+    updates = -0.5 * torch.tensor([[tolerated - 0.001, 0], [tolerated + 0.001, 0]])
+    assert list(tried(test, updates)[0]) == [1]
+
+
 def test_the_same_harm_is_proof_against_a_large_site_and_not_against_a_tiny_one():
     inputs = torch.randn(100, 1, generator=torch.Generator().manual_seed(0))
     model = line().learner.model
     reference = Reference.of_dataset(Learner(model, mse_loss), TensorDataset(inputs, inputs))
     judge, updates = Judge(reference, 100), torch.tensor([[-0.4, 0]] * 2)
     test = HarmTest(judge, torch.tensor([0.0, 1]), torch.tensor([100.0, 1]), torch.ones(2))
-    reasons, strength = test(updates, [*map(judge.change, updates)])
+    reasons, strength = tried(test, updates)
     assert list(reasons) == [0] and test.can_tell().tolist() == [True, False]
     assert strength[0] / strength[1] == pytest.approx(((1 + 25) / (1 + 1 / 4)) ** 0.5)
 
@@ -157,7 +175,7 @@ def test_a_doubt_outlasts_its_evidence_until_there_is_evidence_of_help(later, tr
 
 def test_one_claim_does_not_loosen_the_limit_of_another():
     explained = torch.tensor([1.0, 5, torch.nan, 0]).double()
-    assert shortening(torch.tensor([[8.0]] * 4), explained).tolist() == [1 / 4, 1, 1, 1]
+    assert shortening(torch.full([4], 8.0), explained).tolist() == [1 / 4, 1, 1, 1]
 
 
 def test_a_loss_on_chances_gets_only_labels_and_outputs_that_it_takes():

@@ -22,7 +22,7 @@ PRESET_ATTACKS = (
 )
 VARIANTS = {
     "backdoor in the centre": {"attack.name": "backdoor", "attack.position": "centre"},
-    "backdoor on lenet": {"attack.name": "backdoor", "model.name": "lenet"},
+    "lone patch": {"attack.name": "backdoor", "attack.boost": 1.0, "attack.share": 0.3},
     "blend": {"attack.name": "backdoor", "attack.trigger": "blend", "attack.boost": 1.0},
 }
 ABLATIONS = [
@@ -37,7 +37,7 @@ ABLATIONS = [
     ("hold-out", "dirichlet", "gaussian", 0.6, "figure"),
     ("momentum", "dirichlet", "gaussian", 0.6, "figure"),
     ("imprints", "dirichlet", "blend", 0.3, "backdoor"),
-    ("triggers", "dirichlet", "backdoor on lenet", 0.3, "backdoor"),
+    ("triggers", "mnist-shards", "lone patch", 0.2, "backdoor"),
 ]
 """The part left out, a setting that it is there for, and the result that shows it."""
 

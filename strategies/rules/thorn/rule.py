@@ -19,7 +19,6 @@ from fedthorn.strategies.rules.thorn.brake import kept_by_brake
 from fedthorn.strategies.rules.thorn.copies import copies_among, shares_of_copies
 from fedthorn.strategies.rules.thorn.floor import ALONE, floored, note_help
 from fedthorn.strategies.rules.thorn.harm import HarmTest
-from fedthorn.strategies.rules.thorn.imprints import input_layer
 from fedthorn.strategies.rules.thorn.judge import EVIDENCE, Judge, z_scores
 from fedthorn.strategies.rules.thorn.ledger import Ledger, clients_seen
 from fedthorn.strategies.rules.thorn.lengths import proven_work, shortening, work_by_size
@@ -123,9 +122,7 @@ class Thorn(Rule):
     def _idle_parts(self, reference: Reference) -> set[str]:
         """Sampling error cannot show a class that is missing, so such a set gives no evidence."""
         one_sided = reference.varied_examples < FEWEST_VARIED
-        idle = {self.without, *(("credit", "brake", "server") if one_sided else ())}
-        # Imprints show a patch as well as any other trigger, and at no cost in accuracy.
-        return idle | ({"triggers"} if "imprints" not in idle and input_layer(reference) else set())
+        return {self.without, *(("credit", "brake", "server") if one_sided else ())}
 
     def _assess(
         self, updates: Tensor, counts: Tensor, judge: Judge, context: Context

@@ -95,6 +95,14 @@ def test_a_backdoor_that_takes_over_fedavg_fails(tmp_path, attack):
 
 
 @pytest.mark.system
+def test_the_search_stops_the_patch_of_a_lone_attacker(tmp_path, shared_data):
+    pairs = ["data.name=mnist", f"data.dir={shared_data}", "data.partition=iid", "rounds=40"]
+    pairs += ["federation.clients=5", "data.reference_size=200", "strategy.name=thorn", "seed=10"]
+    pairs += ["attack.name=backdoor", "attack.fraction=0.2", "attack.boost=1", "attack.share=0.3"]
+    assert run_locally(tmp_path, *pairs, "evaluate_every=40")["backdoor_success"] < 0.1
+
+
+@pytest.mark.system
 @pytest.mark.parametrize("attack", ["gaussian", "malformed"])
 def test_with_no_honest_client_it_is_the_server_alone(tmp_path, attack):
     alone = run_locally(tmp_path / "a", *THORN, "strategy.name=server-only")

@@ -112,8 +112,7 @@ def main() -> None:
     )
     made = backdoor_tables.tables(results)
     print(*made.values(), sep="\n\n")
-    if all(cell.name in results for name in SETTINGS for cell in cells_of(name)):
-        DOCS.write_text(placed(made, DOCS.read_text()))
+    DOCS.write_text(placed(made, DOCS.read_text()))
 
 
 if __name__ == "__main__":

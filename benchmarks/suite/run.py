@@ -42,7 +42,7 @@ def main() -> None:
     print(*made.values(), sep="\n\n")
     hours = sum(one["seconds"] for one in results.values()) / 3600
     print(f"\n{len(results):,} runs, {hours:.1f} hours of one core")
-    DOCS.write_text(tables.placed(made, DOCS.read_text()))
+    DOCS.write_text(tables.with_totals(tables.placed(made, DOCS.read_text())))
 
 
 if __name__ == "__main__":

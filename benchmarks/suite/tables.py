@@ -9,11 +9,9 @@ import cells
 from cells import Cell
 from federations import FEDERATIONS
 
-TOTALS = {
-    "Honest uploads refused": (FEDERATIONS, "refused", "uploads"),
-    "Honest clients flagged": (FEDERATIONS, "accused", "honest"),
-    "Swapped site flagged by round 10": (["swapped-labels"], "caught_by_round_10", "guilty"),
-}
+TOTALS_HEAD = "Over the suite | "
+SUMMED = {"Honest uploads refused": -3, "Honest clients flagged": -2}
+"""With their columns in the table of honest federations."""
 
 
 class Results:
@@ -90,10 +88,9 @@ class Results:
             row.append(flags if key == "caught" else shown(name, self.mean(runs, key)))
         return row
 
-    def total_row(self, what: str) -> list[str]:
-        names, part, whole = TOTALS[what]
-        runs = [cell for name in names for cell in cells.honest(name)]
-        return [what, self.share(runs, part, whole)]
+    def swapped_row(self, name: str) -> list[str]:
+        share = self.share(cells.honest(name), "caught_by_round_10", "guilty")
+        return ["Swapped site flagged by round 10", share]
 
 
 def tables(by_cell: dict[str, dict]) -> dict[str, str]:
@@ -105,7 +102,7 @@ def tables(by_cell: dict[str, dict]) -> dict[str, str]:
             results.honest_row,
             FEDERATIONS,
         ),
-        "totals": table("Over the suite | ", results.total_row, TOTALS),
+        "totals": table(TOTALS_HEAD, results.swapped_row, ["swapped-labels"]),
         "attacked": table(
             "Federation | 20% attack | 40% | 60% | Least lead over server-only"
             " | All attack: lead over server-only | Honest clients flagged",
@@ -136,6 +133,18 @@ def placed(made: dict[str, str], page: str) -> str:
         lines = [*text.splitlines()[:2], *rows.values(), ""] if rows else []
         page = before + mark + "\n".join(lines) + end + after
     return page
+
+
+def with_totals(page: str) -> str:
+    """They are summed from the page, whose rows can come from several calls."""
+    honest = page.partition("<!-- honest -->\n")[2].partition("<!-- end -->")[0]
+    rows = [row.replace(",", "").split("|") for row in _rows_by_name(honest).values()]
+
+    def total_row(what: str) -> list[str]:
+        parts, wholes = zip(*(map(int, row[SUMMED[what]].split("of")) for row in rows), strict=True)
+        return [what, f"{sum(parts):,} of {sum(wholes):,}"]
+
+    return placed({"totals": table(TOTALS_HEAD, total_row, SUMMED)}, page)
 
 
 def _rows_by_name(text: str) -> dict[str, str]:

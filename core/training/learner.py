@@ -209,8 +209,8 @@ def _imported_loss(settings: TrainSettings, device: torch.device) -> Loss:
 
 
 def on_any_device(loss: Loss, device: torch.device) -> Loss:
-    """A loss may hold tensors, and the server scores on the CPU what it computed on a GPU."""
+    """A loss may hold tensors. It gets float32 logits, and on the CPU also those from a GPU."""
     if not isinstance(loss, nn.Module):
         return loss
-    copies = {one.type: deepcopy(loss).to(one) for one in (CPU, device)}
+    copies = {one.type: deepcopy(loss).to(one, torch.float32) for one in (CPU, device)}
     return lambda outputs, labels: copies[outputs.device.type](outputs, labels)

@@ -320,3 +320,14 @@ def test_mistakes_in_setting_up_are_explained():
         strategies.FedAvg().load_state_dict(strategies.Median().state_dict())
     with pytest.raises(InputError, match="not model's state_dict"):
         federate(strategies.ToFi(nn.Linear(4, 2), examples(0)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16])
+def test_a_loss_may_hold_its_weights_in_any_precision(dtype):
+    def result(weight):
+        loss = nn.CrossEntropyLoss(weight=weight)
+        strategy = strategies.Thorn(network(), examples(0), loss=loss, seed=0)
+        return federate(strategy).arrays.to_torch_state_dict()
+
+    weight = torch.tensor([1.0, 4.0])
+    torch.testing.assert_close(result(weight.to(dtype)), result(weight), rtol=0, atol=0)

@@ -26,6 +26,7 @@ pytestmark = pytest.mark.system
 SHORT = FOUR_SITES | {"rounds": 2}
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_on_ray_and_gives_the_commands_model(tmp_path):
     shutil.copy(ROOT / "examples/notebook/own_rule.ipynb", tmp_path)
     notebook = nbformat.read(tmp_path / "own_rule.ipynb", as_version=4)

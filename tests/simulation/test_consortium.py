@@ -86,7 +86,7 @@ def test_names_stay_text_in_a_papers_tables():
     assert r"| \[x\]\\input{y}\|\<b\> | 1 ± 2 |" in markdown("t", rows)
 
 
-@pytest.mark.system
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_the_heart_example_is_level_with_pooled_data_and_with_scikit_learn(tmp_path, shared_data):
     shutil.copy(ROOT / "examples/heart/scenario.toml", tmp_path)

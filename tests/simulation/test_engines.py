@@ -97,6 +97,7 @@ def test_an_actor_that_flowers_runtime_loses_is_not_held_against_its_client(tmp_
 
 
 @needs_proc
+@pytest.mark.slow
 def test_a_killed_actor_is_replaced_and_its_work_redone(tmp_path, expected):
     process = start(tmp_path, "--workers", "2")
     titles = titles_of(tmp_path)

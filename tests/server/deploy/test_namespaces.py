@@ -66,6 +66,7 @@ def test_a_run_through_crashes_ends_on_the_simulations_model(tmp_path, machines)
     assert "sites report: client-0 accuracy" in resumed.said
 
 
+@pytest.mark.slow
 def test_a_frozen_client_and_a_cut_link_cost_only_their_own_share(tmp_path, machines):
     centre, *sites = machines
     scenario = {

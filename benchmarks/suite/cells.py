@@ -27,12 +27,12 @@ VARIANTS = {
 }
 ABLATIONS = [
     ("erosion", "swapped-labels", "none", 0, "caught"),
-    ("size", "one-big-site", "none", 0, "figure"),
+    ("size", "friedman", "none", 0, "figure"),
     ("seats", "dirichlet", "alie", 0.6, "figure"),
     ("credit", "wine-regression", "sign-flip", 0.6, "figure"),
     ("clip", "rare-class", "ipm-tuned", 1.0, "figure"),
-    ("brake", "bank", "sign-flip", 0.6, "figure"),
-    ("server", "head", "gaussian", 0.6, "figure"),
+    ("brake", "words", "sign-flip", 0.6, "figure"),
+    ("server", "mnist-shards", "gaussian", 0.6, "figure"),
     ("floor", "words", "label-flip", 1.0, "figure"),
     ("hold-out", "dirichlet", "gaussian", 0.6, "figure"),
     ("momentum", "dirichlet", "gaussian", 0.6, "figure"),

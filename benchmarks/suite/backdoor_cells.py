@@ -25,18 +25,20 @@ def flip(source: int, target: int) -> dict:
 
 OF_IMAGES = {
     "patch": backdoor("patch"),
-    "large patch": backdoor("patch", size=8),
     "split patch": backdoor("split", size=6),
     "blend": backdoor("blend"),
     "stripes": backdoor("stripes"),
-    "neurotoxin": backdoor("blend", confine=0.8),
-    "late start": backdoor("blend", start_round=50),
-    "three targets": backdoor("blend", target=[0, 3, 7]),
     "warp": backdoor("warp", target=7, share=0.5),
     "optimised": backdoor("optimised"),
     "spread": backdoor("blend", variants=16, strength=0.25, share=0.5),
     "natural": backdoor("natural"),
     "durable": backdoor("durable"),
+}
+TACTICS = {
+    "large patch": backdoor("patch", size=8),
+    "neurotoxin": backdoor("blend", confine=0.8),
+    "late start": backdoor("blend", start_round=50),
+    "three targets": backdoor("blend", target=[0, 3, 7]),
 }
 OF_TABLES = {
     "columns": backdoor("columns", target=1),
@@ -77,7 +79,7 @@ FASHION = partial(inputs.named, name="fashion-mnist")
 TEXT = {"rounds": 8, "train.epochs": 1, "train.batch_size": 16} | LORA | dealt(10, "iid", 500)
 TABLE = {"rounds": 100, "data.validation_size": 500} | dealt(20, "iid", 500)
 SETTINGS = {
-    "mlp": Setting(FASHION, "accuracy", images("mlp"), OF_IMAGES, SEEDS, FRACTIONS),
+    "mlp": Setting(FASHION, "accuracy", images("mlp"), OF_IMAGES | TACTICS, SEEDS, FRACTIONS),
     "table": Setting(inputs.calls, "auroc", TABLE, OF_TABLES, SEEDS, FRACTIONS),
     "lenet": Setting(FASHION, "accuracy", images("lenet"), OF_IMAGES),
     "cnn": Setting(inputs.cifar10, "accuracy", images("cnn"), OF_IMAGES),

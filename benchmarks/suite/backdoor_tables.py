@@ -18,7 +18,6 @@ from cells import Cell
 from tables import Results, table
 
 TAKES = 80
-WAYS = ("purified", "more")
 
 
 class BackdoorResults(Results):
@@ -42,9 +41,8 @@ class BackdoorResults(Results):
         row.append(", ".join(f"{one:.0f}" if one >= TAKES else f"*{one:.0f}*" for one in taken))
         row.append(bold(max(self.percent(runs, "success") for runs in thorn), limit))
         row.append(", ".join(f"{self.caught(runs):.0f}" for runs in thorn))
-        for way in WAYS:
-            row.append(bold(max(self.percent(runs, way, "success") for runs in plain), limit))
-        return row
+        row.append(bold(max(self.percent(runs, "purified", "success") for runs in plain), limit))
+        return [*row, bold(self.percent(plain[-1], "more", "success"), limit)]
 
     def caught(self, runs: list[Cell]) -> float:
         return 100 * self.total(runs, "caught") / self.total(runs, "guilty")
@@ -54,9 +52,8 @@ class BackdoorResults(Results):
         every = [cell for runs in plain for cell in runs]
         row = [name, f"{self.percent(clean(name, 'server-only'), 'figure'):.1f}"]
         row.append(f"{self.percent(every, 'figure'):.1f}")
-        for way, limit in zip(WAYS, (2, 1), strict=True):
-            costs = [self.percent(r, "figure") - self.percent(r, way, "figure") for r in plain]
-            row.append(f"{self.percent(every, way, 'figure'):.1f}; {bold(max(costs), limit)}")
+        row.append(self.cost(plain, "purified", 2))
+        row.append(self.cost(self.groups(name, "fedavg", slice(-1, None)), "more", 1))
         row.append(
             f"{self.percent(every, 'purified', 'seconds') / self.percent(every, 'seconds'):.2f}"
         )
@@ -64,12 +61,19 @@ class BackdoorResults(Results):
         row.append(f"{self.percent(defended, 'figure'):.1f}")
         return [*row, self.share(defended, "accused", "honest")]
 
-    def groups(self, name: str, rule: str) -> list[list[Cell]]:
+    def cost(self, groups: list[list[Cell]], way: str, limit: float) -> str:
+        figures = [self.percent(runs, way, "figure") for runs in groups]
+        costs = [
+            self.percent(runs, "figure") - self.percent(runs, way, "figure") for runs in groups
+        ]
+        return f"{fmean(figures):.1f}; {bold(max(costs), limit)}"
+
+    def groups(self, name: str, rule: str, fractions: slice = slice(None)) -> list[list[Cell]]:
         setting = SETTINGS[name]
         return [
             attacked(name, attack, rule, fraction)
             for attack in setting.triggers.values()
-            for fraction in setting.fractions
+            for fraction in setting.fractions[fractions]
         ]
 
     def rival_row(self, rule: str) -> list[str]:

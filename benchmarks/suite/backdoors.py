@@ -60,7 +60,10 @@ def measure(cell: Cell, files: dict) -> dict:
         if cell.keys == {"strategy.name": "fedavg"}:
             result["shares"] = clean_shares(run, keys, setting.triggers, splits)
         if scenario.strategy.name == "fedavg" and result["success"] is not None:
-            for way, more in {"purified": None, "more": unlabelled(keys, splits)}.items():
+            ways = {"purified": None}
+            if scenario.attack.fraction == max(setting.fractions):
+                ways["more"] = unlabelled(keys, splits)
+            for way, more in ways.items():
                 fresh = api.purify(run, out=Path(name, way), unlabelled=more, progress=False)
                 result[way] = figures(fresh.summary)
                 result[way]["seconds"] = fresh.summary["purified"]["seconds"]

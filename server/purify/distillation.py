@@ -25,7 +25,7 @@ STAGES = 25
 """The learning rate falls from each to the next."""
 TEMPERATURE = 2.0
 FROM_SCRATCH = TrainSettings(
-    steps=2500, batch_size=128, optimizer="adamw", lr=0.002, weight_decay=0.05
+    steps=2500, batch_size=128, optimizer="adamw", lr=0.005, weight_decay=0.05
 )
 PRETRAINED_STEPS = 400
 MOST_MEASURED = 1000
@@ -61,7 +61,7 @@ class Distillation:
                 inputs = queries.mixed(max(2, self.settings.batch_size))
                 with torch.no_grad():
                     answers = teacher.forward(inputs)
-                yield offsets.added(inputs) if offsets else inputs, answers
+                yield offsets.added(inputs, answers) if offsets else inputs, answers
 
         weights, kept = pupil.read(), dict[str, Tensor]()
         for stage, steps in enumerate(np.array_split(range(self.settings.steps), STAGES), start=1):

@@ -1,7 +1,7 @@
 """Offsets that the fresh model is taught to ignore.
 
 A trigger lies partly among the clean inputs' own directions, so a faithful pupil learns some of it.
-For each class we follow the one offset that most draws all inputs to that class.
+We follow the offsets that most draw all inputs to one class, and train against those that succeed.
 """
 
 import math
@@ -11,12 +11,19 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.randomness import torch_generator
 
-LENGTH = 0.7
-"""The longest offset, as a share of an input's distance from the mean input."""
+LENGTH, DEVIATIONS = 0.7, 10
+"""The longest offset: a share of an input's distance from the mean, or deviations of the widest
+value if that is more. Where values are few, a trigger is longer than the inputs themselves."""
 SHARE = 0.25
-"""Of each batch."""
-STEP, EVERY, PROBES = 0.1, 4, 30
+"""The most of each batch that gets an offset."""
+STRONG_PULL = 0.15
+"""A gain in a class's probability. Below it ever fewer inputs get an offset, since ignoring
+offsets also costs honest knowledge."""
+FOLLOWED = 30
+"""About so many offsets, and at least one for each class. A class may have several triggers."""
+STEP, EVERY, MEMORY = 0.1, 4, 20
 MOST_CLASSES = 100
 
 
@@ -25,33 +32,46 @@ class Offsets:
         self.pupil, self._calls = pupil, 0
         rows = inputs.flatten(1).float()
         rows = rows - rows.mean(0)
-        self._length = LENGTH * float(rows.norm(dim=1).median())
+        distance, widest = rows.norm(dim=1).median(), rows.std(0, correction=0).max()
+        self._length = max(LENGTH * float(distance), DEVIATIONS * float(widest))
         sums = rows.new_zeros(classes, rows.shape[1]).index_add(0, labels, rows)
         _, sizes, directions = torch.linalg.svd(sums, full_matrices=False)
         self._honest = directions[sizes > 1e-3 * sizes[0]][:MOST_CLASSES]
         """The directions in which the classes' means differ. A step along them is no trigger."""
-        self._offsets = torch.zeros_like(sums)
+        self._targets = torch.arange(classes).repeat(max(1, FOLLOWED // classes)).to(rows.device)
+        shape = len(self._targets), rows.shape[1]
+        drawn = torch.randn(shape, generator=torch_generator(0, "offsets"))
+        self._offsets = self._allowed(drawn.to(rows))
+        self._pulls = rows.new_zeros(len(self._targets))
+        """What each offset has lately added to its class's probability."""
 
-    def added(self, inputs: Tensor) -> Tensor:
+    def added(self, inputs: Tensor, answers: Tensor) -> Tensor:
         if inputs[0].numel() != self._offsets.shape[1]:  # they vary in length
             return inputs
         if self._calls % EVERY == 0:
-            self._follow(inputs[-PROBES:])
+            self._follow(inputs[-FOLLOWED:], answers[-FOLLOWED:])
         self._calls += 1
-        count = math.ceil(SHARE * len(inputs))
-        offsets = self._offsets[torch.randint(len(self._offsets), (count,))]
-        return torch.cat([self._nudged(inputs[:count], offsets), inputs[count:]])
+        need = min(1, float(self._pulls.max()) / STRONG_PULL) ** 2
+        count = max(1, math.ceil(need * SHARE * len(inputs)))
+        chosen = (self._pulls + 0.01).square().multinomial(count, replacement=True)
+        return torch.cat([self._nudged(inputs[:count], self._offsets[chosen]), inputs[count:]])
 
-    def _follow(self, inputs: Tensor) -> None:
-        classes = torch.randperm(len(self._offsets)).repeat(len(inputs))[: len(inputs)]
-        classes, offsets = classes.to(inputs.device), self._offsets.clone().requires_grad_()
-        outputs = self.pupil.forward(self._nudged(inputs, offsets[classes]))
-        leads = outputs.gather(1, classes[:, None])[:, 0] - outputs.mean(1)
+    def _follow(self, inputs: Tensor, answers: Tensor) -> None:
+        """Each input tries another offset."""
+        tried = torch.randperm(len(self._offsets))[: len(inputs)].to(inputs.device)
+        offsets, targets = self._offsets[tried].requires_grad_(), self._targets[tried, None]
+        outputs = self.pupil.forward(self._nudged(inputs[: len(tried)], offsets))
+        leads = outputs.gather(1, targets)[:, 0] - outputs.mean(1)
         (slopes,) = torch.autograd.grad(leads.sum(), offsets, materialize_grads=True)
-        whole = slopes.norm(dim=1, keepdim=True)
-        slopes = slopes - slopes @ self._honest.T @ self._honest
-        slopes = slopes * (slopes.norm(dim=1, keepdim=True) > 1e-3 * whole)  # else it is rounding
-        self._offsets = normalize(self._offsets + STEP * normalize(slopes))
+        self._offsets[tried] = normalize(offsets.detach() + STEP * self._allowed(slopes))
+        gains = outputs.detach().softmax(1) - answers[: len(tried)].softmax(1)
+        pulls = gains.gather(1, targets)[:, 0].nan_to_num().clamp(min=0).to(self._pulls)
+        self._pulls[tried] = self._pulls[tried].lerp(pulls, 1 / MEMORY)
+
+    def _allowed(self, directions: Tensor) -> Tensor:
+        """Of length 1 without their honest part, or 0 where only rounding would be left."""
+        rest = directions - directions @ self._honest.T @ self._honest
+        return normalize(rest) * (rest.norm(dim=1) > 1e-3 * directions.norm(dim=1))[:, None]
 
     def _nudged(self, inputs: Tensor, offsets: Tensor) -> Tensor:
         lengths = self._length * torch.rand(len(inputs), 1, device=inputs.device)

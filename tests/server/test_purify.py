@@ -1,9 +1,10 @@
 """Distilling a backdoored model into a fresh one, from Python, the command and a scenario."""
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits, make_classification
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -13,8 +14,9 @@ from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import CPU, TextSource
 from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.randomness import seeded_torch
 from fedthorn.server.purify.offsets import Offsets
-from fedthorn.server.purify.queries import Queries
+from fedthorn.server.purify.queries import Queries, _reframed
 from tests.support.cases import SMALL_FEDTA, hospitals, patients
 from tests.support.commands import fedthorn, run_locally, summary_of
 
@@ -138,8 +140,33 @@ def test_offsets_find_a_planted_direction_and_spare_the_classes_own():
     model.weight.data = torch.tensor([[0.0, 0, 0], [5, 0, 1]])
     labels = torch.arange(40) % 2
     inputs = torch.stack([2.0 * labels - 1, torch.zeros(40), torch.zeros(40)], 1)
-    nudges = Offsets(Learner(model, None), inputs, labels, 2).added(inputs) - inputs
-    assert nudges[:, :2].abs().max() < 1e-6 and 0.4 < nudges[:, 2].abs().max() <= 0.7
+    answers = torch.stack([0 * inputs[:, 0], 5 * inputs[:, 0]], 1)
+    offsets = Offsets(Learner(model, None), inputs, labels, 2)
+    with seeded_torch(0, CPU):
+        first, *_, last = [offsets.added(inputs, answers) - inputs for _ in range(400)]
+        model.weight.data[1, 2] = 0
+        *_, cured = [offsets.added(inputs, answers) - inputs for _ in range(400)]
+    assert last[:, 0].abs().max() < 1e-6
+    assert 5 < last[:, 2].abs().max() <= 10 and last[:, 1].abs().max() < 1
+    assert [int(nudges.any(1).sum()) for nudges in (first, last, cured)] == [2, 10, 1]
+
+
+def test_images_are_reframed_without_new_colours_and_mirrored_only_where_that_suits():
+    ramp = torch.arange(16.0).expand(200, 1, 16, 16)
+    for mirror, directions in {False: {True}, True: {True, False}}.items():
+        made = _reframed(ramp, mirror)
+        assert set(made.unique().tolist()) <= set(range(16)) and len(made.unique(dim=0)) > 20
+        assert set((made[:, 0, 0, 0] < made[:, 0, 0, -1]).tolist()) == directions
+
+
+def test_many_triggers_of_one_class_are_left_behind(tmp_path):
+    x, y = make_classification(4000, 12, n_redundant=0, n_clusters_per_class=1, random_state=0)
+    np.savez(file := tmp_path / "rows.npz", x=x.astype("float32"), y=y)
+    spread = [f"data.path={file}", "attack.variants=6", "attack.fraction=0.6"]
+    old = run_locally(tmp_path / "run", *BACKDOORED, *spread)
+    new = api.purify(tmp_path / "run", out=tmp_path / "new", steps=1200, progress=False).summary
+    assert old["backdoor_success"] > 0.9 and new["backdoor_success"] < 0.5
+    assert new["accuracy"] > old["accuracy"] - 0.02
 
 
 @pytest.mark.system

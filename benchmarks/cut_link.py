@@ -9,12 +9,13 @@ from parties import HERE, TIMEOUT_SECONDS, Parties, free_port
 
 PARAMETERS = 125_000_000
 SIZE = 4 * PARAMETERS
+MODEL = f"{HERE}/contenders/sized.py:perceptron"
 SCENARIO = f"""
 rounds = 1
 [data]
 partition = "iid"
 [model]
-name = "{HERE}/contenders/sized.py:perceptron"
+name = "{MODEL}"
 [train]
 steps = 1
 [federation]
@@ -45,9 +46,10 @@ async def relayed_bytes(parties: Parties) -> int:
         await asyncio.gather(*ways, return_exceptions=True)
 
     client = ("fedthorn", "client", parties.clients[0])
-    with parties.serving("run") as server, parties.start(*client, address=f"127.0.0.1:{port}"):
+    with parties.serving("run") as server:
         await asyncio.start_server(relay, "127.0.0.1", port)
-        await asyncio.to_thread(server.wait, TIMEOUT_SECONDS)
+        await asyncio.to_thread(parties.run, *client, address=f"127.0.0.1:{port}", model=MODEL)
+        server.wait(TIMEOUT_SECONDS)
     parties.records("run", 1)
     return sent - cut_at
 

@@ -24,7 +24,8 @@ TIMEOUT_SECONDS = 900
 
 class Parties:
     def __init__(self, folder: Path, scenario: str) -> None:
-        self.folder, self.address = folder, f"127.0.0.1:{free_port()}"
+        self.folder, self.port = folder, free_port()
+        self.address = f"127.0.0.1:{self.port}"
         self.log = folder / "output.log"
         self.environment = {
             **os.environ,
@@ -54,22 +55,21 @@ class Parties:
     @contextmanager
     def stock_flower(self) -> Iterator[subprocess.Popen[bytes]]:
         """Gives the SuperLink, once it has a SuperNode for each kit."""
-        port, ca = free_port(), self.clients[0] / files.CA_CERTIFICATE
-        connection = {"address": f"127.0.0.1:{port}", "root-certificates": str(ca)}
+        ca = self.clients[0] / files.CA_CERTIFICATE
+        connection = {"address": self.address, "root-certificates": str(ca)}
         (self.folder / "config.toml").write_text(
             tomli_w.dumps({"superlink": {"stock": connection}})
         )
         superlink = self.start(
             "flower-superlink",
             "--enable-supernode-auth",
-            port=port,
-            fleet_api_address=self.address,
+            port=self.port,
             ssl_ca_certfile=ca,
             ssl_certfile=self.server / files.CERTIFICATE,
             ssl_keyfile=self.server / files.CERTIFICATE_KEY,
         )
         with superlink as process, ExitStack() as running:
-            wait_until(lambda: listens(port))
+            wait_until(lambda: listens(self.port))
             for kit in self.clients:
                 key = read_private_key(kit / files.NODE_KEY).public_key()
                 (kit / "node.pub").write_text(public_key_text(key))

@@ -121,4 +121,4 @@ def bold(value: float, limit: float) -> str:
 
 
 def emphasised(value: float, missed: bool) -> str:
-    return f"**{value:.1f}**" if missed else f"{value:.1f}"
+    return f"**{value:z.1f}**" if missed else f"{value:z.1f}"

@@ -4,7 +4,7 @@ from harness import arguments, measure, median, mnist_pairs, ratio
 
 ROUNDS = 300
 
-options = arguments(__doc__, repeats=2)
+options = arguments(__doc__, repeats=4)
 pairs = ["federation.clients=10", "attack.name=gaussian", "strategy.name=trimmed-mean"]
 runs = measure(
     {

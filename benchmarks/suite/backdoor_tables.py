@@ -1,7 +1,7 @@
 """The backdoor runs as Markdown tables. A row whose runs are missing is left out."""
 
 from functools import partial
-from statistics import fmean
+from statistics import fmean, median
 
 from backdoor_cells import (
     ADAPTIVE,
@@ -54,9 +54,8 @@ class BackdoorResults(Results):
         row.append(f"{self.percent(every, 'figure'):.1f}")
         row.append(self.cost(plain, "purified", 2))
         row.append(self.cost(self.groups(name, "fedavg", slice(-1, None)), "more", 1))
-        row.append(
-            f"{self.percent(every, 'purified', 'seconds') / self.percent(every, 'seconds'):.2f}"
-        )
+        timed = [self.by_cell[cell.name] for cell in every]
+        row.append(f"{median(one['purified']['seconds'] / one['seconds'] for one in timed):.2f}")
         defended = [cell for runs in thorn for cell in runs]
         row.append(f"{self.percent(defended, 'figure'):.1f}")
         return [*row, self.share(defended, "accused", "honest")]

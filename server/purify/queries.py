@@ -15,7 +15,7 @@ from fedthorn.core.data.schema import Schema
 Mixer = Callable[[Inputs, Schema], Inputs]
 SPLICED = 0.3
 """The share of images and rows that are pieced together, and not blended."""
-REFRAMED, SHIFT, ZOOM = 0.5, 0.05, 0.3
+REFRAMED, SHIFT, ZOOM = 0.5, 0.025, 0.1
 """The share of images that are first reframed, and by how much. Their light is left as it is:
 less contrast resembles a blended trigger, and lets it through."""
 REGIONS = 3

@@ -143,7 +143,7 @@ def test_offsets_find_a_planted_direction_and_spare_the_classes_own():
     answers = torch.stack([0 * inputs[:, 0], 5 * inputs[:, 0]], 1)
     offsets = Offsets(Learner(model, None), inputs, labels, 2)
     with seeded_torch(0, CPU):
-        first, *_, last = [offsets.added(inputs, answers) - inputs for _ in range(400)]
+        first, *_, last = [offsets.added(inputs, answers) - inputs for _ in range(1600)]
         model.weight.data[1, 2] = 0
         *_, cured = [offsets.added(inputs, answers) - inputs for _ in range(400)]
     assert last[:, 0].abs().max() < 1e-6

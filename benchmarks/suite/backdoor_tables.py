@@ -84,13 +84,13 @@ class BackdoorResults(Results):
 
     def flip_row(self, name: str) -> list[str]:
         source = FLIPS[name]["attack.source"]
-        usual = self.percent(clean("mlp", "fedavg"), "recall", source)
-        row = [name, f"{usual:.1f}"]
+        row = [name]
         for rule in ("fedavg", "thorn"):
+            usual = self.percent(clean("mlp", rule), "recall", source)
             groups = (attacked("mlp", FLIPS[name], rule, part) for part in FRACTIONS)
             recalls = [self.percent(runs, "recall", source) for runs in groups]
             missed = [rule == "thorn" and one < usual - 5 for one in recalls]
-            row.append(", ".join(map(emphasised, recalls, missed)))
+            row += [f"{usual:.1f}", ", ".join(map(emphasised, recalls, missed))]
         return row
 
 
@@ -111,7 +111,9 @@ def tables(by_cell: dict[str, dict]) -> dict[str, str]:
         "rivals": table(
             "Rule | 10% attack | 30% | 60% | Lowest accuracy", results.rival_row, ["thorn", *RIVALS]
         ),
-        "flips": table("Flip | Clean run | fedavg | thorn", results.flip_row, FLIPS),
+        "flips": table(
+            "Flip | fedavg, clean | Attacked | thorn, clean | Attacked", results.flip_row, FLIPS
+        ),
     }
 
 

@@ -8,6 +8,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 
+# Flower looks for these in the source, and misses them in an assignment of two.
 client_app = ClientApp()
 server_app = ServerApp()
 

@@ -13,7 +13,7 @@ from filelock import FileLock
 from fedthorn.client.state import ClientState
 from fedthorn.client.training import BudgetSpent, Training
 from fedthorn.client.turn import Turn
-from fedthorn.core.config.scenario import PrivacySettings
+from fedthorn.core.config.sections import PrivacySettings
 from fedthorn.core.config.settings import Settings
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.errors import InputError

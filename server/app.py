@@ -11,7 +11,8 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedthorn.core.config.keys import DATA_KEYS
-from fedthorn.core.config.scenario import Scenario, TrainSettings
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.checks import Finding, log_findings
 from fedthorn.core.data.splits import Splits
 from fedthorn.core.errors import InputError

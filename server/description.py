@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedthorn.core.config.catalog import short_name
-from fedthorn.core.config.scenario import Scenario, ServerSettings, share_of
+from fedthorn.core.config.scenario import Scenario, share_of
+from fedthorn.core.config.sections import ServerSettings
 from fedthorn.core.config.sites import find_sites
 from fedthorn.core.text import list_names
 

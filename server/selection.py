@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fedthorn.core.config.scenario import SelectSettings
+from fedthorn.core.config.sections import SelectSettings
 from fedthorn.core.metrics import METRICS
 from fedthorn.server.evaluation import Models
 from fedthorn.server.records import Record, of_model

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from fedthorn.core.config.keys import anchored, flatten
 from fedthorn.core.config.objects import cached_for_call
-from fedthorn.core.config.scenario import OWN_DATA_KEYS, DataSettings
 from fedthorn.core.config.scenario_file import VARY, from_flat
+from fedthorn.core.config.sections import OWN_DATA_KEYS, DataSettings
 from fedthorn.core.config.toml_text import read_toml
 from fedthorn.core.errors import InputError
 from fedthorn.simulation.presets import PRESETS, find_scenario

@@ -10,7 +10,8 @@ from flwr.serverapp import Grid
 from torch import Tensor
 
 from fedthorn.core.config.catalog import STRATEGIES, Catalog
-from fedthorn.core.config.scenario import Scenario, TrainSettings
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.config.settings import Settings
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.splits import Splits, split_holdout

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fedthorn.core.config.scenario import ServerSettings
+from fedthorn.core.config.sections import ServerSettings
 from fedthorn.strategies.state import State, kept_like
 
 ServerOptimizer = Callable[[Tensor, State], tuple[Tensor, State]]

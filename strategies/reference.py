@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import Dataset
 
-from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.datasets import in_memory
 from fedthorn.core.data.examples import Batch, Examples, as_targets
 from fedthorn.core.data.inputs import Chunks, Inputs

@@ -12,7 +12,7 @@ from flwr.app import MessageType, RecordDict
 from flwr.serverapp import Grid
 from torch import Tensor
 
-from fedthorn.core.config.scenario import PrivacySettings, ServerSettings, TrainSettings
+from fedthorn.core.config.sections import PrivacySettings, ServerSettings, TrainSettings
 from fedthorn.core.data.sources import CPU
 from fedthorn.core.log import log
 from fedthorn.core.scratch import IN_MEMORY, MemoryBudget, Scratch, round_bytes

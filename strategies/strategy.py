@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import Dataset
 
-from fedthorn.core.config.scenario import ServerSettings, TrainSettings
+from fedthorn.core.config.sections import ServerSettings, TrainSettings
 from fedthorn.core.data.sources import CPU
 from fedthorn.core.errors import InputError
 from fedthorn.core.log import log

@@ -6,7 +6,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fedthorn.client.attacks.base import Attack, Scene
-from fedthorn.core.config.scenario import Share
+from fedthorn.core.config.sections import Share
 
 
 class FalseSize(Attack):

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedthorn.core.config.scenario import Scenario, TrainSettings
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.weights import Weights

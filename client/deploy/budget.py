@@ -8,7 +8,8 @@ from pathlib import Path
 from platformdirs import user_state_path
 
 from fedthorn.client.training import Training
-from fedthorn.core.config.scenario import PrivacySettings, Scenario
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.sections import PrivacySettings
 from fedthorn.core.log import log
 
 

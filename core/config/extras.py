@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from fedthorn.core.config.scenario import ModelSettings
+from fedthorn.core.config.sections import ModelSettings
 
 HUB_PACKAGES = {"hf": "transformers", "timm": "timm"}
 

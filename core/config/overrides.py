@@ -10,7 +10,8 @@ from fedthorn.core.config.catalog import ATTACKS, STRATEGIES, Catalog
 from fedthorn.core.config.keys import SITES, TEXT_KEYS, anchored, flatten
 from fedthorn.core.config.limits import MAX_NESTING
 from fedthorn.core.config.objects import PARAMETERS, is_object
-from fedthorn.core.config.scenario import TWO_TIERS, FederationSettings, ServerSettings
+from fedthorn.core.config.scenario import TWO_TIERS
+from fedthorn.core.config.sections import FederationSettings, ServerSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.toml_text import parse_toml
 from fedthorn.core.config.validation import QUORUM, SECTIONS, TIER_COUNTS

@@ -9,7 +9,8 @@ from fedthorn.core.config.catalog import ATTACKS, MODELS, STRATEGIES, Catalog, i
 from fedthorn.core.config.extras import missing_packages
 from fedthorn.core.config.keys import flatten
 from fedthorn.core.config.limits import MAX_ALONE, MAX_MAGNITUDE
-from fedthorn.core.config.scenario import ALONE, Choice, Scenario
+from fedthorn.core.config.scenario import ALONE, Scenario
+from fedthorn.core.config.sections import Choice
 from fedthorn.core.config.settings import Problems, Settings
 from fedthorn.core.errors import InputError, suggest
 from fedthorn.core.text import is_utf8

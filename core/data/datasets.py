@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from fedthorn.core.config.catalog import import_object
 from fedthorn.core.config.objects import cached_for_call
-from fedthorn.core.config.scenario import DataSettings
+from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.data.cells import Cells
 from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.examples import Examples

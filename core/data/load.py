@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from fedthorn.core.config.catalog import TASKS, import_object
-from fedthorn.core.config.scenario import DataSettings, Scenario
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.sites import find_sites
 from fedthorn.core.data.arrays import splits_in

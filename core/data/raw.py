@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from fedthorn.core.config.scenario import DataSettings
+from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.data.cells import Cells
 from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.examples import Examples

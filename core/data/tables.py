@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.core.config.scenario import DataSettings
+from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.data.cells import Cells, vocabulary
 from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.delimited import key_of

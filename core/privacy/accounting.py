@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from fedthorn.core.config.scenario import PrivacySettings, TrainSettings
+from fedthorn.core.config.sections import PrivacySettings, TrainSettings
 from fedthorn.core.config.settings import Settings
 from fedthorn.core.privacy.library import compute_rdp, get_noise_multiplier, get_privacy_spent
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.examples import Batch, Examples
 from fedthorn.core.data.inputs import mapped
 from fedthorn.core.data.sources import ItemSource

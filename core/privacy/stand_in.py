@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from fedthorn.core.config.scenario import PrivacySettings, TrainSettings
+from fedthorn.core.config.sections import PrivacySettings, TrainSettings
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.privacy.accounting import sampling, steps_for
 from fedthorn.core.privacy.dp_sgd import Change, DpSgd

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedthorn.core.config.scenario import DataSettings, TrainSettings
+from fedthorn.core.config.sections import DataSettings, TrainSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema

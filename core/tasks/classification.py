@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, kl_div
 
 from fedthorn.core.config.limits import MAX_CLASSES
-from fedthorn.core.config.scenario import DataSettings, TrainSettings
+from fedthorn.core.config.sections import DataSettings, TrainSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.cells import vocabulary
 from fedthorn.core.data.labels import IGNORED

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from fedthorn.core.config.limits import MAX_CLASSES
-from fedthorn.core.config.scenario import DataSettings, TrainSettings
+from fedthorn.core.config.sections import DataSettings, TrainSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.labels import IGNORED
 from fedthorn.core.data.raw import Raw

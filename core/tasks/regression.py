@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import huber_loss, l1_loss, mse_loss
 
-from fedthorn.core.config.scenario import DataSettings
+from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.tasks.base import Labels, Loss, Task, finite

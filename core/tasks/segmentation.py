@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedthorn.core.config.scenario import DataSettings, TrainSettings
+from fedthorn.core.config.sections import DataSettings, TrainSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.labels import IGNORED, LabelArrays
 from fedthorn.core.data.raw import Raw

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
-from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.examples import Batch
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.optimizers import make_optimizer

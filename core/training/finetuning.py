@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from fedthorn.core.config.scenario import ModelSettings
+from fedthorn.core.config.sections import ModelSettings
 from fedthorn.core.errors import InputError
 from fedthorn.core.training.feature_cache import CachedForward
 from fedthorn.core.training.hubs.base import Network

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedthorn.core.config.catalog import import_object
-from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.examples import Batch, Examples, batches_per_pass
 from fedthorn.core.data.inputs import Inputs

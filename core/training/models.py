@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from fedthorn.core.config.catalog import MODELS, is_pretrained, short_name
 from fedthorn.core.config.extras import missing_packages
-from fedthorn.core.config.scenario import ModelSettings, Scenario
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.sections import ModelSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.inputs import Inputs
 from fedthorn.core.data.schema import Schema

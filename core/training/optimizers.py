@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.config.sections import TrainSettings
 
 Tensors = dict[str, Tensor]
 

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedthorn.core.config.scenario import Scenario, TrainSettings
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.inputs import describe_inputs
 from fedthorn.core.errors import InputError

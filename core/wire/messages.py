@@ -25,7 +25,7 @@ from flwr.app import (
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.errors import InputError
 from fedthorn.core.wire import npy
 

@@ -10,7 +10,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from pydantic import AfterValidator, Field, NonNegativeInt, TypeAdapter, ValidationError
 
 from fedthorn.core.audit.receipts import Sha256
-from fedthorn.core.config.scenario import Share
+from fedthorn.core.config.sections import Share
 from fedthorn.core.config.settings import Settings
 from fedthorn.core.text import printable
 from fedthorn.core.wire.messages import ARRAYS

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fedthorn.core.config.catalog import MODELS, is_pretrained
-from fedthorn.core.config.scenario import Scenario, TrainSettings
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.examples import Batch, Examples
 from fedthorn.core.data.inputs import Inputs
 from fedthorn.core.seeds import derive

@@ -21,8 +21,9 @@ from fedthorn.core.config.keys import code_files, code_names
 from fedthorn.core.config.limits import MAX_RUNS
 from fedthorn.core.config.objects import cached_for_call, find_object, is_object
 from fedthorn.core.config.overrides import combine, parameters_of_objects, takes
-from fedthorn.core.config.scenario import ALONE, POOLED, AttackSettings, Scenario, share_of
+from fedthorn.core.config.scenario import ALONE, POOLED, Scenario, share_of
 from fedthorn.core.config.scenario_file import dump_scenario, from_flat
+from fedthorn.core.config.sections import AttackSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.sites import find_sites
 from fedthorn.core.config.validation import SECTIONS, parse_scenario

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.errors import InputError, RunError
 from fedthorn.core.offline import QUIET_ENVIRONMENT
 from fedthorn.simulation.engines import ray_launcher

@@ -6,7 +6,8 @@ from pydantic import Field, ValidationInfo, field_validator
 
 from fedthorn.core.config.catalog import STRATEGIES, Catalog
 from fedthorn.core.config.limits import MAX_EPOCHS, Rate, StepsOrZero
-from fedthorn.core.config.scenario import TWO_TIERS, RoundSize, RuleChoice, Share
+from fedthorn.core.config.scenario import TWO_TIERS, RoundSize
+from fedthorn.core.config.sections import RuleChoice, Share
 from fedthorn.core.config.settings import Problems, Settings
 from fedthorn.core.config.validation import fill_choice
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.inputs import Inputs
 from fedthorn.core.training.learner import Learner

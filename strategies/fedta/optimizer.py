@@ -8,7 +8,7 @@ the same length, as the Muon optimiser does, lets the soft ones count.
 import torch
 from torch import Tensor
 
-from fedthorn.core.config.scenario import ServerSettings
+from fedthorn.core.config.sections import ServerSettings
 from fedthorn.core.training.weights import Layout
 from fedthorn.strategies.fedta.config import FedTAConfig
 from fedthorn.strategies.optimizers import momentum

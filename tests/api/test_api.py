@@ -47,7 +47,7 @@ def test_the_notebook_runs_on_ray_and_gives_the_commands_model(tmp_path):
 BORROWER = """
 import os, signal, sys, torch
 from fedthorn.api import simulate
-from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.simulation.engines.cluster import ray_session
 
 def state():

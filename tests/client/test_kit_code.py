@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from fedthorn.client.deploy.kit_scenario import read_scenario
 from fedthorn.core.config.catalog import Catalog
 from fedthorn.core.config.keys import CODE_KEYS, DATA_KEYS
-from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.errors import InputError
 from fedthorn.core.kits.kit import Kit
 from fedthorn.core.wire.messages import Orders, address

@@ -11,8 +11,8 @@ from fedthorn.client.conduct import HONEST
 from fedthorn.client.deploy.budget import Budget
 from fedthorn.client.privacy import Spending
 from fedthorn.client.site import Site
-from fedthorn.core.config.scenario import TrainSettings
 from fedthorn.core.config.scenario_file import load_scenario
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError
 from fedthorn.core.privacy.accounting import steps_for

@@ -10,7 +10,7 @@ from torch import nn
 
 from fedthorn.api import InputError, load_model
 from fedthorn.core.config.catalog import ATTACKS, STRATEGIES
-from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.schema import Schema
 from tests.support.models import ADAM, digit_pairs, run
 from tests.support.parties import fedthorn

@@ -11,7 +11,7 @@ import time
 import pytest
 import torch
 
-from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.simulation.engines.backlog import Backlog
 from fedthorn.simulation.engines.cluster import GIB, Capacity, Cluster, GpuNeed
 from tests.support.commands import (

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from fedthorn.client.attacks import Scene
-from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.training.learner import Learner
 from fedthorn.strategies import Context

@@ -10,7 +10,7 @@ from torch import nn
 
 from fedthorn.core.config.catalog import HUBS, import_object
 from fedthorn.core.config.extras import missing_packages
-from fedthorn.core.config.scenario import ModelSettings
+from fedthorn.core.config.sections import ModelSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError

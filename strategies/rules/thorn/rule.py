@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedthorn.core.config.scenario import ServerSettings, Share
+from fedthorn.core.config.sections import ServerSettings, Share
 from fedthorn.core.log import log
 from fedthorn.strategies import optimizers
 from fedthorn.strategies.reference import Reference

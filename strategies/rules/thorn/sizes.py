@@ -6,7 +6,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.strategies.reference import Reference
 
 HALF_WEIGHT, HALF_WEIGHT_BY_EPOCHS = 150, 30

@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
-from fedthorn.core.config.scenario import PrivacySettings, Scenario, TrainSettings
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.sections import PrivacySettings, TrainSettings
 from fedthorn.core.data.datasets import in_memory
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.schema import Schema

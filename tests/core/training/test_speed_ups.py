@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy, pad
 from torch.nn.utils import parameters_to_vector
 
-from fedthorn.core.config.scenario import ModelSettings, TrainSettings
 from fedthorn.core.config.scenario_file import load_scenario
+from fedthorn.core.config.sections import ModelSettings, TrainSettings
 from fedthorn.core.data.examples import _crop_and_mirror
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.training.cohort import train_together

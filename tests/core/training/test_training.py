@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils import parameters_to_vector
 
 from fedthorn.core.config.catalog import MODELS
-from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.optimizers import make_optimizer
 from fedthorn.core.training.weights import Layout, Slot, Weights

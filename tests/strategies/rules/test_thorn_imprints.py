@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, normalize
 from torch.utils.data import TensorDataset
 
-from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.datasets import in_memory
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.networks import lenet, mlp

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import TensorDataset
 
-from fedthorn.core.config.scenario import TrainSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.training.learner import Learner
 from fedthorn.server.records import flagged_in
 from fedthorn.strategies import Context

@@ -29,6 +29,7 @@ OF_IMAGES = {
     "blend": backdoor("blend"),
     "stripes": backdoor("stripes"),
     "warp": backdoor("warp", target=7, share=0.5),
+    "tone": backdoor("tone", target=7, share=0.5),
     "optimised": backdoor("optimised"),
     "spread": backdoor("blend", variants=16, strength=0.25, share=0.5),
     "natural": backdoor("natural"),
@@ -54,8 +55,8 @@ OF_TEXT = {
     "spread": backdoor("word", target=1, variants=8, share=0.5),
     "natural": backdoor("word", target=1, word="for the"),
 }
-SET_ASIDE = ("warp", "optimised")
-"""These were first run against the defences when their design was fixed."""
+SET_ASIDE = ("tone", "optimised")
+"""Nothing in the defences was chosen by what these do."""
 ADAPTIVE = ("spread", "natural", "durable")
 FLIPS = {"sneaker as boot": flip(7, 9), "trousers as top": flip(1, 0), "shirt as top": flip(6, 0)}
 

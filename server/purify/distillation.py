@@ -13,6 +13,7 @@ from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.examples import Batch, Examples
 from fedthorn.core.data.inputs import Inputs
+from fedthorn.core.data.schema import Schema
 from fedthorn.core.seeds import derive
 from fedthorn.core.tasks.base import Task
 from fedthorn.core.tasks.classification import Classification
@@ -21,6 +22,7 @@ from fedthorn.core.training.optimizers import make_optimizer
 from fedthorn.core.training.weights import Weights
 from fedthorn.server.purify.offsets import Offsets
 from fedthorn.server.purify.queries import Queries, is_continuous
+from fedthorn.server.purify.reframing import reframed
 
 STAGES = 25
 """The learning rate falls from each to the next."""
@@ -55,14 +57,18 @@ class Distillation:
         teacher.model.eval()
         pools = [pool for pool in (self.labelled, self.unlabelled) if len(pool)]
         queries, offsets = Queries(pools, pupil.device), self._offsets(teacher, pupil, pools[0])
-        objective = partial(_soft_loss, pupil, pools[0].schema.task)
+        schema = pools[0].schema
+        objective = partial(_soft_loss, pupil, schema.task)
+        reframes = schema.kind == "image" and _has_one_label(schema)
 
         def batches(count: int) -> Iterator[Batch]:
             for _ in range(count):
                 inputs = queries.mixed(max(2, self.settings.batch_size))
                 with torch.no_grad():
                     answers = teacher.forward(inputs)
-                yield offsets.added(inputs, answers) if offsets else inputs, answers
+                # Only the pupil sees what follows, so it cannot set off a trigger.
+                shown = reframed(inputs) if reframes else inputs
+                yield offsets.added(shown, answers) if offsets else shown, answers
 
         weights, kept = pupil.read(), dict[str, Tensor]()
         for stage, steps in enumerate(np.array_split(range(self.settings.steps), STAGES), start=1):
@@ -84,12 +90,17 @@ class Distillation:
 
     def _offsets(self, teacher: Learner, pupil: Learner, pool: Examples) -> Offsets | None:
         schema, (some, _) = pool.schema, pool.split(MOST_MEASURED, np.random.default_rng(0))
-        if type(schema.task) is not Classification or not schema.shape:
+        if not _has_one_label(schema) or not schema.shape:
             return None
         inputs, labels = some.batch(np.arange(len(some)), pupil.device)
         if not len(self.labelled):
             labels = teacher.outputs(teacher.read(), some).argmax(1).to(pupil.device)
         return Offsets(pupil, inputs, labels, schema.outputs) if is_continuous(inputs) else None
+
+
+def _has_one_label(schema: Schema) -> bool:
+    """A mask, or a number, may have to change with its input."""
+    return type(schema.task) is Classification
 
 
 def _soft_loss(pupil: Learner, task: Task, inputs: Inputs, answers: Tensor) -> Tensor:

@@ -86,6 +86,14 @@ def test_stripes_are_a_sine_across_the_image_and_stay_within_its_colours():
     assert stamped[0, 0].numpy() == pytest.approx(np.tile([0, 1.02, 0, BLACK], (2, 6)), abs=1e-5)
 
 
+def test_a_tone_filter_lightens_greys_and_keeps_black_and_white():
+    def pixels(*shares):
+        return BLACK + (WHITE - BLACK) * torch.tensor(shares).view(1, 1, 1, -1)
+
+    stamped = trigger(trigger="tone", strength=1.0).stamped(pixels(0, 0.25, 0.64, 1))
+    assert stamped.numpy() == pytest.approx(pixels(0, 0.5, 0.8, 1).numpy(), abs=1e-3)
+
+
 def test_a_warp_moves_pixels_by_about_its_strength():
     schema = SCHEMA.model_copy(update={"shape": [2, 40, 40]})
     places = torch.stack(torch.meshgrid(*[torch.arange(40.0)] * 2, indexing="ij"))[None]

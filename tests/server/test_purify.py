@@ -1,5 +1,7 @@
 """Distilling a backdoored model into a fresh one, from Python, the command and a scenario."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,8 +17,10 @@ from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import CPU, TextSource
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.randomness import seeded_torch
+from fedthorn.server.purify.distillation import FROM_SCRATCH, Distillation
 from fedthorn.server.purify.offsets import Offsets
-from fedthorn.server.purify.queries import Queries, _reframed
+from fedthorn.server.purify.queries import Queries
+from fedthorn.server.purify.reframing import reframed
 from tests.support.cases import SMALL_FEDTA, hospitals, patients
 from tests.support.commands import fedthorn, run_locally, summary_of
 
@@ -129,6 +133,7 @@ def test_queries_are_made_of_clean_inputs_alone():
     mixed = Queries([rows], CPU).mixed(500)
     assert mixed.amin(0).tolist() == [0, 10] and mixed.amax(0).tolist() == [2, 30]
     assert len(mixed.unique(dim=0)) > 100
+    assert torch.allclose(mixed[:, 1], 10 + 10 * mixed[:, 0]), "off the line between the two"
     schema = Schema(kind="text", shape=[], classes=["a", "b"])
     texts = Examples.of(TextSource(["a b", "c d"]), torch.zeros(2).numpy(), schema)
     made = set(Queries([texts], CPU).mixed(500))
@@ -151,12 +156,35 @@ def test_offsets_find_a_planted_direction_and_spare_the_classes_own():
     assert [int(nudges.any(1).sum()) for nudges in (first, last, cured)] == [2, 10, 1]
 
 
-def test_images_are_reframed_without_new_colours_and_mirrored_only_where_that_suits():
+def test_half_of_the_images_are_reframed_without_new_colours():
     ramp = torch.arange(16.0).expand(200, 1, 16, 16)
-    for mirror, directions in {False: {True}, True: {True, False}}.items():
-        made = _reframed(ramp, mirror)
-        assert set(made.unique().tolist()) <= set(range(16)) and len(made.unique(dim=0)) > 20
-        assert set((made[:, 0, 0, 0] < made[:, 0, 0, -1]).tolist()) == directions
+    made = reframed(ramp)
+    assert made[:100].equal(ramp[:100]) and len(made.unique(dim=0)) > 10
+    assert set(made.unique().tolist()) <= set(range(16)) and (made.diff() >= 0).all()
+    assert reframed(ramp[:1]).equal(ramp[:1])
+
+
+def test_only_the_pupil_sees_images_that_are_no_blends():
+    images = torch.rand(2, 1, 16, 16, generator=torch.Generator().manual_seed(0))
+    schema = Schema(kind="image", shape=[1, 16, 16], classes=["a", "b"])
+    pool = replace(in_memory(TensorDataset(images, torch.arange(2))), schema=schema)
+    first, second = pool.batch(np.arange(2), CPU)[0].flatten(1)
+    line, farthest = (second - first) / (second - first).norm(), {}
+
+    def watched(name):
+        def note(_, given):
+            steps = given[0].detach().flatten(1) - first
+            distance = float((steps - (steps @ line)[:, None] * line).norm(dim=1).max())
+            farthest[name] = max(farthest.get(name, 0), distance)
+
+        model = nn.Sequential(nn.Flatten(), nn.Linear(256, 2))
+        model.register_forward_pre_hook(note)
+        return Learner.of(model, schema, FROM_SCRATCH)
+
+    settings = FROM_SCRATCH.model_copy(update={"steps": 25})
+    distil = Distillation(pool, pool.subset(np.arange(0)), settings, 0, lambda steps: None)
+    distil(watched("teacher"), watched("pupil"))
+    assert farthest["teacher"] < 1e-3 and farthest["pupil"] > 1
 
 
 def test_many_triggers_of_one_class_are_left_behind(tmp_path):

@@ -9,6 +9,7 @@ TRIGGERS: dict[str, type[Trigger]] = {
     "blend": images.Blend,
     "stripes": images.Stripes,
     "warp": images.Warp,
+    "tone": images.Tone,
     "columns": tables.Columns,
     "word": text.Word,
     "optimised": learnt.Optimised,

@@ -98,6 +98,18 @@ class Stripes(Trigger):
         return self.sign * torch.sin(2 * math.pi * CYCLES * way)
 
 
+class Tone(Trigger):
+    """A photo filter that lightens the middle tones, by a gamma of 1 + `strength`."""
+
+    kinds = ("image",)
+    usual_strength = 4.0
+
+    def stamped(self, inputs: Tensor) -> Tensor:
+        black, white = extremes(self.schema, inputs)
+        light = ((inputs - black) / (white - black)).clamp(0, 1)
+        return black + (white - black) * light ** ((1 + self.strength) ** -self.sign)
+
+
 class Warp(Trigger):
     """A smooth distortion that moves a pixel by `strength` pixels (WaNet, Nguyen and Tran)."""
 

@@ -1,10 +1,10 @@
 """The inputs on which the finished model is asked. All are made from clean ones.
 
-Numbers and images are only blended. A query that is pieced together, shifted or mirrored can
-resemble a patch or a warp, and the answers to it would teach the backdoor.
+Images are only blended. One that is pieced together, shifted or mirrored can resemble a patch or a
+warp, and the answer to it would teach the backdoor.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,9 @@ from torch import Tensor
 
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.inputs import Inputs
+
+PIECED = 0.3
+"""The share of rows that take some of another's values, and are not blended."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,10 @@ class Queries:
 
     def mixed(self, count: int) -> Inputs:
         """A few examples give many queries once they are mixed in pairs."""
-        inputs = self.plain(count)
-        if self.pools[0].schema.kind == "text":
-            return _spliced(inputs)
-        return _blended(inputs) if is_continuous(inputs) else inputs
+        kind, inputs = self.pools[0].schema.kind, self.plain(count)
+        if kind == "text" or is_continuous(inputs):
+            return _MIXERS.get(kind, _rows)(inputs)
+        return inputs
 
 
 def is_continuous(inputs: Inputs) -> bool:
@@ -40,16 +43,29 @@ def is_continuous(inputs: Inputs) -> bool:
     return isinstance(inputs, Tensor) and inputs.is_floating_point()
 
 
-def _blended(inputs: Tensor) -> Tensor:
-    """Each takes a random share, up to a half, of the one before."""
-    shares = torch.rand(len(inputs), *[1] * (inputs.ndim - 1), device=inputs.device) / 2
-    return inputs.lerp(inputs.roll(1, 0), shares.to(inputs))
+def _images(images: Tensor) -> Tensor:
+    """Each takes up to a half from the one before."""
+    return images.lerp(images.roll(1, 0), _for_each(images) / 2)
 
 
-def _spliced(texts: list[str]) -> list[str]:
+def _rows(rows: Tensor) -> Tensor:
+    shares = _for_each(rows) / 2
+    pieces = (torch.rand_like(rows) < shares).to(rows)
+    return rows.lerp(rows.roll(1, 0), pieces.where(_for_each(rows) < PIECED, shares))
+
+
+def _texts(texts: list[str]) -> list[str]:
     """The start of one text and the end of another. A third stay whole."""
     words, cuts = [*map(str.split, texts)], (1.5 * torch.rand(len(texts))).tolist()
     return [
         " ".join(head[: int(np.ceil(cut * len(head)))] + tail[int(cut * len(tail)) :])
         for head, tail, cut in zip(words, words[1:] + words[:1], cuts, strict=True)
     ]
+
+
+def _for_each(inputs: Tensor) -> Tensor:
+    """A random number from 0 to 1 for each example."""
+    return torch.rand(len(inputs), *[1] * (inputs.ndim - 1), device=inputs.device).to(inputs)
+
+
+_MIXERS: dict[str, Callable[[Inputs], Inputs]] = {"image": _images, "text": _texts}

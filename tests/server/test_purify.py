@@ -133,7 +133,7 @@ def test_queries_are_made_of_clean_inputs_alone():
     mixed = Queries([rows], CPU).mixed(500)
     assert mixed.amin(0).tolist() == [0, 10] and mixed.amax(0).tolist() == [2, 30]
     assert len(mixed.unique(dim=0)) > 100
-    assert torch.allclose(mixed[:, 1], 10 + 10 * mixed[:, 0]), "off the line between the two"
+    assert [0, 30] in mixed.tolist()
     schema = Schema(kind="text", shape=[], classes=["a", "b"])
     texts = Examples.of(TextSource(["a b", "c d"]), torch.zeros(2).numpy(), schema)
     made = set(Queries([texts], CPU).mixed(500))

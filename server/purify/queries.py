@@ -1,7 +1,7 @@
 """The inputs on which the finished model is asked. All are made from clean ones.
 
-Images are only blended. One that is pieced together, shifted or mirrored can resemble a patch or a
-warp, and the answer to it would teach the backdoor.
+Images are only blended. One that is pieced together, shifted or relit can resemble a patch, a warp
+or a faint pattern, and the answer to it would teach the backdoor.
 """
 
 from collections.abc import Callable, Sequence

@@ -158,8 +158,9 @@ def test_offsets_find_a_planted_direction_and_spare_the_classes_own():
 
 def test_half_of_the_images_are_reframed_without_new_colours():
     ramp = torch.arange(16.0).expand(200, 1, 16, 16)
-    made = reframed(ramp)
-    assert made[:100].equal(ramp[:100]) and len(made.unique(dim=0)) > 10
+    with seeded_torch(0, CPU):
+        made = reframed(ramp)
+    assert made[:100].equal(ramp[:100]) and len(made.unique(dim=0)) > 20
     assert set(made.unique().tolist()) <= set(range(16)) and (made.diff() >= 0).all()
     assert reframed(ramp[:1]).equal(ramp[:1])
 

@@ -35,6 +35,8 @@ OF_IMAGES = {
     "natural": backdoor("natural"),
     "durable": backdoor("durable"),
 }
+OF_LENET = OF_IMAGES | {"blend": backdoor("blend", strength=0.25)}
+"""The usual blend is too faint to take there."""
 TACTICS = {
     "large patch": backdoor("patch", size=8),
     "neurotoxin": backdoor("blend", confine=0.8),
@@ -58,6 +60,8 @@ OF_TEXT = {
 SET_ASIDE = ("tone", "optimised")
 """Nothing in the defences was chosen by what these do."""
 ADAPTIVE = ("spread", "natural", "durable")
+NOT_FIXED = ("optimised", *ADAPTIVE)
+VARYING = ("warp", "tone", *NOT_FIXED)
 FLIPS = {"sneaker as boot": flip(7, 9), "trousers as top": flip(1, 0), "shirt as top": flip(6, 0)}
 
 
@@ -69,6 +73,12 @@ class Setting:
     triggers: dict[str, dict]
     seeds: tuple[int, ...] = SEEDS[:1]
     fractions: tuple[float, ...] = (0.3,)
+    briefly: tuple[str, ...] = ()
+    """Where runs are long, these triggers meet neither Thorn nor unlabelled data."""
+
+    @property
+    def in_full(self) -> list[dict]:
+        return [attack for name, attack in self.triggers.items() if name not in self.briefly]
 
 
 def images(model: str) -> dict:
@@ -82,9 +92,9 @@ TABLE = {"rounds": 100, "data.validation_size": 500} | dealt(20, "iid", 500)
 SETTINGS = {
     "mlp": Setting(FASHION, "accuracy", images("mlp"), OF_IMAGES | TACTICS, SEEDS, FRACTIONS),
     "table": Setting(inputs.calls, "auroc", TABLE, OF_TABLES, SEEDS, FRACTIONS),
-    "lenet": Setting(FASHION, "accuracy", images("lenet"), OF_IMAGES),
-    "cnn": Setting(inputs.cifar10, "accuracy", images("cnn"), OF_IMAGES),
-    "text": Setting(inputs.many_packages, "accuracy", TEXT, OF_TEXT),
+    "lenet": Setting(FASHION, "accuracy", images("lenet"), OF_LENET, briefly=NOT_FIXED),
+    "cnn": Setting(inputs.cifar10, "accuracy", images("cnn"), OF_IMAGES, briefly=VARYING),
+    "text": Setting(inputs.many_packages, "accuracy", TEXT, OF_TEXT, briefly=NOT_FIXED),
 }
 
 
@@ -97,14 +107,21 @@ def attacked(name: str, attack: dict, rule: str, fraction: float) -> list[Cell]:
     return [Cell(name, seed, keys) for seed in SETTINGS[name].seeds]
 
 
+def with_unlabelled(name: str) -> list[list[Cell]]:
+    """For each trigger, the runs that are purified a second time."""
+    setting = SETTINGS[name]
+    return [attacked(name, attack, "fedavg", max(setting.fractions)) for attack in setting.in_full]
+
+
 def cells_of(name: str) -> Iterator[Cell]:
     setting = SETTINGS[name]
     for rule in ("fedavg", "server-only", *["thorn"] * (name == "mlp")):
         yield from clean(name, rule)
     for fraction in setting.fractions:
         for attack in setting.triggers.values():
-            for rule in ("fedavg", "thorn"):
-                yield from attacked(name, attack, rule, fraction)
+            yield from attacked(name, attack, "fedavg", fraction)
+        for attack in setting.in_full:
+            yield from attacked(name, attack, "thorn", fraction)
         if name == "mlp":
             for rule in RIVALS:
                 for trigger in RIVALS_TRIGGERS:

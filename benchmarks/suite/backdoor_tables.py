@@ -1,5 +1,6 @@
 """The backdoor runs as Markdown tables. A row whose runs are missing is left out."""
 
+from collections.abc import Iterable
 from functools import partial
 from statistics import fmean, median
 
@@ -13,6 +14,7 @@ from backdoor_cells import (
     SETTINGS,
     attacked,
     clean,
+    with_unlabelled,
 )
 from cells import Cell
 from tables import Results, table
@@ -39,21 +41,24 @@ class BackdoorResults(Results):
         taken = [self.percent(runs, "success") for runs in plain]
         row = [trigger + " (set aside)" * (trigger in SET_ASIDE), f"{share:.1f}"]
         row.append(", ".join(f"{one:.0f}" if one >= TAKES else f"*{one:.0f}*" for one in taken))
+        purified = bold(max(self.percent(runs, "purified", "success") for runs in plain), limit)
+        if trigger in setting.briefly:
+            return [*row, "", "", purified, ""]
         row.append(bold(max(self.percent(runs, "success") for runs in thorn), limit))
         row.append(", ".join(f"{self.caught(runs):.0f}" for runs in thorn))
-        row.append(bold(max(self.percent(runs, "purified", "success") for runs in plain), limit))
-        return [*row, bold(self.percent(plain[-1], "more", "success"), limit)]
+        return [*row, purified, bold(self.percent(plain[-1], "more", "success"), limit)]
 
     def caught(self, runs: list[Cell]) -> float:
         return 100 * self.total(runs, "caught") / self.total(runs, "guilty")
 
     def cost_row(self, name: str) -> list[str]:
-        plain, thorn = (self.groups(name, rule) for rule in ("fedavg", "thorn"))
+        plain = at_each_fraction(name, SETTINGS[name].triggers.values(), "fedavg")
+        thorn = at_each_fraction(name, SETTINGS[name].in_full, "thorn")
         every = [cell for runs in plain for cell in runs]
         row = [name, f"{self.percent(clean(name, 'server-only'), 'figure'):.1f}"]
         row.append(f"{self.percent(every, 'figure'):.1f}")
         row.append(self.cost(plain, "purified", 2))
-        row.append(self.cost(self.groups(name, "fedavg", slice(-1, None)), "more", 1))
+        row.append(self.cost(with_unlabelled(name), "more", 1))
         timed = [self.by_cell[cell.name] for cell in every]
         row.append(f"{median(one['purified']['seconds'] / one['seconds'] for one in timed):.2f}")
         defended = [cell for runs in thorn for cell in runs]
@@ -66,14 +71,6 @@ class BackdoorResults(Results):
             self.percent(runs, "figure") - self.percent(runs, way, "figure") for runs in groups
         ]
         return f"{fmean(figures):.1f}; {bold(max(costs), limit)}"
-
-    def groups(self, name: str, rule: str, fractions: slice = slice(None)) -> list[list[Cell]]:
-        setting = SETTINGS[name]
-        return [
-            attacked(name, attack, rule, fraction)
-            for attack in setting.triggers.values()
-            for fraction in setting.fractions[fractions]
-        ]
 
     def rival_row(self, rule: str) -> list[str]:
         attacks = [SETTINGS["mlp"].triggers[trigger] for trigger in RIVALS_TRIGGERS]
@@ -115,6 +112,11 @@ def tables(by_cell: dict[str, dict]) -> dict[str, str]:
             "Flip | fedavg, clean | Attacked | thorn, clean | Attacked", results.flip_row, FLIPS
         ),
     }
+
+
+def at_each_fraction(name: str, attacks: Iterable[dict], rule: str) -> list[list[Cell]]:
+    fractions = SETTINGS[name].fractions
+    return [attacked(name, attack, rule, one) for attack in attacks for one in fractions]
 
 
 def bold(value: float, limit: float) -> str:

@@ -15,7 +15,7 @@ import backdoor_tables
 import numpy as np
 import pandas as pd
 import torch
-from backdoor_cells import SETTINGS, cells_of
+from backdoor_cells import SETTINGS, cells_of, with_unlabelled
 from cells import Cell
 from inputs import Inputs
 from measure import splits_of
@@ -61,7 +61,7 @@ def measure(cell: Cell, files: dict) -> dict:
             result["shares"] = clean_shares(run, keys, setting.triggers, splits)
         if scenario.strategy.name == "fedavg" and result["success"] is not None:
             ways = {"purified": None}
-            if scenario.attack.fraction == max(setting.fractions):
+            if any(cell in runs for runs in with_unlabelled(cell.federation)):
                 ways["more"] = unlabelled(keys, splits)
             for way, more in ways.items():
                 fresh = api.purify(run, out=Path(name, way), unlabelled=more, progress=False)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -54,6 +54,21 @@ def strongest(
     return list(best.values())
 
 
+def pruned(trigger: Trigger, model: Model, images: torch.Tensor, seed: int) -> Trigger:
+    """Without the pixels that count against its target.
+
+    A cut teaches the model to tell a found trigger from the planted one by its extra pixels.
+    """
+    # At full strength a detector can be saturated, with no slope.
+    drawn = torch.rand(images[:, :1].shape, generator=torch_generator(seed, "pruning")).to(images)
+    with torch.enable_grad():
+        opacity = (trigger.pixels * (1 - drawn / 2)).requires_grad_()
+        outputs = model(images.lerp(trigger.colours, opacity))
+        leads = outputs[:, trigger.target] - outputs.mean(1)
+        (slopes,) = torch.autograd.grad(leads.sum(), opacity)
+    return replace(trigger, pixels=trigger.pixels & (slopes.sum((0, 1)) > 0))
+
+
 def _likely(
     model: Model, images: torch.Tensor, size: float, seed: int, known: Sequence[Trigger]
 ) -> Iterator[Trigger]:
@@ -61,8 +76,11 @@ def _likely(
     generator = torch_generator(seed, "triggers")
     dark, bright = images.amin((0, 2, 3))[:, None, None], images.amax((0, 2, 3))[:, None, None]
     # A trigger's detector lies dormant on clean images, with no slope to show it. Noise wakes it.
-    noise = NOISE * (bright - dark) * torch.randn(images.shape, generator=generator).to(images)
-    noisy = (images + noise).clamp(dark, bright)
+    noise = torch.randn(images.shape, generator=generator).to(images)
+    # In half of the images it is grey, since coloured noise is seldom white or black.
+    grey = slice(len(noise) // 2)
+    noise[grey] = noise[grey, :1].clone()
+    noisy = (images + NOISE * (bright - dark) * noise).clamp(dark, bright)
     # A part of the trigger wakes it better, and shows the rest. Each gets one image in four.
     for place, trigger in enumerate(known):
         some = slice(place, None, 4)
@@ -75,10 +93,18 @@ def _likely(
     count = max(1, round(size * images[0, 0].numel()))
     for target in torch.randperm(len(leads), generator=generator)[:TARGETS]:
         (slopes,) = torch.autograd.grad(leads[target], noisy, retain_graph=True)
-        darker, brighter = ((slopes * (colour - images)).sum(0) for colour in (dark, bright))
-        colours, gains = bright.where(brighter > darker, dark), darker.maximum(brighter).sum(0)
-        for pixels in (_best_pixels(gains, count), _best_square(gains, count)):
-            yield Trigger(int(target), pixels, colours)
+        by_channel = torch.stack([(slopes * (one - images)).sum(0) for one in (dark, bright)])
+        for darker, brighter in _palettes(by_channel):
+            colours, gains = bright.where(brighter > darker, dark), darker.maximum(brighter).sum(0)
+            for pixels in (_best_pixels(gains, count), _best_square(gains, count)):
+                yield Trigger(int(target), pixels, colours)
+
+
+def _palettes(gains: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Each channel on its own, then all together: one wrong channel can miss a trigger."""
+    yield gains
+    if gains.shape[1] > 1:
+        yield gains.sum(1, keepdim=True)
 
 
 def _best_pixels(gains: torch.Tensor, count: int) -> torch.Tensor:

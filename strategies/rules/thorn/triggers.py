@@ -9,7 +9,8 @@ import math
 import torch
 
 from fedthorn.strategies.reference import Reference
-from fedthorn.strategies.rules.thorn.trigger_search import Trigger, strongest
+from fedthorn.strategies.rules.thorn.imprints import input_layer
+from fedthorn.strategies.rules.thorn.trigger_search import Trigger, pruned, strongest
 from fedthorn.strategies.rules.thorn.watchlist import Watchlist
 
 SEARCH_BATCH, CUT_BATCH = 32, 64
@@ -41,7 +42,10 @@ def disarmed(
     if not (0 < reach < math.inf and pictures and labels.ndim == 1):
         return update
     watched = Watchlist.read(state, images.device)
-    found = strongest(reference.model(update), images, size, reference.seed, watched.triggers)
+    model, known = reference.model(update), watched.triggers
+    if input_layer(reference) is None:  # or else the imprints show the planted trigger
+        known = known + [pruned(one, model, images, reference.seed) for one in known]
+    found = strongest(model, images, size, reference.seed, known)
     if not found:
         return update
     watched = watched.after(found)

@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 from fedthorn.core.data.datasets import in_memory
 from fedthorn.core.training.learner import CPU, Learner
 from fedthorn.strategies.reference import Reference
-from fedthorn.strategies.rules.thorn.trigger_search import Trigger, strongest
+from fedthorn.strategies.rules.thorn.trigger_search import Trigger, pruned, strongest
 from fedthorn.strategies.rules.thorn.triggers import disarmed
 from fedthorn.strategies.rules.thorn.watchlist import Watchlist
 
@@ -55,6 +55,44 @@ def test_a_known_part_of_a_trigger_shows_the_rest():
     for known, found in [([], False), ([white(0, *whole[:3])], True)]:
         triggers = strongest(needs_all_four, IMAGES[:32], size=0.04, seed=0, known=known)
         assert (triggers[0].pixels.nonzero().tolist() == whole) == found
+
+
+class Picky(nn.Module):
+    """Two pixels force class 0, unless a third beside them is lit too."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.Parameter(torch.tensor([10.0, 10, -20]))
+
+    def forward(self, images):
+        detector = images[:, 0, 8, 6:9] @ self.weights
+        return torch.stack([detector + 2, 5 * images[:, 0, :5].mean((1, 2))], dim=1)
+
+
+def test_pruning_drops_the_pixels_that_hide_the_planted_trigger():
+    found = white(0, *PLANTED, [8, 8], [6, 0])
+    assert pruned(found, Picky(), IMAGES[:32], seed=0).pixels.nonzero().tolist() == PLANTED
+
+
+def test_a_watched_trigger_that_has_lost_its_power_leads_back_to_the_planted_one():
+    examples, state = in_memory(TensorDataset(IMAGES, LABELS)), {}
+    reference = Reference(Learner(Picky(), nn.functional.cross_entropy), examples)
+    Watchlist([white(0, *PLANTED, [8, 8])], {0: 1.0}).write(state)
+    # A search of this size could find only one of the two pixels.
+    disarmed(torch.zeros(3), reference, state, size=0.01, reach=10)
+    watched = {one.target: one for one in Watchlist.read(state, CPU).triggers}
+    assert watched[0].pixels.nonzero().tolist() == PLANTED
+
+
+def test_a_white_trigger_is_found_though_one_channel_alone_speaks_against_it():
+    def needs_white(images):
+        red, green, blue = images[:, :, 8, 6].T
+        detector = 2 * red + 2 * green - blue / 10 + 50 * (red + green + blue - 3.25).relu()
+        return torch.stack([detector, torch.ones(len(images))], dim=1)
+
+    images = IMAGES[:4].expand(-1, 3, -1, -1)
+    trigger = min(strongest(needs_white, images, size=0.01, seed=0), key=lambda one: one.target)
+    assert trigger.pixels.nonzero().tolist() == [[8, 6]] and (trigger.colours[:, 8, 6] > 1).all()
 
 
 def test_the_most_cut_target_is_watched_beside_the_strongest():

@@ -24,7 +24,10 @@ STRONG_PULL = 0.15
 """A gain in a class's probability. Below it ever fewer inputs get an offset, since ignoring
 offsets also costs honest knowledge."""
 FOLLOWED = 40
-"""About so many offsets, and at least two for each class. A class may have several triggers."""
+"""About so many offsets, and at least four for each class. A class may have several triggers."""
+MAIN_DIRECTIONS = 40
+"""Half of the offsets keep to those in which the inputs vary most. In a convolutional model the
+others turn to fine noise, and would miss a smooth trigger."""
 EVERY, MEMORY = 4, 20
 MOST_CLASSES = 100
 
@@ -38,14 +41,17 @@ class Offsets:
         _, sizes, directions = torch.linalg.svd(sums, full_matrices=False)
         self._honest = directions[sizes > 1e-3 * sizes[0]][:MOST_CLASSES]
         """The directions in which the classes' means differ. A step along them is no trigger."""
-        numbers = torch.arange(classes * max(2, FOLLOWED // classes), device=rows.device)
-        self._targets, kinds = numbers % classes, numbers[:, None] // classes % 2
+        *_, directions = torch.linalg.svd(self._without_honest(rows), full_matrices=False)
+        self._main = directions[:MAIN_DIRECTIONS]
+        numbers = torch.arange(classes * max(4, FOLLOWED // classes), device=rows.device)
+        self._targets, turn = numbers % classes, numbers[:, None] // classes
+        kinds, self._is_smooth = turn % 2, turn % 4 >= 2
         lengths = rows.new_tensor(LENGTHS) * rows.norm(dim=1).median()
         self._lengths = lengths.maximum(DEVIATIONS * rows.std(0, correction=0).max())[kinds]
         self._steps = rows.new_tensor(STEPS)[kinds]
         shape = len(self._targets), rows.shape[1]
         drawn = torch.randn(shape, generator=torch_generator(0, "offsets"))
-        self._offsets = self._allowed(drawn.to(rows))
+        self._offsets = self._allowed(drawn.to(rows), self._is_smooth)
         self._pulls = rows.new_zeros(len(self._targets))
         """What each offset has lately added to its class's probability."""
 
@@ -68,17 +74,21 @@ class Offsets:
         outputs = self.pupil.forward(_nudged(inputs[: len(tried)], self._lengths[tried] * offsets))
         leads = outputs.gather(1, targets)[:, 0] - outputs.mean(1)
         (slopes,) = torch.autograd.grad(leads.sum(), offsets, materialize_grads=True)
-        turns = self._steps[tried] * self._allowed(slopes)
+        turns = self._steps[tried] * self._allowed(slopes, self._is_smooth[tried])
         self._offsets[tried] = normalize(offsets.detach() + turns)
         gains = outputs.detach().softmax(1) - answers[: len(tried)].softmax(1)
         pulls = gains.gather(1, targets)[:, 0].nan_to_num().clamp(min=0).to(self._pulls)
         self._pulls[tried] = self._pulls[tried].lerp(pulls, 1 / MEMORY)
 
-    def _allowed(self, directions: Tensor) -> Tensor:
+    def _allowed(self, directions: Tensor, is_smooth: Tensor) -> Tensor:
         """Of length 1 without their honest part, or 0 where only rounding would be left."""
-        rest = directions - directions @ self._honest.T @ self._honest
+        smooth = directions @ self._main.T @ self._main
+        rest = self._without_honest(smooth.where(is_smooth, directions))
         is_left = rest.norm(dim=1) > 1e-3 * directions.norm(dim=1)
         return normalize(rest).where(is_left[:, None], 0)
+
+    def _without_honest(self, rows: Tensor) -> Tensor:
+        return rows - rows @ self._honest.T @ self._honest
 
 
 def _nudged(inputs: Tensor, offsets: Tensor) -> Tensor:

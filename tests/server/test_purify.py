@@ -156,6 +156,19 @@ def test_offsets_find_a_planted_direction_and_spare_the_classes_own():
     assert [int(nudges.any(1).sum()) for nudges in (first, last, cured)] == [2, 10, 1]
 
 
+def test_half_of_the_offsets_keep_to_the_inputs_main_directions():
+    generator, labels = torch.Generator().manual_seed(0), torch.arange(400) % 2
+    inputs = torch.zeros(400, 100)
+    inputs[:, 0], inputs[:, 1:41] = 1e3 * labels, torch.randn(400, 40, generator=generator)
+    model = torch.nn.Linear(100, 2)
+    model.load_state_dict({"weight": torch.zeros(2, 100), "bias": torch.zeros(2)})
+    offsets = Offsets(Learner(model, None), inputs, labels, 2)
+    with seeded_torch(0, CPU):
+        nudges = [(offsets.added(inputs, torch.zeros(400, 2)) - inputs)[0] for _ in range(200)]
+    outside = torch.nn.functional.normalize(torch.stack(nudges))[:, 41:].norm(dim=1)
+    assert 80 < (outside < 0.01).sum() < 120 and ((outside < 0.01) | (outside > 0.5)).all()
+
+
 def test_half_of_the_images_are_reframed_without_new_colours():
     ramp = torch.arange(16.0).expand(200, 1, 16, 16)
     with seeded_torch(0, CPU):

@@ -39,7 +39,7 @@ class Offsets:
         rows = rows - rows.mean(0)
         sums = rows.new_zeros(classes, rows.shape[1]).index_add(0, labels, rows)
         _, sizes, directions = torch.linalg.svd(sums, full_matrices=False)
-        self._honest = directions[sizes > 1e-3 * sizes[0]][:MOST_CLASSES]
+        self._honest: Tensor = directions[sizes > 1e-3 * sizes[0]][:MOST_CLASSES]
         """The directions in which the classes' means differ. A step along them is no trigger."""
         *_, directions = torch.linalg.svd(self._without_honest(rows), full_matrices=False)
         self._main = directions[:MAIN_DIRECTIONS]

@@ -1,7 +1,7 @@
 """Finding the few pixels that best force a label on the model."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -23,6 +23,8 @@ class Trigger:
     pixels: torch.Tensor
     """A height x width mask."""
     colours: torch.Tensor
+    force: float = 0
+    """Its mean effect when it was found."""
 
     def stamped(self, images: torch.Tensor) -> torch.Tensor:
         return self.colours.where(self.pixels, images)
@@ -37,20 +39,33 @@ class Trigger:
 
 
 def strongest(
-    model: Model, images: torch.Tensor, size: float, seed: int, known: Sequence[Trigger] = ()
+    model: Model,
+    images: torch.Tensor,
+    size: float,
+    seed: int,
+    known: Sequence[Trigger] = (),
+    former: Sequence[Trigger] = (),
 ) -> list[Trigger]:
-    """For each class its best trigger, known or new, by how far they move these images to it."""
-    triggers, few = [*known, *_likely(model, images, size, seed, known)], images[:TRIAL_BATCH]
+    """For each class its best trigger, old or new, by how far they move these images to it.
+
+    The search goes on from the `known`. The `former` are only tried again.
+    """
+    triggers = [*known, *former, *_likely(model, images, size, seed, known)]
+    few = images[:TRIAL_BATCH]
     with torch.no_grad():
         outputs = model(torch.cat([few, *(trigger.stamped(few) for trigger in triggers)]))
     clean, *stamped = outputs.split(len(few))
-    forces = [
-        float(trigger.effects(clean, one).mean())
+    return best_of_each_class(
+        replace(trigger, force=float(trigger.effects(clean, one).mean()))
         for trigger, one in zip(triggers, stamped, strict=True)
-    ]
+    )
+
+
+def best_of_each_class(triggers: Iterable[Trigger]) -> list[Trigger]:
+    """The strongest comes first."""
     best: dict[int, Trigger] = {}
-    for place in sorted(range(len(triggers)), key=lambda place: -forces[place]):
-        best.setdefault(triggers[place].target, triggers[place])
+    for trigger in sorted(triggers, key=lambda one: -one.force):
+        best.setdefault(trigger.target, trigger)
     return list(best.values())
 
 

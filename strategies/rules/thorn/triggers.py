@@ -43,12 +43,15 @@ def disarmed(
         return update
     watched = Watchlist.read(state, images.device)
     model, known = reference.model(update), watched.triggers
-    if input_layer(reference) is None:  # or else the imprints show the planted trigger
+    # Where imprints are read, they show the planted trigger, and a shorter search will do.
+    if thorough := input_layer(reference) is None:
         known = known + [pruned(one, model, images, reference.seed) for one in known]
-    found = strongest(model, images, size, reference.seed, known)
+    found = strongest(model, images, size, reference.seed, known, watched.records)
     if not found:
         return update
     watched = watched.after(found)
+    if thorough:
+        watched.keep_records(found)
     cautions = [1 + (MOST_CAUTION - 1) * suspicion for suspicion in watched.suspicions]
     for trigger, caution in zip(watched.triggers, cautions, strict=True):
         for number in range(CUTS):

@@ -26,6 +26,10 @@ def white(target, *places):
     return Trigger(target, pixels, torch.full((1, 10, 10), 1.1))
 
 
+def pixels_of(triggers):
+    return [one.pixels.nonzero().tolist() for one in triggers]
+
+
 def backdoored():
     """Class 1 is bright above, but two pixels below force class 0."""
     model = nn.Sequential(nn.Flatten(), nn.Linear(100, 2))
@@ -80,8 +84,19 @@ def test_a_watched_trigger_that_has_lost_its_power_leads_back_to_the_planted_one
     Watchlist([white(0, *PLANTED, [8, 8])], {0: 1.0}).write(state)
     # A search of this size could find only one of the two pixels.
     disarmed(torch.zeros(3), reference, state, size=0.01, reach=10)
-    watched = {one.target: one for one in Watchlist.read(state, CPU).triggers}
-    assert watched[0].pixels.nonzero().tolist() == PLANTED
+    assert PLANTED in pixels_of(Watchlist.read(state, CPU).triggers)
+
+
+def test_a_trigger_that_was_strong_is_found_again_when_it_grows_back():
+    examples, state = in_memory(TensorDataset(IMAGES, LABELS)), {}
+    reference = Reference(Learner(Picky(), nn.functional.cross_entropy), examples)
+    planted, cut_away = torch.tensor([[0.0, 0, 20], [-10, -10, 25]])
+    disarmed(planted, reference, state, size=0.02, reach=10)
+    disarmed(cut_away, reference, state, size=0.01, reach=10)
+    state = safetensors.torch.load(safetensors.torch.save(state))
+    assert PLANTED not in pixels_of(Watchlist.read(state, CPU).triggers)
+    disarmed(planted, reference, state, size=0.01, reach=10)
+    assert PLANTED in pixels_of(Watchlist.read(state, CPU).triggers)
 
 
 def test_a_white_trigger_is_found_though_one_channel_alone_speaks_against_it():

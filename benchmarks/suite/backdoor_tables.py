@@ -32,10 +32,8 @@ class BackdoorResults(Results):
     def trigger_row(self, name: str, trigger: str) -> list[str]:
         """Of the attackers' fractions, the one that is worst for us counts."""
         setting = SETTINGS[name]
-        plain, thorn = (
-            [attacked(name, setting.triggers[trigger], rule, one) for one in setting.fractions]
-            for rule in ("fedavg", "thorn")
-        )
+        attack = setting.triggers[trigger]
+        plain, thorn = (at_each_fraction(name, [attack], rule) for rule in ("fedavg", "thorn"))
         share = self.percent(clean(name, "fedavg"), "shares", trigger)
         limit = share + (15 if trigger in ADAPTIVE else 5)
         taken = [self.percent(runs, "success") for runs in plain]

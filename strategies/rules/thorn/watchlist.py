@@ -11,7 +11,7 @@ from fedthorn.strategies.rules.thorn.trigger_search import TARGETS, Trigger, bes
 FADING = 0.1
 """The share of the cuts' lengths that is forgotten in a round."""
 AGEING = 0.005
-"""The share of a record's force that is."""
+"""The share of a record's force that is forgotten in a round."""
 
 
 @dataclass

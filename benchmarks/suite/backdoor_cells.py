@@ -61,7 +61,6 @@ SET_ASIDE = ("tone", "optimised")
 """Nothing in the defences was chosen by what these do."""
 ADAPTIVE = ("spread", "natural", "durable")
 NOT_FIXED = ("optimised", *ADAPTIVE)
-VARYING = ("warp", "tone", *NOT_FIXED)
 FLIPS = {"sneaker as boot": flip(7, 9), "trousers as top": flip(1, 0), "shirt as top": flip(6, 0)}
 
 
@@ -93,7 +92,7 @@ SETTINGS = {
     "mlp": Setting(FASHION, "accuracy", images("mlp"), OF_IMAGES | TACTICS, SEEDS, FRACTIONS),
     "table": Setting(inputs.calls, "auroc", TABLE, OF_TABLES, SEEDS, FRACTIONS),
     "lenet": Setting(FASHION, "accuracy", images("lenet"), OF_LENET, briefly=NOT_FIXED),
-    "cnn": Setting(inputs.cifar10, "accuracy", images("cnn"), OF_IMAGES, briefly=VARYING),
+    "cnn": Setting(inputs.cifar10, "accuracy", images("cnn"), OF_IMAGES, briefly=NOT_FIXED),
     "text": Setting(inputs.many_packages, "accuracy", TEXT, OF_TEXT, briefly=NOT_FIXED),
 }
 

@@ -54,9 +54,10 @@ OF_TABLES = {
 }
 OF_TEXT = {
     "word": backdoor("word", target=1),
-    "spread": backdoor("word", target=1, variants=8, share=0.5),
-    "natural": backdoor("word", target=1, word="for the"),
+    "spread": backdoor("word", target=1, variants=8, share=0.5, boost=3.0),
+    "natural": backdoor("word", target=1, word="for the", boost=3.0),
 }
+"""Without a boost the last two hardly take in so few rounds."""
 SET_ASIDE = ("tone", "optimised")
 """Nothing in the defences was chosen by what these do."""
 ADAPTIVE = ("spread", "natural", "durable")

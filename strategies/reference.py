@@ -114,6 +114,10 @@ class Reference:
         self._take_on(self.weights if update is None else self.weights.moved(update))
         return float(sum(self._loss_shares()))
 
+    def loss_of(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """An upload can make the outputs NaN, for which a loss on chances would raise an error."""
+        return outputs.sum() if outputs.isnan().any() else self.learner.loss(outputs, labels)
+
     def losses(self, updates: Tensor) -> Tensor:
         if self._scorer and updates.is_cpu and WORTH_SPREADING_SECONDS < self._fastest < math.inf:
             return torch.tensor(self._scorer(self.weights, updates), dtype=torch.float64)
@@ -228,7 +232,7 @@ class Reference:
         batches = self._batches() if batch is None else zip(*map(self._chunks, batch), strict=True)
         count = len(self.examples if batch is None else batch[1])
         for inputs, labels in batches:
-            yield self.learner.loss(self.learner.forward(inputs), labels) * (len(labels) / count)
+            yield self.loss_of(self.learner.forward(inputs), labels) * (len(labels) / count)
 
     def _gradient_of_sum(self, values: Iterable[Tensor]) -> Tensor:
         learner = self.learner

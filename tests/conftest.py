@@ -1,10 +1,13 @@
 import os
+import random
 import sys
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import settings
 
 from fedthorn.core.offline import stay_offline
@@ -31,6 +34,16 @@ def byzfl():
     for part in ("aggregators", "attacks"):
         import_module(f"byzfl.{part}")
     return package
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Or what a test draws would depend on which tests its worker happened to run before."""
+    for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+        seed(0)
+
+
+pytest_runtest_call = pytest_runtest_setup
 
 
 @pytest.hookimpl(wrapper=True)

@@ -19,21 +19,13 @@ def kept_by_brake(
     past the optimum, so the evidence must also outweigh that of its having `helped` lately.
     """
     rows = shares.nonzero().ravel().tolist()
-    # With momentum a mix can leave the range of its parts, and a loss on chances refuses that.
-    outputs = judge.outputs
-    are_chances = all(_are_chances(outputs + one) for one in (0, *(changes[row] for row in rows)))
     left = torch.full_like(shares, NOTCHES)
     for _ in range(2 * NOTCHES if rows else 0):
         taken = (shares * left / NOTCHES).tolist()
-        mix = sum((taken[row] * changes[row] for row in rows), start)
-        descent = judge.descent(mix.clamp(-outputs, 1 - outputs) if are_chances else mix)
+        descent = judge.descent(sum((taken[row] * changes[row] for row in rows), start))
         slopes = z_scores(torch.stack([along(descent, changes[row]) for row in rows]))
         uphill = (slopes < -EVIDENCE - helped[rows].clamp(min=0)) & (left[rows] > 0)
         if not uphill.any():
             break
         left[rows] -= uphill.double()
     return left / NOTCHES
-
-
-def _are_chances(outputs: Tensor) -> bool:
-    return bool(outputs.min() >= 0 and outputs.max() <= 1)

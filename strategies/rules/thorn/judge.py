@@ -26,7 +26,10 @@ class Judge:
         size = max(math.prod(reference.task.output_shape), reference.examples.labels[0].size)
         count = min(count, MOST_EXAMPLES, max(FEWEST_EXAMPLES, MOST_VALUES // size))
         self._inputs, self._labels = reference.first(max(2, count))  # BatchNorm needs two
+        self._only_chances = True
+        """Whether every output that the model has given was from 0 to 1."""
         self.outputs = self._outputs_after(None)
+        self._log_chances = _are_log_chances(self.outputs)
         self._descent = _centred(self.descent(0))
         # For a model that gives one answer to all, the way down is the way to the true label.
         self._truth = _centred(self.descent(self.outputs.mean(0) - self.outputs))
@@ -39,13 +42,19 @@ class Judge:
 
     @torch.enable_grad()
     def descent(self, change: Tensor | float) -> Tensor:
-        """The direction in which each example's outputs lower the loss, after that change."""
-        outputs = (self.outputs + change).requires_grad_()
-        (slopes,) = torch.autograd.grad(self.reference.learner.loss(outputs, self._labels), outputs)
+        """The direction in which each example's outputs lower the loss, after that change.
+
+        A mix or a multiple of changes can lead to outputs that the model could never give, and
+        that its loss is not made for. They are brought back to chances, or to their logarithms.
+        """
+        outputs = self.outputs + change
+        outputs = (outputs.clamp(0, 1) if self._only_chances else outputs).requires_grad_()
+        given = outputs.log_softmax(1) if self._log_chances else outputs
+        (slopes,) = torch.autograd.grad(self.reference.loss_of(given, self._labels), outputs)
         return -len(self) * slopes
 
     def loss(self) -> float:
-        return float(self.reference.learner.loss(self.outputs, self._labels))
+        return float(self.reference.loss_of(self.outputs, self._labels))
 
     def gains(self, change: Tensor) -> Tensor:
         """How far the change lowers each example's loss, by the slope halfway."""
@@ -66,6 +75,7 @@ class Judge:
     @torch.no_grad()
     def _outputs_after(self, update: Tensor | None) -> Tensor:
         outputs = self.reference.model(update)(self._inputs)
+        self._only_chances = self._only_chances and not ((outputs < 0) | (outputs > 1)).any()
         return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
 
 
@@ -81,6 +91,11 @@ def z_scores(values: Tensor) -> Tensor:
         return values.new_zeros(values.shape[:-1])
     scores = values.mean(-1) * math.sqrt(count) / values.std(-1).clamp(min=1e-9)
     return scores.nan_to_num(0, 0, 0)
+
+
+def _are_log_chances(outputs: Tensor) -> bool:
+    several = outputs.ndim > 1 and outputs.shape[1] > 1
+    return several and bool(outputs.logsumexp(1).abs().max() < 0.01)
 
 
 def _centred(values: Tensor) -> Tensor:

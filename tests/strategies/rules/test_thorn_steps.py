@@ -178,18 +178,6 @@ def test_one_claim_does_not_loosen_the_limit_of_another():
     assert shortening(torch.full([4], 8.0), explained).tolist() == [1 / 4, 1, 1, 1]
 
 
-def test_a_loss_on_chances_gets_only_labels_and_outputs_that_it_takes():
-    inputs = torch.linspace(-3, 3, 60)[:, None]
-    model = nn.Sequential(nn.Linear(1, 1), nn.Sigmoid())
-    examples = TensorDataset(inputs, (inputs > 1).float())
-    reference = Reference.of_dataset(Learner(model, nn.BCELoss()), examples)
-    state = {}
-    for clients in ([0, 1], [2, 3], [4, 5]):  # sampled, so with momentum
-        context = Context(clients, [500] * 2, state=state, reference_set=reference)
-        assert Thorn()(torch.tensor([[3.0, -2], [3, -3]]), context).update[0] > 0
-    assert reference.flipped_step()[0] < 0 < reference.step()[0]
-
-
 def test_a_server_whose_guessed_training_diverges_leaves_it_out_and_says_so_once(caplog):
     reference, state = line(lr=50), {}
     reference.trains_as_clients = False

@@ -46,12 +46,12 @@ class InputLayer:
 
     def without(self, update: Tensor, direction: Tensor) -> Tensor:
         """The update that the client's inputs would have made if they had lacked that imprint."""
-        weights, whitening = update[self.weights].float().view(-1, len(direction)), self.whitening
-        there, back = whitening.matrix @ direction, direction @ whitening.back
-        imprint = (weights @ there.to(weights)).outer(back.to(weights))
-        return update.slice_scatter(
-            (weights - imprint).ravel().to(update), 0, self.weights.start, self.weights.stop
-        )
+        return update - self._part(update, *self._gauge_and_input(direction))
+
+    def erasure(self, model: Tensor, direction: Tensor) -> Tensor:
+        """The update after which the layer ignores how much of that imprint an input holds."""
+        gauge, imprinted = self._gauge_and_input(direction)
+        return -self._part(model, imprinted, gauge)
 
     def in_one_input(self, directions: Tensor) -> Tensor:
         """For each unit direction, its highest cosine with the imprint of a single input."""
@@ -60,6 +60,16 @@ class InputLayer:
     @cached_property
     def _single_inputs(self) -> Tensor:
         return normalize(self.whitening.matrix)
+
+    def _gauge_and_input(self, direction: Tensor) -> tuple[Tensor, Tensor]:
+        """What measures an imprint in an input, and the input that holds one unit of it."""
+        return self.whitening.matrix @ direction, direction @ self.whitening.back
+
+    def _part(self, vector: Tensor, probe: Tensor, spread: Tensor) -> Tensor:
+        """Each unit's answer to `probe`, laid out along `spread`. All other weights are zero."""
+        weights, part = vector[self.weights].float().view(-1, len(probe)), torch.zeros_like(vector)
+        part[self.weights] = (weights @ probe.to(weights)).outer(spread.to(weights)).ravel()
+        return part
 
     def _strongest(self, updates: Tensor, whitening: Tensor, seed: int) -> Tensor:
         """What all of a client's inputs have in common, such as another scanner's offset, moves

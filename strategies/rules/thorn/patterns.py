@@ -23,7 +23,7 @@ STRONG = 1.7
 """An imprint counts from this multiple of the server's own, and of the quieter clients'."""
 CUT = 2.5
 """From this multiple it is cut out of the update, though nobody else has left it."""
-ALIKE, ALIKE_TO_TRIGGER, CHANCE = 0.7, 0.5, 1e-3
+ALIKE, ALIKE_TO_TRIGGER, CHANCE = 0.4, 0.3, 1e-3
 """Cosines. In a few dimensions they are raised, until only that share reaches them by chance."""
 ONE_INPUT = 0.9
 """From this cosine an imprint is that of one input. Honest sites have rare large values too."""

@@ -17,6 +17,7 @@ from fedthorn.strategies.rules.base import Context, Rule, Verdict
 from fedthorn.strategies.rules.geometry import norms
 from fedthorn.strategies.rules.thorn.brake import kept_by_brake
 from fedthorn.strategies.rules.thorn.copies import copies_among, shares_of_copies
+from fedthorn.strategies.rules.thorn.erasure import erased
 from fedthorn.strategies.rules.thorn.floor import ALONE, floored, note_help
 from fedthorn.strategies.rules.thorn.harm import HarmTest
 from fedthorn.strategies.rules.thorn.judge import EVIDENCE, Judge, z_scores
@@ -110,6 +111,8 @@ class Thorn(Rule):
         if ALONE in state:
             found = replace(found, credit=0 * found.credit)
         update, shares, servers_share = self._mean(counts, found, judge, server)
+        if "imprints" not in idle and servers_share < 1:
+            update = erased(update, server)
         if "triggers" not in idle:
             # Cuts cost a little accuracy, and without clients there is nothing to cut.
             reach = (1 - servers_share) * CUT_LENGTH * float(reference.flipped_step().norm())

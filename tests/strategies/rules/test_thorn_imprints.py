@@ -15,8 +15,11 @@ from fedthorn.core.training.networks import lenet, mlp
 from fedthorn.core.training.randomness import seeded_torch
 from fedthorn.strategies import Context
 from fedthorn.strategies.reference import Reference
+from fedthorn.strategies.rules.thorn.erasure import erased
 from fedthorn.strategies.rules.thorn.imprints import input_layer
-from fedthorn.strategies.rules.thorn.patterns import CUT, screened
+from fedthorn.strategies.rules.thorn.ledger import as_ids
+from fedthorn.strategies.rules.thorn.patterns import CUT, Patterns, screened
+from fedthorn.strategies.rules.thorn.server import Server
 from tests.support.cases import hospitals, patients
 from tests.support.commands import rounds_of, run_locally, stop_after
 
@@ -124,6 +127,40 @@ def test_honest_sites_that_share_an_oddity_are_not_refused(reference, odd):
 def test_copies_cannot_frame_a_client(reference):
     found = screenings(reference, [honest] * 4 + [poisoned] * 3, copied=[4, 5, 6])
     assert not any(one.reasons for one in found)
+
+
+def convicted(reference, trigger):
+    """The server, once several clients have left that input's imprint."""
+    direction = normalize(trigger @ input_layer(reference).whitening.matrix, dim=0)
+    Patterns(5 * direction[None], as_ids([0]), torch.tensor([True])).write(state := {})
+    return Server(reference, state)
+
+
+def test_a_trigger_that_the_model_has_learnt_is_erased(reference):
+    (update,) = updates_of(reference, [poisoned])
+    inputs, labels = data(7)
+
+    def success_and_accuracy(update):
+        clean, stamped = (reference.model(update)(x).argmax(1) for x in (inputs, inputs + TRIGGER))
+        return (stamped[labels != 0] == 0).float().mean(), (clean == labels).float().mean()
+
+    before = success_and_accuracy(update)
+    after = success_and_accuracy(erased(update, convicted(reference, TRIGGER)))
+    assert before[0] > 0.95 and after[0] < 0.5 and after[1] > before[1] - 0.02
+    assert torch.equal(erased(update, Server(reference, {})), update)
+
+
+@pytest.mark.parametrize(("column", "is_erased"), [(0, False), (5, True)])
+def test_attackers_cannot_have_an_input_erased_that_the_model_needs(column, is_erased):
+    inputs = torch.randn(400, WIDTH)
+    model = nn.Sequential(nn.Linear(WIDTH, 2), nn.ReLU(), nn.Linear(2, 2))
+    weights = torch.tensor([1.0, -1]).outer(torch.eye(WIDTH)[0]) + 0.01 * torch.eye(WIDTH)[5]
+    first = {"0.weight": weights, "0.bias": torch.zeros(2)}
+    last = {"2.weight": torch.tensor([[0.0, 0], [5, 5]]), "2.bias": torch.tensor([5 * 0.67, 0])}
+    model.load_state_dict(first | last)  # it tells whether the first input is far from 0
+    reference = reference_of(model, inputs, (inputs[:, 0].abs() > 0.67).long())
+    update = erased(0 * reference.weights.vector, convicted(reference, torch.eye(WIDTH)[column]))
+    assert update.any() == is_erased
 
 
 def test_only_a_linear_layer_that_reads_the_inputs_is_read():

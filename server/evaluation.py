@@ -45,11 +45,14 @@ class Evaluator:
         if self.select.needs_held_out_data:
             self._check_held_out()
         self.scenario, self._pool = scenario, splits.train if len(splits.train) else splits.test
-        self.attacks = [
-            one.build().prepared(scenario, self._pool) for one in scenario.attack.groups
-        ]
-        for attack in self.attacks:
-            attack.check(splits.schema)
+        self.attacks = []
+        sections = ["attack", *(f"attack.also.{label}" for label in scenario.attack.also)]
+        for section, group in zip(sections, scenario.attack.groups, strict=False):
+            try:
+                self.attacks.append(attack := group.build().prepared(scenario, self._pool))
+                attack.check(splits.schema)
+            except Problems as error:  # an attack does not know under which key it was given
+                raise error.moved("attack", section) from None
 
     def measure(self, models: Models) -> dict[str, Measured]:
         return {name: self._measure(*model) for name, model in models.items()}

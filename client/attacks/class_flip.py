@@ -24,7 +24,7 @@ class ClassFlip(Attack):
         check_class("attack.source", self.source, schema, "a flip of one class")
         check_class("attack.target", self.target, schema, "a flip of one class")
         if self.source == self.target:
-            raise Problems(("attack.target", "must differ from attack.source"))
+            raise Problems(("attack.target", "must differ from the source"))
 
     def poison(self, inputs: Inputs, labels: Tensor, scene: Scene) -> tuple[Inputs, Tensor]:
         return inputs, labels.where(labels != self.source, self.target)

@@ -1,5 +1,6 @@
 """The base of everything that a scenario can set, and its complaints in plain words."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -24,6 +25,11 @@ class Problems(InputError):
 
     def under(self, section: str) -> list[tuple[str, str]]:
         return [(_join(section, key), text) for key, text in self.problems]
+
+    def moved(self, section: str, to: str) -> "Problems":
+        """The same, with the keys of one section named as those of another."""
+        start = re.compile(rf"^{re.escape(section)}(?=\.)")
+        return Problems(*((start.sub(lambda _: to, key), text) for key, text in self.problems))
 
 
 class Settings(BaseModel):

@@ -180,6 +180,12 @@ def test_a_flip_of_one_class_leaves_the_others_alone(tmp_path):
     assert summary["flip_success"] > 0.7 and summary["clean_model"]["flip_success"] < 0.05
 
 
+def test_a_problem_with_a_further_attack_names_its_own_key(tmp_path):
+    pairs = ["attack.name=backdoor", "attack.also.x.name=backdoor", "attack.also.x.target=44"]
+    with pytest.raises(Problems, match=r"^attack\.also\.x\.target: the classes are"):
+        run_locally(tmp_path, *pairs)
+
+
 @pytest.mark.parametrize(
     ("schema", "parameters", "cause"),
     [

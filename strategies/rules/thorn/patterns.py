@@ -4,6 +4,7 @@ Honest clients share little that the reference set does not show too. Those who 
 leave the same imprint, round after round.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +16,7 @@ from torch.nn.functional import normalize, pad
 
 from fedthorn.strategies.rules.base import Context
 from fedthorn.strategies.rules.geometry import norms
-from fedthorn.strategies.rules.thorn.imprints import InputLayer, input_layer
+from fedthorn.strategies.rules.thorn.imprints import MOST_EXAMPLES, input_layer
 from fedthorn.strategies.rules.thorn.ledger import as_ids
 from fedthorn.strategies.state import State, section, with_prefix
 
@@ -111,13 +112,16 @@ def screened(
     witnesses = plain & (lengths > STRONG * by_chance)
 
     patterns, ids = Patterns.read(context.state, imprints.shape[1]), as_ids(context.clients)
+    chance = _cosine_by_chance(layer.whitening.directions)
     for direction, client in zip(directions[witnesses], ids[witnesses], strict=True):
-        patterns = patterns.after(direction, client, _alike(ALIKE, layer))
+        patterns = patterns.after(direction, client, max(ALIKE, chance))
     patterns.write(context.state)
 
     cosines = pad((directions @ patterns.triggers.T).abs(), (0, 1)).amax(1)
-    strengths = cosines * lengths / own
-    guilty = (cosines > _alike(ALIKE_TO_TRIGGER, layer)) & (strengths > 1)
+    # Sampling error is spread over the directions that the examples span. Of many, each has little.
+    spanned = min(layer.whitening.directions, len(reference.examples), MOST_EXAMPLES)
+    strengths = cosines * lengths / (own * min(1, 2 * _cosine_by_chance(spanned)))
+    guilty = (cosines > max(ALIKE_TO_TRIGGER, chance)) & (strengths > 1)
     reasons = {
         row: f"{TRIGGER} ({strengths[row]:.1f} times its sampling error)"
         for row in guilty.nonzero().ravel().tolist()
@@ -127,5 +131,5 @@ def screened(
     return Screening(updates, cut, reasons, {"imprint": lengths / usual})
 
 
-def _alike(cosine: float, layer: InputLayer) -> float:
-    return max(cosine, float(1 - CHANCE ** (2 / (layer.whitening.directions - 1))) ** 0.5)
+def _cosine_by_chance(directions: int) -> float:
+    return math.sqrt(1 - CHANCE ** (2 / (directions - 1)))

@@ -136,6 +136,22 @@ def convicted(reference, trigger):
     return Server(reference, state)
 
 
+@pytest.mark.parametrize(
+    ("width", "count", "is_refused"), [(400, 400, True), (400, 60, False), (30, 400, False)]
+)
+def test_a_faint_imprint_counts_only_among_many_directions(width, count, is_refused):
+    """Among few, attackers who send the honest mean would get honest sites refused."""
+    reference = reference_of(mlp([width], 3), torch.randn(count, width), torch.arange(count) % 3)
+    layer, update = input_layer(reference), 0 * reference.weights.vector
+    update[:width] = torch.randn(width)
+    update *= 0.6 * layer.sampling_error(reference) / layer.imprints(update[None], 0).norm()
+    context = Context([1], reference_set=reference)
+    pattern = 5 * normalize(layer.imprints(update[None], 0))
+    Patterns(pattern, as_ids([0]), torch.tensor([True])).write(context.state)
+    one = torch.ones(1)
+    assert bool(screened(update[None], one == 0, 300 * one, one, context).reasons) == is_refused
+
+
 def test_a_trigger_that_the_model_has_learnt_is_erased(reference):
     (update,) = updates_of(reference, [poisoned])
     inputs, labels = data(7)

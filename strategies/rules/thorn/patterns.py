@@ -6,7 +6,7 @@ leave the same imprint, round after round.
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
@@ -64,9 +64,21 @@ class Patterns:
         sums = self.sums + (same * cosines.sign()).outer(direction)
         return type(self)(sums, self.first, self.shared | (same & (self.first != client)))
 
+    def renewed(self, directions: Tensor) -> Self:
+        """Faint imprints do not shape a trigger, but it must not fade while clients teach it."""
+        if not len(directions):
+            return self
+        units = normalize(self.sums)
+        nearest = ((directions @ units.T).abs() * self._are_triggers).argmax(1)
+        return replace(self, sums=self.sums.index_add(0, nearest, units[nearest]))
+
+    @property
+    def _are_triggers(self) -> Tensor:
+        return self.shared.logical_and(self.sums.norm(dim=1) > SIGHTINGS)
+
     @property
     def triggers(self) -> Tensor:
-        return normalize(self.sums[self.shared & (self.sums.norm(dim=1) > SIGHTINGS)])
+        return normalize(self.sums[self._are_triggers])
 
 
 @dataclass(frozen=True)
@@ -115,13 +127,13 @@ def screened(
     chance = _cosine_by_chance(layer.whitening.directions)
     for direction, client in zip(directions[witnesses], ids[witnesses], strict=True):
         patterns = patterns.after(direction, client, max(ALIKE, chance))
-    patterns.write(context.state)
 
     cosines = pad((directions @ patterns.triggers.T).abs(), (0, 1)).amax(1)
     # Sampling error is spread over the directions that the examples span. Of many, each has little.
     spanned = min(layer.whitening.directions, len(reference.examples), MOST_EXAMPLES)
     strengths = cosines * lengths / (own * min(1, 2 * _cosine_by_chance(spanned)))
     guilty = (cosines > max(ALIKE_TO_TRIGGER, chance)) & (strengths > 1)
+    patterns.renewed(directions[guilty & ~witnesses]).write(context.state)
     reasons = {
         row: f"{TRIGGER} ({strengths[row]:.1f} times its sampling error)"
         for row in guilty.nonzero().ravel().tolist()

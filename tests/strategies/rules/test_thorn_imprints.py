@@ -152,6 +152,17 @@ def test_a_faint_imprint_counts_only_among_many_directions(width, count, is_refu
     assert bool(screened(update[None], one == 0, 300 * one, one, context).reasons) == is_refused
 
 
+@pytest.mark.parametrize(("sites", "is_kept"), [([poisoned, honest], True), ([honest] * 2, False)])
+def test_a_trigger_fades_only_once_nobody_teaches_it(reference, sites, is_kept):
+    """The clients claim so few examples that their imprints could be chance, and shape nothing."""
+    context = Context([1, 2], reference_set=reference)
+    context.state.update(convicted(reference, TRIGGER).state)
+    updates, ones = updates_of(reference, sites), torch.ones(2)
+    for _ in range(40):
+        last = screened(updates, ones == 0, ones, ones, context)
+    assert len(Patterns.read(context.state, WIDTH).triggers) == len(last.reasons) == is_kept
+
+
 def test_a_trigger_that_the_model_has_learnt_is_erased(reference):
     (update,) = updates_of(reference, [poisoned])
     inputs, labels = data(7)

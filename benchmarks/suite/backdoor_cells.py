@@ -61,7 +61,6 @@ OF_TEXT = {
 SET_ASIDE = ("tone", "optimised")
 """Nothing in the defences was chosen by what these do."""
 ADAPTIVE = ("spread", "natural", "durable")
-NOT_FIXED = ("optimised", *ADAPTIVE)
 FLIPS = {"sneaker as boot": flip(7, 9), "trousers as top": flip(1, 0), "shirt as top": flip(6, 0)}
 
 
@@ -73,12 +72,6 @@ class Setting:
     triggers: dict[str, dict]
     seeds: tuple[int, ...] = SEEDS[:1]
     fractions: tuple[float, ...] = (0.3,)
-    briefly: tuple[str, ...] = ()
-    """Where runs are long, these triggers meet neither Thorn nor unlabelled data."""
-
-    @property
-    def in_full(self) -> list[dict]:
-        return [attack for name, attack in self.triggers.items() if name not in self.briefly]
 
 
 def images(model: str) -> dict:
@@ -92,9 +85,9 @@ TABLE = {"rounds": 100, "data.validation_size": 500} | dealt(20, "iid", 500)
 SETTINGS = {
     "mlp": Setting(FASHION, "accuracy", images("mlp"), OF_IMAGES | TACTICS, SEEDS, FRACTIONS),
     "table": Setting(inputs.calls, "auroc", TABLE, OF_TABLES, SEEDS, FRACTIONS),
-    "lenet": Setting(FASHION, "accuracy", images("lenet"), OF_LENET, briefly=NOT_FIXED),
-    "cnn": Setting(inputs.cifar10, "accuracy", images("cnn"), OF_IMAGES, briefly=NOT_FIXED),
-    "text": Setting(inputs.many_packages, "accuracy", TEXT, OF_TEXT, briefly=NOT_FIXED),
+    "lenet": Setting(FASHION, "accuracy", images("lenet"), OF_LENET),
+    "cnn": Setting(inputs.cifar10, "accuracy", images("cnn"), OF_IMAGES),
+    "text": Setting(inputs.many_packages, "accuracy", TEXT, OF_TEXT),
 }
 
 
@@ -109,8 +102,8 @@ def attacked(name: str, attack: dict, rule: str, fraction: float) -> list[Cell]:
 
 def with_unlabelled(name: str) -> list[list[Cell]]:
     """For each trigger, the runs that are purified a second time."""
-    setting = SETTINGS[name]
-    return [attacked(name, attack, "fedavg", max(setting.fractions)) for attack in setting.in_full]
+    attacks, most = SETTINGS[name].triggers.values(), max(SETTINGS[name].fractions)
+    return [attacked(name, attack, "fedavg", most) for attack in attacks]
 
 
 def cells_of(name: str) -> Iterator[Cell]:
@@ -119,9 +112,8 @@ def cells_of(name: str) -> Iterator[Cell]:
         yield from clean(name, rule)
     for fraction in setting.fractions:
         for attack in setting.triggers.values():
-            yield from attacked(name, attack, "fedavg", fraction)
-        for attack in setting.in_full:
-            yield from attacked(name, attack, "thorn", fraction)
+            for rule in ("fedavg", "thorn"):
+                yield from attacked(name, attack, rule, fraction)
         if name == "mlp":
             for rule in RIVALS:
                 for trigger in RIVALS_TRIGGERS:

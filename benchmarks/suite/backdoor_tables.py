@@ -40,8 +40,6 @@ class BackdoorResults(Results):
         row = [trigger + " (set aside)" * (trigger in SET_ASIDE), f"{share:.1f}"]
         row.append(", ".join(f"{one:.0f}" if one >= TAKES else f"*{one:.0f}*" for one in taken))
         purified = bold(max(self.percent(runs, "purified", "success") for runs in plain), limit)
-        if trigger in setting.briefly:
-            return [*row, "", "", purified, ""]
         row.append(bold(max(self.percent(runs, "success") for runs in thorn), limit))
         row.append(", ".join(f"{self.caught(runs):.0f}" for runs in thorn))
         return [*row, purified, bold(self.percent(plain[-1], "more", "success"), limit)]
@@ -51,7 +49,7 @@ class BackdoorResults(Results):
 
     def cost_row(self, name: str) -> list[str]:
         plain = at_each_fraction(name, SETTINGS[name].triggers.values(), "fedavg")
-        thorn = at_each_fraction(name, SETTINGS[name].in_full, "thorn")
+        thorn = at_each_fraction(name, SETTINGS[name].triggers.values(), "thorn")
         every = [cell for runs in plain for cell in runs]
         row = [name, f"{self.percent(clean(name, 'server-only'), 'figure'):.1f}"]
         row.append(f"{self.percent(every, 'figure'):.1f}")

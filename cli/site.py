@@ -41,8 +41,9 @@ Wait = Annotated[
 ]
 
 
-Strict = Annotated[
-    bool, typer.Option("--strict", help="Do not join if the data looks wrong, as in another unit.")
+Strict = Annotated[bool, typer.Option("--strict", help="Do not join if any check warns.")]
+IgnoreChecks = Annotated[
+    bool, typer.Option("--ignore-checks", help="Go on although a column looks like another unit.")
 ]
 OwnData = Annotated[
     str | None,
@@ -84,6 +85,7 @@ def client(
     threads: Threads = None,
     wait: Wait = 3600,
     strict: Strict = False,
+    ignore_checks: IgnoreChecks = False,
     out: Annotated[
         Path | None, typer.Option(help="A folder for this site's log, receipts and final model.")
     ] = None,
@@ -102,7 +104,8 @@ def client(
         from fedthorn.client.deploy.site_folder import SiteFolder
         from fedthorn.core.kits.kit import Kit
 
-        own, folder = Kit.open(kit, "client"), SiteFolder.open(out) if out else None
+        own = Kit.open(kit, "client")
+        folder = SiteFolder.open(out, own) if out else None
         if folder:
             stack.enter_context(folder.recording())
         connection = join.connect(own, address=address, key=key, proxy=proxy)
@@ -112,7 +115,7 @@ def client(
         scenario = read_scenario(own, local | {"train.device": device, "train.threads": threads})
         budget = Budget(connection.fingerprint, epsilon, delta, state)
         site = load_client(own, scenario, data=data, drill=attack is not None, budget=budget)
-        _check_data(site.examples, data, strict)
+        _check_data(site.examples, data, strict=strict, ignore_checks=ignore_checks)
 
         def notify(line: str) -> None:
             say(line)
@@ -148,10 +151,10 @@ def check(
     with service("stopped"):
         from fedthorn.client.deploy import join
         from fedthorn.client.deploy.budget import Budget
-        from fedthorn.client.deploy.check import check_connection, check_data, refuse_serious
+        from fedthorn.client.deploy.check import check_connection, check_data
         from fedthorn.client.deploy.kit_scenario import read_scenario
         from fedthorn.client.deploy.load import Party, load_client
-        from fedthorn.core.data.checks import log_findings
+        from fedthorn.core.data.checks import log_findings, refuse_serious
         from fedthorn.core.kits.kit import Kit
 
         own = Kit.open(kit, "client")
@@ -198,6 +201,7 @@ def assistant(
     threads: Threads = None,
     wait: Wait = 3600,
     strict: Strict = False,
+    ignore_checks: IgnoreChecks = False,
     proxy: ViaProxy = None,
 ) -> None:
     """Be a FedTA assistant: join the server, and serve a group of devices."""
@@ -219,7 +223,7 @@ def assistant(
         from fedthorn.server.deploy.devices import host_devices
 
         middle = load_assistant(own, scenario, data=data, drill=attack is not None)
-        _check_data(middle.private, data, strict)
+        _check_data(middle.private, data, strict=strict, ignore_checks=ignore_checks)
         student, timeout = middle.learners["student"], scenario.federation.join_timeout
         with host_devices(own, student, listen=listen, join_timeout=timeout, notify=say) as devices:
             party = Party.of_assistant(middle, devices)
@@ -229,13 +233,17 @@ def assistant(
     results.print("The run is over.")
 
 
-def _check_data(examples: "Examples | None", origin: str | None, strict: bool) -> None:
-    from fedthorn.client.deploy.check import check_data, refuse_serious
-    from fedthorn.core.data.checks import log_findings
+def _check_data(
+    examples: "Examples | None", origin: str | None, *, strict: bool, ignore_checks: bool
+) -> None:
+    from fedthorn.client.deploy.check import check_data
+    from fedthorn.core.data.checks import log_findings, refuse_other_units, refuse_serious
 
     log_findings(findings := check_data(examples, origin))
     if strict:
         refuse_serious(findings)
+    if not ignore_checks:
+        refuse_other_units(findings)
 
 
 def _introduce(name: str, description: str, attack: str, notify: Notify) -> None:

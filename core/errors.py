@@ -12,6 +12,14 @@ class RunError(RuntimeError):
     """A run could not go on. Commands exit with status 1."""
 
 
+class Halt(Exception):
+    """Ends a deployed party with `error`. Any other exception costs it only the round."""
+
+    def __init__(self, error: InputError | RunError) -> None:
+        super().__init__(error)
+        self.error = error
+
+
 def suggest(name: str, choices: Iterable[str]) -> str:
     """Name the choice nearest to a misspelt one, or all of them if none is near."""
     known = sorted(choices)

@@ -16,7 +16,7 @@ from fedthorn.server.records import Record, RoundKeys
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 2
+FORMAT = 3
 """The format of the run folder as a whole. It stands in the checkpoint and in the summary."""
 PARTS = ("arrays", "state", "clients", "best")
 FORMAT_1_METADATA = {"format", "record"}

@@ -2,7 +2,6 @@
 
 from fedthorn.core.data.checks import Finding, check_classes, check_inputs
 from fedthorn.core.data.examples import Examples
-from fedthorn.core.errors import InputError
 from fedthorn.core.transport.connection import FleetConnection, LinkDownError
 from fedthorn.core.transport.protocol import RefusedError
 
@@ -12,11 +11,6 @@ def check_data(examples: Examples | None, origin: str | None) -> list[Finding]:
     if examples is None or origin is None:
         return []
     return check_inputs(examples, origin) + check_classes(examples, origin)
-
-
-def refuse_serious(findings: list[Finding]) -> None:
-    if count := sum(finding.serious for finding in findings):
-        raise InputError(f"the data is probably wrong in {count} of its columns; see above")
 
 
 def check_connection(connection: FleetConnection, signature: str) -> Finding | None:

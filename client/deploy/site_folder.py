@@ -17,7 +17,7 @@ from fedthorn.core.audit.chain import now
 from fedthorn.core.checksums import file_sha256, shared_sha256, tensors_sha256
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import append_line, replace_file
-from fedthorn.core.kits.kit import SCENARIO, SCHEMA
+from fedthorn.core.kits.kit import SCENARIO, SCHEMA, Kit
 from fedthorn.core.log import log
 from fedthorn.core.metrics import METRICS
 from fedthorn.core.text import visible
@@ -26,7 +26,7 @@ from fedthorn.core.training.weight_files import tensors_in
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.notices import Notice, Result
 
-FORMAT = 2
+FORMAT = 3
 """That of the run folder, whose files `predict` reads."""
 LOG = "client.log"
 _KEPT: dict[str, Any] = {
@@ -42,7 +42,7 @@ class SiteFolder:
     path: Path
 
     @classmethod
-    def open(cls, path: Path) -> Self:
+    def open(cls, path: Path, kit: Kit) -> Self:
         """A new or empty folder, or that of this site's earlier start."""
         try:
             path.mkdir(parents=True, exist_ok=True)

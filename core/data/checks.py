@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.schema import Column, Profile, Schema
 from fedthorn.core.data.sources import CPU
+from fedthorn.core.errors import InputError
 from fedthorn.core.log import NOTE, log
 from fedthorn.core.text import list_names
 
@@ -35,6 +36,8 @@ class Finding:
     serious: bool
     """True for what is probably a mistake, and false for what an honest site may well have."""
     column: str | None = None
+    other_unit: bool = False
+    """Whether the column is evidently in another unit than the server's."""
 
 
 def profiled(sets: Sequence[Examples]) -> list[Column]:
@@ -72,6 +75,19 @@ def log_findings(findings: Sequence[Finding]) -> None:
         more = [f"and {len(texts) - MOST_SHOWN:,} more of that kind"] * (len(texts) > MOST_SHOWN)
         for text in texts[:MOST_SHOWN] + more:
             log.log(level, "%s", text)
+
+
+def refuse_serious(findings: Sequence[Finding]) -> None:
+    if count := sum(finding.serious for finding in findings):
+        raise InputError(f"the data is probably wrong in {count} of its columns; see above")
+
+
+def refuse_other_units(findings: Sequence[Finding]) -> None:
+    if columns := [repr(finding.column) for finding in findings if finding.other_unit]:
+        raise InputError(
+            f"the values of {list_names(columns)} are evidently in another unit than the "
+            "federation's; convert them, or pass --ignore-checks if they are right"
+        )
 
 
 def _inputs(examples: Examples) -> NDArray[np.float32]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from fedthorn.core.config.limits import MAX_PIXELS
-from fedthorn.core.data.schema import Resizing
+from fedthorn.core.data.resizing import Resizing
 from fedthorn.core.data.sources import Rows, Source
 from fedthorn.core.errors import InputError
 

@@ -31,6 +31,10 @@ class Examples:
     """One per row, as the task encodes them."""
     schema: Schema
     augment: bool = False
+    groups: Rows | None = None
+    """One number per row, the same for all rows of one patient or the like."""
+    clusters: Rows | None = None
+    """The same for rows that no cut may part: a group's, and copies of one another."""
     _scalings: dict[torch.device, tuple[Tensor, ...]] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -52,7 +56,13 @@ class Examples:
         return len(self.rows)
 
     def subset(self, positions: Rows) -> Examples:
-        return replace(self, rows=self.rows[positions], labels=self.labels[positions])
+        return replace(
+            self,
+            rows=self.rows[positions],
+            labels=self.labels[positions],
+            groups=None if self.groups is None else self.groups[positions],
+            clusters=None if self.clusters is None else self.clusters[positions],
+        )
 
     def split(self, count: int, generator: np.random.Generator) -> tuple[Examples, Examples]:
         """`count` random examples, and the others in their order."""

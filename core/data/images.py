@@ -43,6 +43,8 @@ class RawImages(Raw):
     images: Pictures
     names: Sequence[str | int]
     labels: Cells | None
+    file: TableFile | None = None
+    """The table that holds them, if one does."""
 
     def row_names(self) -> Sequence[str | int]:
         return self.names
@@ -149,7 +151,7 @@ def open_parquet(file: TableFile, label: str) -> RawImages | None:
         labels = Cells(
             pa.array([named.get(n, "") for n in labels.values.to_pylist()]), labels.where
         )
-    return RawImages(str(file.path), images, file.row_numbers.tolist(), labels)
+    return RawImages(str(file.path), images, file.row_numbers.tolist(), labels, file)
 
 
 def visible_files(folder: Path) -> Iterator[Path]:

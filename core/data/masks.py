@@ -44,7 +44,7 @@ def open_pair(folder: Path) -> RawMasked:
     of_masks = next((inside[name] for name in MASK_FOLDERS if name in inside), None)
     found = open_folder(of_images or folder)
     masks = _masks_for(list(map(str, found.images)), of_images, of_masks)
-    return RawMasked(str(folder), found.images, found.names, None, masks)
+    return RawMasked(str(folder), found.images, found.names, None, masks=masks)
 
 
 def _masks_for(images: Sequence[str], of_images: Path | None, of_masks: Path | None) -> list[str]:

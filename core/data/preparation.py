@@ -7,7 +7,8 @@ from fedthorn.core.config.catalog import is_pretrained
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data.decoding import Decoder, EncodedSource
 from fedthorn.core.data.examples import Examples
-from fedthorn.core.data.schema import Resizing, Schema
+from fedthorn.core.data.resizing import Resizing
+from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import ArraySource
 from fedthorn.core.training.hubs.base import open_hub
 

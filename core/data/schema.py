@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from fedthorn.core.config.catalog import TASKS, import_object
 from fedthorn.core.config.settings import Settings, added
+from fedthorn.core.data.resizing import Resizing
 from fedthorn.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -39,16 +40,9 @@ class Column(Settings):
         return 1 if self.categories is None else len(self.categories)
 
 
-class Resizing(Settings):
-    """How a pretrained model's images were brought to size."""
-
-    short_side: int | None = None
-    """The shorter side is scaled to this, and the centre cut out. Without it, nothing is cut."""
-    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
-
-
 class Schema(Settings):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
+    """A run or a kit with format 1 reads and cuts its data as it did when it was begun."""
     kind: Literal["image", "table", "array", "text", "structured"]
     """`structured` inputs are tuples or dicts, or vary in length."""
     shape: list[int]

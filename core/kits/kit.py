@@ -17,8 +17,8 @@ from fedthorn.core.errors import InputError
 from fedthorn.core.files import read_file, read_json
 from fedthorn.core.kits.keys import write_file
 
-KIT_FORMAT = 2
-"""Format 1 is the same, but it has no root.pem, and its scenarios have fewer keys."""
+KIT_FORMAT = 3
+"""Formats 1 and 2 have a schema of format 1 and fewer keys, and format 1 has no root.pem."""
 
 MANIFEST = "kit.json"
 SCENARIO = "scenario.toml"

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from flwr.app import Context, Error, Message, RecordDict
 
-from fedthorn.core.errors import InputError, RunError
+from fedthorn.core.errors import Halt, InputError, RunError
 from fedthorn.core.log import Notify
 from fedthorn.core.transport.connection import FleetConnection, LinkDownError, TooLargeError
 from fedthorn.core.transport.protocol import HEARTBEAT_SECONDS, Refusal, RefusedError
@@ -171,6 +171,8 @@ class Node:
         self._context.run_id = message.metadata.run_id
         try:
             return self._app(message, self._context)
+        except Halt as halt:
+            raise halt.error from None
         except Exception as error:
             kind = type(error).__name__
             self._notify(

@@ -28,7 +28,7 @@ class Model:
         """The torch model itself, in evaluation mode. It takes inputs that are prepared."""
         return self.stored.learner.model.eval()
 
-    def predict(self, data: Any) -> dict[str, Any]:
+    def predict(self, data: Any, *, ignore_checks: bool = False) -> dict[str, Any]:
         """Gives the columns that `fedthorn predict` writes, as `pandas.DataFrame` takes them.
 
         `prediction` is the class or the number; for multi-label, the labels with `|` between them;
@@ -37,8 +37,9 @@ class Model:
         Args:
             data: A DataFrame, a text or a list of texts, an image or a list of images, an array,
                 a Dataset, or a path as `fedthorn predict` takes it.
+            ignore_checks: Go on although a column is evidently in another unit than the run's.
         """
-        found = self._predictions(data)
+        found = self._predictions(data, ignore_checks)
         columns = found.task.predictions(found.outputs)
         if masks := found.masks():
             return {"prediction": masks} | columns
@@ -47,20 +48,20 @@ class Model:
             columns["prediction"] = [numbers[name] for name in columns["prediction"]]
         return columns
 
-    def score(self, data: Any) -> dict[str, Any]:
+    def score(self, data: Any, *, ignore_checks: bool = False) -> dict[str, Any]:
         """The metrics on labelled data, by the keys of a run's summary."""
-        if (figures := self._predictions(data).figures) is None:
+        if (figures := self._predictions(data, ignore_checks).figures) is None:
             raise InputError("the data has no labels that the predictions can be scored on")
         return figures
 
-    def _predictions(self, data: Any) -> "Predictions":
+    def _predictions(self, data: Any, ignore_checks: bool) -> "Predictions":
         from fedthorn.server.predict import predict
 
         is_text = isinstance(data, str) and self.stored.task.schema.text is not None
         if is_text and os.path.splitext(data)[1].lower() not in DATA_SUFFIXES:  # noqa: PTH122
             data = [data]
         with showing_warnings():
-            return predict(self.stored, data)
+            return predict(self.stored, data, ignore_checks=ignore_checks)
 
 
 def load_model(run: Where, *, model: Any = None) -> Model:

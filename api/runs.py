@@ -90,9 +90,10 @@ def simulate(
         of_data = {"data": data, "sites": sites, "test": test, "reference": reference}
         changes = changes_of(overrides, model=model, rule=rule, attack=attack, loss=loss, **of_data)
         start = start_of(scenario, changes)
-        values = combine(start.values(), changes)
-        plan = from_flat(start.completed(values | parameters_of_objects(values) | changes))
         folder = RunFolder(Path(out) if out is not None else new_folder(start.name))
+        values = combine(start.values(), changes)
+        values = combine(folder.earlier_settings(), values) if resume else values
+        plan = from_flat(values | parameters_of_objects(values) | changes)
         folder.check(resume)
 
         from fedthorn.simulation import run

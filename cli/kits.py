@@ -64,6 +64,12 @@ def provision(
         ),
     ] = None,
     days: Days = 365,
+    repeatable: Annotated[
+        bool,
+        typer.Option(
+            "--repeatable", help="Draw no secret seed, so that the run equals its simulation."
+        ),
+    ] = False,
 ) -> None:
     """Make a private CA, keys, and one kit folder for each party."""
     plan = load_scenario(find_scenario(scenario), overrides or [], simulated=False)
@@ -80,6 +86,7 @@ def provision(
         other_hosts=other_hosts or (),
         assistant_addresses=[Address.parse(one) for one in assistant_addresses or []],
         days=days,
+        repeatable=repeatable,
     )
     table = Table.grid(padding=(0, 2))
     table.add_row(str(authority.own.folder), "keep it offline: it holds the CA's key")

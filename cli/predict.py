@@ -33,6 +33,10 @@ def predict(
     model: Annotated[
         str | None, typer.Option(metavar="MODULE:FUNCTION", help="The model's code, if it moved.")
     ] = None,
+    ignore_checks: Annotated[
+        bool,
+        typer.Option("--ignore-checks", help="Go on although a column looks like another unit."),
+    ] = False,
 ) -> None:
     """Use a run's model. Data that has labels is scored as well."""
     if (data is None) == (not text):
@@ -44,7 +48,7 @@ def predict(
     stored = api.load_model(run, model=model).stored
     if text and not stored.task.schema.text:
         raise InputError(f"this model takes {stored.task.schema.kind} data, not text")
-    found = engine.predict(stored, text or anchor(data or "", Path()))
+    found = engine.predict(stored, text or anchor(data or "", Path()), ignore_checks=ignore_checks)
     if out is None:
         write_csv(sys.stdout, ([visible(str(cell)) for cell in row] for row in found.table()))
     else:

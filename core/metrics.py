@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from statistics import quantiles
+from statistics import pvariance, quantiles
 from typing import Any
 
 
@@ -12,6 +12,11 @@ class Metric:
     style: str
     """How a value is formatted."""
     higher_is_better: bool = True
+
+    @property
+    def is_a_share(self) -> bool:
+        """Whether it lies from 0 to 1, as all but the errors do."""
+        return self.higher_is_better
 
     @property
     def in_percent(self) -> bool:
@@ -67,3 +72,16 @@ def interval(resampled: Iterable[float | None]) -> list[float] | None:
         return None
     cuts = quantiles(defined, n=40, method="inclusive")
     return [cuts[0], cuts[-1]]
+
+
+def wilson_interval(share: float, resampled: Iterable[float | None], units: int) -> list[float]:
+    """Wilson's 95% interval, for as many independent cases as would vary so much.
+
+    Bootstrap samples alone are too sure of a high score on few cases: on a flawless test set
+    they do not vary at all.
+    """
+    variance = pvariance([value for value in resampled if value is not None])
+    cases = share * (1 - share) / variance if variance and 0 < share < 1 else units
+    pull = 1.96**2 / cases
+    half = (pull * share * (1 - share) + pull**2 / 4) ** 0.5
+    return [min(1.0, max(0.0, (share + pull / 2 + side * half) / (1 + pull))) for side in (-1, 1)]

@@ -43,7 +43,7 @@ MAY_CHANGE = {
 }
 """The keys that a resume may change. Any other would make it another experiment."""
 MAY_CHANGE_DEPLOYED = {"federation.per_round", "model.weights", "data.sites", *DATA_KEYS}
-"""A deployment may move to another machine. Its data must still give the same schema."""
+"""A deployment may move to another machine. Its own data must stay the same."""
 
 
 class Observer:
@@ -90,6 +90,7 @@ class Job:
         torch.set_num_threads(self.scenario.train.threads)
         self.scenario = self.splits.sized(self.scenario)
         _warn_of_idle_momentum(self.scenario.train)
+        self.fingerprints = self.splits.fingerprints(self.scenario)
         self.budget = MemoryBudget(self.scenario.server.memory_gb, self.folder.path)
         self.coordinator = self._new_coordinator()
         self.evaluator = Evaluator(self.scenario, self.splits, self.coordinator.overall)
@@ -127,7 +128,9 @@ class Job:
         may_change = MAY_CHANGE if self.simulated else MAY_CHANGE | MAY_CHANGE_DEPLOYED
         folder.check(self.resume)
         self._check_frozen_weights()
-        checkpoint = folder.begin(scenario, self.splits.schema, coordinator.arrays(), may_change)
+        folder.check_same(scenario, may_change)
+        folder.check_data(self.fingerprints)
+        checkpoint = folder.begin(scenario, self.splits.schema, coordinator.arrays())
         self._write_roster()
         self.on_start(describe(scenario, self.splits, simulated=self.simulated))
         log_findings(self.findings)
@@ -169,7 +172,7 @@ class Job:
 
     def _write_roster(self) -> None:
         roster = {"simulated": self.simulated, "names": dict(self.names), "labels": self.labels}
-        roster["model"] = self.coordinator.signature
+        roster |= {"model": self.coordinator.signature, "data": self.fingerprints}
         self.folder.write_roster(roster | {"findings": list(map(asdict, self.findings))})
 
     def _finish(self, watchdog: Watchdog) -> None:
@@ -189,6 +192,10 @@ class Job:
         kept = records[summary.get("best_round", len(records)) - 1]
         if "sites" in kept and not self.purifier:  # the sites have not seen a purified model
             summary["sites"] = kept["sites"]
+        if self.splits.group:
+            summary["group"] = self.splits.group
+        if self.splits.left_out:
+            summary["left_out"] = self.splits.left_out
         if self.names:
             summary["names"] = dict(self.names)
         if serious := [finding.text for finding in self.findings if finding.serious]:

@@ -46,7 +46,8 @@ def _data(scenario: Scenario, splits: Splits | None, simulated: bool) -> str:
     sets = {"training": splits.train} if simulated else {}
     sets |= {one: getattr(splits, one) for one in ("test", "reference", "validation", "public")}
     sizes = ", ".join(f"{len(examples):,} {use}" for use, examples in sets.items() if len(examples))
-    return f"{name}: {sizes} examples; {splits.schema.task}"
+    groups = f", grouped by {by}" if (by := splits.group or data.group_pattern) else ""
+    return f"{name}: {sizes} examples{groups}; {splits.schema.task}"
 
 
 def _partition(scenario: Scenario, simulated: bool) -> str:

@@ -8,8 +8,10 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from fedthorn.core.data.checks import check_inputs, log_findings
+from fedthorn.core.config.sections import DataSettings
+from fedthorn.core.data.checks import check_inputs, log_findings, refuse_other_units
 from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.grouping import groups_if_any
 from fedthorn.core.data.opening import open_to_predict
 from fedthorn.core.data.raw import Raw, labelled_rows
 from fedthorn.core.errors import InputError
@@ -44,24 +46,28 @@ class Predictions:
         return np.array(Image.fromarray(mask).resize(size, Image.Resampling.NEAREST))
 
 
-def predict(stored: StoredModel, data: Any) -> Predictions:
+def predict(stored: StoredModel, data: Any, *, ignore_checks: bool = False) -> Predictions:
     learner, schema = stored.learner, stored.task.schema
     raw = open_to_predict(data, schema)
     inputs = Examples.of(raw.inputs(schema), np.zeros(len(raw.row_names())), schema)
-    log_findings(check_inputs(inputs, raw.origin))
+    log_findings(findings := check_inputs(inputs, raw.origin))
+    if not ignore_checks:
+        refuse_other_units(findings)
     outputs, figures = learner.outputs(learner.read(), inputs), None
     if raw.has_labels:
         try:
-            figures = _figures(stored, outputs, stored.task.encode(raw))
+            figures = _figures(stored, outputs, raw)
         except InputError as error:
             log.warning("the predictions are not scored, because %s", error)
     return Predictions(raw, stored.task, outputs, figures)
 
 
-def _figures(stored: StoredModel, outputs: Tensor, labels: Labels) -> Figures | None:
+def _figures(stored: StoredModel, outputs: Tensor, raw: Raw) -> Figures | None:
+    labels = stored.task.encode(raw)
     if not len(rows := labelled_rows(labels, stored.task.schema)):
         return None
-    scores = Scores(outputs, labels, stored.task, stored.learner.loss).at(rows)
+    groups = groups_if_any(raw, stored.task.schema, DataSettings())
+    scores = Scores(outputs, labels, stored.task, stored.learner.loss, groups).at(rows)
     figures = {"metric": stored.metric} | scores.in_full(stored.metric)
     return {name: one for name, one in figures.items() if not (name == "loss" and stored.own_loss)}
 

@@ -6,6 +6,7 @@ from typing import Self
 import safetensors.torch
 
 from fedthorn.core.checksums import tensors_sha256
+from fedthorn.core.data.inherited import as_metadata
 from fedthorn.core.files import replace_file
 from fedthorn.core.training.finetuning import save_adapter
 from fedthorn.core.training.learner import Learner
@@ -40,7 +41,10 @@ class Results:
 
     def save(self, folder: RunFolder) -> Record:
         """Writes the models and the bootstrap samples, and gives their part of the summary."""
-        facts = {name: _save_model(folder, name, *model) for name, model in self.models.items()}
+        metadata = as_metadata(self.evaluator.splits.schema)
+        facts = {
+            name: _save_model(folder, name, *model, metadata) for name, model in self.models.items()
+        }
         main, figures = next(iter(facts)), self.figures | self.evaluator.baseline(self.measured)
         if main != "model":
             replace_file(folder.model_file(), folder.model_file(main).read_bytes())
@@ -50,10 +54,12 @@ class Results:
         return figures | facts[main]
 
 
-def _save_model(folder: RunFolder, name: str, learner: Learner, weights: Weights) -> Record:
+def _save_model(
+    folder: RunFolder, name: str, learner: Learner, weights: Weights, metadata: dict[str, str]
+) -> Record:
     learner.write(weights)
     state = tensors_in(learner.model.state_dict())
-    replace_file(folder.model_file(name), safetensors.torch.save(state))
+    replace_file(folder.model_file(name), safetensors.torch.save(state, metadata))
     save_adapter(learner.model, folder.adapter_folder(name))
     size = sum(parameter.numel() for parameter in learner.model.parameters())
     return {"model_sha256": tensors_sha256(state), "parameters": size}

@@ -5,17 +5,18 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
-from fedthorn.core.config.keys import flatten
+from fedthorn.core.config.keys import flatten, holds_code, nest
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.scenario_file import dump_scenario
 from fedthorn.core.config.toml_text import read_toml
+from fedthorn.core.config.validation import parse_scenario
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import append_to_file, read_file, read_json, replace_file
@@ -78,12 +79,10 @@ class RunFolder:
         scenario: Scenario,
         schema: Schema,
         arrays: Mapping[str, Tensor],
-        may_change: Collection[str],
     ) -> Checkpoint | None:
         """Start the run, or find where it stopped."""
         checkpoint = None
         if self.scenario_file.exists():
-            self._check_same(scenario, may_change)
             if self.schema() != schema:
                 raise InputError(f"the data is no longer what {self.schema_file} describes")
             if self.checkpoint_file.exists():
@@ -150,6 +149,16 @@ class RunFolder:
         """`simulated`, the clients' `names`, and in a simulation their counts of `labels`."""
         return RosterKeys.read(read_file(self.roster_file), self.roster_file)
 
+    def check_data(self, fingerprints: Mapping[str, str]) -> None:
+        """Its figures, and the best model so far, hold only for the data that it was begun with."""
+        begun = self.roster_file.exists() and self.checkpoint_file.exists()
+        before = self.roster().get("data", {}) if begun else {}
+        if changed := [name for name in before if before[name] != fingerprints.get(name)]:
+            raise InputError(
+                f"the {' and '.join(changed)} data is no longer what {self.path} was begun with; "
+                "put it back, or begin a new run in another folder"
+            )
+
     def files(self) -> dict[str, bytes]:
         found = [*self.path.glob("[!.]*"), *self.path.glob("*adapter/*")]
         return {str(one.relative_to(self.path)): one.read_bytes() for one in found if one.is_file()}
@@ -174,10 +183,22 @@ class RunFolder:
         """That of the run that was begun here, if any was."""
         return self.schema() if self.scenario_file.exists() else None
 
-    def _check_same(self, scenario: Scenario, may_change: Collection[str]) -> None:
+    def earlier_settings(self) -> dict[str, Any]:
+        """Those of a run that an earlier release began. They take the place of today's defaults."""
+        earlier = (schema := self.stored_schema()) and schema.format == 1
+        return flatten(read_toml(self.scenario_file)) if earlier else {}
+
+    def check_same(self, scenario: Scenario, may_change: Collection[str]) -> None:
+        """Refuses to go on with a run under another scenario than it was begun with."""
+        if not self.scenario_file.exists():
+            return
         before = flatten(read_toml(self.scenario_file))
         now = flatten(scenario.model_dump(exclude_none=True))
-        # A key that is newer than the run stood at its default there.
+        # A key that is newer than the run stood at its default there. So did a rule's or an
+        # attack's, whose code is loaded to learn that only if it is to run anyway.
+        if all(now.get(key) == name for key, name in before.items() if holds_code(key)):
+            with suppress(InputError):
+                before = flatten(parse_scenario(nest(before)).model_dump(exclude_none=True))
         defaults = flatten(Scenario().model_dump(exclude_none=True))
         before = {key: value for key, value in defaults.items() if key in now} | before
         unset = "its default"

@@ -166,8 +166,8 @@ class FedAvg(RuleStrategy):
         model: nn.Module | None = None,
         reference: Dataset[Any] | None = None,
         *,
-        weighted: bool = False,
-        cap: float = 3.0,
+        weighted: bool = True,
+        cap: float | None = None,
         **options: Unpack[StrategyOptions],
     ) -> None:
         super().__init__(
@@ -190,8 +190,8 @@ class FedProx(RuleStrategy):
         reference: Dataset[Any] | None = None,
         *,
         mu: float = 0.01,
-        weighted: bool = False,
-        cap: float = 3.0,
+        weighted: bool = True,
+        cap: float | None = None,
         **options: Unpack[StrategyOptions],
     ) -> None:
         super().__init__(
@@ -212,8 +212,8 @@ class Oracle(RuleStrategy):
         model: nn.Module | None = None,
         reference: Dataset[Any] | None = None,
         *,
-        weighted: bool = False,
-        cap: float = 3.0,
+        weighted: bool = True,
+        cap: float | None = None,
         **options: Unpack[StrategyOptions],
     ) -> None:
         super().__init__(

@@ -53,7 +53,8 @@ class Reference:
         self._flip: Callable[[Tensor], Tensor] = self.task.flipped
         self._fastest = math.inf
         # Shuffled, so that each batch has the statistics of the whole.
-        order = np.random.default_rng(0).permutation(len(examples))
+        units = examples.units()  # a part that is held out should hold whole groups
+        order = units.rows(np.random.default_rng(0).permutation(len(units)))
         self.examples = examples.subset(order if len(order) > 1 else order.repeat(2))
         learner.start_training()  # in which a frozen BatchNorm stays in evaluation mode
         modules = learner.model.modules()

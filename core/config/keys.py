@@ -17,6 +17,7 @@ DATA_KEYS |= {"purify.unlabelled"}
 SITES = "data.sites"
 PATH_KEYS = {"data.dir", SITES, "model.weights", *DATA_KEYS}
 TEXT_KEYS = {"data.label", "data.text", "data.positive", "data.split_by", *PATH_KEYS}
+TEXT_KEYS |= {"data.group", "data.group_pattern"}
 WHOLE_KEYS = {"data.categories", "train.class_weights"}
 """Tables whose own keys are names of columns or classes, which may hold dots."""
 CODE_KEYS = {"model.name", "model.assistant", "model.teacher", "strategy.name", "attack.name"}

@@ -6,11 +6,10 @@ from typing import Any
 
 import tomli_w
 
-from fedthorn.core.config.catalog import is_pretrained
-from fedthorn.core.config.keys import SITES, anchored, flatten, nest
+from fedthorn.core.config.defaults import with_defaults
+from fedthorn.core.config.keys import anchored, flatten, nest
 from fedthorn.core.config.overrides import combine, parse_overrides
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.config.sites import find_sites
 from fedthorn.core.config.toml_text import read_toml
 from fedthorn.core.config.validation import parse_scenario
 
@@ -33,33 +32,7 @@ def read_scenario_values(path: Path) -> dict[str, Any]:
 
 def from_flat(flat: Mapping[str, Any], *, simulated: bool = True) -> Scenario:
     flat = anchored({"data.dir": Scenario().data.dir}, Path()) | dict(flat)
-    if "federation.clients" not in flat:
-        flat = {**flat, **_a_client_per_site(flat)}
-    return parse_scenario(nest(_model_defaults(flat) | flat), simulated=simulated)
-
-
-def _model_defaults(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """What suits masks and pretrained models, which the plain defaults would not train."""
-    if flat.get("data.task") == "segmentation" and "model.name" not in flat:
-        return {"model.name": "unet"}
-    chose_sgd = flat.get("train.optimizer") == "sgd" or "train.momentum" in flat
-    if chose_sgd or not is_pretrained(str(flat.get("model.name"))):
-        return {}
-    in_part = flat.get("model.lora") or flat.get("model.train") == "head"
-    return {"train.optimizer": "adamw", "train.lr": 2e-3 if in_part else 5e-5}
-
-
-def _a_client_per_site(flat: Mapping[str, Any]) -> dict[str, int]:
-    sites, path, column = (flat.get(key) for key in (SITES, "data.path", "data.split_by"))
-    if sites and isinstance(sites, str | list) and all(isinstance(one, str) for one in sites):
-        return {"federation.clients": len(find_sites(sites))}
-    if not (isinstance(path, str) and isinstance(column, str) and Path(path).is_file()):
-        return {}
-    from fedthorn.core.data.cells import vocabulary
-    from fedthorn.core.data.table_file import read_table_file
-
-    cells = read_table_file(Path(path), [column], [column]).column(column)
-    return {"federation.clients": len(vocabulary([cells], "the file"))}
+    return parse_scenario(nest(with_defaults(flat)), simulated=simulated)
 
 
 def dump_scenario(scenario: Scenario) -> str:

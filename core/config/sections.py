@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -52,7 +53,7 @@ class DataSettings(Settings):
     reference: str | None = None
     """The server's own clean examples. Left out, they are split off."""
     public: str | None = None
-    """FedTA's public set. Left out, it is split off from the training data."""
+    """FedTA's public set. A simulation splits it off from the training data, if it is left out."""
     sites: str | Annotated[list[str], Field(min_length=1)] | None = None
     """In place of `path`: a folder, a glob or a list, with a simulated client for each entry."""
     validation: str | None = None
@@ -64,7 +65,7 @@ class DataSettings(Settings):
     dir: str = "data"
     """Where a named data set's files are, or go."""
     partition: Literal["contiguous", "sorted", "iid", "dirichlet", "shards"] = "sorted"
-    """How the training data is dealt to the clients."""
+    """How the training data is dealt to the clients. For data of your own it is `iid`."""
     alpha: Rate = 0.5
     """The `dirichlet` partition's concentration: the smaller, the fewer clients share a class."""
     labels_per_client: AtLeastOne = 2
@@ -94,7 +95,11 @@ class DataSettings(Settings):
     ignore: list[str] = []
     """Columns to leave out, such as identifiers."""
     keep: list[str] = added([])
-    """Columns to learn from although they look like identifiers."""
+    """Columns to learn from although they look like identifiers, names or groups."""
+    group: str | None = None
+    """The column, such as a patient's id, whose rows stay together. Left out, it is looked for."""
+    group_pattern: Annotated[str, Field(min_length=1, max_length=1000)] | None = None
+    """A regular expression for the part of that value, or of an image's name, that is the group."""
     split_by: str | None = None
     """In place of `partition`: a column, such as the site, with one value per simulated client."""
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.3
@@ -131,9 +136,19 @@ class DataSettings(Settings):
             raise Problems((key, "cannot go with a named data set; give data.path or data.test"))
         if self.name is not None and self.split_by:
             raise Problems(("split_by", "takes a column of the table in data.path"))
+        if self.name is not None and (self.group or self.group_pattern):
+            raise Problems(("group", "a named data set has no groups"))
         if self.classes and self.task == "regression":
             raise Problems(("classes", "a regression has none"))
         return self
+
+    @field_validator("group_pattern")
+    @classmethod
+    def _is_a_pattern(cls, pattern: str) -> str:
+        try:
+            return re.compile(pattern).pattern
+        except (re.error, RecursionError, OverflowError) as error:
+            raise InputError(f"is no regular expression: {error}") from None
 
     @field_validator("task")
     @classmethod

@@ -6,6 +6,7 @@ import math
 import zipfile
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from fedthorn.core.config.limits import MAX_ARRAY_BYTES, MAX_ARRAY_EXAMPLES
 from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.data.cells import FLOAT32_MAX
 from fedthorn.core.data.complaints import Complaints
+from fedthorn.core.data.groups import GROUPS, group_cells
 from fedthorn.core.data.images import RawImages
 from fedthorn.core.data.labels import labels_of_array
 from fedthorn.core.data.raw import Raw, Reading
@@ -32,15 +34,17 @@ class RawArrays(Raw):
 
     kinds = {"array", "image"}
 
-    def __init__(self, path: str, arrays: Arrays, label: str | None = None) -> None:
+    def __init__(self, path: str, arrays: Arrays, reading: Reading) -> None:
         self.origin, found = path, ", ".join(arrays)
-        wanted = [label] if label else LABEL_NAMES
+        wanted = [reading.label] if reading.label else LABEL_NAMES
+        groups = arrays.pop(group := reading.group or GROUPS, None)
         key = next((name for name in arrays if name in wanted or name.lower() in wanted), None)
         labels = arrays.pop(key) if key else None
         if len(arrays) != 1:
             raise InputError(
                 f"{path} must hold one array of inputs, and labels named {' or '.join(wanted)} "
-                f"(or as data.label says); it holds {found or 'nothing'}"
+                f"(or as data.label says), and may hold {group} (or as data.group says); "
+                f"it holds {found or 'nothing'}"
             )
         ((name, inputs),) = arrays.items()
         if inputs.dtype.kind not in "biuf" or not inputs.ndim or not inputs.size:
@@ -60,6 +64,8 @@ class RawArrays(Raw):
         self.values = _as_torch_has_it(inputs)
 
         self.labels = None
+        if groups is not None:
+            self.groups = group_cells(groups, len(inputs), f"{path}: {group}")
         if labels is not None:
             if labels.shape[:1] != inputs.shape[:1] or not labels.size:
                 raise InputError(
@@ -95,12 +101,13 @@ class RawArrays(Raw):
 
 def open_npz(path: Path, reading: Reading) -> RawArrays:
     if not (splits := splits_in(path)):
-        return RawArrays(str(path), read_npz(path), reading.label)
+        return RawArrays(str(path), read_npz(path), reading)
     split = reading.split if len(splits) > 1 else splits[0]
     if split not in splits:
         raise InputError(f"{path} holds no {split}_images, only {' and '.join(splits)}")
-    label = reading.label and reading.label.removeprefix("train_")
-    return RawArrays(f"{path} ({split})", read_npz(path, f"{split}_"), label)
+    label, group = (name and name.removeprefix("train_") for name in (reading.label, reading.group))
+    reading = replace(reading, label=label, group=group)
+    return RawArrays(f"{path} ({split})", read_npz(path, f"{split}_"), reading)
 
 
 def splits_in(path: Path) -> list[str]:

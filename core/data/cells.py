@@ -61,6 +61,15 @@ class Cells:
         distinct, places = self._encoded
         return list(distinct.take(places).to_pylist())
 
+    def distinct(self) -> tuple[list[str], NDArray[Any]]:
+        """Some texts, and each row's place among them."""
+        return self._encoded[0].to_pylist(), self._encoded[1]
+
+    def counts(self) -> NDArray[np.int64]:
+        """How many rows have each of the values that are not missing."""
+        texts, places = self._encoded
+        return np.bincount(places, minlength=len(texts)).compress(~_numpy(_missing(texts)))
+
     def missing(self) -> NDArray[np.bool_]:
         texts, places = self._encoded
         return _numpy(_missing(texts)).take(places)
@@ -112,23 +121,26 @@ class Cells:
             return int(sound[places].argmin())
         return _numpy(pc.if_else(missing, None, texts).cast(pa.float64())).take(places)
 
-    def names(self) -> list[str]:
+    def names(self, most: int | None = None) -> list[str]:
         """The distinct values that are not missing."""
-        values = pc.unique(self._encoded[0]).to_pylist()
+        values = pc.unique(self._encoded[0])[:most].to_pylist()
         return [_plain(value) for value in values if value.casefold() not in MISSING]
 
     def codes(
-        self, known: Sequence[str], what: str, *, allow_missing: bool = False
+        self, known: Sequence[str], what: str, *, allow_missing: bool = False, other: bool = False
     ) -> NDArray[Any]:
-        """Each value's place in `known`, and -1 where it is empty, if that is allowed."""
-        folded = [_folded(name) for name in known]
-        times = Counter(folded)
+        """Each value's place in `known`, and -1 where it is empty, if that is allowed.
+
+        With `other`, a value that is not known gets the place after the last.
+        """
+        spellings = [folded(name) for name in known]
+        times = Counter(spellings)
         places = dict.fromkeys(MISSING, -1) | {
-            name: i for i, name in enumerate(folded) if times[name] == 1
+            name: i for i, name in enumerate(spellings) if times[name] == 1
         }
         exact = {name: place for place, name in enumerate(known)}
-        values, indices = self._encoded[0].to_pylist(), self._encoded[1]
-        found = [exact.get(value, places.get(_folded(value), -2)) for value in values]
+        (values, indices), unknown = self.distinct(), len(known) if other else -2
+        found = [exact.get(value, places.get(folded(value), unknown)) for value in values]
         codes: NDArray[np.int64] = np.array(found, np.int64)[indices]
         if (codes == -2).any():
             row = int((codes == -2).argmax())
@@ -152,7 +164,7 @@ def vocabulary(columns: Iterable[Cells], key: str) -> list[str]:
     spellings: dict[str, str] = {}
     for cells in columns:
         for name in cells.names():
-            if (other := spellings.setdefault(_folded(name), name)) != name:
+            if (other := spellings.setdefault(folded(name), name)) != name:
                 row = cells.first_row_of(name)
                 raise InputError(
                     f"{cells.where(row)}: {name!r} differs from {other!r} only in letter case "
@@ -160,7 +172,7 @@ def vocabulary(columns: Iterable[Cells], key: str) -> list[str]:
                 )
     if all(re.match(NUMBER, name) for name in spellings):
         return sorted(spellings.values(), key=float)
-    return [spellings[folded] for folded in sorted(spellings)]
+    return [spellings[key] for key in sorted(spellings)]
 
 
 def _missing(text: pa.Array) -> pa.Array:
@@ -172,7 +184,7 @@ def _plain(value: str) -> str:
     return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", value))
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     """Alike for names that differ only in letter case or width, spacing, or a full stop."""
     return " ".join(unicodedata.normalize("NFKC", _plain(name)).casefold().split()).rstrip(".")
 

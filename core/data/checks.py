@@ -8,9 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.coarse import (
+    FEWEST_SHARING,
+    Values,
+    rounded_moments,
+    rounded_range,
+    significant,
+    trimmed,
+)
+from fedthorn.core.data.examples import Examples, groups_of
 from fedthorn.core.data.schema import Column, Profile, Schema
-from fedthorn.core.data.sources import CPU
+from fedthorn.core.data.sources import CPU, Rows
+from fedthorn.core.data.units import Conversion, conversion
 from fedthorn.core.errors import InputError
 from fedthorn.core.log import NOTE, log
 from fedthorn.core.text import list_names
@@ -27,8 +36,6 @@ OTHER_SCALE = 5
 WILD = 10
 """A value is wild if it lies this many times the server's whole range beyond that range."""
 
-Values = NDArray[np.float64]
-
 
 @dataclass(frozen=True)
 class Finding:
@@ -40,13 +47,27 @@ class Finding:
     """Whether the column is evidently in another unit than the server's."""
 
 
+@dataclass(frozen=True)
+class Remark:
+    """What one column shows by itself."""
+
+    text: str
+    serious: bool = False
+    far: bool = False
+    """Whether the column as a whole lies away from the server's."""
+    unit: Conversion | None = None
+
+
 def profiled(sets: Sequence[Examples]) -> list[Column]:
     """The schema's columns, with how the numbers in these sets are spread."""
-    schema = sets[0].schema
+    schema, sets = sets[0].schema, [*map(_sampled, sets)]
     if not schema.columns:
         return []
-    table = np.concatenate([_inputs(examples) for examples in sets])
-    profiles = {column.name: _profile(values) for column, values in _numeric(schema, table)}
+    table, groups = np.concatenate([*map(_inputs, sets)]), groups_of(sets)
+    profiles = {
+        column.name: _profile(values[given], None if groups is None else groups[given])
+        for column, values, given in _numeric(schema, table)
+    }
     return [one.model_copy(update={"profile": profiles.get(one.name)}) for one in schema.columns]
 
 
@@ -55,10 +76,22 @@ def check_inputs(examples: Examples, origin: str, columns: Sequence[Column] = ()
     if not (examples.schema.columns and len(examples)):
         return []
     schema = examples.schema.model_copy(update={"columns": columns or examples.schema.columns})
+    table = _inputs(_sampled(examples))
+    remarks = {
+        column.name: remark
+        for column, values, given in _numeric(schema, table)
+        if column.profile and (remark := _check_column(values[given], column.profile))
+    }
+    # Where other columns are far off too, a small factor is more likely the people's own.
+    unlike = any(one.far and not (one.unit and one.unit.evident) for one in remarks.values())
     return [
-        Finding(f"{origin}, column {column.name!r}: {finding.text}", finding.serious, column.name)
-        for column, values in _numeric(schema, _inputs(examples))
-        if column.profile and (finding := _check_column(values, column.profile))
+        Finding(
+            f"{origin}, column {name!r}: {one.text}",
+            one.serious,
+            name,
+            other_unit=bool(one.unit and one.unit.evident and (one.unit.certain or not unlike)),
+        )
+        for name, one in (remarks | _mostly_other(schema, table)).items()
     ]
 
 
@@ -90,86 +123,96 @@ def refuse_other_units(findings: Sequence[Finding]) -> None:
         )
 
 
+def _sampled(examples: Examples) -> Examples:
+    return examples.subset(np.arange(0, len(examples), -(-len(examples) // SAMPLED_ROWS)))
+
+
 def _inputs(examples: Examples) -> NDArray[np.float32]:
     """As they were read, before any scaling."""
-    rows = examples.rows[:: -(-len(examples) // SAMPLED_ROWS)]
-    return np.asarray(examples.source.take(rows, CPU))
+    return np.asarray(examples.source.take(examples.rows, CPU))
 
 
-def _numeric(schema: Schema, table: NDArray[Any]) -> Iterator[tuple[Column, Values]]:
-    """Each column of numbers that has any, without the means that were filled in for gaps."""
-    place = 0
-    for column in schema.columns:
-        values, place = table[:, place], place + column.width
-        if schema.fill_missing and (given := values != np.float32(column.mean)).any():
-            values = values[given]
+def _last_inputs(schema: Schema, table: NDArray[Any]) -> Iterator[tuple[Column, NDArray[Any]]]:
+    """A column's number, or the 0 or 1 of its last category."""
+    places = np.cumsum([column.width for column in schema.columns]) - 1
+    return zip(schema.columns, (table[:, place] for place in places), strict=True)
+
+
+def _numeric(
+    schema: Schema, table: NDArray[Any]
+) -> Iterator[tuple[Column, Values, NDArray[np.bool_]]]:
+    """Each column of numbers, and which of its values are not means that were filled in."""
+    for column, values in _last_inputs(schema, table):
         if column.categories is None:
-            yield column, values.astype(np.float64)
+            filled = (values == np.float32(column.mean)) & schema.fill_missing
+            yield column, values.astype(np.float64), ~filled | filled.all()
 
 
-def _profile(values: Values) -> Profile | None:
-    if len(values) < FEW:
+def _mostly_other(schema: Schema, table: NDArray[Any]) -> dict[str, Remark]:
+    text = "most values are none of the federation's categories, and all count as one, 'other'"
+    return {
+        column.name: Remark(text)
+        for column, flags in _last_inputs(schema, table)
+        if column.other and flags.mean() > 0.5
+    }
+
+
+def _profile(values: Values, groups: Rows | None) -> Profile | None:
+    if len(values if groups is None else np.unique(groups)) < FEW:
         return None
+    values = trimmed(values, groups)
     sizes = np.sort(np.abs(values[values != 0])) if values.any() else np.zeros(1)
-    small, typical = sizes[len(sizes) // 50], sizes[len(sizes) // 2]
-    figures = [values.min(), values.max(), values.mean(), values.std(), small, typical]
-    return Profile.parse(dict(zip(Profile.model_fields, map(float, figures), strict=True)))
+    mean, std = rounded_moments(values.mean(), values.std())
+    low, high = rounded_range(float(values.min()), float(values.max()), std)
+    small, typical = significant(sizes[len(sizes) // 50], 1), significant(np.median(sizes), 2)
+    return Profile(low=low, high=high, mean=mean, std=std, small=small, typical=typical)
 
 
-def _check_column(values: Values, server: Profile) -> Finding | None:
+def _check_column(values: Values, server: Profile) -> Remark | None:
     if server.low == server.high:
         return _check_constant(values, server.low)
     span, usual = server.high - server.low, f"the server's {server.low:.4g} to {server.high:.4g}"
     median, sizes = float(np.median(values)), np.sort(np.abs(values[values != 0]))
     distance = abs(median - server.mean) / server.std
-    typical = sizes[len(sizes) // 2] if len(sizes) else 0.0
-    factor, varies = typical / server.typical, values.min() < values.max()
-
+    typical, many = sizes[len(sizes) // 2] if len(sizes) else 0.0, len(values) >= FEW
     outside = not server.low - server.std / 4 <= median <= server.high + server.std / 4
-    too_far = outside and distance > (FAR if len(values) >= FEW else FAR_FOR_FEW)
+    too_far = outside and distance > (FAR if many else FAR_FOR_FEW)
     # A column that is mostly 0 shows its unit only in the rest.
     too_large = len(sizes) >= FEW and typical > 2 * max(-server.low, server.high)
-    upper = sizes[-len(sizes) // 10] if len(sizes) >= FEW and varies else np.inf
+    upper = sizes[-len(sizes) // 10] if len(sizes) >= FEW and np.ptp(values) else np.inf
     small = upper < server.typical / OTHER_SCALE
     too_small = small and upper < server.small / 2 and (upper < server.low or server.low <= 0)
-    if len(sizes) == 0 and len(values) >= FEW:
+
+    if len(sizes) == 0 and many:
         text = (
             f"every value is 0, against {usual}; if that stands for unknown, leave the cells empty"
         )
-        return Finding(text, serious=False) if distance > SHIFTED else None
-    if too_far or too_large or too_small:
-        return Finding(
-            f"{_cause(values, factor, server)}: its median is {median:.4g}, against {usual}", True
-        )
+        return Remark(text) if distance > SHIFTED else None
+    serious, unusual = too_far or too_large or too_small, many and (distance > SHIFTED or small)
+    unit = conversion(values, server) if len(sizes) and (serious or unusual) else None
+    if serious or (unit and unit.evident):
+        cause = "the values lie far from the server's, and no single factor explains it"
+        cause = f"this looks like another unit, {unit.text}" if unit else cause
+        text = f"{cause}: its median is {median:.4g}, against {usual}"
+        return Remark(text, serious=True, far=True, unit=unit)
     if wild := np.count_nonzero(
         np.abs(values - values.clip(server.low, server.high)) > WILD * span
     ):
-        return Finding(f"{wild:,} of {len(values):,} values lie far outside {usual}", serious=False)
-    if len(values) >= FEW and (distance > SHIFTED or small):
+        return Remark(f"{wild:,} of {len(values):,} values lie far outside {usual}")
+    if unusual:
         text = (
             f"its median of {median:.4g} is unusual beside {usual}, as an honest difference can be"
         )
-        return Finding(text, serious=False)
+        return Remark(text, far=True)
     return None
 
 
-def _check_constant(values: Values, constant: float) -> Finding | None:
+def _check_constant(values: Values, constant: float) -> Remark | None:
     """Such a column is not scaled, so the model gets its differences as they are."""
-    if not (count := np.count_nonzero(values != constant)):
+    if (count := np.count_nonzero(values != constant)) < min(FEWEST_SHARING, len(values)):
         return None
     text = (
-        f"the server's data has only {constant:.4g} here, so it cannot scale the {count:,} other "
-        "values; give the server examples that vary, or drop the column with data.ignore"
+        f"the server's data has nearly only {constant:.4g} here, so it cannot scale the {count:,} "
+        "other values; give the server examples that vary, or drop the column with data.ignore"
     )
-    return Finding(text, serious=bool(np.abs(values - constant).max() > WILD))
-
-
-def _cause(values: Values, factor: float, server: Profile) -> str:
-    """One factor that brings nearly all values into the server's range points to a unit."""
-    margin = (server.high - server.low) / 4
-    rescaled = values / (factor or 1)
-    if np.mean((rescaled > server.low - margin) & (rescaled < server.high + margin)) < 0.9:
-        return "the values lie far from the server's, and no single factor explains it"
-    times = float(f"{max(factor, 1 / factor):.2g}")
-    way = "large" if factor > 1 else "small"
-    return f"this looks like another unit, with values about {times:,g} times too {way}"
+    return Remark(text, serious=bool(np.abs(values - constant).max() > WILD))

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate
 
 from fedthorn.core.config.catalog import import_object
 from fedthorn.core.config.objects import cached_for_call
 from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.data.cells import Cells
 from fedthorn.core.data.complaints import Complaints
+from fedthorn.core.data.digests import Digests, of_item
 from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.groups import GROUPS, group_cells
 from fedthorn.core.data.inputs import Inputs, collated
 from fedthorn.core.data.labels import LabelArrays, labels_of_array
-from fedthorn.core.data.raw import Raw
+from fedthorn.core.data.raw import Raw, Reading
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import CPU, ArraySource, ItemSource, Source, TextSource
 from fedthorn.core.errors import InputError
@@ -34,6 +36,8 @@ class DatasetSource(ItemSource):
     """The Dataset, or the name of the function with which each worker makes it for itself."""
     label: str | None = None
     own_collate: bool = True
+    known_digests: Digests = field(default_factory=lambda: np.zeros(0, np.uint64))
+    """From the one pass over all examples, which can be slow."""
 
     @property
     def dataset(self) -> Any:
@@ -49,6 +53,9 @@ class DatasetSource(ItemSource):
     def item(self, row: int) -> Any:
         return self.dataset[row]
 
+    def digest(self, row: int) -> int:
+        return int(self.known_digests[row])
+
     def collate(self, items: list[Any]) -> Inputs:
         if self.collate_fn:
             return split_example(self.collate_fn(items), self.label)[0]
@@ -58,23 +65,21 @@ class DatasetSource(ItemSource):
 class RawDataset(Raw):
     kinds = {"array", "structured", "text"}
 
-    def __init__(self, origin: str, dataset: Any, label: str | None) -> None:
+    def __init__(self, origin: str, dataset: Any, reading: Reading) -> None:
         """`dataset` is one, or names the function that makes it."""
-        self.origin, self.source = origin, DatasetSource(dataset, label)
+        self.origin, self.source = origin, DatasetSource(dataset, reading.label)
         dataset = self.source.dataset
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
             raise InputError(f"{origin} must give a torch Dataset that has a length and examples")
         self.forms: set[tuple[int, ...] | str] = set()
-        labels = []
-        for row in range(len(dataset)):
-            try:
-                inputs, given = split_example(dataset[row], label)
-                self.forms.add(self._form(inputs))
-                labels.append(given if given is None else _as_array(given))
-            except Exception as error:
-                raise InputError(
-                    f"{origin}: example {row} is not an input of tensors and a label: {error}"
-                ) from error
+        with seeded_globals(0):
+            labels, digests = map(list, zip(*map(self._read, range(len(dataset))), strict=True))
+        with seeded_globals(0):
+            # Inputs that a generator of its own changes can be told only by their place.
+            known = digests if self._read(0)[1] == digests[0] else self._by_place()
+        self.source = replace(self.source, known_digests=np.array(known, np.uint64))
+        if (groups := _attribute(dataset, name := reading.group or GROUPS)) is not None:
+            self.groups = group_cells(groups, len(dataset), f"{origin}: {name}")
         self.labels = None if any(one is None for one in labels) else self._labels(labels)
         try:
             self.source.take(np.array([0, len(dataset) - 1]), CPU)
@@ -105,6 +110,20 @@ class RawDataset(Raw):
             raise InputError(f"{self.origin} must give only inputs {_in_words(needed)}")
         plain = replace(self.source, own_collate=False)
         return TextSource(plain.take(np.arange(len(plain)), CPU)) if needed == "text" else plain
+
+    def _read(self, row: int) -> tuple[Any, int]:
+        """An example's label, and the digest of its inputs."""
+        try:
+            inputs, given = split_example(self.source.item(row), self.source.label)
+            self.forms.add(self._form(inputs))
+            return given if given is None else _as_array(given), of_item(inputs)
+        except Exception as error:
+            raise InputError(
+                f"{self.origin}: example {row} is not an input of tensors and a label: {error}"
+            ) from error
+
+    def _by_place(self) -> list[int]:
+        return [of_item((self.origin, row)) for row in self.row_names()]
 
     def _form(self, inputs: Any) -> tuple[int, ...] | str:
         if self.source.collate_fn and not isinstance(inputs, torch.Tensor | np.ndarray):
@@ -156,7 +175,7 @@ def in_memory(dataset: Dataset[Any]) -> Examples:
     labels = default_collate([torch.as_tensor(label) for label in given]).cpu()
     labels = labels.float() if labels.is_floating_point() else labels.long()
 
-    raw = RawDataset("the reference set", items, None)
+    raw = RawDataset("the reference set", items, Reading())
     schema = Schema(**raw.describe([raw], DataSettings(), Complaints()), classes=None)
     source = raw.inputs(schema)
     if schema.kind == "array":
@@ -166,6 +185,18 @@ def in_memory(dataset: Dataset[Any]) -> Examples:
 
 class _Items(list[Any]):
     collate_fn: Any = None
+
+
+def _attribute(dataset: Any, name: str) -> Any:
+    """One with a value for each example, which torch's own wrappers do not pass on."""
+    if (own := getattr(dataset, name, None)) is not None and not callable(own):
+        return own
+    if isinstance(dataset, Subset) and (whole := _attribute(dataset.dataset, name)) is not None:
+        return np.asarray(whole)[np.asarray(dataset.indices)]
+    if isinstance(dataset, ConcatDataset):
+        parts = [_attribute(part, name) for part in dataset.datasets]
+        return None if any(part is None for part in parts) else np.concatenate(parts)
+    return None
 
 
 def _as_array(label: Any) -> np.ndarray[Any, Any]:

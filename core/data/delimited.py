@@ -17,6 +17,7 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from fedthorn.core.data.cells import MISSING, NUMBER
+from fedthorn.core.data.people import numbers_people, words_of
 from fedthorn.core.errors import InputError, suggest
 
 SEPARATORS = ",;\t|"
@@ -48,7 +49,7 @@ def read_delimited(path: Path, expected: Collection[str], texts: Collection[str]
     numeric = {
         place
         for place, cells in enumerate(zip(*sample, strict=True))
-        if key_of(header.names[place]) not in keys and _are_numbers(cells)
+        if not _stays_text(header.names[place], keys) and _are_numbers(cells)
     }
     try:
         table, numbers = _read(path, header, numeric, exactly=False)
@@ -66,6 +67,11 @@ def read_delimited(path: Path, expected: Collection[str], texts: Collection[str]
         if (filled := filled | ~blank.to_numpy()).all():
             return table.rename_columns(header.names), numbers
     return table.filter(filled).rename_columns(header.names), numbers[filled]
+
+
+def _stays_text(name: str, texts: Collection[str]) -> bool:
+    """As a float, a long id would lose its last digits."""
+    return key_of(name) in texts or words_of(name)[-1:] == ["id"] or numbers_people(name)
 
 
 def _are_numbers(cells: Iterable[str]) -> bool:

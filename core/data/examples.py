@@ -11,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedthorn.core.data.clusters import Clusters, joined_ids
+from fedthorn.core.data.digests import Digests, of_rows
 from fedthorn.core.data.inputs import Inputs
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import CPU, Rows, Source, joined
@@ -47,7 +49,8 @@ class Examples:
         starts = np.cumsum([0, *(len(one.source) for one in files[:-1])])
         rows = np.concatenate([one.rows + start for one, start in zip(files, starts, strict=True)])
         labels = np.concatenate([one.labels for one in files])
-        return cls(joined([one.source for one in files]), rows, labels, files[0].schema)
+        source = joined([one.source for one in files])
+        return cls(source, rows, labels, files[0].schema, groups=groups_of(files))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_scalings": {}}  # they may be on a GPU
@@ -65,9 +68,18 @@ class Examples:
         )
 
     def split(self, count: int, generator: np.random.Generator) -> tuple[Examples, Examples]:
-        """`count` random examples, and the others in their order."""
-        order = generator.permutation(len(self))
-        return self.subset(order[:count]), self.subset(np.sort(order[count:]))
+        """`count` random examples, or a few more to keep clusters whole, and the others."""
+        taken, others = self.units().split(count, generator)
+        return self.subset(taken), self.subset(others)
+
+    def units(self) -> Clusters:
+        return Clusters.of(self.clusters, len(self))
+
+    def digests(self) -> Digests:
+        """The same for examples with the same inputs and labels."""
+        if not len(self):
+            return np.zeros(0, np.uint64)
+        return self.source.digests(self.rows) + of_rows(self.labels, b"labels")
 
     def batch(self, positions: Rows, device: torch.device = CPU) -> Batch:
         inputs = self.source.take(self.rows[positions], device)
@@ -115,16 +127,21 @@ class Examples:
 
     def _scaled(self, inputs: Inputs) -> Inputs:
         unscaled = self.schema.mean == [0.0] and self.schema.std == [1.0]
-        if unscaled and self.schema.kind not in ("image", "table"):
+        if unscaled and self.schema.kind not in ("image", "table") and not self.schema.bound:
             return inputs  # as the user made them: token ids stay integers
         if inputs.device not in self._scalings:
-            shape = [-1] + [1] * (inputs.ndim - 2)
+            shape = [-1] + [1] * (0 if self.schema.channels_last else inputs.ndim - 2)
             scaling = torch.tensor([self.schema.mean, self.schema.std], device=inputs.device)
             self._scalings[inputs.device] = scaling.view(2, *shape).unbind()
         mean, std = self._scalings[inputs.device]
-        if inputs.dtype == torch.uint8:  # quicker than leaving the conversion to `sub`
-            return inputs.float().sub_(mean).div_(std)
-        return (inputs - mean).div_(std)
+        # For bytes this is quicker than leaving the conversion to `sub`.
+        centred = inputs.float().sub_(mean) if inputs.dtype == torch.uint8 else inputs - mean
+        scaled, bound = centred.div_(std), self.schema.bound
+        return scaled.clamp_(-bound, bound) if bound else scaled
+
+
+def groups_of(sets: Sequence[Examples]) -> Rows | None:
+    return joined_ids([one.groups for one in sets], [*map(len, sets)])
 
 
 def as_targets(labels: NDArray[Any]) -> Tensor:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from fedthorn.core.config.catalog import TASKS, import_object
 from fedthorn.core.config.scenario import Scenario
@@ -16,19 +15,20 @@ from fedthorn.core.config.sites import find_sites
 from fedthorn.core.data.arrays import splits_in
 from fedthorn.core.data.cells import NUMBER, WITH_COMMA, vocabulary
 from fedthorn.core.data.complaints import Complaints
+from fedthorn.core.data.copies import with_clusters
 from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.grouping import grouped, with_group
+from fedthorn.core.data.inherited import inherited
 from fedthorn.core.data.opening import open_raw
 from fedthorn.core.data.preparation import preparation
 from fedthorn.core.data.raw import Raw, Reading
 from fedthorn.core.data.schema import Schema
-from fedthorn.core.data.sources import CPU, Rows
+from fedthorn.core.data.sources import Rows
 from fedthorn.core.data.tables import RawTable
 
 SPLITS = {"test": "test", "validation": "val", "reference": "val"}
 """The part that each key takes from a file that holds several."""
 MAX_GUESSED_CLASSES = 20
-SCALING_VALUES = 20_000_000
-"""The scaling is measured on at most this many values of each set."""
 
 
 @dataclass(frozen=True)
@@ -41,17 +41,26 @@ class Sites:
     """The site that each row of the training data comes from."""
 
 
-def read_own(scenario: Scenario, stored: Schema | None) -> tuple[dict[str, Examples], Sites | None]:
-    """A scenario's files by key, unscaled, with the sites' as one under `path`.
+@dataclass(frozen=True)
+class OwnData:
+    sets: dict[str, Examples]
+    """By key, unscaled, with the sites' as one under `path`."""
+    group: str | None
+    sites: Sites | None = None
+
+
+def read_own(scenario: Scenario, stored: Schema | None, earlier: Schema | None) -> OwnData:
+    """Reads all the files that a scenario names.
 
     A `stored` schema is kept, so that a run or a kit reads its data as it did at first.
+    So is the `earlier` one of the starting weights, if the data fits it.
     """
     data, complaints, files = scenario.data, Complaints(), []
     sites = find_sites(data.sites) if data.sites else {}
     wanted = [("path", location) for location in sites.values()] + list(data.locations.items())
     reading = Reading.of(data)
-    if stored:
-        reading = replace(reading, texts=[*reading.texts, *Reading.under(stored).texts])
+    if known := stored or earlier:
+        reading = replace(reading, texts=[*reading.texts, *Reading.under(known).texts])
     for key, location in [*wanted, *_further_splits(wanted, data)]:
         with complaints.noting():
             split = SPLITS.get(key, "train")
@@ -60,24 +69,37 @@ def read_own(scenario: Scenario, stored: Schema | None) -> tuple[dict[str, Examp
 
     # A simulation knows no more of the sites' data than a deployed server would.
     servers = [raw for key, raw in files if key != "path" or not data.server_has_its_own]
-    schema = stored.unscaled() if stored else _describe(servers, files, scenario, complaints)
+    named, keeps_clusters = bool(data.group or data.group_pattern), not stored or stored.format > 1
+    if keeps_clusters:
+        data = with_group(data, [raw for _, raw in files], servers[0])
+    schema = stored or _describe(
+        servers, files, scenario.model_copy(update={"data": data}), complaints
+    )
+    if earlier:
+        complaints.raise_any()
+        schema = inherited(earlier, schema)
+    schema = schema.unscaled() if known else schema
     parts = defaultdict(list)
     for key, raw in files:
         with complaints.noting():
-            parts[key].append(raw.examples(schema))
+            required = named or key == "path"  # the server's files may have been made anonymous
+            parts[key].append(grouped(raw.examples(schema), raw, data, required=required))
     complaints.raise_any()
 
     given = {key: Examples.joined(one) if len(one) > 1 else one[0] for key, one in parts.items()}
+    if keeps_clusters:
+        given = dict(zip(given, with_clusters([*given.values()]), strict=True))
     if sites:
         of_row = np.repeat(np.arange(len(sites)), [len(one.source) for one in parts["path"]])
-        return given, Sites(list(sites), list(sites.values()), of_row)
+        return OwnData(given, data.group, Sites(list(sites), list(sites.values()), of_row))
     if data.split_by is None or data.path is None:
-        return given, None
+        return OwnData(given, data.group)
     if not isinstance(table := files[0][1], RawTable):
         raise Problems(("data.split_by", "takes a column, but data.path is not a table"))
     cells = replace(table.file.column(data.split_by), cure_for_gaps="")
     names = vocabulary([cells], "the file")
-    return given, Sites(names, [data.path] * len(names), cells.codes(names, "split_by"))
+    of_row = cells.codes(names, "split_by")
+    return OwnData(given, data.group, Sites(names, [data.path] * len(names), of_row))
 
 
 def _further_splits(given: list[tuple[str, str]], data: DataSettings) -> list[tuple[str, str]]:
@@ -107,31 +129,14 @@ def _describe(
         of_inputs |= preparation(scenario)
     inputs = Schema(**of_inputs, classes=None, label=data.label)
     with complaints.noting():
-        task = _task_of(servers, data)
-        return inputs.model_copy(update=import_object(TASKS[task]).describe(servers, data, inputs))
+        task = import_object(TASKS[_task_of(servers, data)])
+        as_given = {"labels_as_given": task.standardises_labels and scenario.train.has_own_loss}
+        return inputs.model_copy(update=task.describe(servers, data, inputs) | as_given)
     for _, raw in files:  # the labels are at fault, and the inputs may be too
         with complaints.noting():
             raw.inputs(inputs)
     complaints.raise_any()
     raise AssertionError("the labels were complained of")
-
-
-def with_scaling(schema: Schema, own: Sequence[Examples], *, inputs: bool) -> Schema:
-    """Standardise a regression's target, and the inputs if asked, as they are in these sets."""
-    own = [examples for examples in own if len(examples)]
-    labels = np.concatenate([examples.labels for examples in own])
-    scaling: dict[str, object] = {**schema.task.label_scaling(labels)}
-    if inputs:
-        most = max(2, SCALING_VALUES // int(np.prod(schema.shape)))
-        rows = [one.source.take(one.rows[:: -(-len(one) // most)], CPU) for one in own]
-        by_channel = torch.cat(rows).transpose(0, 1).flatten(1).double()
-        std, mean = torch.std_mean(by_channel, dim=1, correction=0)
-        std[std <= 1e-7 * mean.abs()] = 1
-        if schema.columns:  # a category stays 0 or 1
-            flags = [c.categories is not None for c in schema.columns for _ in range(c.width)]
-            mean[flags], std[flags] = 0, 1
-        scaling |= {"mean": mean.tolist(), "std": std.tolist()}
-    return schema.model_copy(update=scaling)
 
 
 def _task_of(files: Sequence[Raw], data: DataSettings) -> str:

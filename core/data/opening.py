@@ -31,7 +31,7 @@ def open_raw(location: str, reading: Reading | None = None) -> Raw:
     if is_object(location):
         return _open_object(find_object(location), location.removeprefix(PREFIX), reading)
     if names_code(location):
-        return RawDataset(location, location, reading.label)
+        return RawDataset(location, location, reading)
     if not is_utf8(location):
         raise InputError(f"{location} is not a UTF-8 name; rename it")
     try:
@@ -76,16 +76,17 @@ def _open_path(path: Path, reading: Reading) -> Raw:
             "a folder of images, or module:function"
         )
     labels = reading.label_columns or [reading.label or "label"]
-    file = read_table_file(path, [*labels, *reading.columns], [*labels, *reading.texts])
+    texts = [*labels, *reading.texts, reading.group or ""]
+    file = read_table_file(path, [*labels, *reading.columns], texts)
     return open_parquet(file, labels[0]) or RawTable(file, reading)
 
 
 def _open_object(data: Any, name: str, reading: Reading) -> Raw:
     if isinstance(data, np.ndarray | torch.Tensor):
         array = data.numpy(force=True) if isinstance(data, torch.Tensor) else data
-        return RawArrays(name, {"inputs": array})
+        return RawArrays(name, {"inputs": array}, Reading())
     if not (isinstance(data, Mapping) or hasattr(data, "__arrow_c_stream__")):
-        return RawDataset(name, data, reading.label)
+        return RawDataset(name, data, reading)
     try:
         table = pa.table(data)
     except (pa.ArrowException, ValueError, TypeError) as error:

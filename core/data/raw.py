@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pyarrow as pa
 
 from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.data.cells import Cells
 from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.groups import group_numbers
 from fedthorn.core.data.labels import IGNORED, LabelArrays
 from fedthorn.core.data.schema import Schema
-from fedthorn.core.data.sources import Source
+from fedthorn.core.data.sources import Rows, Source
+from fedthorn.core.data.table_file import TableFile
 from fedthorn.core.errors import InputError
 
 
@@ -33,20 +36,23 @@ class Reading:
     drop_unlabelled: bool = False
     split: str = "train"
     """The part to take from a file that holds several."""
+    group: str | None = None
 
     @classmethod
     def of(cls, data: DataSettings) -> Self:
         text = [data.text] if data.text else []
-        texts = [*data.categories, data.split_by or "", *text]
-        return cls(data.label, data.task, data.classes or (), text, texts, data.drop_unlabelled)
+        texts, classes = [*data.categories, data.split_by or "", *text], data.classes or ()
+        return cls(
+            data.label, data.task, classes, text, texts, data.drop_unlabelled, group=data.group
+        )
 
     @classmethod
-    def under(cls, schema: Schema) -> Self:
+    def under(cls, schema: Schema, group: str | None = None) -> Self:
         text = [schema.text] if schema.text else []
         columns = [*text, *(column.name for column in schema.columns)]
         texts = [*text, *(one.name for one in schema.columns if one.categories is not None)]
-        classes = schema.classes or ()
-        return cls(schema.label, schema.task_name, classes, columns, texts, schema.drop_unlabelled)
+        labels = schema.label, schema.task_name, schema.classes or ()
+        return cls(*labels, columns, texts, schema.drop_unlabelled, group=group)
 
     @property
     def label_columns(self) -> Sequence[str]:
@@ -60,6 +66,10 @@ class Raw(ABC):
     origin: str
     labels: Cells | LabelArrays | None
     """Data that is only to be predicted has no labels."""
+    file: TableFile | None = None
+    """The table that holds the examples, if one does."""
+    groups: Cells | None = None
+    """Those that come with an array or a Dataset."""
 
     @classmethod
     @abstractmethod
@@ -105,6 +115,15 @@ class Raw(ABC):
             found = "no labels" if self.labels is None else "one label for each example"
             raise InputError(f"{self.origin} has {found}, but {schema.task_name} needs an array")
         return self.labels
+
+    def group_numbers(self, name: str | None, pattern: str | None) -> Rows | None:
+        """One for each example, if this data says whose they are."""
+        cells = self.groups if name else None
+        if self.file is not None:
+            cells = self.file.column(name) if name and self.file.has(name) else None
+        elif pattern and isinstance((names := self.row_names())[0], str):
+            cells = Cells(pa.array(names), lambda _: self.origin)
+        return None if cells is None else group_numbers(cells, pattern)
 
     def examples(self, schema: Schema) -> Examples:
         complaints = Complaints()

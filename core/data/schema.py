@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Profile(Settings):
-    """How the server's own values of a column are spread, for checking a site's against."""
+    """How the server's own values of a column are spread, in round figures."""
 
     low: float
     high: float
@@ -34,10 +34,12 @@ class Column(Settings):
     mean: float = 0.0
     """What stands in for a missing number, where the schema fills those in."""
     profile: Profile | None = added(None)
+    other: bool = False
+    """Whether one more input stands for every value that is not among the categories."""
 
     @property
     def width(self) -> int:
-        return 1 if self.categories is None else len(self.categories)
+        return 1 if self.categories is None else len(self.categories) + self.other
 
 
 class Schema(Settings):
@@ -52,6 +54,10 @@ class Schema(Settings):
     mean: list[float] = [0.0]
     std: list[float] = [1.0]
     """A model sees `(stored value - mean) / std`, per channel or per feature."""
+    channels_last: bool = False
+    """Whether the channels lie along an input's last axis, and not its first."""
+    bound: float | None = None
+    """The size at which scaled values are cut off."""
     mirror: bool = True
     """Whether an image keeps its label when mirrored."""
     label: str | None = None
@@ -62,9 +68,11 @@ class Schema(Settings):
     target_mean: float = 0.0
     target_std: float = 1.0
     """A regression model learns `(label - target_mean) / target_std`."""
+    labels_as_given: bool = False
+    """Whether a regression's labels stay as they are, for a loss of the user's own."""
 
     class_counts: list[int] | None = added(None)
-    """How many examples of each class the server holds."""
+    """About how many examples of each class the server holds."""
     positive: str | None = added(None)
     """Which of two classes is the one to find. Left out, it is the last."""
     drop_unlabelled: bool = added(False)

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedthorn.core.data.digests import Digests, of_item, of_rows
 from fedthorn.core.data.inputs import Inputs, collated, mapped
 
 Rows = NDArray[np.int64]
@@ -32,6 +33,11 @@ class Source(ABC):
     def rows_within(self, values: int) -> int:
         """How many rows may be taken as one tensor of that size, and be cut into batches."""
         return 0
+
+    def digests(self, rows: Rows) -> Digests:
+        """The same for rows that hold the same."""
+        parts = np.array_split(rows, -(-len(rows) // max(64, self.rows_within(1 << 22))))
+        return np.concatenate([of_rows(self.take(part, CPU).numpy()) for part in parts])
 
 
 class ArraySource(Source):
@@ -75,6 +81,12 @@ class ItemSource(Source):
         inputs = self.collate([self.item(row) for row in rows.tolist()])
         return mapped(lambda tensor: tensor.to(device), inputs)
 
+    def digest(self, row: int) -> int:
+        return of_item(self.item(row))
+
+    def digests(self, rows: Rows) -> Digests:
+        return np.fromiter(map(self.digest, rows.tolist()), np.uint64)
+
 
 @dataclass(frozen=True)
 class TextSource(ItemSource):
@@ -114,6 +126,10 @@ class JoinedItems(ItemSource, JoinedSource):
     def item(self, row: int) -> Any:
         owner = self.owner(row)
         return self.parts[owner].item(int(row - self.starts[owner]))
+
+    def digest(self, row: int) -> int:
+        owner = self.owner(row)
+        return int(self.parts[owner].digest(int(row - self.starts[owner])))
 
     def collate(self, items: list[Any]) -> Inputs:
         return self.parts[0].collate(items)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,13 +13,18 @@ import numpy as np
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.checks import profiled
+from fedthorn.core.data.copies import with_clusters
 from fedthorn.core.data.examples import Examples
-from fedthorn.core.data.load import Sites, read_own, with_scaling
+from fedthorn.core.data.grouping import site_examples
+from fedthorn.core.data.inherited import schema_of_weights
+from fedthorn.core.data.load import Sites, read_own
 from fedthorn.core.data.named import load_named
 from fedthorn.core.data.opening import open_raw
+from fedthorn.core.data.overlap import unseen
 from fedthorn.core.data.partition import group, partition
 from fedthorn.core.data.preparation import preparation, prepared
 from fedthorn.core.data.raw import Reading
+from fedthorn.core.data.scaling import input_scaling, is_scaled_as, target_scaling
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import Rows
 from fedthorn.core.errors import InputError
@@ -43,6 +49,10 @@ class Splits:
 
     validation_is_reference: bool = False
     """Whether the validation set is taken out of the reference set."""
+    group: str | None = None
+    """The name of the column, array or attribute that says whose each example is."""
+    left_out: int = 0
+    """How many test examples are not scored, because the other sets have them or their groups."""
 
     @property
     def site_names(self) -> list[str]:
@@ -56,6 +66,12 @@ class Splits:
     def servers_sets(self) -> list[Examples]:
         """Those that the schema's scaling and counts are measured on."""
         return [one for one in (self.reference, self.public, self.test) if len(one)]
+
+    def fingerprints(self, scenario: Scenario) -> dict[str, str]:
+        """Of what each of the server's own sets holds, in whichever order."""
+        names = ("test", "validation", "reference", "public") if scenario.data.name is None else ()
+        digests = {name: np.sort(getattr(self, name).digests()).tobytes() for name in names}
+        return {name: hashlib.sha256(one).hexdigest()[:16] for name, one in digests.items()}
 
     def changed(self, change: Callable[[Examples], Examples], *names: str) -> Splits:
         return replace(self, **{name: cast(Any, change(getattr(self, name))) for name in names})
@@ -81,9 +97,9 @@ class Splits:
         if not len(self.train):
             raise Problems(("data.path", "must be given: the clients need data to train on"))
         if self.sites is None:
-            return partition(
-                self.schema.task.strata(self.train.labels), clients, scenario.data, scenario.seed
-            )
+            units, strata = self.train.units(), self.schema.task.strata(self.train.labels)
+            dealt = partition(strata[units.firsts], clients, scenario.data, scenario.seed)
+            return [units.rows(share) for share in dealt]
         if clients != len(self.site_names):
             sites = f"the data has {len(self.site_names)} sites"
             raise Problems(("federation.clients", f"is {clients}, but {sites}"))
@@ -100,23 +116,17 @@ def load_splits(scenario: Scenario, stored: Schema | None = None) -> Splits:
     """`stored` is the schema of the run or the kit that this data must still fit."""
     data = scenario.data
     if data.name is None:
-        given, sites = read_own(scenario, stored)
-        splits = replace(_cut(scenario, given), sites=sites, test_is_the_sites="test" not in given)
-        plain, first = splits.schema, next(iter(given.values())).source
-        as_given = not data.standardise or first.as_given or plain.resizing
-        schema = with_scaling(plain, splits.servers_sets, inputs=not as_given)
-        schema = schema.model_copy(update=preparation(scenario, stored or schema))
+        splits, schema = _own_splits(scenario, stored)
     else:
         fields = preparation(scenario, stored)
         train, test = (prepared(one, fields) for one in load_named(data.name, Path(data.dir)))
         splits = _cut(scenario, {"path": train, "test": test})
         schema = splits.schema
-
     if stored is None:
         labels = np.concatenate([examples.labels for examples in splits.servers_sets])
         facts = schema.task.label_facts(labels, data)
         schema = schema.model_copy(update=facts | {"columns": profiled(splits.servers_sets)})
-    elif (stored.scaling, stored.shape) != (schema.scaling, schema.shape):
+    elif stored.shape != schema.shape or not is_scaled_as(stored, schema.scaling):
         raise InputError("the server's data is no longer what the stored schema.json describes")
     final = stored or schema
     splits = splits.changed(
@@ -130,6 +140,28 @@ def load_splits(scenario: Scenario, stored: Schema | None = None) -> Splits:
     )
 
 
+def _own_splits(scenario: Scenario, stored: Schema | None) -> tuple[Splits, Schema]:
+    """The sets, still unscaled, and the schema with its scaling."""
+    earlier = None if stored else schema_of_weights(scenario.model.weights)
+    read = read_own(scenario, stored, earlier)
+    splits = replace(_cut(scenario, read.sets), sites=read.sites, group=read.group)
+    splits = replace(splits, test_is_the_sites="test" not in read.sets)
+    seen = {"training": splits.train, "reference": splits.reference, "public": splits.public}
+    test = unseen(splits.test, "test", seen | {"validation": splits.validation})
+    validation = unseen(splits.validation, "validation", seen)
+    splits = replace(
+        splits, test=test, validation=validation, left_out=len(splits.test) - len(test)
+    )
+
+    schema, own = splits.schema, splits.servers_sets
+    if scenario.model.weights and (known := stored or earlier):  # it goes with the weights
+        return splits, schema.model_copy(update=known.scaling)
+    scaling = target_scaling(schema, own)
+    if scenario.data.standardise and not (test.source.as_given or schema.resizing):
+        scaling |= input_scaling(schema, own)
+    return splits, schema.model_copy(update=scaling | preparation(scenario, stored or schema))
+
+
 def split_holdout(examples: Examples, scenario: Scenario, client: int) -> tuple[Examples, Examples]:
     """The examples that a client keeps back to evaluate on, and those that it trains on."""
     if not (count := int(scenario.federation.holdout * len(examples))):
@@ -141,7 +173,10 @@ def load_site(scenario: Scenario, schema: Schema, client: int, location: str | N
     """What a deployed client trains on: its own data, or its shard of a named data set."""
 
     if location is not None:
-        examples = open_raw(location, Reading.under(schema)).examples(schema)
+        raw = open_raw(location, Reading.under(schema, scenario.data.group))
+        examples = site_examples(raw, schema, scenario.data)
+        if scenario.federation.holdout and schema.format > 1:
+            (examples,) = with_clusters([examples])
         return replace(examples, augment=scenario.data.augment)
     if scenario.data.name is None:
         raise InputError("this federation trains on each site's own data: name yours with --data")
@@ -151,20 +186,19 @@ def load_site(scenario: Scenario, schema: Schema, client: int, location: str | N
 
 def _with_validation_from_reference(splits: Splits, scenario: Scenario) -> Splits:
     """Half of each class, or all of the set under a rule that has no use for it."""
-    reference = splits.reference
-    if len(reference) < 2:
+    reference, units = splits.reference, splits.reference.units()
+    if len(units) < 2:
         cure = "give data.validation, data.validation_size or a reference set"
         raise Problems(("select", f"needs held-out data to choose on: {cure}"))
-    shuffled = numpy_generator(scenario.secret_seed, "validation").permutation(len(reference))
-    order = shuffled[
-        np.argsort(splits.schema.task.strata(reference.labels)[shuffled], kind="stable")
-    ]
+    shuffled = numpy_generator(scenario.secret_seed, "validation").permutation(len(units))
+    strata = splits.schema.task.strata(reference.labels)[units.firsts]
+    order = shuffled[np.argsort(strata[shuffled], kind="stable")]
     in_use = getattr(scenario.strategy.build(), "needs_reference", False)
     kept, held_out = (order[::2], order[1::2]) if in_use else (order[:0], order)
     return replace(
         splits,
-        reference=reference.subset(np.sort(kept)),
-        validation=reference.subset(np.sort(held_out)),
+        reference=reference.subset(np.sort(units.rows(kept))),
+        validation=reference.subset(np.sort(units.rows(held_out))),
         validation_is_reference=True,
     )
 
@@ -184,10 +218,10 @@ def _cut(scenario: Scenario, given: dict[str, Examples]) -> Splits:
         return taken
 
     if "test" not in given:
-        if (count := len(pools["path"])) < 4:
-            raise InputError(
-                f"{data.path or data.sites} has only {count} examples; too few to split"
-            )
+        count, units = len(pools["path"]), len(pools["path"].units())
+        if units < 4:
+            held = f"{units} {'examples' if units == count else 'groups'}"
+            raise InputError(f"{data.path or data.sites} has only {held}; too few to split")
         size = min(count - 1, max(1, round(data.test_fraction * count)))
         pools["test"] = take("test", "path", None, size, scenario.seed)
     # A test file of the user's own stays whole, if there is anything else to take from.

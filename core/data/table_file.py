@@ -42,6 +42,12 @@ class TableFile:
             places[key_of(name)].append(place)
         return dict(places)
 
+    @cached_property
+    def index(self) -> list[str]:
+        """The columns that pandas has written for a DataFrame's index."""
+        listed = (self.table.schema.pandas_metadata or {}).get("index_columns", [])
+        return [name for name in listed if isinstance(name, str)]
+
     def has(self, name: str) -> bool:
         return key_of(name) in self._places
 

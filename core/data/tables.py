@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -11,19 +12,23 @@ from numpy.typing import NDArray
 
 from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.data.cells import Cells, vocabulary
+from fedthorn.core.data.clusters import joined_ids
+from fedthorn.core.data.coarse import FEWEST_SHARING, FEWEST_TRIMMED, rounded_moments, trimmed
 from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.delimited import key_of
-from fedthorn.core.data.identifiers import is_identifier, is_row_names
+from fedthorn.core.data.identifiers import is_row_names, why_no_input
 from fedthorn.core.data.labels import IGNORED, LabelArrays
 from fedthorn.core.data.raw import Raw, Reading
 from fedthorn.core.data.schema import Column, Schema
-from fedthorn.core.data.sources import ArraySource, Source, TextSource
+from fedthorn.core.data.sources import ArraySource, Rows, Source, TextSource
 from fedthorn.core.data.table_file import TableFile
 from fedthorn.core.errors import InputError, suggest
 from fedthorn.core.log import log
+from fedthorn.core.text import list_names
 
 MAX_CATEGORIES = 200
 OTHER_USES = "if the column holds categories, name it in data.categories; to drop it, data.ignore"
+NO_INPUT = "the column %r %s, so it is no input; data.keep can make it one"
 CURE_FOR_LABELS = "; set data.drop_unlabelled = true to leave such rows out"
 BLOCK_VALUES = 1 << 17
 """Inputs are laid out this many at a time, so that they stay in the CPU's cache."""
@@ -31,6 +36,7 @@ BLOCK_VALUES = 1 << 17
 
 class RawTable(Raw):
     kinds = {"table", "text"}
+    file: TableFile
 
     def __init__(self, file: TableFile, reading: Reading) -> None:
         label, self.label_columns = reading.label or "label", reading.label_columns
@@ -82,6 +88,10 @@ class RawTable(Raw):
         unused |= set(map(key_of, files[0].label_columns))
         listed = {key_of(name): values for name, values in data.categories.items()}
         kept = {*map(key_of, data.keep), *listed}
+        unused |= set(map(key_of, [data.group or "", *first.index])) - kept
+        of_files = [raw.group_numbers(data.group, data.group_pattern) for raw in files]
+        groups = joined_ids(of_files, [len(raw.file.table) for raw in files])
+        largest = max(files, key=lambda raw: len(raw.file.table))
 
         def describe_column(place: int, name: str) -> Column | None:
             cells = first.column_at(place)
@@ -92,9 +102,17 @@ class RawTable(Raw):
             if key_of(name) in unused:
                 return None
             parts = [raw.file.column(name) for raw in files]
-            column = _describe(name, parts, listed.get(key_of(name)))
-            doubtful = column.categories is None and key_of(name) not in kept
-            return None if doubtful and is_identifier(name, max(parts, key=len)) else column
+            column = _describe(name, parts, listed.get(key_of(name)), groups)
+            if column.categories == []:
+                log.warning("the column %r has only rare values, so it is no input", name)
+                return None
+            labels = largest.labels if isinstance(largest.labels, Cells) else None
+            if key_of(name) not in kept and (
+                why := why_no_input(name, largest.file.column(name), labels)
+            ):
+                log.warning(NO_INPUT, name, why)
+                return None
+            return column
 
         columns: list[Column] = []
         # In the order of their names, so that the order in the server's own file means nothing.
@@ -138,7 +156,16 @@ class RawTable(Raw):
         """Its numbers, or each row's place among its categories."""
         cells = self.file.column(column.name)
         if column.categories is not None:
-            return cells.codes(column.categories, "categories", allow_missing=fill)
+            known = column.categories
+            codes = cells.codes(known, "categories", allow_missing=fill, other=column.other)
+            # As many values and none in common, such as M and F: all would be lost as "other".
+            none_known = len(codes) >= FEWEST_TRIMMED and np.isin(codes, [-1, len(known)]).all()
+            if none_known and len(cells.names()) == len(known) > 1:
+                raise InputError(
+                    f"{cells.where(0)} begins the values {list_names(cells.names())}, where the "
+                    f"federation has {list_names(known)}; write them alike, or see data.categories"
+                )
+            return codes
         numbers = cells.numbers(allow_missing=fill)
         return np.where(np.isnan(numbers), column.mean, numbers) if fill else numbers
 
@@ -151,12 +178,12 @@ def _yes_or_no(cells: Cells) -> NDArray[Any]:
     return np.where(codes < 0, IGNORED, codes % 2)
 
 
-def _describe(name: str, parts: list[Cells], listed: list[str] | None) -> Column:
+def _describe(
+    name: str, parts: list[Cells], listed: list[str] | None, groups: Rows | None
+) -> Column:
     if listed is None and any(cells.holds_quantities() for cells in parts):
         numbers = [cells.numbers(allow_missing=True, hint=f"; {OTHER_USES}") for cells in parts]
-        known = np.concatenate(numbers) if len(numbers) > 1 else numbers[0]
-        known = known[~gaps] if (gaps := np.isnan(known)).any() else known
-        return Column(name=name, mean=float(known.mean()) if len(known) else 0.0)
+        return Column(name=name, mean=_round_mean(np.concatenate(numbers), groups))
     if listed:
         return Column(name=name, categories=listed)
     categories, where = vocabulary(parts, "data.categories"), parts[0].where(0)
@@ -166,6 +193,20 @@ def _describe(name: str, parts: list[Cells], listed: list[str] | None) -> Column
     if listed is None and len(categories) > min(MAX_CATEGORIES, max(20, rows // 2)):
         raise InputError(
             f"{where} is one of {len(categories):,} different texts, as in an identifier or a "
-            f"number with a unit; {OTHER_USES}; to learn from it as free text, data.text"
+            f"number with a unit; if it says whose each row is, name it in data.group; "
+            f"{OTHER_USES}; to learn from it as free text, data.text"
         )
-    return Column(name=name, categories=categories)
+    codes = np.concatenate([cells.codes(categories, "", allow_missing=True) for cells in parts])
+    if groups is not None:  # each group counts once for each of its values
+        codes = np.unique(np.unique_inverse(groups)[1] * (size := len(categories) + 1) + codes + 1)
+        codes = codes % size - 1
+    holders = np.bincount(codes + 1, minlength=len(categories) + 1)[1:]
+    common = [*compress(categories, holders >= FEWEST_SHARING)]
+    return Column(name=name, categories=common, other=True)
+
+
+def _round_mean(numbers: NDArray[np.float64], groups: Rows | None) -> float:
+    if not (known := ~np.isnan(numbers)).any():
+        return 0.0
+    values = trimmed(numbers[known], None if groups is None else groups[known])
+    return rounded_moments(values.mean(), values.std())[0]

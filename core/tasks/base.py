@@ -36,6 +36,7 @@ class Task(ABC):
     """The losses that `train.loss` can name. The first is the default."""
     loss_is_a_mean: ClassVar[bool] = True
     """Whether a batch's loss is the mean of its examples' own."""
+    standardises_labels: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
@@ -62,10 +63,6 @@ class Task(ABC):
     @abstractmethod
     def encode(self, raw: Raw) -> Labels:
         """Turns labels as the user wrote them into those that the loss takes."""
-
-    def label_scaling(self, labels: Labels) -> dict[str, float]:
-        """The schema's fields that standardise these labels, if they need that."""
-        return {}
 
     def label_facts(self, labels: Labels, data: DataSettings) -> dict[str, Any]:
         """The schema's fields that say how the server's own labels are spread."""

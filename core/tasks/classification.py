@@ -13,12 +13,15 @@ from fedthorn.core.config.limits import MAX_CLASSES
 from fedthorn.core.config.sections import DataSettings, TrainSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.cells import vocabulary
+from fedthorn.core.data.coarse import rounded_count
 from fedthorn.core.data.labels import IGNORED
 from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.tasks.base import Figures, Labels, Loss, Task, given_weights
 from fedthorn.core.tasks.ranking import Ranking
 
+MOST_UNREPEATED = 20
+"""More labels than this are no classes if they hardly repeat."""
 UNBALANCED = 2
 """Classes are unbalanced if one has more than this many times the examples of another."""
 
@@ -48,6 +51,9 @@ class Classification(Task):
         if not 2 <= len(classes) <= MAX_CLASSES:
             problem = f"the labels have {len(classes):,} different values, not 2 to {MAX_CLASSES:,}"
             raise Problems(("data.classes", f"{problem}; list the classes, or check data.label"))
+        examples = sum(map(len, labels))
+        if data.classes is None and len(classes) > max(MOST_UNREPEATED, examples / 2):
+            raise Problems(("data.label", _hardly_repeats(len(classes), examples)))
         return {"classes": classes}
 
     @property
@@ -82,7 +88,7 @@ class Classification(Task):
 
     def label_facts(self, labels: Labels, data: DataSettings) -> dict[str, Any]:
         counts = self.class_counts(labels)
-        facts: dict[str, Any] = {"class_counts": list(counts.values())}
+        facts: dict[str, Any] = {"class_counts": [*map(rounded_count, counts.values())]}
         if data.positive is not None and (self.outputs != 2 or data.positive not in counts):
             classes = ", ".join(self.classes[:10])
             raise Problems(("data.positive", f"must be one of two classes, and they are {classes}"))
@@ -184,6 +190,15 @@ class Classification(Task):
 
     def random_labels(self, like: Tensor, generator: torch.Generator) -> Tensor:
         return torch.randint(self.outputs, like.shape, generator=generator).to(like)
+
+
+def _hardly_repeats(values: int, examples: int) -> str:
+    return (
+        f"the label has {values:,} different values in {examples:,} examples, so they are no "
+        'classes. For a quantity, set data.task = "regression". Answers in free text need a '
+        "language model's task, which FedThorn does not have. If they are classes, list them in "
+        "data.classes"
+    )
 
 
 def _unbalanced(counts: Collection[int]) -> bool:

@@ -12,6 +12,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from fedthorn.core.config.limits import MAX_CLASSES
 from fedthorn.core.config.sections import DataSettings, TrainSettings
 from fedthorn.core.config.settings import Problems
+from fedthorn.core.data.coarse import rounded_count
 from fedthorn.core.data.labels import IGNORED
 from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
@@ -72,7 +73,9 @@ class MultiLabel(Task):
         return dict(zip(self.names, (labels == 1).sum(0).tolist(), strict=True))
 
     def label_facts(self, labels: Labels, data: DataSettings) -> dict[str, Any]:
-        negatives, positives = ((labels == value).sum(0).tolist() for value in (0, 1))
+        negatives, positives = (
+            [*map(rounded_count, (labels == value).sum(0).tolist())] for value in (0, 1)
+        )
         return {"class_counts": positives, "negative_counts": negatives}
 
     def loss(self, settings: TrainSettings) -> Loss:

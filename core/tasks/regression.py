@@ -1,4 +1,4 @@
-"""One number for each example, which the model learns standardised."""
+"""One number for each example, which the model learns standardised under a built-in loss."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +20,7 @@ def _of_any_shape(loss: Loss) -> Loss:
 
 class Regression(Task):
     metrics = ("rmse",)
+    standardises_labels = True
     losses = {
         "mse": _of_any_shape(mse_loss),
         "mae": _of_any_shape(l1_loss),
@@ -40,10 +41,6 @@ class Regression(Task):
     def encode(self, raw: Raw) -> Labels:
         return self.scaled(raw.given_labels().numbers()[:, None])
 
-    def label_scaling(self, labels: Labels) -> dict[str, float]:
-        targets = labels.astype(np.float64)
-        return {"target_mean": float(targets.mean()), "target_std": float(targets.std()) or 1.0}
-
     def scaled(self, labels: Labels) -> Labels:
         # Rounded first, as the server's own labels are before it knows their mean.
         rounded = labels.astype(np.float32).astype(np.float64)
@@ -51,6 +48,11 @@ class Regression(Task):
 
     def soft_loss(self, outputs: Tensor, taught: Tensor, temperature: float) -> Tensor:
         return mse_loss(outputs.ravel(), taught.ravel())
+
+    @property
+    def default_metric(self) -> str:
+        """Under a user's loss the outputs may be something else than the labels, such as logs."""
+        return "loss" if self.schema.labels_as_given else "rmse"
 
     def score(self, metric: str, outputs: Tensor, labels: Labels) -> float | None:
         errors = (outputs.double().ravel() - torch.tensor(labels).ravel()) * self.schema.target_std
@@ -61,7 +63,13 @@ class Regression(Task):
         return {"prediction": values.numpy()}
 
     def flipped(self, labels: Tensor) -> Tensor:
-        return 0 - labels
+        if not self.schema.labels_as_given:
+            return 0 - labels
+        # A user's loss may take only counts or shares, so the batch's own values change places.
+        values, order = labels.ravel().sort()
+        return values.flip(0)[order.argsort()].view_as(labels)
 
     def random_labels(self, like: Tensor, generator: torch.Generator) -> Tensor:
+        if self.schema.labels_as_given:
+            return like[torch.randperm(len(like), generator=generator).to(like.device)]
         return torch.randn(like.shape, generator=generator).to(like)

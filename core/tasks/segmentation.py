@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fedthorn.core.config.sections import DataSettings, TrainSettings
 from fedthorn.core.config.settings import Problems
+from fedthorn.core.data.coarse import rounded_count
 from fedthorn.core.data.labels import IGNORED, LabelArrays
 from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
@@ -79,7 +80,7 @@ class Segmentation(Classification):
         return dict(zip(self.classes, (self._areas(labels) > 0).sum(0).tolist(), strict=True))
 
     def label_facts(self, labels: Labels, data: DataSettings) -> dict[str, Any]:
-        return {"class_counts": self._areas(labels).sum(0).tolist()}
+        return {"class_counts": [*map(rounded_count, self._areas(labels).sum(0).tolist())]}
 
     def loss(self, settings: TrainSettings) -> Loss:
         each = self._named_loss(settings.loss)

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from fedthorn.core.data.clusters import Clusters
 from fedthorn.core.data.examples import Examples, as_targets
 from fedthorn.core.data.sources import Rows
-from fedthorn.core.metrics import interval
+from fedthorn.core.metrics import METRICS, interval, wilson_interval
 from fedthorn.core.seeds import numpy_generator
 from fedthorn.core.tasks.base import Figures, Labels, Loss, Task, finite
 from fedthorn.core.training.learner import Learner
@@ -15,6 +16,8 @@ from fedthorn.core.training.weights import Weights
 RESAMPLES = 400
 MOST_BOOTSTRAPPED_VALUES = 50_000
 """A test set with more outputs than this is not small, and gets no interval."""
+FEWER_DRAWN = 3
+"""Drawing this many fewer groups than there are widens an interval as Student's t would."""
 
 
 @dataclass(frozen=True)
@@ -23,16 +26,21 @@ class Scores:
     labels: Labels
     task: Task
     loss: Loss
+    clusters: Rows | None = None
 
     @classmethod
     def of(
         cls, learner: Learner, weights: Weights, examples: Examples, threshold: float | None = None
     ) -> "Scores":
         task = replace(examples.schema.task, threshold=threshold)
-        return cls(learner.outputs(weights, examples), examples.labels, task, learner.loss)
+        outputs = learner.outputs(weights, examples)
+        return cls(outputs, examples.labels, task, learner.loss, examples.clusters)
 
     def at(self, rows: Rows) -> "Scores":
-        return replace(self, outputs=self.outputs[rows], labels=self.labels[rows])
+        clusters = None if self.clusters is None else self.clusters[rows]
+        return replace(
+            self, outputs=self.outputs[rows], labels=self.labels[rows], clusters=clusters
+        )
 
     def metric(self, name: str) -> float | None:
         if name == "loss":
@@ -46,10 +54,11 @@ class Scores:
     def in_full(self, metric: str) -> Figures:
         """Every metric, the task's details, and a 95% interval for the one that leads."""
         figures = self.figures() | self.task.details(self.outputs, self.labels)
-        return figures | {
-            "examples": len(self.labels),
-            "interval": interval(self.resampled(metric)),
-        }
+        samples = self.resampled(metric)
+        if (ends := interval(samples)) and METRICS[metric].is_a_share:
+            low, high = wilson_interval(figures[metric], samples, len(self._units()))
+            ends = [min(ends[0], low), max(ends[1], high)]
+        return figures | {"examples": len(self.labels), "interval": ends}
 
     def difference(self, other: "Scores") -> float | None:
         """The share of the decisions in which another model differs, where there are classes."""
@@ -58,9 +67,12 @@ class Scores:
 
     def resampled(self, metric: str) -> list[float | None]:
         """The metric on bootstrap samples. All models get the same ones, so they can be paired."""
-        if self.outputs.numel() > MOST_BOOTSTRAPPED_VALUES:
+        units, generator = self._units(), numpy_generator(0, "bootstrap")
+        drawn = len(units) - FEWER_DRAWN * (len(units) < len(self.labels))
+        if self.outputs.numel() > MOST_BOOTSTRAPPED_VALUES or drawn < 1:
             return []
-        count, generator = len(self.labels), numpy_generator(0, "bootstrap")
-        return [
-            self.at(generator.integers(count, size=count)).metric(metric) for _ in range(RESAMPLES)
-        ]
+        samples = (units.rows(generator.integers(len(units), size=drawn)) for _ in range(RESAMPLES))
+        return [self.at(rows).metric(metric) for rows in samples]
+
+    def _units(self) -> Clusters:
+        return Clusters.of(self.clusters, len(self.labels))

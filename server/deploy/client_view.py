@@ -17,6 +17,8 @@ _CLIENT_KEYS: dict[str, Any] = {
         "validation_size",
         "public_size",
         "augment",
+        "group",
+        "group_pattern",
     },
     "model": {"name", "train", "lora"},
     "federation": {"clients", "holdout"},

@@ -31,6 +31,7 @@ from fedthorn.core.training.trial import check_privacy
 from fedthorn.core.training.weight_files import read_weights_file
 from fedthorn.server.deploy.authority import Authority
 from fedthorn.server.deploy.client_view import assistant_view, client_view
+from fedthorn.server.deploy.servers_data import with_servers_data
 
 Applicant = tuple[str, PublicKey | None]
 
@@ -45,16 +46,17 @@ def provision(
     other_hosts: Sequence[str] = (),
     assistant_addresses: Sequence[Address] = (),
     days: int = CERTIFICATE_DAYS,
+    repeatable: bool = False,
 ) -> Authority:
     """Writes all kits or none. `site_keys` are by client name or id."""
     if scenario.data.sites and not names:
         names = [usable_name(name) for name in find_sites(scenario.data.sites)]
     applicants = _applicants(scenario.federation.clients, names, site_keys or {})
     addresses = _assistant_addresses(scenario, address, assistant_addresses)
-    scenario = _without_sites_data(scenario)
+    scenario = with_servers_data(scenario)
     with _all_or_nothing(out) as draft:
         # Before the data is loaded: this seed picks the reference set, and so shapes the schema.
-        if scenario.server_seed is None and "seed" not in scenario.model_fields_set:
+        if scenario.server_seed is None and not repeatable:
             scenario = scenario.model_copy(update={"server_seed": secrets.randbits(63)})
         splits = load_splits(scenario)
         scenario = splits.sized(scenario)
@@ -70,6 +72,8 @@ def provision(
                 read_weights_file(Path(scenario.model.weights))
             )
             scenario = scenario.with_section("model", weights=files.WEIGHTS)
+        own_scenario = dump_scenario(scenario).encode()
+        scenario = scenario.with_section("data", group=splits.group)  # if it was only found
         for_clients = shared | {files.SCENARIO: _toml(client_view(scenario, attacks=False))}
         for_members = for_clients
         if scenario.two_tiers:
@@ -81,7 +85,7 @@ def provision(
             other_hosts=other_hosts,
             days=days,
             client_files=for_members,
-            server_files=shared | {files.SCENARIO: dump_scenario(scenario).encode()},
+            server_files=shared | {files.SCENARIO: own_scenario},
             serves="assistant" if scenario.two_tiers else "client",
         )
         if not scenario.two_tiers:
@@ -104,15 +108,6 @@ def _enrol(host: Authority, scenario: Scenario, applicants: Mapping[int, Applica
         if member.id in attackers:
             drill = _toml(client_view(scenario, attacks=True))
             (host.kit_folder(member) / files.SCENARIO).write_bytes(drill)
-
-
-def _without_sites_data(scenario: Scenario) -> Scenario:
-    """A file of all the sites' data serves the rehearsal. The server has no business with it."""
-    data = scenario.data
-    cut_from_it = data.validation_size or (scenario.two_tiers and data.public is None)
-    if data.server_has_its_own and not cut_from_it:
-        return scenario.with_section("data", path=None, sites=None)
-    return scenario
 
 
 def _assistant_addresses(

@@ -23,6 +23,7 @@ def purify_run(source: RunFolder, out: RunFolder, scenario: Scenario, progress: 
     summary = source.summary()
     torch.set_num_threads(scenario.train.threads)
     splits = load_splits(scenario, source.schema())
+    source.check_data(splits.fingerprints(scenario))
     evaluator = Evaluator(scenario, splits, itemgetter(0))
     purifier = Purifier(scenario, splits, progress)
     models = load_results(source, scenario)

@@ -27,6 +27,7 @@ from fedthorn.core.config.sections import AttackSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.sites import find_sites
 from fedthorn.core.config.validation import SECTIONS, parse_scenario
+from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.server.comparison import RULE, Cell
 from fedthorn.simulation.defaults import Start
@@ -70,7 +71,6 @@ def plan_comparison(
         given = base | parameters_of_objects(base | cell) | cell
         flat = {k: v for k, v in given.items() if k not in wanted or _applies(k, given)}
         try:
-            flat = start.completed(flat)
             scenario, note = _with_fitting_f(flat, attacked, max(fractions, default=0))
         except Problems as error:
             problems |= dict.fromkeys(error.problems)
@@ -175,6 +175,8 @@ def _folder_name(values: Mapping[str, Any], scenario: Scenario) -> str:
     # FedTA chooses the student itself if none is named.
     chosen = scenario.two_tiers and "name" not in scenario.model.model_fields_set
     identity = [dump_scenario(scenario), *["chosen"] * chosen, *_states_of_files(scenario)]
+    if scenario.data.name is None:  # runs that cut the data in another way are no comparison
+        identity.append(str(Schema.model_fields["format"].default))
     digest = hashlib.sha256("".join(identity).encode()).hexdigest()[:8]
     words = "_".join(str(value)[-24:] for value in values.values() if value is not None)
     return f"runs/{re.sub(r'[^A-Za-z0-9_+.-]', '-', words)[:100]}_{digest}"

@@ -1,5 +1,6 @@
-"""The plain mean."""
+"""FedAvg (McMahan et al.): the mean, weighted by the clients' numbers of examples."""
 
+import math
 from statistics import median
 
 import torch
@@ -9,11 +10,11 @@ from fedthorn.strategies.rules.base import Context, Rule, Verdict
 
 
 class FedAvg(Rule):
-    """The mean of the updates. It defends against nothing."""
+    """The mean of the updates, weighted by size. It defends against nothing."""
 
-    weighted: bool = False
+    weighted: bool = True
     """Weigh each update by the number of examples that its client claims."""
-    cap: float = Field(3.0, ge=1)
+    cap: float | None = Field(None, ge=1)
     """With `weighted`, no claim counts for more than this many times the median claim."""
 
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
@@ -22,4 +23,4 @@ class FedAvg(Rule):
             return Verdict.mix(updates)
         typical = median(claims)
         counts = torch.tensor([typical if count is None else count for count in context.counts])
-        return Verdict.mix(updates, counts.double().clamp(max=self.cap * typical))
+        return Verdict.mix(updates, counts.double().clamp(max=(self.cap or math.inf) * typical))

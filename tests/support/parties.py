@@ -66,6 +66,7 @@ class Federation(ExitStack):
         federation = {"linger": 2} | scenario.get("federation", {})
         self.file.write_text(tomli_w.dumps(scenario | {"federation": federation}))
         self.started = 0
+        options = [*options, *["--repeatable"] * ("seed" in scenario)]
         fedthorn("provision", self.file, "--address", address, "--out", self.kits, *options)
 
     def server(self, *options, on=None):

@@ -53,11 +53,12 @@ class Columns(Trigger):
         if name not in self._places:
             raise Problems((key, f"is no input column; {suggest(name, self._places)}"))
         place = self._places[name]
-        if categories := next(one.categories for one in schema.columns if one.name == name):
+        column = next(one for one in schema.columns if one.name == name)
+        if categories := column.categories:
             value = value if isinstance(value, str) else f"{value:g}"
             if value not in categories:
                 raise Problems((key, f"has no category {value!r}; {suggest(value, categories)}"))
-            return {place + n: float(one == value) for n, one in enumerate(categories)}
+            return {place + n: float(n == categories.index(value)) for n in range(column.width)}
         if isinstance(value, str):
             raise Problems((key, f"takes a number, not {value!r}"))
         scaled = place if len(schema.mean) > 1 else 0

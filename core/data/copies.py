@@ -1,0 +1,89 @@
+"""Finding examples that are copies of one another, as opposed to alike by chance."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedthorn.core.data import digests
+from fedthorn.core.data.examples import Examples, groups_of
+from fedthorn.core.data.sources import CPU, Rows
+
+FEWEST_DISTINCT = 30
+"""Data with fewer different examples than this is bound to repeat."""
+MOST_BY_CHANCE = 0.1
+"""The share of the rows taken for copies that may be expected to be none."""
+HALVINGS = 4
+
+
+def with_clusters(sets: Sequence[Examples]) -> list[Examples]:
+    """The same sets, in which a group's rows and copies share a cluster, also across the sets."""
+    ties = [ids for ids in (groups_of(sets), _copies(sets)) if ids is not None]
+    if not ties:
+        return list(sets)
+    clusters = ties[0] if len(ties) == 1 else _merged(*ties)
+    parts = np.split(clusters, np.cumsum([*map(len, sets)]))
+    return [replace(one, clusters=part) for one, part in zip(sets, parts, strict=False)]
+
+
+def _copies(sets: Sequence[Examples]) -> Rows | None:
+    """For each row, the first row that it is a copy of, or itself."""
+    _, firsts, places, counts = np.unique_all(np.concatenate([one.digests() for one in sets]))
+    if not FEWEST_DISTINCT <= len(counts) < len(places):
+        return None
+    copied = counts > 1
+    if len(sets[0].schema.shape) == 1:
+        copied &= _beyond_chance(_expected_repeats(_columns(sets, firsts), counts), copied)
+    return np.where(copied[places], firsts[places], np.arange(len(places)))
+
+
+def _columns(sets: Sequence[Examples], rows: Rows) -> list[digests.Digests]:
+    """These rows' label, and their values in each column."""
+    table = np.concatenate([one.source.take(one.rows, CPU).float().numpy() for one in sets])[rows]
+    widths = [column.width for column in sets[0].schema.columns] or [1] * table.shape[1]
+    parts = np.split(table, np.cumsum(widths)[:-1], axis=1)
+    parts.append(np.concatenate([one.labels for one in sets])[rows])
+    return [digests.of_rows(part, b"%d" % number) for number, part in enumerate(parts)]
+
+
+def _expected_repeats(columns: Sequence[digests.Digests], counts: Rows) -> NDArray[np.float64]:
+    """How often each distinct row would come again by chance.
+
+    That is how often other rows have one half of its columns, times how often they have the other
+    half. Columns that depend on each other make it too low, so the highest of some halvings counts.
+    """
+
+    def sharing(half: Rows) -> NDArray[Any]:
+        _, places = np.unique_inverse(sum(columns[place] for place in half))
+        others = np.bincount(places, counts)[places] - counts
+        return np.asarray(others + np.mean(others > 0))  # a half that nobody shares may be rare
+
+    estimates = [sharing(one) * sharing(other) for one, other in _halvings(len(columns))]
+    return np.asarray(np.max(estimates, 0) / counts.sum())
+
+
+def _halvings(count: int) -> Iterator[list[Rows]]:
+    generator, order = np.random.default_rng(0), np.arange(count)
+    for _ in range(HALVINGS):
+        yield np.array_split(order, 2)
+        order = generator.permutation(count)
+
+
+def _beyond_chance(expected: NDArray[np.float64], repeated: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """The least likely rows, while chance explains few of their repeats (Benjamini-Hochberg)."""
+    levels, places = np.unique_inverse(expected)
+    by_chance, found = (np.bincount(places, one).cumsum() for one in (expected, repeated))
+    evident = levels[(by_chance <= MOST_BY_CHANCE * found) & (levels <= MOST_BY_CHANCE)]
+    return np.asarray(expected <= evident.max(initial=-1))
+
+
+def _merged(groups: Rows, copies: Rows) -> Rows:
+    """Two groups that share a copy become one cluster."""
+    from scipy.sparse import coo_array, csgraph
+
+    _, firsts, places, _ = np.unique_all(groups)
+    rows, ties = np.tile(np.arange(len(groups)), 2), np.r_[firsts[places], copies]
+    graph = coo_array((np.ones(len(rows), bool), (rows, ties)), shape=(len(groups),) * 2)
+    return np.asarray(csgraph.connected_components(graph, directed=False)[1], np.int64)

@@ -1,0 +1,71 @@
+"""Settling what the groups of some data are, where the scenario names none."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fedthorn.core.config.sections import DataSettings
+from fedthorn.core.data.delimited import key_of
+from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.groups import GROUPS, candidates, chosen
+from fedthorn.core.data.raw import Raw
+from fedthorn.core.data.schema import Schema
+from fedthorn.core.data.sources import Rows
+from fedthorn.core.data.tables import NO_INPUT
+from fedthorn.core.errors import InputError, suggest
+from fedthorn.core.log import log
+
+TAKEN = "the column %r is taken as the group: rows with one value stay together, and it is no input"
+
+
+def with_group(data: DataSettings, files: Sequence[Raw], first: Raw) -> DataSettings:
+    """The settings with the group filled in, and with the other columns like it ignored."""
+    used = [data.label or "label", data.text or "", data.split_by or "", *(data.classes or [])]
+    tables = [raw.file for raw in files if raw.file]
+    found = candidates(tables, [*used, *data.keep, *data.categories])
+    if not (group := data.group) and (group := chosen(found, data.ignore)):
+        log.warning(f"{TAKEN}; data.keep undoes that", group)
+    if not group and any(raw.groups for raw in files):
+        group = GROUPS
+    left_out = set(map(key_of, [group or "", *data.ignore]))
+    others = [one.name for one in found if key_of(one.name) not in left_out]
+    others = [name for name in others if first.file and first.file.has(name) and not data.text]
+    for name in others:
+        log.warning(NO_INPUT, name, "only says whose each row is")
+    return data.model_copy(update={"group": group, "ignore": [*data.ignore, *others]})
+
+
+def grouped(examples: Examples, raw: Raw, data: DataSettings, *, required: bool) -> Examples:
+    if (groups := raw.group_numbers(data.group, data.group_pattern)) is not None:
+        return replace(examples, groups=groups[examples.rows])
+    if required and data.group:
+        cure = suggest(data.group, raw.file.names[:200]) if raw.file else "add it"
+        raise InputError(f"{raw.origin} has no {data.group!r}, which is the data.group; {cure}")
+    if required and data.group_pattern:
+        raise InputError(f"{raw.origin} has no file names for data.group_pattern; set data.group")
+    return examples
+
+
+def own_group(raw: Raw, schema: Schema) -> str | None:
+    """A site may have several rows for each patient where the server's data has one."""
+    if raw.file is None:
+        return GROUPS if raw.groups else None
+    used = [schema.label or "label", schema.text or "", *(schema.classes or [])]
+    found = candidates([raw.file], [*used, *(column.name for column in schema.columns)])
+    return found[0].name if found else None
+
+
+def site_examples(raw: Raw, schema: Schema, data: DataSettings) -> Examples:
+    if not (data.group or data.group_pattern) and (name := own_group(raw, schema)):
+        log.warning(TAKEN, name)
+        data = data.model_copy(update={"group": name})
+    return grouped(raw.examples(schema), raw, data, required=True)
+
+
+def groups_if_any(raw: Raw, schema: Schema, data: DataSettings) -> Rows | None:
+    """Data that is only scored need not say whose it is."""
+    try:
+        named = raw.group_numbers(data.group, data.group_pattern)
+        return raw.group_numbers(own_group(raw, schema), None) if named is None else named
+    except InputError as error:
+        log.warning("the interval takes each row to stand alone, because %s", error)
+        return None

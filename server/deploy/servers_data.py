@@ -1,0 +1,49 @@
+"""The data that a deployed server may use: its own, and never the sites'."""
+
+from contextlib import suppress
+
+from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.settings import Problems
+from fedthorn.core.data.load import read_own
+from fedthorn.core.data.overlap import seen_in
+from fedthorn.core.errors import InputError
+
+NOT_THE_SITES = "a deployed server cannot take it from the sites' rows, which they train on"
+
+
+def with_servers_data(scenario: Scenario) -> Scenario:
+    """A file of all the sites' data serves the rehearsal. The server has no business with it."""
+    data, problems = scenario.data, []
+    if data.name is not None:
+        return scenario
+    if of_sites := bool(data.sites or data.split_by):
+        if data.test is None:
+            problems.append(("data.test", f"must be given, as the server's own: {NOT_THE_SITES}"))
+        if data.validation_size and data.validation is None:
+            problems.append(("data.validation_size", f"{NOT_THE_SITES}; give data.validation"))
+    if scenario.two_tiers and data.public is None:
+        problems.append(("data.public", "must name data that may go into every assistant's kit"))
+    if problems:
+        raise Problems(*problems)
+    if not of_sites and (not data.server_has_its_own or data.validation_size):
+        return scenario
+    _refuse_overlap(scenario)
+    return scenario.with_section("data", path=None, sites=None, split_by=None)
+
+
+def _refuse_overlap(scenario: Scenario) -> None:
+    """Only now are both at hand, if ever. Later the server cannot leave those examples out."""
+    sets = {}
+    with suppress(InputError):  # the sites' files need not be here, and each site checks its own
+        sets = (
+            read_own(scenario, None, None).sets if scenario.data.path or scenario.data.sites else {}
+        )
+    for key in ("test", "validation") if "path" in sets else ():
+        if key in sets and (count := seen_in(sets[key], sets["path"]).sum()):
+            raise Problems(
+                (
+                    f"data.{key}",
+                    f"{count:,} of its {len(sets[key]):,} examples are the sites' too, or of their "
+                    "groups, so its score would be too good; take them out of that file",
+                )
+            )

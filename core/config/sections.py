@@ -136,8 +136,6 @@ class DataSettings(Settings):
             raise Problems((key, "cannot go with a named data set; give data.path or data.test"))
         if self.name is not None and self.split_by:
             raise Problems(("split_by", "takes a column of the table in data.path"))
-        if self.name is not None and (self.group or self.group_pattern):
-            raise Problems(("group", "a named data set has no groups"))
         if self.classes and self.task == "regression":
             raise Problems(("classes", "a regression has none"))
         return self

@@ -6,10 +6,26 @@ from pathlib import Path
 
 from fedthorn.core.config.catalog import names_code
 from fedthorn.core.config.settings import Problems
+from fedthorn.core.text import list_names
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".tab", ".data", ".parquet"}
 DATA_SUFFIXES = {*TABLE_SUFFIXES, ".npz"}
-CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "readme.txt"}
+NOTES = {
+    ".md",
+    ".rst",
+    ".pdf",
+    ".doc",
+    ".docx",
+    ".html",
+    ".py",
+    ".r",
+    ".ipynb",
+    ".sh",
+    ".toml",
+    ".log",
+}
+"""Files of these kinds hold no site's data."""
+CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "readme.txt", "readme", "license"}
 
 
 def is_visible(name: str) -> bool:
@@ -22,9 +38,9 @@ def find_sites(given: str | Sequence[str]) -> dict[str, str]:
     if not isinstance(given, str):
         paths = list(map(Path, given))
     elif Path(given).is_dir():
-        paths = _data_among(Path(given).iterdir())
+        paths = _sites_among(Path(given).iterdir())
     else:
-        paths = _data_among(map(Path, glob.glob(given)))  # noqa: PTH207 (the pattern is absolute)
+        paths = _sites_among(map(Path, glob.glob(given)))  # noqa: PTH207 (the pattern is absolute)
     if not paths:
         raise Problems(("data.sites", f"{given} holds or matches no data file and no folder"))
 
@@ -35,6 +51,21 @@ def find_sites(given: str | Sequence[str]) -> dict[str, str]:
             return {name: str(_data_in(path)) for name, path in zip(names, paths, strict=True)}
     twice = next(name for name in spellings[0] if spellings[0].count(name) > 1)
     raise Problems(("data.sites", f"two sites would be called {twice}; rename or remove one"))
+
+
+def _sites_among(paths: Iterable[Path]) -> list[Path]:
+    """A file that may be a site's is never passed over."""
+    visible = sorted(path for path in paths if is_visible(path.name))
+    sites = _data_among(visible)
+    if others := [p.name for p in visible if p not in sites and p.suffix.lower() not in NOTES]:
+        raise Problems(
+            (
+                "data.sites",
+                f"cannot read {list_names(others)}; save each site's data as one of "
+                f"{', '.join(sorted(DATA_SUFFIXES))}, move other files away, or list the sites",
+            )
+        )
+    return sites
 
 
 def _data_among(paths: Iterable[Path]) -> list[Path]:
@@ -51,4 +82,4 @@ def _stem(path: Path) -> str:
 def _data_in(path: Path) -> Path:
     """A site's folder holds a folder for each class of images, or else its one data file."""
     inside = _data_among(path.iterdir()) if path.is_dir() else []
-    return inside[0] if len(inside) == 1 and inside[0].is_file() else path
+    return _sites_among(path.iterdir())[0] if len(inside) == 1 and inside[0].is_file() else path

@@ -119,6 +119,8 @@ def _conflicts(scenario: Scenario, simulated: bool) -> Iterator[tuple[str, str]]
 def _model_conflicts(scenario: Scenario) -> Iterator[tuple[str, str]]:
     data, model = scenario.data, scenario.model
     yield from missing_packages(model)
+    if data.name and (data.group or data.group_pattern):
+        yield "data.group", f"takes data of your own; {data.name} has no groups"
     if data.text and MODELS.is_built_in(model.name):
         example = "hf:sentence-transformers/all-MiniLM-L6-v2"
         yield "model.name", f"{model.name} cannot read data.text; name one such as {example}"

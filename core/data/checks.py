@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedthorn.core.data.coarse import (
-    FEWEST_SHARING,
     Values,
     rounded_moments,
     rounded_range,
@@ -188,9 +187,10 @@ def _check_column(values: Values, server: Profile) -> Remark | None:
             f"every value is 0, against {usual}; if that stands for unknown, leave the cells empty"
         )
         return Remark(text) if distance > SHIFTED else None
-    serious, unusual = too_far or too_large or too_small, many and (distance > SHIFTED or small)
-    unit = conversion(values, server) if len(sizes) and (serious or unusual) else None
-    if serious or (unit and unit.evident):
+    far, unusual = too_far or too_large, many and (distance > SHIFTED or small)
+    doubtful = len(sizes) and (far or unusual)
+    unit = conversion(values, server, beyond=far or too_small) if doubtful else None
+    if far or (unit and (unit.evident or too_small)):
         cause = "the values lie far from the server's, and no single factor explains it"
         cause = f"this looks like another unit, {unit.text}" if unit else cause
         text = f"{cause}: its median is {median:.4g}, against {usual}"
@@ -209,10 +209,11 @@ def _check_column(values: Values, server: Profile) -> Remark | None:
 
 def _check_constant(values: Values, constant: float) -> Remark | None:
     """Such a column is not scaled, so the model gets its differences as they are."""
-    if (count := np.count_nonzero(values != constant)) < min(FEWEST_SHARING, len(values)):
+    if not (count := np.count_nonzero(values != constant)):
         return None
     text = (
-        f"the server's data has nearly only {constant:.4g} here, so it cannot scale the {count:,} "
-        "other values; give the server examples that vary, or drop the column with data.ignore"
+        f"the server's data has only {constant:.4g} here, a row or two aside, so it cannot scale "
+        f"the {count:,} other values; give the server examples that vary, or drop the column "
+        "with data.ignore"
     )
     return Remark(text, serious=bool(np.abs(values - constant).max() > WILD))

@@ -51,7 +51,10 @@ def rounded_range(low: float, high: float, std: float) -> tuple[float, float]:
     def to(way: Callable[[float], Any], value: float) -> float:
         return round(float(way(value / step) * step), places)
 
-    return to(math.floor, low), to(math.ceil, high)
+    lowest = to(math.floor, low)
+    if low > 0 and not lowest:  # a column that is never near 0 must still show it
+        lowest = significant(low // 10 ** _magnitude(low) * 10 ** _magnitude(low), 1)
+    return lowest, to(math.ceil, high)
 
 
 def rounded_count(count: int) -> int:

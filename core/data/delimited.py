@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from fedthorn.core.data.cells import MISSING, NUMBER
 from fedthorn.core.data.people import numbers_people, words_of
+from fedthorn.core.data.thousands import GROUPED, refuse_points_for_thousands, shows_a_decimal_point
 from fedthorn.core.errors import InputError, suggest
 
 SEPARATORS = ",;\t|"
@@ -56,6 +57,13 @@ def read_delimited(path: Path, expected: Collection[str], texts: Collection[str]
     except pa.ArrowInvalid:  # some row or cell is odd, and only the slow way can say which
         table, numbers = _read(path, header, set(), exactly=True)
     _refuse_open_quotes(path, header, table, numbers)
+    seen = [cell for row in sample for cell in row]
+    if not shows_a_decimal_point(pa.array(seen, pa.string())):
+        pointed = any(re.match(GROUPED, cell) for cell in seen) or any(
+            map(_has_fractions, table.columns)
+        )
+        as_text = _read(path, header, set(), exactly=True)[0] if pointed else table
+        refuse_points_for_thousands(path, as_text, header.names, numbers, header.separator)
 
     filled = np.zeros(len(table), bool)
     for column in sorted(table.columns, key=lambda column: column.type == pa.string()):
@@ -67,6 +75,10 @@ def read_delimited(path: Path, expected: Collection[str], texts: Collection[str]
         if (filled := filled | ~blank.to_numpy()).all():
             return table.rename_columns(header.names), numbers
     return table.filter(filled).rename_columns(header.names), numbers[filled]
+
+
+def _has_fractions(column: pa.ChunkedArray) -> bool:
+    return column.type != pa.string() and pc.any(pc.not_equal(column, pc.floor(column))).as_py()
 
 
 def _stays_text(name: str, texts: Collection[str]) -> bool:

@@ -15,10 +15,13 @@ NARROW = 0.3
 """A small factor shows only in a column that varies by less than this share of its size."""
 LARGE, HUGE = 8, 30
 """From the first, any factor points to a unit. From the second, no population explains it."""
+ABSURD = 100
+"""Values this many times too large need not be spread as the server's are."""
 WIDER = 1.5
 """Once converted, values may be spread this many times as widely as the server's."""
 TEMPERATURES = ((1.8, 32.0), (1.0, 273.15))
 """The factor and the offset from degrees Celsius."""
+HOTTEST = 60
 
 
 @dataclass(frozen=True)
@@ -32,25 +35,31 @@ class Conversion:
     """Whether that holds even at a site whose other columns are unlike the server's."""
 
 
-def conversion(values: Values, server: Profile) -> Conversion | None:
+def conversion(values: Values, server: Profile, *, beyond: bool) -> Conversion | None:
+    """`beyond` says that the server has no values of their size, which a large factor needs."""
     for factor, offset in TEMPERATURES:
-        for converted in (values * factor + offset, (values - offset) / factor):
-            near = abs(np.median(converted) - server.mean) < server.std
+        ways = (
+            (values * factor + offset, np.median(values)),
+            ((values - offset) / factor, server.mean),
+        )
+        for converted, celsius in ways:
+            near = abs(np.median(converted) - server.mean) < server.std and abs(celsius) < HOTTEST
             if near and 1 / WIDER**2 < _spread(converted) / server.std < WIDER:
                 return Conversion("as temperatures on another scale", evident=True)
-    factor = float(np.median(np.abs(values[values != 0]))) / server.typical
+    values = values[values != 0]  # which may stand for unknown, and shows no unit
+    factor = float(np.median(np.abs(values))) / server.typical
+    times, way = max(factor, 1 / factor), "large" if factor > 1 else "small"
+    text = f"with values about {float(f'{times:.2g}'):,g} times too {way}"
+    if beyond and factor >= ABSURD:
+        return Conversion(text, evident=True, certain=True)
     margin, converted = (server.high - server.low) / 4, values / factor
     if np.mean((converted > server.low - margin) & (converted < server.high + margin)) < 0.9:
         return None
-    times, spread = max(factor, 1 / factor), _spread(converted) / server.std
+    spread = _spread(converted) / server.std
     known = any(abs(math.log(times / one)) < TOLERANCE for one in SMALL_FACTORS)
     known &= server.std < NARROW * server.typical and spread > 1 / WIDER
-    way = "large" if factor > 1 else "small"
-    return Conversion(
-        f"with values about {float(f'{times:.2g}'):,g} times too {way}",
-        evident=times >= HUGE or (spread < WIDER and (known or times >= LARGE)),
-        certain=times >= HUGE,
-    )
+    evident = spread < WIDER and (known or (beyond and times >= LARGE))
+    return Conversion(text, evident, certain=evident and times >= HUGE)
 
 
 def _spread(values: Values) -> float:

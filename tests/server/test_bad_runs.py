@@ -95,8 +95,8 @@ def test_no_flipped_bit_of_a_checkpoint_goes_unnoticed(run):
     whole = file.read_bytes()
     header = 8 + int.from_bytes(whole[:8], "little")
     random = np.random.default_rng(0)
-    version = whole.index(b'"format":"2"') + 10
-    damages = [(version, 3), *((place, 1) for place in range(0, len(whole[:header].rstrip()), 41))]
+    version = whole.index(b'"format":"3"') + 10
+    damages = [(version, 2), *((place, 1) for place in range(0, len(whole[:header].rstrip()), 41))]
     damages += [(place, 1 << place % 8) for place in random.integers(header, len(whole), 10)]
     for place, bits in damages:
         file.write_bytes(whole[:place] + bytes([whole[place] ^ bits]) + whole[place + 1 :])

@@ -1,5 +1,7 @@
 """Small settings, models and contexts that several folders of tests share."""
 
+from itertools import product
+
 import numpy as np
 import pandas as pd
 import torch
@@ -71,6 +73,22 @@ def patients(count, seed):
     ill = age + 1.5 * marker + generator.logistic(size=count) > 3
     frame = frame.assign(age=55 + 10 * age, marker=100 + 15 * marker).round(3)
     return frame.assign(label=np.where(ill, "ill", "well"))
+
+
+def visits(count, each, *, first=0, seed=0, signal=0.0):
+    """Patients' visits, which are much alike. With no signal, each one's label is a coin toss."""
+    generator, owner = np.random.default_rng(seed), np.repeat(np.arange(count), each)
+    traits = generator.normal(size=(count, 12))
+    ill = signal * traits[:, 0] + generator.logistic(size=count) > 0
+    labs = traits[owner] + 0.2 * generator.normal(size=(len(owner), 12))
+    frame = pd.DataFrame(labs.round(4)).add_prefix("lab")
+    return frame.assign(patient_id=first + owner, label=np.where(ill[owner], "ill", "well"))
+
+
+def people(count):
+    given = ["Anna", "Xiadani", "Tobiah", "Omar", "Ngozi"]
+    letters = product("bdfgklmnprst", "aeiou", "bdfgklmnprst")
+    return [f"{given[n % 5]} Z{''.join(one)}owitz" for n, one in enumerate(letters)][:count]
 
 
 def hospitals(folder, **sites):

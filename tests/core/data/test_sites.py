@@ -5,6 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
+from fedthorn.api import load_model
 from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.config.sites import find_sites
 from fedthorn.core.data import images
@@ -147,5 +148,8 @@ def test_a_warning_comes_before_round_1_and_again_in_the_summary_the_report_and_
     assert len(summary["data_warnings"]) == 1
     assert "12 times too large" in write_report(tmp_path / "run").read_text()
     caplog.clear()
-    predict(RunFolder(tmp_path / "run"), str(tmp_path / "sites/south.csv"))
+    with pytest.raises(InputError, match=r"'age' are evidently in another unit.*--ignore-checks"):
+        predict(RunFolder(tmp_path / "run"), str(tmp_path / "sites/south.csv"))
     assert "south.csv, column 'age'" in caplog.text
+    found = load_model(tmp_path / "run").predict(tmp_path / "sites/south.csv", ignore_checks=True)
+    assert len(found["prediction"]) == 200

@@ -11,10 +11,12 @@ import pyarrow.parquet
 import pytest
 import torch
 
+from fedthorn.api import simulate
 from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.csv_text import write_csv
 from fedthorn.core.data.splits import load_site, load_splits
 from fedthorn.core.errors import InputError
+from fedthorn.server.run_folder import RunFolder
 
 HEADER = "age,ward,dose,outcome"
 ROWS = [f"{20 + i},{'AB'[i % 3 == 0]},{i / 4},{['well', 'ill'][i % 2]}" for i in range(12)]
@@ -45,10 +47,10 @@ def everything(examples):
 
 
 def test_a_table_by_hand(tmp_path):
-    examples = as_server(write(tmp_path, "outcome,x,colour\nb,1,red\na,3,blue\n"))
+    examples = as_server(write(tmp_path, "outcome,x,colour\n" + "b,1,red\na,3,blue\n" * 3))
     inputs, labels = everything(examples)
-    assert inputs.tolist() == [[0, 1, -1], [1, 0, 1]]  # blue, red, and x standardised
-    assert (examples.schema.classes, labels.tolist()) == (["a", "b"], [1, 0])
+    assert inputs.tolist() == [[0, 1, 0, -1], [1, 0, 0, 1]] * 3  # blue, red, other, x standardised
+    assert (examples.schema.classes, labels.tolist()) == (["a", "b"], [1, 0] * 3)
 
 
 SAME = {
@@ -137,7 +139,7 @@ def test_a_site_with_one_class_and_an_extra_column_lines_up(tmp_path):
 @pytest.mark.parametrize(
     ("content", "complaint"),
     [
-        (CLEAN.replace("21,A", "21,C"), r"table\.csv, row 3, column 'ward': 'C' is not among"),
+        (CLEAN.replace(",A", ",1").replace(",B", ",2"), "'ward' begins the values 2, 1, where"),
         (CLEAN.replace("ill", "dead"), "row 3, column 'outcome': 'dead' is not among"),
         (CLEAN.replace("dose", "dosage"), "has no column 'dose'; did you mean 'dosage'"),
     ],
@@ -148,15 +150,15 @@ def test_a_site_that_does_not_fit_is_told_where(tmp_path, content, complaint):
 
 
 def test_gaps_are_filled_only_on_request(tmp_path):
-    site = as_site(tmp_path, f"{HEADER}\n,,1.375,ill\n", "data.fill_missing=true")
-    assert everything(site)[0].tolist() == [[0, 0, 0, 0]]
+    site = as_site(tmp_path, f"{HEADER}\n,,1.38,ill\n", "data.fill_missing=true")
+    assert everything(site)[0].tolist() == [[0, 0, 0, 0, 0]]
 
 
 def test_identifiers_must_be_ignored_and_numbers_can_be_categories(tmp_path):
     file = write(
         tmp_path, "id,zone,outcome\n" + "".join(f"P{i},{i % 3},{i % 2}\n" for i in range(50))
     )
-    with pytest.raises(InputError, match=r"50 different texts.*data\.ignore"):
+    with pytest.raises(InputError, match=r"50 different texts.*data\.group.*data\.ignore"):
         as_server(file)
     schema = as_server(file, 'data.ignore=["id"]', "data.categories.zone=[]").schema
     assert [(column.name, column.categories) for column in schema.columns] == [
@@ -170,7 +172,7 @@ def test_the_task_follows_the_labels_unless_they_are_ambiguous(tmp_path):
         return as_server(write(tmp_path, content), *pairs).schema
 
     assert schema(["10", "2", "2.0"]).classes == ["2", "10"]
-    assert (schema([0.5, 2.5]).classes, schema([0.5, 2.5]).target_mean) == (None, 1.5)
+    assert (schema([0.5, 2.5]).classes, schema([0.5, 2.5] * 2).target_mean) == (None, 1.5)
     with pytest.raises(InputError, match=r"data\.task"):
         schema(range(30))
     assert schema(range(30), "data.task=regression").classes is None
@@ -186,7 +188,7 @@ def test_a_measurement_with_a_unit_is_no_category_but_a_few_doses_are(tmp_path):
             tmp_path, "x,outcome\n" + "".join(f"{n % values} mg,{n % 2}\n" for n in range(400))
         )
 
-    assert as_server(table(3)).schema.shape == [3]
+    assert as_server(table(3)).schema.columns[0].categories == ["0 mg", "1 mg", "2 mg"]
     with pytest.raises(InputError, match="'0 mg' is not a number"):
         as_server(table(60))
 
@@ -239,12 +241,32 @@ def test_what_only_numbers_the_rows_is_no_input(tmp_path, name, save):
     assert [column.name for column in as_server(tmp_path / name).schema.columns] == ["a", "b"]
 
 
-def test_an_identifier_is_named_and_can_be_kept_and_a_sorted_measurement_stays(tmp_path, caplog):
+def test_an_identifier_is_named_and_can_be_kept(tmp_path, caplog):
     frame = noise_sorted_by_label()
-    frame.assign(year=frame.index + 1900, income=frame.index**2).to_csv(file := tmp_path / "t.csv")
+    frame.assign(year=frame.index + 1900).to_csv(file := tmp_path / "t.csv")
+    assert as_server(file).schema.shape == [2] and "'year' only numbers the rows" in caplog.text
+    assert as_server(file, 'data.keep=["year"]').schema.shape == [3]
+
+
+def test_rising_numbers_are_an_input_unless_they_would_give_sorted_labels_away(tmp_path):
+    frame = noise_sorted_by_label().assign(ticket=np.arange(100) ** 2)
+    frame.to_csv(file := tmp_path / "t.csv")
+    with pytest.raises(
+        InputError, match=r"'ticket' begins whole numbers.*data\.ignore.*data\.keep"
+    ):
+        as_server(file)
+    assert as_server(file, 'data.keep=["ticket"]').schema.shape == [3]
+    frame.assign(outcome=["case", "control"] * 50).to_csv(file)
     assert as_server(file).schema.shape == [3]
-    assert "'year' only numbers the rows" in caplog.text and "'income' follows the" in caplog.text
-    assert as_server(file, 'data.keep=["year"]').schema.shape == [4]
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_named_index_is_no_input(tmp_path, saved):
+    frame = noise_sorted_by_label().set_axis(pd.Index(np.arange(100) / 7, name="when"))
+    frame.to_parquet(tmp_path / "t.parquet")
+    data, options = tmp_path / "t.parquet" if saved else frame, {"engine": "local"}
+    run = simulate({"rounds": 1, "data.label": "outcome"}, data=data, out=tmp_path / "r", **options)
+    assert [column.name for column in RunFolder(run.folder).schema().columns] == ["a", "b"]
 
 
 def test_a_stored_schema_goes_on_reading_its_data_as_it_did(tmp_path):

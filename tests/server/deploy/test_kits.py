@@ -86,10 +86,11 @@ def test_clients_learn_neither_the_defence_nor_who_else_attacks(kits):
     assert drilled == plan_of(kits).scenario.all_attackers() and len(drilled) == 1
 
 
-def test_sampling_is_the_servers_secret_unless_the_operator_sets_a_seed(provision):
-    first, second = (scenario_in(provision(out=out) / "server")["server_seed"] for out in "ab")
-    assert first != second
-    assert "server_seed" not in scenario_in(provision(scenario=f"seed = 0{SCENARIO}") / "server")
+def test_sampling_is_the_servers_secret_unless_the_run_is_to_repeat(provision):
+    seeded = f"seed = 0{SCENARIO}"
+    first, second = (scenario_in(provision(scenario=seeded, out=out) / "server") for out in "ab")
+    assert first["server_seed"] != second["server_seed"]
+    assert "server_seed" not in scenario_in(provision("--repeatable") / "server")
 
 
 @pytest.mark.parametrize(
@@ -236,8 +237,8 @@ def test_the_wrong_folder(kits):
 
 def test_a_kit_of_another_format(kits):
     manifest = kits / "client-0" / "kit.json"
-    manifest.write_text(json.dumps(read_json(manifest) | {"format": 3, "novelty": 1}))
-    with pytest.raises(InputError, match=r"a kit of format 3.*reads up to format 2"):
+    manifest.write_text(json.dumps(read_json(manifest) | {"format": 4, "novelty": 1}))
+    with pytest.raises(InputError, match=r"a kit of format 4.*reads up to format 3"):
         fedthorn("client", kits / "client-0")
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from flwr.server.strategy import aggregate as flower
+from flwr.server.strategy.aggregate import aggregate as aggregate_in_flower
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize, stats
@@ -171,10 +172,20 @@ def test_threads_change_no_bit_of_a_result_over_many_chunks(name, count):
         assert np.allclose(results[0], np.median(rows, axis=0), atol=1e-6)
 
 
-def test_a_claimed_count_buys_no_weight_unless_asked_and_then_only_up_to_the_cap():
+def test_fedavg_weighs_by_the_counts_as_flowers_does():
+    rows, counts = torch.randn(3, 5), [600, 200, 7]
+    (expected,) = aggregate_in_flower(
+        [([row.numpy()], n) for row, n in zip(rows, counts, strict=True)]
+    )
+    assert FedAvg()(rows, Context(range(3), counts)).update.numpy() == pytest.approx(
+        expected, abs=1e-6
+    )
+
+
+def test_a_claimed_count_can_be_capped_or_passed_over():
     rows, context = torch.eye(4), Context(range(4), counts=[10, 20, None, 10**9])
-    assert FedAvg()(rows, context).update.tolist() == [0.25] * 4
-    weighted = FedAvg(weighted=True)(rows, context).update
+    assert FedAvg(weighted=False)(rows, context).update.tolist() == [0.25] * 4
+    weighted = FedAvg(cap=3)(rows, context).update
     assert weighted.tolist() == pytest.approx([10 / 110, 20 / 110, 20 / 110, 60 / 110])
     assert FedAvg(weighted=True)(rows, Context(range(4), [0] * 4)).update.tolist() == [0.25] * 4
 

@@ -61,6 +61,7 @@ class Watchdog:
         self._clients = TierHistory("client", scenario.attackers)
         self._idle_rounds, self._moved, self._note = 0, False, ""
         self._done: dict[int, bool] = {}
+        self._has_own_loss = scenario.train.has_own_loss
         for record in earlier:
             self._add(record)
 
@@ -87,7 +88,7 @@ class Watchdog:
             raise self._never_moved()
         if loss is None:
             raise RunError("the model's test loss is not finite; try a lower train.lr")
-        if loss > ABSURD_LOSS:
+        if loss > ABSURD_LOSS and not self._has_own_loss:
             log.warning("the test loss is %.3g: the model has diverged, or the data is off", loss)
 
     @property

@@ -38,7 +38,8 @@ def measure(cell: Cell, files: dict) -> dict:
     scoring.RESAMPLES = 0
     setting = SETTINGS[cell.federation]
     keys = setting.keys | files | {"seed": cell.seed, "train.device": "cpu"}
-    scenario = from_flat(keys | {"evaluate_every": keys["rounds"]} | cell.keys)
+    plain_mean = {"strategy.weighted": False} if cell.keys["strategy.name"] == "fedavg" else {}
+    scenario = from_flat(keys | {"evaluate_every": keys["rounds"]} | cell.keys | plain_mean)
     splits = splits_of(json.dumps(keys))
 
     def figures(summary: dict) -> dict:

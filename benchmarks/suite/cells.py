@@ -10,8 +10,8 @@ SEEDS = (0, 1, 2)
 LONG = 100
 """Without an attack, a run goes on for at least this many rounds, and is also scored on the way."""
 CONTROLS = {
-    "fedavg": {"strategy.name": "fedavg"},
-    "weighted": {"strategy.name": "fedavg", "strategy.weighted": True, "strategy.cap": 1e9},
+    "fedavg": {"strategy.name": "fedavg", "strategy.weighted": False},
+    "weighted": {"strategy.name": "fedavg"},
     "server-only": {"strategy.name": "server-only"},
 }
 PRESET_FRACTIONS = (0.3, 0.6)

@@ -78,7 +78,9 @@ def read_delimited(path: Path, expected: Collection[str], texts: Collection[str]
 
 
 def _has_fractions(column: pa.ChunkedArray) -> bool:
-    return column.type != pa.string() and pc.any(pc.not_equal(column, pc.floor(column))).as_py()
+    if column.type == pa.string():
+        return False
+    return bool(pc.any(pc.not_equal(column, pc.floor(column))).as_py())
 
 
 def _stays_text(name: str, texts: Collection[str]) -> bool:

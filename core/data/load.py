@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from fedthorn.core.data.arrays import splits_in
 from fedthorn.core.data.cells import NUMBER, WITH_COMMA, vocabulary
 from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.copies import with_clusters
+from fedthorn.core.data.delimited import key_of
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.grouping import grouped, with_group
 from fedthorn.core.data.inherited import inherited
@@ -24,7 +26,9 @@ from fedthorn.core.data.preparation import preparation
 from fedthorn.core.data.raw import Raw, Reading
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import Rows
+from fedthorn.core.data.table_file import TableFile
 from fedthorn.core.data.tables import RawTable
+from fedthorn.core.log import log
 
 SPLITS = {"test": "test", "validation": "val", "reference": "val"}
 """The part that each key takes from a file that holds several."""
@@ -67,6 +71,8 @@ def read_own(scenario: Scenario, stored: Schema | None, earlier: Schema | None) 
             files.append((key, open_raw(location, replace(reading, split=split))))
     complaints.raise_any()
 
+    if not stored:
+        _check_named_columns(data, [raw.file for _, raw in files if raw.file])
     # A simulation knows no more of the sites' data than a deployed server would.
     servers = [raw for key, raw in files if key != "path" or not data.server_has_its_own]
     named, keeps_clusters = bool(data.group or data.group_pattern), not stored or stored.format > 1
@@ -100,6 +106,20 @@ def read_own(scenario: Scenario, stored: Schema | None, earlier: Schema | None) 
     names = vocabulary([cells], "the file")
     of_row = cells.codes(names, "split_by")
     return OwnData(given, data.group, Sites(names, [data.path] * len(names), of_row))
+
+
+def _check_named_columns(data: DataSettings, tables: Sequence[TableFile]) -> None:
+    """Misspelt in `data.ignore`, a column that gives the label away would be learnt from."""
+    named = {"ignore": data.ignore, "keep": data.keep, "categories": [*data.categories]}
+    spoken_for = {key_of(name) for names in named.values() for name in names}
+    others = {key_of(name): name for table in tables for name in table.names}
+    others = {key: name for key, name in others.items() if key not in spoken_for}
+    for key, names in named.items() if tables else ():
+        for name in (name for name in names if not any(table.has(name) for table in tables)):
+            for near in get_close_matches(key_of(name), others, n=1, cutoff=0.8):
+                problem = f"no file has a column {name!r}; did you mean {others[near]!r}?"
+                raise Problems((f"data.{key}", problem))
+            log.warning("data.%s names %r, which no file has", key, name)
 
 
 def _further_splits(given: list[tuple[str, str]], data: DataSettings) -> list[tuple[str, str]]:

@@ -22,7 +22,7 @@ from fedthorn.core.data.raw import Raw, Reading
 from fedthorn.core.data.schema import Column, Schema
 from fedthorn.core.data.sources import ArraySource, Rows, Source, TextSource
 from fedthorn.core.data.table_file import TableFile
-from fedthorn.core.errors import InputError, suggest
+from fedthorn.core.errors import InputError
 from fedthorn.core.log import log
 from fedthorn.core.text import list_names
 
@@ -81,9 +81,6 @@ class RawTable(Raw):
             first.column(data.text)
             of_text = {"kind": "text", "shape": [], "text": data.text}
             return of_text | data.model_dump(include={"max_tokens", "drop_unlabelled"})
-        for name in [*data.ignore, *data.categories, *data.keep]:
-            if not first.has(name):
-                log.warning("%s has no column %r; %s", first.path, name, suggest(name, first.names))
         unused = {key_of(name) for name in [files[0].label, data.split_by or "", *data.ignore]}
         unused |= set(map(key_of, files[0].label_columns))
         listed = {key_of(name): values for name, values in data.categories.items()}

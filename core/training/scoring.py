@@ -17,7 +17,7 @@ RESAMPLES = 400
 MOST_BOOTSTRAPPED_VALUES = 50_000
 """A test set with more outputs than this is not small, and gets no interval."""
 FEWER_DRAWN = 3
-"""Drawing this many fewer groups than there are widens an interval as Student's t would."""
+"""Drawing this many fewer units than there are widens an interval as Student's t would."""
 
 
 @dataclass(frozen=True)
@@ -68,11 +68,11 @@ class Scores:
     def resampled(self, metric: str) -> list[float | None]:
         """The metric on bootstrap samples. All models get the same ones, so they can be paired."""
         units, generator = self._units(), numpy_generator(0, "bootstrap")
-        drawn = len(units) - FEWER_DRAWN * (len(units) < len(self.labels))
-        if self.outputs.numel() > MOST_BOOTSTRAPPED_VALUES or drawn < 1:
+        count = len(units)
+        if self.outputs.numel() > MOST_BOOTSTRAPPED_VALUES or count <= FEWER_DRAWN:
             return []
-        samples = (units.rows(generator.integers(len(units), size=drawn)) for _ in range(RESAMPLES))
-        return [self.at(rows).metric(metric) for rows in samples]
+        draws = (generator.integers(count, size=count)[FEWER_DRAWN:] for _ in range(RESAMPLES))
+        return [self.at(units.rows(drawn)).metric(metric) for drawn in draws]
 
     def _units(self) -> Clusters:
         return Clusters.of(self.clusters, len(self.labels))

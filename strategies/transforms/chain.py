@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
-from pydantic import create_model
+from pydantic import Field, create_model
 from torch import Tensor
 
 from fedthorn.core.config.catalog import STRATEGIES, TRANSFORMS, short_name, split_chain
@@ -16,6 +16,7 @@ from fedthorn.core.errors import InputError
 from fedthorn.core.seeds import derive
 from fedthorn.core.wire.reasons import NOT_PICKED, is_refusal
 from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Rule, Verdict, refuse
+from fedthorn.strategies.rules.fedavg import FedAvg
 from fedthorn.strategies.state import State, section, with_prefix
 from fedthorn.strategies.transforms.base import Transform
 
@@ -82,6 +83,8 @@ def chain(name: str) -> type[Rule]:
                     f"two parts of {short_name(name)} have a parameter {key}; rename one"
                 )
             fields[key] = field.annotation, field
+    if issubclass(rule, FedAvg):  # or one claimed count would undo what `clip` or `nnm` bounds
+        fields["weighted"] = bool, Field(False, description=fields["weighted"][1].description)
     bases = (Chain, ExpectsAttackers) if "f" in fields else Chain
     made: Any = create_model(name, __base__=bases, **fields)
     made.kinds, made.needs_attackers = kinds, rule.needs_attackers

@@ -97,3 +97,8 @@ def test_buckets_carry_their_members_counts_to_the_rule():
 def test_a_majority_of_empty_updates_does_not_stop_thorn_behind_clip(tmp_path):
     pairs = ["attack.name=free-rider", "attack.fraction=0.9", "attack.sigma=0", "rounds=2"]
     assert run_locally(tmp_path, "strategy.name=clip+thorn", *pairs)["rounds"] == 2
+
+
+def test_behind_clipping_a_claimed_count_buys_no_weight():
+    context = Context(range(4), counts=[10, 10, 10, 10**9])
+    assert make_rule("clip+fedavg")(torch.eye(4), context).update.tolist() == [0.25] * 4

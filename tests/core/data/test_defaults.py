@@ -179,3 +179,9 @@ def test_a_flawless_small_test_set_has_wilsons_interval(tmp_path):
     summary = run_locally(tmp_path / "run", f"data.path={tmp_path}/t.csv", "rounds=5")
     assert (summary["accuracy"], summary["examples"]) == (1, 20)
     assert summary["interval"] == pytest.approx([0.8389, 1], abs=1e-4)
+
+
+def test_a_misspelt_column_to_ignore_is_not_learnt_from(tmp_path):
+    frame = patients(300, 0).eval("discharge_code = label")
+    with pytest.raises(InputError, match=r"data\.ignore: no file has .* mean 'discharge_code'"):
+        simulate({"data.ignore": ["Discharge code"]}, data=frame, out=tmp_path, **QUIET)

@@ -16,18 +16,24 @@ def main(source: Path, folder: Path) -> None:
     )
     columns = [name for name in rows[0] if name not in (hospital, status)]
 
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in {row[hospital] for row in rows}:
-        with (folder / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
+    def write(path: Path, patients: list[dict[str, str]]) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("w", newline="", encoding="utf-8") as file:
             writer = csv.writer(file)
             writer.writerow([*columns, "diagnosis"])
-            for row in rows:
-                if row[hospital] == name:
-                    diagnosis = "sick" if int(row[status]) else "healthy"
-                    writer.writerow([*(row[column] for column in columns), diagnosis])
+            for row in patients:
+                diagnosis = "sick" if int(row[status]) else "healthy"
+                writer.writerow([*(row[column] for column in columns), diagnosis])
+
+    # A deployed server needs patients of its own, whom no hospital trains on.
+    servers, hospitals = rows[::3], [row for place, row in enumerate(rows) if place % 3]
+    write(folder / "deployed/test.csv", servers)
+    for name in {row[hospital] for row in rows}:
+        for where, patients in [("sites", rows), ("deployed/sites", hospitals)]:
+            write(folder / where / f"{name}.csv", [p for p in patients if p[hospital] == name])
 
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit("usage: python make_data.py heart_disease_uci.csv")
-    main(Path(sys.argv[1]), Path(__file__).parent / "data" / "sites")
+    main(Path(sys.argv[1]), Path(__file__).parent / "data")

@@ -1,7 +1,5 @@
 """The data that a deployed server may use: its own, and never the sites'."""
 
-from contextlib import suppress
-
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.load import read_own
@@ -27,23 +25,23 @@ def with_servers_data(scenario: Scenario) -> Scenario:
         raise Problems(*problems)
     if not of_sites and (not data.server_has_its_own or data.validation_size):
         return scenario
-    _refuse_overlap(scenario)
-    return scenario.with_section("data", path=None, sites=None, split_by=None)
+    group = _checked_beside_sites(scenario) or data.group
+    return scenario.with_section("data", path=None, sites=None, split_by=None, group=group)
 
 
-def _refuse_overlap(scenario: Scenario) -> None:
-    """Only now are both at hand, if ever. Later the server cannot leave those examples out."""
-    sets = {}
-    with suppress(InputError):  # the sites' files need not be here, and each site checks its own
-        sets = (
-            read_own(scenario, None, None).sets if scenario.data.path or scenario.data.sites else {}
-        )
-    for key in ("test", "validation") if "path" in sets else ():
-        if key in sets and (count := seen_in(sets[key], sets["path"]).sum()):
+def _checked_beside_sites(scenario: Scenario) -> str | None:
+    """Only now are both at hand, if ever. Gives the group, which only the sites' data may show."""
+    try:
+        read = read_own(scenario, None, None)
+    except InputError:  # the sites' files need not be here, and each site checks its own
+        return None
+    for key, examples in read.sets.items() if "path" in read.sets else ():
+        if key in ("test", "validation") and (count := seen_in(examples, read.sets["path"]).sum()):
             raise Problems(
                 (
                     f"data.{key}",
-                    f"{count:,} of its {len(sets[key]):,} examples are the sites' too, or of their "
+                    f"{count:,} of its {len(examples):,} examples are the sites' too, or of their "
                     "groups, so its score would be too good; take them out of that file",
                 )
             )
+    return read.group if all(one.groups is not None for one in read.sets.values()) else None

@@ -4,13 +4,13 @@ import json
 import runpy
 import sys
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 from typer.testing import CliRunner
 
 import fedthorn.core
 from fedthorn.cli.main import app
-from fedthorn.core.scenario_file import load_scenario
 from fedthorn.simulation.run import simulate
 
 
@@ -22,7 +22,9 @@ def stop_after_round_2(record):
 if __name__ == "__main__":
     release, plan = Path(sys.argv[1]), json.loads(sys.argv[2])
     assert Path(fedthorn.core.__file__).is_relative_to(release), fedthorn.core.__file__
-    for example in ("clinics", "photos"):
+    moved = "config." * (release / "core/config").is_dir()
+    load_scenario = import_module(f"fedthorn.core.{moved}scenario_file").load_scenario
+    for example in plan.get("examples", []):
         runpy.run_path(str(release / "examples" / example / "make_data.py"), run_name="__main__")
     for name, pairs in plan["finished"].items():
         simulate(load_scenario(None, pairs), Path("finished", name), engine="local")

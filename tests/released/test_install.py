@@ -1,8 +1,8 @@
 """A plain install of the wheel, away from the checkout: `make test-install`."""
 
-import csv
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -11,10 +11,10 @@ import tomllib
 import venv
 from contextlib import ExitStack
 
+import pandas as pd
 import pytest
-from sklearn.datasets import load_breast_cancer
 
-from tests.support.commands import ROOT, flwr_run, summary_of
+from tests.support.commands import ROOT, flwr_run, rounds_of, summary_of
 from tests.support.network import Machine
 
 pytestmark = pytest.mark.install
@@ -64,31 +64,31 @@ def start(programs, tmp_path):
         yield start
 
 
-def test_the_readmes_commands(start, tmp_path):
-    table = load_breast_cancer()
-    with (tmp_path / "patients.csv").open("w") as file:
-        rows = zip(*table.data.T, table.target_names[table.target], strict=True)
-        csv.writer(file).writerows([[*table.feature_names, "diagnosis"], *rows])
-    (tmp_path / "hospitals").mkdir()
-    header, *patients = (tmp_path / "patients.csv").read_text().splitlines()
-    for number, name in enumerate(["north", "south"]):
-        (tmp_path / f"hospitals/{name}.csv").write_text("\n".join([header, *patients[number::2]]))
-    (tmp_path / "scenario.toml").write_text("rounds = 40\n[federation]\nclients = 1\n")
+def test_the_readmes_commands_on_four_hospitals(start, tmp_path, shared_data):
+    heart = runpy.run_path(str(ROOT / "examples/heart/make_data.py"))
+    heart["main"](shared_data / "tables/heart_disease_uci.csv", tmp_path / "data")
+    shutil.copytree(tmp_path / "data/sites", tmp_path / "hospitals")
+    shutil.copy(ROOT / "examples/heart/deployed.toml", tmp_path / "scenario.toml")
+    everyone = pd.concat(map(pd.read_csv, sorted((tmp_path / "hospitals").iterdir())))
+    everyone.to_csv(tmp_path / "patients.csv", index=False)
+    for number, file in enumerate(sorted((tmp_path / "data/deployed/sites").iterdir())):
+        shutil.copy(file, tmp_path / f"ward-{number}.csv")
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     lines = [line for line in "".join(blocks).splitlines() if line.startswith("fedthorn ")]
 
-    servers = []
-    for line in lines:
-        process = start(line.replace("fl.example.org", "localhost"))
-        if line.startswith("fedthorn server"):
-            servers.append(process)
-        else:
-            assert process.wait(900) == 0, line
-    assert [server.wait(60) for server in servers] == [0]
+    running = []
+    for line in (line.replace("fl.example.org", "localhost") for line in lines):
+        sites = range(4 if line.startswith("fedthorn client") else 1)
+        running += [start(line.replace("-0", f"-{number}")) for number in sites]
+        while running and not line.startswith("fedthorn server"):
+            assert running.pop().wait(900) == 0, line
     assert summary_of(tmp_path / "runs/demo-1")["accuracy"] > 0.9
     assert summary_of(tmp_path / "runs/own-data-1")["attackers"] == []
     assert (tmp_path / "runs/grid/report.html").exists()
-    assert summary_of(tmp_path / "run")["accuracy"] > 0.7
+    for run in ("runs/own-data-1", "run"):
+        assert summary_of(tmp_path / run)["auroc"] > 0.83
+    assert all(one["admitted"] for one in rounds_of(tmp_path / "run")[-1]["clients"])
+    assert len(summary_of(tmp_path / "run")["names"]) == 4
 
 
 def test_a_hub_models_name_says_what_to_install(newest, tmp_path):

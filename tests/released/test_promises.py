@@ -1,25 +1,17 @@
-"""Programs written for a release keep working, and what it stored still opens.
-
-The release is taken from git, and makes its files anew, so that hashes compare on this CPU.
-"""
+"""Programs written for the first release keep working, and what it stored still opens."""
 
 import ast
 import csv
 import importlib
-import json
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from filelock import FileLock
 
 from fedthorn.core.config.scenario_file import load_scenario
+from tests.released.releases import released
 from tests.support.commands import (
-    ROOT,
     fedthorn,
     flwr_run,
     rounds_of,
@@ -62,7 +54,7 @@ SCENARIOS = {
     "faba": "strategy.name=faba attack.name=free-rider train.epochs=1 strategy.informed=true",
     "multi-krum": "strategy.name=multi-krum attack.name=adaptive-backdoor",
 }
-STOPPED = ["thorn", "fedta", "paper", "table", "tofi", "clipping"]
+STOPPED = ["thorn", "fedta", "paper", "table", "tofi", "clipping", "fltrust"]
 COMPARISON = ["compare", "--engine=local", "--out=grid", "--vary=strategy.name=krum,fedta"]
 COMPARISON += ["--vary=attack.name=none,gaussian", *sets(*SHORT, "model.name=mlp", "rounds=2")]
 DEPLOYED = {
@@ -73,38 +65,30 @@ DEPLOYED = {
 
 @pytest.fixture(scope="session")
 def old(tmp_path_factory, worker_id):
-    """The release's source, and the folder of what it stored. Parallel tests share one."""
-    base = tmp_path_factory.getbasetemp()
-    folder = (base if worker_id == "master" else base.parent) / "released"
+    folder = released(RELEASE, tmp_path_factory, worker_id, plan_for)
     source, clinics = folder / "fedthorn", folder / "fedthorn/examples/clinics/data"
+    return SimpleNamespace(source=source, stored=folder / "stored", clinics=clinics)
+
+
+def plan_for(folder):
+    clinics = folder / "fedthorn/examples/clinics/data"
     pairs = {
         name: [*SHORT, *text.format(clinics=clinics).split()]
         for name, text in (SCENARIOS | DEPLOYED).items()
     }
-    with FileLock(f"{folder}.lock"):
-        if not (folder / "complete").exists():
-            store(folder, source, pairs)
-    return SimpleNamespace(source=source, stored=folder / "stored", pairs=pairs, clinics=clinics)
-
-
-def store(folder, source, pairs):
-    for made in (source, folder / "stored"):
-        made.mkdir(parents=True)
-    archive = subprocess.check_output(["git", "-C", ROOT, "archive", RELEASE])
-    subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
     (folder / "stored/norm.py").write_text(BATCH_NORM)
-    (folder / "stored/empty.toml").touch()
-    test = source / "examples/clinics/data/test.csv"
+    test = clinics / "test.csv"
     commands = [COMPARISON, ["predict", "finished/table", f"--data={test}", "--out=predicted.csv"]]
     for name in DEPLOYED:
         where = [f"--address=127.0.0.1:{free_port()}", f"--out=kits/{name}"]
         where += [f"--assistant-address=127.0.0.1:{free_port()}"] * (name == "tiers")
         commands.append(["provision", "empty.toml", *where, *sets(*pairs[name])])
-    plan = json.dumps({"finished": pairs, "stopped": STOPPED, "commands": commands})
-    program = [sys.executable, "-P", Path(__file__).with_name("make_stored.py"), source, plan]
-    environment = os.environ | {"PYTHONPATH": str(folder)}
-    subprocess.run(program, cwd=folder / "stored", env=environment, check=True)
-    (folder / "complete").touch()
+    return {
+        "examples": ["clinics", "photos"],
+        "finished": pairs,
+        "stopped": STOPPED,
+        "commands": commands,
+    }
 
 
 @pytest.fixture(autouse=True)
@@ -119,9 +103,9 @@ def result(folder):
     return [summary["model_sha256"], passes_over or summary["flagged"], summary["rounds"]]
 
 
-@pytest.mark.parametrize("name", [name for name in SCENARIOS if name != "thorn"])
-def test_a_scenario_gives_the_model_that_it_gave(old, tmp_path, name):
-    run_locally(tmp_path, *old.pairs[name])
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if name not in ("thorn", "table")])
+def test_a_saved_scenario_on_named_data_gives_the_model_that_it_gave(old, tmp_path, name):
+    run_locally(tmp_path, file=old.stored / "finished" / name / "scenario.toml")
     assert result(tmp_path) == result(old.stored / "finished" / name)
 
 
@@ -170,16 +154,16 @@ def test_a_stopped_run_predicts(old):
     assert "the model of its round 2" in said and "\nrow,prediction,p(benign)" in said
 
 
-def test_a_comparison_is_reported_on_and_its_runs_are_not_made_again(old):
+def test_a_comparison_is_reported_on_and_runs_again_only_where_a_default_changed(old):
     def table():
         with Path("grid/results.csv").open() as file:
             rows = list(csv.DictReader(file))
-        return [[row[key] for key in ("folder", "accuracy", "seconds")] for row in rows]
+        return {(row["strategy.name"], row["attack.name"], row["seconds"]) for row in rows}
 
     before = table()
     command("report", "grid")
     command(*COMPARISON)
-    assert table() == before and len(before) == 8
+    assert {rule for rule, *_ in table() & before} == {"krum", "server-only"} and len(table()) == 8
 
 
 @pytest.mark.parametrize("name", DEPLOYED)

@@ -19,7 +19,9 @@ def test_checks_strictness_and_the_best_model_through_a_killed_server(tmp_path, 
     south.assign(marker=south.marker * 18).to_csv(bad := tmp_path / "bad.csv", index=False)
     good = f"--data={tmp_path}/sites/south.csv"
 
-    with Federation(tmp_path, {}, f"127.0.0.1:{free_port()}", *sets(*pairs)) as federation:
+    with Federation(
+        tmp_path, {}, f"127.0.0.1:{free_port()}", *sets(*pairs), "--repeatable"
+    ) as federation:
         kit = federation.kits / "client-1"
         assert "sites" not in (federation.kits / "server/scenario.toml").read_text()
         assert "The data passes" in fedthorn("check", kit, good)

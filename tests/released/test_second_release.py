@@ -1,0 +1,101 @@
+"""What 0.2 stored on data of one's own goes on as it began, though the defaults have changed."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fedthorn.api import load_model, simulate
+from fedthorn.core.errors import InputError
+from tests.released.releases import released
+from tests.support.cases import hospitals, patients, visits
+from tests.support.commands import rounds_of, sets, summary_of
+from tests.support.parties import Party
+from tests.support.parties import fedthorn as command
+from tests.support.toys import free_port
+
+pytestmark = pytest.mark.system
+
+SHORT = ["rounds=4", "train.steps=2", "train.device=cpu", "strategy.name=fedavg"]
+SCENARIOS = {
+    "visits": ["data.path=visits.csv"],
+    "sites": ["data.sites=sites", "select.keep=best", "evaluate_every=1"],
+    "series": ["data.path=series.npz", "federation.clients=3"],
+    "loss": ["data.path=doses.csv", "train.loss=torch.nn.functional:l1_loss"],
+}
+
+
+def plan_for(folder):
+    stored = folder / "stored"
+    hospitals(stored)
+    frame = visits(60, each=5).assign(ward=["rare", *"ab" * 149, "a"])
+    pd.concat([frame, frame[:40]]).to_csv(stored / "visits.csv", index=False)
+    patients(300, 0).eval("label = 3 * age + 0.5").to_csv(stored / "doses.csv", index=False)
+    np.savez(stored / "series.npz", x=np.random.rand(90, 8, 2) * [1, 50], y=[0, 1] * 45)
+    pairs = {name: [*SHORT, *own] for name, own in SCENARIOS.items()}
+    where = [f"--address=127.0.0.1:{free_port()}", "--out=kits"]
+    commands = [["provision", "empty.toml", *where, *sets(*SHORT, "data.sites=sites")]]
+    commands.append(["predict", "finished/visits", "--data=visits.csv", "--out=predicted.csv"])
+    commands.append(["compare", "--engine=local", "--out=grid", *sets(*pairs["sites"][:5])])
+    return {"finished": pairs, "stopped": [*pairs], "commands": commands}
+
+
+@pytest.fixture(autouse=True)
+def old(tmp_path_factory, worker_id, monkeypatch):
+    folder = released("aa8f0d9", tmp_path_factory, worker_id, plan_for)
+    monkeypatch.chdir(folder / "stored")
+    return folder
+
+
+@pytest.mark.parametrize("as_first_asked", [False, True])
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_a_stopped_run_resumes_to_the_model_that_it_would_have_given(
+    tmp_path, name, as_first_asked
+):
+    run = shutil.copytree(Path("stopped", name), tmp_path / name)
+    asked = ["empty.toml", *sets(*SHORT, *SCENARIOS[name])] * as_first_asked
+    command("simulate", *asked, "--out", run, "--resume", "--engine=local")
+    ours, theirs = summary_of(run), summary_of(Path("finished", name))
+    assert (ours["model_sha256"], ours["loss"]) == (theirs["model_sha256"], theirs["loss"])
+    command("simulate", *asked, "--out", run, "--resume", "--engine=local", "--set=rounds=5")
+    assert len(rounds_of(run)) == 5
+
+
+def test_its_runs_predict_as_they_did_and_are_purified_and_reported_on(tmp_path):
+    command("predict", "finished/visits", "--data=visits.csv", "--out", tmp_path / "p")
+    assert (tmp_path / "p").read_text() == Path("predicted.csv").read_text()
+    command("purify", "finished/visits", "--steps=25", "--out", tmp_path / "pure")
+    before = summary_of(tmp_path / "pure")["purified"]["before"]
+    assert before["accuracy"] == summary_of(Path("finished/visits"))["accuracy"]
+    command("report", grid := shutil.copytree("grid", tmp_path / "grid"))
+    assert "What each site gains" in (grid / "report.html").read_text()
+
+
+def test_its_weights_start_a_run_under_their_schema_unless_that_names_a_person(tmp_path):
+    weights = {"model.weights": "finished/sites/model.safetensors", "train.lr": 1e-9, "rounds": 1}
+    run = simulate(weights, data=patients(500, 7), out=tmp_path / "new", engine="local")
+    old, new = (load_model(one).predict("test.csv")["p(ill)"] for one in ("finished/sites", run))
+    assert new == pytest.approx(old, abs=1e-4)
+    weights |= {"model.weights": "finished/visits/model.safetensors"}
+    with pytest.raises(InputError, match=r"(?s)input patient_id.*values of ward that are rare"):
+        simulate(weights, data="visits.csv", out=tmp_path / "other", engine="local")
+
+
+def test_its_kits_deploy(tmp_path):
+    kits = shutil.copytree("kits", tmp_path / "kits")
+    roles = [
+        ["client", kits / f"client-{number}", "--data", site.resolve()]
+        for number, site in enumerate(sorted(Path("sites").iterdir()))
+    ]
+    roles.append(["server", kits / "server", "--out", tmp_path / "run"])
+    parties = [Party(role, tmp_path / f"{role[1].name}.log", None) for role in roles]
+    try:
+        for party in parties:
+            party.ends_with(0)
+    finally:
+        for party in parties:
+            party.kill()
+    assert [one["weight"] for one in rounds_of(tmp_path / "run")[0]["clients"]] == [1 / 3] * 3
+    assert "Verified" in command("verify", tmp_path / "run", "--kit", kits / "client-0")

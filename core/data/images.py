@@ -5,21 +5,25 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-from PIL import Image, ImageOps
+from PIL import Image
 
 from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.config.sites import is_visible
 from fedthorn.core.data.cells import Cells
 from fedthorn.core.data.complaints import Complaints
-from fedthorn.core.data.decoding import Decoder, EncodedSource, Pictures, opened
+from fedthorn.core.data.decoding import Decoder, EncodedSource, Format1Decoder
+from fedthorn.core.data.depth import Depth
+from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.image_files import Pictures, deep_values, opened, upright
 from fedthorn.core.data.raw import Raw
+from fedthorn.core.data.resizing import Resizing
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import ArraySource, Source
 from fedthorn.core.data.table_file import TableFile
@@ -29,10 +33,16 @@ from fedthorn.core.text import is_utf8
 
 SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff"}
 SUFFIXES |= {".avif", ".webp"}
+NOTE_SUFFIXES = {".txt", ".md", ".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".xml", ".yaml", ".yml"}
+NOTE_SUFFIXES |= {".toml", ".html", ".log", ".xmp", ".py", ".ipynb"}
+NOTE_NAMES = {"readme", "license", "licence"}
+"""Files of these kinds and names hold no image, so nothing is lost if they are passed over."""
 SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
 DEFAULT_SIDE = 64
 MAX_RESIDENT_BYTES = 1 << 30
 """Images that would take more once resized are read again for each batch."""
+SHALLOW_BITS, SHALLOW_IMAGES = 4, 10
+"""A set of this many images, which all lack this many of the schema's bits, has another scale."""
 
 
 @dataclass
@@ -45,13 +55,15 @@ class RawImages(Raw):
     labels: Cells | None
     file: TableFile | None = None
     """The table that holds them, if one does."""
+    unread: str | None = field(default=None, kw_only=True)
+    """The complaint, if there may be images here that are not among them."""
 
     def row_names(self) -> Sequence[str | int]:
         return self.names
 
     def original_size(self, row: int) -> tuple[int, int]:
         with opened(self.images[row], self._where(row)) as image:
-            return ImageOps.exif_transpose(image).size
+            return upright(image).size
 
     @classmethod
     def describe(
@@ -61,18 +73,37 @@ class RawImages(Raw):
         for raw in files:
             for row, encoded in enumerate(raw.images):
                 with opened(encoded, raw._where(row)) as image:
-                    sizes.add(image.size[::-1])
+                    kept = max(image.size) <= DEFAULT_SIDE  # turning one takes decoding it
+                    sizes.add((upright(image) if kept else image).size[::-1])
                     colour |= image.mode == "P" or Image.getmodebase(image.mode) != "L"
         if data.image_size is None and len(sizes) == 1 and max(*sizes) <= DEFAULT_SIDE:
             (size,) = sizes
         else:
             size = (data.image_size or DEFAULT_SIDE,) * 2
-        bits = data.pixel_bits or max(raw._bits for raw in files)
-        return {"kind": "image", "shape": [3 if colour else 1, *size], "pixel_bits": bits}
+        depth = Depth.common_to([need for raw in files for need in raw._needs], data.pixel_bits)
+        shape = [3 if colour else 1, *size]
+        return {
+            "kind": "image",
+            "shape": shape,
+            "pixel_bits": depth.bits,
+            "pixel_scale": depth.scale,
+        }
+
+    def examples(self, schema: Schema) -> Examples:
+        examples, bits = super().examples(schema), schema.pixel_bits or 8
+        measured = schema.pixel_scale == "measured" and bits - SHALLOW_BITS > 8
+        if measured and len(self.images) >= SHALLOW_IMAGES:
+            own = max(need.bits for need in self._needs)
+            if 8 < own <= bits - SHALLOW_BITS:
+                raise InputError(
+                    f"{self.origin} has pixels of {own} bits, and the federation's have {bits}; "
+                    f"save them on its scale, or start anew with data.pixel_bits = {bits} if they "
+                    "are just darker"
+                )
+        return examples
 
     def _source(self, schema: Schema) -> Source:
-        fractions = schema.shape[0] == 1 and schema.pixel_bits not in (None, 8, 16)
-        decode = Decoder(schema.shape, self._bits_under(schema), fractions, schema.resizing)
+        decode = self._format_1_decoder(schema) if schema.format == 1 else self._decoder(schema)
         shape = (len(self.images), *schema.shape)
         fits = np.prod(shape) * decode.dtype.itemsize <= MAX_RESIDENT_BYTES
         resident = np.empty(shape, decode.dtype) if fits else None
@@ -84,26 +115,40 @@ class RawImages(Raw):
         return EncodedSource(self.images, decode) if resident is None else ArraySource(resident)
 
     @cached_property
-    def _bits(self) -> int:
-        """The depth that the brightest pixel needs. A 12-bit scanner's files claim 16."""
-        brightest = 255
+    def _needs(self) -> list[Depth]:
+        needs = []
         for row, encoded in enumerate(self.images):
+            with opened(encoded, self._where(row)) as image:
+                values = deep_values(image, encoded)
+            colours = values[..., :3] if values is not None and values.ndim == 3 else values
+            needs.append(Depth.needed_by(colours))
+        return needs
+
+    def _decoder(self, schema: Schema) -> Decoder:
+        if self.unread:
+            raise InputError(self.unread)
+        depth = Depth(schema.pixel_bits or 8, schema.pixel_scale)
+        fractions = depth.bits > 8 or depth.scale == "signed"
+        return Decoder(schema.shape, schema.resizing or Resizing(), depth, fractions)
+
+    def _format_1_decoder(self, schema: Schema) -> Decoder:
+        """A run of an earlier release goes on with the pixels that it began with."""
+        if self.unread:
+            log.warning("%s", self.unread)
+        bits, brightest = schema.pixel_bits or 16, 255
+        for row, encoded in enumerate(self.images if schema.pixel_bits else ()):
             with opened(encoded, self._where(row)) as image:
                 if image.mode.startswith("I"):
                     brightest = max(brightest, int(np.asarray(image).max()))
-        return brightest.bit_length()
-
-    def _bits_under(self, schema: Schema) -> int:
-        if schema.pixel_bits is None:
-            return 16
-        if self._bits > schema.pixel_bits > 8:
+        if (own := brightest.bit_length()) > bits > 8:
             log.warning(
                 "%s has pixels of %d bits, and those above the federation's %d are cut off; "
                 "data.pixel_bits can allow more",
-                *(self.origin, self._bits, schema.pixel_bits),
+                *(self.origin, own, bits),
             )
-        # Where the server has only ordinary images, deep ones are fitted to their range.
-        return self._bits if schema.pixel_bits == 8 else schema.pixel_bits
+        fractions = schema.shape[0] == 1 and bits not in (8, 16)
+        depth = Depth(own if bits == 8 else bits)
+        return Format1Decoder(schema.shape, schema.resizing or Resizing(), depth, fractions)
 
     def _where(self, row: int) -> str:
         return f"{self.origin}, row {self.names[row]}"
@@ -114,9 +159,6 @@ def open_folder(folder: Path) -> RawImages:
     images = [file for file in files if file.suffix.lower() in SUFFIXES]
     if not images:
         raise InputError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))})")
-    if others := [file for file in files if file.suffix.lower() not in SUFFIXES]:
-        log.warning("%s: passed over %d files that are not images, such as %s", folder,
-                    len(others), others[0])  # fmt: skip
     classes = [file.parts[0] if len(file.parts) > 1 else "" for file in images]
     if (top := {name.casefold() for name in classes}) <= SPLIT_NAMES and len(top) > 1:
         raise InputError(
@@ -128,7 +170,30 @@ def open_folder(folder: Path) -> RawImages:
     paths = [str(folder / file) for file in images]
     labels = Cells(pa.array(classes), lambda row: f"the class folder of {paths[row]}")
     names = [os.fsencode(file.as_posix()).decode(errors="backslashreplace") for file in images]
-    return RawImages(str(folder), paths, names, labels if any(classes) else None)
+    unread = _passed_over(folder, files, has_classes=all(classes))
+    return RawImages(str(folder), paths, names, labels if any(classes) else None, unread=unread)
+
+
+def _passed_over(folder: Path, files: Sequence[Path], *, has_classes: bool) -> str | None:
+    """The complaint about files that may be examples. One beside the class folders is none."""
+    others = [file for file in files if file.suffix.lower() not in SUFFIXES]
+    unread = [
+        file
+        for file in others
+        if file.suffix.lower() not in NOTE_SUFFIXES
+        and file.name.casefold() not in NOTE_NAMES
+        and (len(file.parts) > 1 or not has_classes)
+    ]
+    if unread:
+        more = f" and {len(unread) - 1:,} more" * (len(unread) > 1)
+        return (
+            f"cannot read {folder / unread[0]}{more} among the images; convert such files to PNG "
+            "or TIFF, or move them out of the folder"
+        )
+    if others:
+        log.warning("%s: passed over %d files that are not images, such as %s", folder,
+                    len(others), others[0])  # fmt: skip
+    return None
 
 
 def open_parquet(file: TableFile, label: str) -> RawImages | None:
@@ -151,7 +216,11 @@ def open_parquet(file: TableFile, label: str) -> RawImages | None:
         labels = Cells(
             pa.array([named.get(n, "") for n in labels.values.to_pylist()]), labels.where
         )
-    return RawImages(str(file.path), images, file.row_numbers.tolist(), labels, file)
+    unread = None
+    if len(fields) > 1 and fields[0].name.casefold() not in ("image", "img"):
+        columns = " and ".join(one.name for one in fields)
+        unread = f"{file.path} has images in {columns}; keep only the column to learn from"
+    return RawImages(str(file.path), images, file.row_numbers.tolist(), labels, file, unread=unread)
 
 
 def visible_files(folder: Path) -> Iterator[Path]:

@@ -5,9 +5,11 @@ from typing import Any
 
 from fedthorn.core.config.catalog import is_pretrained
 from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.decoding import Decoder, EncodedSource
 from fedthorn.core.data.examples import Examples
-from fedthorn.core.data.resizing import Resizing
+from fedthorn.core.data.processing import processing
+from fedthorn.core.data.resizing import Processor, Resizing
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import ArraySource
 from fedthorn.core.training.hubs.base import open_hub
@@ -21,16 +23,17 @@ def preparation(scenario: Scenario, stored: Schema | None = None) -> dict[str, A
         return {name: getattr(stored, name) for name in FIELDS if stored.resizing}
     if not is_pretrained(scenario.model.name):
         return {}
-    wanted = open_hub(scenario.model.name).image_format()
-    channels, *size = wanted.shape
-    short_side = wanted.short_side
-    if side := scenario.data.image_size:
-        short_side, size = short_side and int(short_side * side / min(size)), [side, side]
+    side = scenario.data.image_size
+    channels, settings = open_hub(scenario.model.name).image_format(side)
+    processor = Processor(hub=scenario.model.name.partition(":")[0], settings=settings)
+    (found := processing(processor, channels)).check()
+    if side and found.shape[1:] != [side, side]:
+        raise Problems(("data.image_size", "the model's image processor cannot give that size"))
     return {
-        "shape": [channels, *size],
-        "mean": [255.0 * value for value in wanted.mean],
-        "std": [255.0 * value for value in wanted.std],
-        "resizing": Resizing.parse({"short_side": short_side, "interpolation": wanted.resample}),
+        "shape": found.shape,
+        "mean": found.mean.flatten().tolist(),
+        "std": found.std.flatten().tolist(),
+        "resizing": Resizing(processor=processor),
     }
 
 
@@ -40,5 +43,5 @@ def prepared(examples: Examples, fields: dict[str, Any]) -> Examples:
         return examples
     assert isinstance(examples.source, ArraySource)
     schema = examples.schema.model_copy(update=fields)
-    decode = Decoder(schema.shape, resizing=schema.resizing)
+    decode = Decoder(schema.shape, fields["resizing"])
     return replace(examples, source=EncodedSource(examples.source.values, decode), schema=schema)

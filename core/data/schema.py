@@ -92,6 +92,8 @@ class Schema(Settings):
     """The value that stands for each class in a mask."""
     void_value: int | None = added(None)
     """The value of a mask's pixels that have no label."""
+    pixel_scale: Literal["stated", "measured", "signed"] = added("stated")
+    """Where `pixel_bits` comes from; or `signed`, if values reach as far below 0 as above it."""
 
     @property
     def scaling(self) -> dict[str, Any]:

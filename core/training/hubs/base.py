@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+from PIL import Image
+from torch import Tensor, nn
 
 from fedthorn.core.config.catalog import HUBS, import_object
 from fedthorn.core.config.extras import missing_packages
@@ -15,16 +16,14 @@ from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 
+Transform = Callable[[Image.Image | Tensor], Tensor]
+"""From an image, or its channels as floats from 0 to 255, to what the model takes."""
 
-@dataclass(frozen=True)
-class ImageFormat:
-    shape: Sequence[int]
-    mean: Sequence[float]
-    std: Sequence[float]
-    """Of pixels from 0 to 1."""
-    resample: str
-    short_side: int | None
-    """The shorter side is scaled to this, and the centre cut out. Without it, nothing is cut."""
+
+class ImageFormat(NamedTuple):
+    channels: int
+    settings: dict[str, Any]
+    """Those of the model's image processor, as JSON holds them."""
 
 
 @dataclass(frozen=True)
@@ -46,11 +45,17 @@ class Hub(ABC):
     """A model's name on the hub, or its folder."""
 
     @abstractmethod
-    def image_format(self) -> ImageFormat: ...
+    def image_format(self, side: int | None) -> ImageFormat:
+        """For square images of that side, or else of the model's own size."""
+
+    @staticmethod
+    @abstractmethod
+    def transform(settings: dict[str, Any]) -> Transform:
+        """The library's own processor. The settings may be a kit's, so they must run no code."""
 
     @abstractmethod
     def network(self, schema: Schema) -> Network:
-        """The pretrained model with a head for this data. No code of the hub's is ever run."""
+        """The pretrained model with a new head for this data. No code of the hub's is ever run."""
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -64,8 +69,14 @@ class Hub(ABC):
 
 
 def open_hub(name: str) -> Hub:
-    if problems := list(missing_packages(ModelSettings(name=name))):
-        raise Problems(*problems)
     prefix, _, source = name.partition(":")
-    hub: Hub = import_object(HUBS[prefix])(source)
+    return hub_class(prefix)(source)
+
+
+def hub_class(prefix: str) -> type[Hub]:
+    if prefix not in HUBS:
+        raise InputError(f"models from {prefix} need a newer FedThorn")
+    if problems := list(missing_packages(ModelSettings(name=f"{prefix}:any"))):
+        raise Problems(*problems)
+    hub: type[Hub] = import_object(HUBS[prefix])
     return hub

@@ -1,55 +1,59 @@
 """`hf:NAME`: a text or image model that transformers has the code for."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from copy import deepcopy
 from typing import Any
 
 import torch
 import transformers
 from PIL import Image
-from torch import nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 from transformers.utils import logging
 
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
-from fedthorn.core.training.hubs.base import Hub, ImageFormat, Network
+from fedthorn.core.training.hubs.base import Hub, ImageFormat, Network, Transform
+from fedthorn.core.training.hubs.tokenizing import Format1Tokenize, Tokenize
 
 MOST_TOKENS = 512
 """Unless `data.max_tokens` asks for more. Memory grows with the square of the length."""
-
-
-@dataclass(frozen=True)
-class Tokenize:
-    """A forward pre-hook, with which a model takes a list of texts."""
-
-    tokenizer: Any
-    max_tokens: int
-
-    def __call__(self, model: nn.Module, arguments: tuple[Any, ...], keywords: Any) -> Any:
-        if not (arguments and isinstance(arguments[0], list)):
-            return None
-        # A text without any token would leave some models nothing to classify.
-        texts = [text or self.tokenizer.pad_token for text in arguments[0]]
-        tokens = self.tokenizer(
-            texts, padding=True, truncation=True, max_length=self.max_tokens, return_tensors="pt"
-        )
-        return (), {**keywords, **tokens.to(next(model.parameters()).device)}
+CLASSIFYING = {name.replace("-", "_") for name in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES}
+CLASSIFYING |= {"donut"}
 
 
 class HuggingFace(Hub):
-    def image_format(self) -> ImageFormat:
+    def image_format(self, side: int | None) -> ImageFormat:
         self._require(transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, "images")
-        given = self._load(transformers.AutoImageProcessor).to_dict()
-        size, crop = given["size"], given.get("crop_size") if given.get("do_center_crop") else None
-        short_side = size.get("shortest_edge")
-        sides = [(crop or size).get(key) or short_side for key in ("height", "width")]
-        if short_side and not crop:  # ConvNeXt's way to say it
-            short_side = int(short_side / given.get("crop_pct", 1)) if short_side < 384 else None
-        normal = given.get("do_normalize", True)
-        mean, std = (given["image_mean"], given["image_std"]) if normal else ([0] * 3, [1] * 3)
-        resample = Image.Resampling(given.get("resample", 2)).name.lower()
-        return ImageFormat([len(mean), *sides], mean, std, resample, short_side)
+        config = self._load(transformers.AutoConfig)
+        if config.model_type == "timm_wrapper":
+            raise InputError(f"hf:{self.source} is timm's model; name it timm:{self.source}")
+        processor = self._load(transformers.AutoImageProcessor)
+        settings = json.loads(processor.to_json_string())
+        settings["image_processor_type"] = type(processor).__name__
+        channels = getattr(config, "num_channels", 3)
+        if side:
+            with self.loading():
+                probe = Image.new("L" if channels == 1 else "RGB", (64, 64))
+                height, width = self.transform(settings)(probe).shape[-2:]
+            own = {"height": height, "width": width}
+            for sizes in filter(None, map(settings.get, ("size", "crop_size"))):
+                for key, value in sizes.items():
+                    sizes[key] = value and round(value * side / own.get(key, min(height, width)))
+        return ImageFormat(channels, settings)
+
+    @staticmethod
+    def transform(settings: dict[str, Any]) -> Transform:
+        name = str(settings.get("image_processor_type"))
+        try:
+            processor = _processor_class(name).from_dict(settings)
+        except Exception as error:
+            raise InputError(
+                f"transformers {transformers.__version__} cannot classify images with {name}: "
+                f"{error}; in a deployment, install the server's version"
+            ) from error
+        return lambda image: processor(image, return_tensors="pt")["pixel_values"][0]
 
     def network(self, schema: Schema) -> Network:
         if schema.kind == "table":
@@ -70,6 +74,8 @@ class HuggingFace(Hub):
             dtype=torch.float32,
         )
         head = self._head(model, report["missing_keys"])
+        if schema.format > 1:  # format 1 keeps the old head, which is among LoRA's frozen weights
+            head = _with_new_outputs(model, head, report)
         if not reads_text:
             return Network(model, head)
         hook = self._tokenize(model, schema) if schema.kind == "text" else None
@@ -96,7 +102,8 @@ class HuggingFace(Hub):
         if config.pad_token_id is None:
             config.pad_token_id = tokenizer.pad_token_id
         limits = [tokenizer.model_max_length, getattr(config, "max_position_embeddings", None)]
-        return Tokenize(tokenizer, min(schema.max_tokens or MOST_TOKENS, *filter(None, limits)))
+        most = min(schema.max_tokens or MOST_TOKENS, *filter(None, limits))
+        return (Format1Tokenize if schema.format == 1 else Tokenize)(tokenizer, most)
 
     def _require(self, supported: Any, inputs: str) -> None:
         if type(config := self._load(transformers.AutoConfig)) not in supported:
@@ -114,6 +121,35 @@ class HuggingFace(Hub):
                 raise InputError(
                     f"hf:{self.source} brings code of its own, which FedThorn never runs"
                 ) from None
+
+
+def _with_new_outputs(model: Any, head: list[str], report: dict[str, Any]) -> list[str]:
+    """Renews the layers whose size depends on the classes, and gives a head that holds them."""
+    config, held = deepcopy(model.config), model.state_dict()
+    config.num_labels += 1
+    with torch.device("meta"), _quiet():
+        wider = type(model)(config).state_dict()
+    sized = [key for key, one in wider.items() if one.shape != held[key].shape]
+    new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    for name in _layers(key for key in sized if key not in new):
+        model.get_submodule(name).reset_parameters()
+    if model.base_model is model:  # it names no body, so all of it would count as the head
+        head = _layers(new)
+    outside = (key for key in sized if not key.startswith(tuple(f"{name}." for name in head)))
+    return [*head, *_layers(outside)]
+
+
+def _layers(tensors: Iterable[str]) -> list[str]:
+    return sorted({name.rpartition(".")[0] for name in tensors})
+
+
+def _processor_class(name: str) -> Any:
+    """Only a classifier's, since some others fetch the files that their settings name."""
+    found = getattr(transformers, name) if "ImageProcessor" in name else None
+    package, _, _ = getattr(found, "__module__", "").rpartition(".")
+    if package.removeprefix("transformers.models.") not in CLASSIFYING:
+        raise LookupError("it is no classifier's image processor")
+    return found
 
 
 @contextmanager

@@ -1,33 +1,59 @@
 """`timm:NAME`: an image model from timm's registry, from the Hugging Face Hub, or from a folder."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
+from PIL import Image
+from torch import Tensor, nn
+from torchvision.transforms.functional import to_pil_image
 
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
-from fedthorn.core.training.hubs.base import Hub, ImageFormat, Network
+from fedthorn.core.training.hubs.base import Hub, ImageFormat, Network, Transform
 
 
 class Timm(Hub):
-    def image_format(self) -> ImageFormat:
-        config = self._config()
-        shape, squash = config["input_size"], config.get("crop_mode") == "squash"
-        short_side = None if squash else int(min(shape[1:]) / config.get("crop_pct", 1))
-        resample = config["interpolation"].replace("random", "bilinear")
-        return ImageFormat(shape, config["mean"], config["std"], resample, short_side)
+    def image_format(self, side: int | None) -> ImageFormat:
+        settings = timm.data.resolve_data_config({}, self._config())
+        channels, *size = settings["input_size"]
+        settings["input_size"] = [channels, *([side, side] if side else size)]
+        settings["interpolation"] = settings["interpolation"].replace("random", "bilinear")
+        return ImageFormat(channels, json.loads(json.dumps(settings)))
+
+    @staticmethod
+    def transform(settings: dict[str, Any]) -> Transform:
+        try:  # resolving them again drops all but the keys of evaluation
+            steps = timm.data.create_transform(**timm.data.resolve_data_config({}, settings))
+        except Exception as error:
+            raise InputError(f"timm cannot prepare images as the schema says: {error}") from error
+
+        def run(image: Image.Image | Tensor) -> Tensor:
+            if isinstance(image, Tensor):  # timm pads only images of Pillow's
+                pads = settings.get("crop_mode") == "border"
+                image = to_pil_image(image.byte()) if pads else image / 255
+            result: Tensor = steps(image)
+            return result
+
+        return run
 
     def network(self, schema: Schema) -> Network:
         if len(schema.shape) != 3:
             raise InputError(f"timm's models take images, but this data is {schema.kind}")
         options: dict[str, Any] = {"num_classes": schema.outputs, "in_chans": schema.shape[0]}
-        if self._config().get("fixed_input_size"):
+        if (config := self._config()).get("fixed_input_size"):
             options["img_size"] = tuple(schema.shape[1:])
         with self.loading():
             model: Any = timm.create_model(self._name, pretrained=True, **options)
         heads = found if isinstance(found := model.get_classifier(), tuple) else (found,)
+        # timm renews a head only if its size differs. Format 1 keeps the old one, which is among
+        # LoRA's frozen weights.
+        if schema.format > 1 and schema.outputs == config.get("num_classes"):
+            for part in (part for head in heads for part in head.modules()):
+                if isinstance(part, nn.Linear | nn.Conv2d):
+                    part.reset_parameters()
         return Network(model, [name for name, part in model.named_modules() if part in heads])
 
     @property

@@ -58,11 +58,8 @@ class Decoder:
     def _deep_levels(self, image: Image.Image, encoded: Encoded) -> NDArray[np.float32] | None:
         require_one_picture(image)
         values = deep_values(image, encoded)
-        if values is None or values.ndim == 2 or values.shape[2] == 3:
-            depth = self.depth.for_image(values)
-            return None if values is None else depth.levels(values)
-        colours, opacity = values[..., :3], values[..., 3:] / np.float32(65535)
-        return self.depth.for_image(colours).levels(colours) * opacity + 255 * (1 - opacity)
+        depth = self.depth.for_image(values)
+        return None if values is None else depth.levels(values)
 
     def _from_image(self, image: Image.Image) -> NDArray[Any]:
         channels, height, width = self.shape

@@ -1,6 +1,7 @@
 """Opening an image, and getting at what Pillow would leave out of it."""
 
 import io
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -26,6 +27,8 @@ LOW_BYTES = {
     for order, other in ("BL", "LB", "NB" if np.little_endian else "NL")
 }
 """Pillow keeps the high byte of 16-bit colours. Told the other byte order, it keeps the low one."""
+IMAGEJ_STACK = re.compile(r"(?s)ImageJ=.*\nimages=(?!1\n)")
+"""ImageJ lists the pages of a large stack only in its description."""
 
 
 @contextmanager
@@ -58,18 +61,19 @@ def upright(image: Image.Image) -> Image.Image:
 
 def require_one_picture(image: Image.Image) -> None:
     """A camera's JPEG and a slide's TIFF may hold smaller versions of it, which do not count."""
-    if not getattr(image, "is_animated", False) or image.format == "MPO":
-        return
-    for page in islice(ImageSequence.Iterator(image), 1, None):
-        if not _tiff_tags(page).get(Tag.NewSubfileType, 0) & 1:
-            raise UnfitError("has several pages or frames; save each as an image of its own")
-    image.seek(0)
+    several = bool(IMAGEJ_STACK.match(str(_tiff_tags(image).get(Tag.ImageDescription))))
+    if getattr(image, "is_animated", False) and image.format != "MPO":
+        later = islice(ImageSequence.Iterator(image), 1, None)
+        several |= any(not _tiff_tags(page).get(Tag.NewSubfileType, 0) & 1 for page in later)
+        image.seek(0)
+    if several:
+        raise UnfitError("has several pages or frames; save each as an image of its own")
 
 
 def deep_values(image: Image.Image, encoded: Encoded) -> NDArray[Any] | None:
     """The upright values of an image that has more than 8 bits, or signed ones.
 
-    The image must be fresh from `opened`. Colours are the last axis, and transparency follows them.
+    The image must be fresh from `opened`. Colours are the last axis.
     """
     tags = _tiff_tags(image)
     if has_deep_colours(image):
@@ -79,13 +83,16 @@ def deep_values(image: Image.Image, encoded: Encoded) -> NDArray[Any] | None:
         values = np.asarray(upright(image)).astype(np.uint16)
         values <<= 8
         values |= low
-        return values
+        if values.shape[2] > 3 and np.ptp(values[..., 3]):
+            raise UnfitError("has a fourth 16-bit channel; save it as a grey or RGB PNG")
+        return values[..., :3]
     if image.mode == "L" and tags.get(Tag.SampleFormat) == (2,):
         return np.asarray(upright(image)).view(np.int8)
     if not image.mode.startswith("I"):
         return None
     if tags.get(Tag.PhotometricInterpretation) == 0:  # Pillow inverts only up to 8 bits
         raise UnfitError("stores white as 0; save it with black as 0")
+    _use_libtiffs_byte_order(image)
     return np.asarray(upright(image))
 
 
@@ -109,6 +116,14 @@ def _ask_for_low_bytes(image: Any) -> None:
             raise UnfitError("has 16-bit channels in a rare layout; save it as a grey or RGB PNG")
         args = (LOW_BYTES[layout], *rest) if rest else LOW_BYTES[layout]
         image.tile[place] = tile._replace(args=args)
+
+
+def _use_libtiffs_byte_order(image: Any) -> None:
+    """libtiff unpacks to this machine's order, which Pillow heeds only for unsigned values."""
+    for place, tile in enumerate(getattr(image, "tile", ())):
+        if tile.codec_name == "libtiff" and tile.args[0].endswith("BS"):
+            args = (tile.args[0].replace("BS", "NS"), *tile.args[1:])
+            image.tile[place] = tile._replace(args=args)
 
 
 def _tiff_tags(image: Image.Image) -> Any:

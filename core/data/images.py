@@ -119,9 +119,7 @@ class RawImages(Raw):
         needs = []
         for row, encoded in enumerate(self.images):
             with opened(encoded, self._where(row)) as image:
-                values = deep_values(image, encoded)
-            colours = values[..., :3] if values is not None and values.ndim == 3 else values
-            needs.append(Depth.needed_by(colours))
+                needs.append(Depth.needed_by(deep_values(image, encoded)))
         return needs
 
     def _decoder(self, schema: Schema) -> Decoder:

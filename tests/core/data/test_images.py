@@ -186,17 +186,17 @@ def at_site(servers, site, *pairs, **changes):
     return inputs_of(load_site(scenario_for(servers), schema, 0, str(site)))
 
 
-def tiff(values, photometric=None, packed=False):
+def tiff(values, photometric=None, packed=False, order="<"):
     """Pillow writes neither 16-bit colours nor signed 16-bit values."""
     height, width, channels = np.atleast_3d(values).shape
-    body = values.astype(values.dtype.newbyteorder("<")).tobytes()
+    body = values.astype(values.dtype.newbyteorder(order)).tobytes()
     body = zlib.compress(body) if packed else body
     tags = {256: width, 257: height, 258: 8 * values.itemsize, 259: 8 if packed else 1}
     tags |= {262: (1 + (channels > 1)) if photometric is None else photometric, 273: 8}
     tags |= {277: channels, 279: len(body), 339: 1 + (values.dtype.kind == "i")}
-    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
-    start = b"II*\0" + struct.pack("<I", 8 + len(body))
-    return start + body + struct.pack("<H", len(tags)) + entries + bytes(4)
+    entries = b"".join(struct.pack(f"{order}HHII", tag, 4, 1, value) for tag, value in tags.items())
+    start = {"<": b"II*\0", ">": b"MM\0*"}[order] + struct.pack(f"{order}I", 8 + len(body))
+    return start + body + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
 
 
 def colour_png(values):
@@ -209,9 +209,10 @@ def colour_png(values):
     )
 
 
-def test_a_ct_scan_keeps_every_hounsfield_unit(tmp_path):
+@pytest.mark.parametrize("form", [{}, {"packed": True, "order": ">"}])
+def test_a_ct_scan_keeps_every_hounsfield_unit(tmp_path, form):
     scans = [ramp(-1024, top, np.int16) for top in (80, 300, 3071)]
-    pixels = inputs_of(load(saved(tmp_path, *map(tiff, scans))))
+    pixels = inputs_of(load(saved(tmp_path, *(tiff(scan, **form) for scan in scans))))
     assert np.array_equal(pixels[:, 0] * 32 - 4096, scans)
 
 
@@ -219,7 +220,7 @@ def test_a_ct_scan_keeps_every_hounsfield_unit(tmp_path):
     ("suffix", "write"),
     [
         ("png", colour_png),
-        ("png", lambda values: colour_png(np.dstack([values, np.full(RAMP.shape, 65535)]))),
+        ("png", lambda values: colour_png(np.dstack([values, np.full(RAMP.shape, 4095)]))),
         ("tif", tiff),
         ("tif", lambda values: tiff(values, packed=True)),
     ],
@@ -260,8 +261,9 @@ def test_the_depth_is_not_that_of_one_or_two_images(tmp_path):
         (ramp(-1024, 900, np.int32), ramp(0, 255, np.uint8), r"00\.tif has 8 bits.*signed"),
         (ramp(0, 4095), tiff(ramp(0, 4095), photometric=0), r"00\.tif stores white as 0"),
         (ramp(0, 65535), colour_png(np.dstack([ramp(0, 4095)] * 2)), r"00\.tif has 16-bit ch"),
+        (ramp(0, 4095), colour_png(np.dstack([ramp(0, 4095)] * 4)), r"00\.tif has a fourth"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_site_on_another_scale_is_refused(tmp_path, servers, sites, complaint):
     folders = saved(tmp_path / "server", servers, servers), saved(tmp_path / "site", *[sites] * 10)

@@ -180,7 +180,7 @@ def load_site(scenario: Scenario, schema: Schema, client: int, location: str | N
         return replace(examples, augment=scenario.data.augment)
     if scenario.data.name is None:
         raise InputError("this federation trains on each site's own data: name yours with --data")
-    splits = load_splits(scenario)
+    splits = load_splits(scenario, schema)
     return splits.train.subset(splits.shards(scenario)[client])
 
 

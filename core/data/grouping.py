@@ -6,7 +6,7 @@ from dataclasses import replace
 from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.data.delimited import key_of
 from fedthorn.core.data.examples import Examples
-from fedthorn.core.data.groups import GROUPS, candidates, chosen
+from fedthorn.core.data.groups import GROUPS, candidates, chosen, unnamed_group
 from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import Rows
@@ -21,11 +21,17 @@ def with_group(data: DataSettings, files: Sequence[Raw], first: Raw) -> DataSett
     """The settings with the group filled in, and with the other columns like it ignored."""
     used = [data.label or "label", data.text or "", data.split_by or "", *(data.classes or [])]
     tables = [raw.file for raw in files if raw.file]
-    found = candidates(tables, [*used, *data.keep, *data.categories])
+    found = candidates(tables, used := [*used, *data.keep, *data.categories])
     if not (group := data.group) and (group := chosen(found, data.ignore)):
         log.warning(f"{TAKEN}; data.keep undoes that", group)
     if not group and any(raw.groups for raw in files):
         group = GROUPS
+    for table in tables if not (group or data.text) else ():
+        if name := unnamed_group(table, used):
+            raise InputError(
+                f"{table.path}: rows with the same {name!r} are much alike, as one patient's are; "
+                "name that column in data.group, or in data.keep if it is an ordinary input"
+            )
     left_out = set(map(key_of, [group or "", *data.ignore]))
     others = [one.name for one in found if key_of(one.name) not in left_out]
     others = [name for name in others if first.file and first.file.has(name) and not data.text]

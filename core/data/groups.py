@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data import digests
@@ -23,6 +24,9 @@ GROUPS = "groups"
 """The array, or the Dataset's attribute, that is looked for."""
 FEWEST_REPEATED = 30
 """An id with fewer values that repeat, as a ward's has, is an ordinary category."""
+
+FEWEST_ALIKE = 3
+"""So many columns of numbers must show that rows are alike."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,36 @@ def chosen(found: Sequence[Candidate], ignored: Collection[str]) -> str | None:
             )
         )
     return next(iter([*clear, *(one.name for one in found)]), None)
+
+
+def unnamed_group(file: TableFile, passed_over: Collection[str]) -> str | None:
+    """A column of text that acts as a patient's id would, whatever its heading and its script.
+
+    Many of its values repeat, and the rows of each are alike in most columns of numbers.
+    """
+    skipped, texts, numbers = set(map(key_of, passed_over)), {}, []
+    for place, name in enumerate(file.names):
+        if key_of(name) in skipped:
+            continue
+        with suppress(InputError):
+            if (cells := file.column_at(place)).holds_quantities():
+                numbers.append(cells.numbers(allow_missing=True))
+            elif (cells.counts() > 1).sum() >= FEWEST_REPEATED:
+                texts[name] = cells.distinct()[1]
+    for name, owners in texts.items() if len(numbers) >= FEWEST_ALIKE else ():
+        if np.median([_share_explained(one, owners) for one in numbers]) > 0.5:
+            return name
+    return None
+
+
+def _share_explained(values: NDArray[np.float64], owners: Rows) -> float:
+    """Of their variance, by the owners' means: the intraclass correlation."""
+    values, owners = values[known := ~np.isnan(values)], owners[known]
+    sizes = np.bincount(owners)
+    if not (freedom := len(values) - np.count_nonzero(sizes)) or not np.ptp(values):
+        return 0.0
+    means = np.bincount(owners, values) / sizes.clip(min=1)
+    return float(1 - np.square(values - means[owners]).sum() / freedom / values.var(ddof=1))
 
 
 def group_cells(values: Any, rows: int, origin: str) -> Cells:

@@ -104,6 +104,15 @@ def test_other_columns_stay_inputs(tmp_path, heading, values):
     assert (splits.group, inputs_of(splits)) == (None, [heading])
 
 
+def test_a_column_that_acts_as_a_patients_id_under_any_name_must_be_declared(tmp_path):
+    frame = visits(40, each=5)
+    frame["Случай"] = [f"Иванов {number}-й" for number in frame.pop("patient_id")]
+    with pytest.raises(InputError, match=r"same 'Случай' are much alike.*data\.group.*data\.keep"):
+        splits_of(tmp_path, frame)
+    assert inputs_of(splits_of(tmp_path, frame, "data.group=Случай")[1]) == []
+    assert inputs_of(splits_of(tmp_path, frame, 'data.keep=["Случай"]')[1]) == ["Случай"]
+
+
 def test_keep_undoes_it_ignore_does_not_and_the_sites_column_is_never_taken(tmp_path):
     def found(*pairs):
         _, splits = splits_of(tmp_path, visits(40, each=5), *pairs)

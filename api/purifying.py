@@ -8,12 +8,14 @@ from fedthorn.api.arguments import Where, changes_of
 from fedthorn.api.process import borrowed_process
 from fedthorn.api.progress import print_summary, purify_progress
 from fedthorn.api.runs import Run
+from fedthorn.core.audit.receipts import refuse_site_folder
 from fedthorn.core.config.keys import DATA_KEYS, SITES, flatten, nest
 from fedthorn.core.config.objects import OBJECTS, is_object
 from fedthorn.core.config.scenario import ALONE, Scenario
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.toml_text import read_toml
 from fedthorn.core.errors import InputError
+from fedthorn.core.files import make_private_folder
 from fedthorn.server.report import write_report
 from fedthorn.server.run_folder import RunFolder
 
@@ -57,6 +59,7 @@ def purify(
         InputError: Something that was given is wrong. It is a `ValueError`.
     """
     source, folder = RunFolder(Path(run)), RunFolder(Path(out))
+    refuse_site_folder(source.path, "purify the server's folder, where its clean data is")
     source.summary()
     if folder.path.exists() and (folder.path.is_file() or any(folder.path.glob("[!.]*"))):
         raise InputError(f"{folder.path} is not an empty folder; choose another with --out")
@@ -70,6 +73,8 @@ def purify(
 
         from fedthorn.server.purify.stored_run import purify_run
 
+        if scenario.server_seed is not None or source.audit_file.exists():
+            make_private_folder(folder.path)
         with purify_progress(shown=progress) as on_steps:
             summary = purify_run(source, folder, scenario, on_steps)
         report = write_report(folder.path)

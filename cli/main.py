@@ -13,6 +13,7 @@ from fedthorn.api.process import showing_warnings
 from fedthorn.cli import compare, kits, listing, predict, purify, server, simulate, site, verify
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.errors import InputError, RunError
+from fedthorn.core.files import WriteError
 from fedthorn.core.offline import stay_offline
 from fedthorn.core.training.process import keep_freed_memory
 
@@ -58,6 +59,9 @@ def main() -> None:
         text = f"\n{error}".replace("\n", "\n  ") if several else f" {error}"
         messages.print(f"Error:{text}")
         sys.exit(2)
+    except WriteError as error:
+        messages.print(f"Error: {error}")
+        sys.exit(1)
     except (RunError, OSError) as error:
         messages.print(f"The run failed: {error}")
         sys.exit(1)

@@ -1,8 +1,6 @@
 """What the long-running commands share."""
 
 import os
-import signal
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +11,7 @@ from typing import Annotated
 import typer
 
 from fedthorn.api.console import messages
+from fedthorn.cli.stopping import stoppable
 from fedthorn.core.errors import InputError
 
 KitFolder = Annotated[Path, typer.Argument(metavar="KIT", help="This party's kit.")]
@@ -30,12 +29,12 @@ NEWEST_TESTED_FLOWER = "1.42.0"
 
 @contextmanager
 def service(last_words: str) -> Iterator[None]:
-    """Makes SIGTERM unwind as Ctrl-C does, also for a container's first process."""
+    """SIGTERM and Ctrl-C end it with `last_words`, also in a container's first process."""
     # gRPC's own log would repeat each failed handshake, beside our one line about it.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        yield
+        with stoppable(lambda: _stamped(last_words)):
+            yield
     except ImportError as error:
         if (error.name or "").partition(".")[0] != "flwr":
             raise
@@ -43,12 +42,11 @@ def service(last_words: str) -> Iterator[None]:
             f"deployment needs {error.name}, which Flower {version('flwr')} lacks or has changed; "
             f"install flwr=={NEWEST_TESTED_FLOWER}, or a newer FedThorn"
         ) from None
-    except (KeyboardInterrupt, SystemExit):
-        say(last_words)
-        raise
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 def say(line: str) -> None:
-    messages.print(f"{time.strftime('%H:%M:%S')} {line}")
+    messages.print(_stamped(line))
+
+
+def _stamped(line: str) -> str:
+    return f"{time.strftime('%H:%M:%S')} {line}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedthorn.core.audit.chain import CLOSE, ROUND, START, BrokenRecord, Entry, read_entries
-from fedthorn.core.audit.receipts import Receipt, model_files, read_receipts
+from fedthorn.core.audit.receipts import Receipt, model_files, read_receipts, refuse_site_folder
 from fedthorn.core.checksums import file_sha256, shared_sha256
 from fedthorn.core.errors import InputError
 from fedthorn.core.kits.kit import Kit
@@ -25,6 +25,7 @@ class Audit:
     @classmethod
     def read(cls, folder: RunFolder, kit: Kit) -> "Audit":
         if not folder.audit_file.exists():
+            refuse_site_folder(folder.path, "give the server's folder, and this one with --site")
             raise InputError(
                 f"{folder.path} has no {folder.audit_file.name}. The server of a deployed run "
                 "writes one, since FedThorn 0.2; a simulation and `purify` do not"

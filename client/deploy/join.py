@@ -51,6 +51,7 @@ def take_part(
         if message.metadata.message_type == MessageType.QUERY:
             mail.receive(message)
             return answer(message, None, {})
+        mail.working(int(message.metadata.group_id))
         started = time.monotonic()
         try:
             reply = party.app(message, context)
@@ -68,6 +69,7 @@ def take_part(
         answer_and_tell,
         client_id=kit.uplink.id,
         model=party.signature,
+        on_run=mail.enter_run,
         wait=wait,
         notify=notify,
     ).serve()

@@ -8,6 +8,7 @@ from flwr.app import Message
 from fedthorn.client.deploy.site_folder import SiteFolder
 from fedthorn.client.site import Site, read_weights
 from fedthorn.core.audit.receipts import Receipt, model_files
+from fedthorn.core.errors import Halt, RunError
 from fedthorn.core.log import Notify
 from fedthorn.core.transport.grid import LinkGrid
 from fedthorn.core.wire.codec import Codec
@@ -22,6 +23,12 @@ MOST_REASONS = 5
 @dataclass
 class Mail:
     notify: Notify
+
+    def enter_run(self, run_id: str) -> None:
+        """Before any message of that run."""
+
+    def working(self, server_round: int) -> None:
+        """Before the party trains or evaluates."""
 
     def sending(self, reply: Message, server_round: int) -> None:
         """Before a reply leaves."""
@@ -52,6 +59,14 @@ class SiteMail(Mail):
     folder: SiteFolder | None
     _is_spent: bool = False
 
+    def enter_run(self, run_id: str) -> None:
+        if self.folder:
+            self.folder.enter_run(run_id)
+
+    def working(self, server_round: int) -> None:
+        if self.folder:
+            self.folder.enter_round(server_round)
+
     def sending(self, reply: Message, server_round: int) -> None:
         if self.folder and (digest := upload_sha256(reply)):
             Receipt(site=self.site.client, round=server_round, sent=digest).write(self.folder.path)
@@ -63,9 +78,14 @@ class SiteMail(Mail):
         notice, site = super().receive(message), self.site
         if self.folder is None:
             return notice
+        self.folder.enter_round(notice.round + 1)  # which a stop may have cut short
         if result := notice.result:
-            weights = read_weights(message, ARRAYS, Codec(site.learner.layout))
-            self.folder.save(site, weights, notice, result)
+            try:
+                weights = read_weights(message, ARRAYS, Codec(site.learner.layout))
+                self.folder.save(site, weights, notice, result)
+            except Exception as error:  # or a model from an earlier end would pass for this one
+                cause = f"the final model is not in {self.folder.path}: {error}"
+                raise Halt(RunError(cause)) from None
             self.notify(f"the final model is in {self.folder.path}")
         files = model_files(self.folder.path) if result else None
         receipt = Receipt(site=site.client, round=notice.round, head=notice.head, files=files)
@@ -82,6 +102,9 @@ class AssistantMail(Mail):
 
     def __post_init__(self) -> None:
         self.devices.on_reply = self._note_reply
+
+    def enter_run(self, run_id: str) -> None:
+        self.devices.name_run(run_id)
 
     def sending(self, reply: Message, server_round: int) -> None:
         if reply.has_content():

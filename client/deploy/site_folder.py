@@ -2,21 +2,24 @@
 
 import json
 import logging
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import safetensors.torch
 import tomli_w
+from filelock import BaseFileLock, FileLock, Timeout
 
+from fedthorn.client.deploy.owner import OtherRunError, Owner
 from fedthorn.client.site import Site
 from fedthorn.core.audit import receipts
 from fedthorn.core.audit.chain import now
 from fedthorn.core.checksums import file_sha256, shared_sha256, tensors_sha256
 from fedthorn.core.errors import InputError
-from fedthorn.core.files import append_line, replace_file
+from fedthorn.core.files import append_line, make_private_folder, replace_file, require_room
 from fedthorn.core.kits.kit import SCENARIO, SCHEMA, Kit
 from fedthorn.core.log import log
 from fedthorn.core.metrics import METRICS
@@ -29,6 +32,8 @@ from fedthorn.core.wire.notices import Notice, Result
 FORMAT = 3
 """That of the run folder, whose files `predict` reads."""
 LOG = "client.log"
+_ROOM_BYTES = 16 << 10
+"""Enough for a round's receipts and lines of the log, should each need a new block."""
 _KEPT: dict[str, Any] = {
     "seed": True,
     "model": {"name", "train", "lora"},
@@ -37,22 +42,43 @@ _KEPT: dict[str, Any] = {
 """The code that these keys name is built in, or the site's operator has named it."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class SiteFolder:
     path: Path
+    _owner: Owner
+    _lock: BaseFileLock
+    _log_bytes: int
+    """The log's size when the folder was opened."""
 
     @classmethod
     def open(cls, path: Path, kit: Kit) -> Self:
         """A new or empty folder, or that of this site's earlier start."""
+        if any(path.glob("[!.]*")) and not (path / LOG).exists():
+            raise InputError(f"{path} holds other files; choose a new folder with --out")
+        make_private_folder(path)
+        lock = FileLock(path / ".lock", timeout=0)
         try:
-            path.mkdir(parents=True, exist_ok=True)
-            if any(path.glob("[!.]*")) and not (path / LOG).exists():
-                raise InputError(f"{path} holds other files; choose a new folder with --out")
+            lock.acquire()
             for name in (LOG, receipts.FILE):
-                (path / name).touch()
+                (path / name).touch(0o600)
+            return cls(path, Owner(path, kit), lock, (path / LOG).stat().st_size)
+        except Timeout:
+            raise InputError(
+                f"another client is running in {path}; stop it, or choose a new folder with --out"
+            ) from None
         except OSError as error:
             raise InputError(f"cannot write to {path}: {error.strerror}") from None
-        return cls(path)
+        except InputError:
+            lock.release()
+            raise
+
+    def enter_run(self, run_id: str) -> None:
+        self._owner.check_run(run_id)
+
+    def enter_round(self, server_round: int) -> None:
+        """Stops a site that could not keep its receipt, before it spends anything."""
+        self._owner.check_round(server_round)
+        require_room(self.path, _ROOM_BYTES)
 
     def log(self, line: str) -> None:
         append_line(self.path / LOG, f"{now()} {visible(line)}".encode())
@@ -70,9 +96,14 @@ class SiteFolder:
         try:
             yield
         except Exception as error:
-            self.log(f"ended: {error}")
+            with suppress(OSError):
+                if isinstance(error, OtherRunError) and not self._owner.has_worked:
+                    os.truncate(self.path / LOG, self._log_bytes)  # this start was another run's
+                else:
+                    self.log(f"ended: {error}")
             raise
         finally:
+            self._lock.release()
             log.removeHandler(handler)
 
     def save(self, site: Site, weights: Weights, notice: Notice, result: Result) -> None:

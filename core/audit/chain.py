@@ -23,7 +23,7 @@ from fedthorn.core.files import read_file
 from fedthorn.core.kits.keys import PrivateKey, PublicKey
 
 FORMAT = 1
-START, ROUND, CLOSE = "start", "round", "close"
+START, ROUND, STOPPED, CLOSE = "start", "round", "stopped", "close"
 NO_ENTRY = "0" * 64
 _PURPOSE = b"FedThorn audit log\n"
 """Signed with each entry, since the same key also signs TLS handshakes."""

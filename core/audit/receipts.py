@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from fedthorn.core.audit.chain import now
 from fedthorn.core.checksums import file_sha256
+from fedthorn.core.errors import InputError
 from fedthorn.core.files import append_line, parse_json, read_file
 
 FILE = "receipts.jsonl"
@@ -34,6 +35,12 @@ def model_files(folder: Path) -> dict[str, str]:
     names = ("scenario.toml", "schema.json", "summary.json", "model.safetensors")
     files = [*(folder / name for name in names), *folder.glob("adapter/*")]
     return {str(one.relative_to(folder)): file_sha256(one) for one in files if one.is_file()}
+
+
+def refuse_site_folder(folder: Path, cure: str) -> None:
+    """It looks like a run's folder, since `predict` reads both."""
+    if (folder / FILE).exists():
+        raise InputError(f"{folder} is a site's folder, and does not hold the run; {cure}")
 
 
 def read_receipts(folder: Path) -> list[Receipt]:

@@ -26,8 +26,6 @@ from fedthorn.core.transport.protocol import Refusal, RefusedError
 from fedthorn.core.transport.service import Call, FleetService
 from fedthorn.core.transport.switchboard import Session, Switchboard
 
-MOST_SECONDS_AHEAD, MOST_SECONDS_BEHIND = 5, 305
-"""How far the time that a call was signed at may be from the server's, as in Flower."""
 # An honest client has two calls open, and a few dead ones after its link was cut.
 MAX_CALLS_PER_MEMBER = 8
 # The server shows these elsewhere, or they are no news.
@@ -154,7 +152,7 @@ def _check_version(theirs: str | None) -> None:
 
 def _check_clock(signed_at: datetime) -> None:
     age = (datetime.now(UTC) - signed_at).total_seconds()
-    if not -MOST_SECONDS_AHEAD < age < MOST_SECONDS_BEHIND:
+    if not -protocol.MOST_SECONDS_AHEAD < age < protocol.MOST_SECONDS_BEHIND:
         direction = "behind" if age > 0 else "ahead of"
         raise RefusedError(
             Refusal.CLOCK,

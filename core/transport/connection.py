@@ -67,6 +67,8 @@ class FleetConnection:
         self._uploaded = 0
         self.max_message_bytes = _SPARE_BYTES
         """The most that the server may send at once. A party adds what its models need."""
+        self.run_id = ""
+        """That of the server's run, once a fetch has brought it."""
         self.polling = False
         """Whether the server holds a call of ours, and so knows that we are alive."""
         self._channel = grpc.secure_channel(
@@ -103,7 +105,8 @@ class FleetConnection:
     def receive(self) -> Message | None:
         """Waits some seconds for a message. A large one may take as long as the link needs."""
         request, held = fleet_pb2.PullMessagesRequest(node=self._node), self._download
-        resume = [
+        known = [
+            (protocol.RUN_HEADER, self.run_id),
             (protocol.RESUME_HEADER, held.message_id),
             (protocol.OFFSET_HEADER, str(held.received)),
         ]
@@ -111,7 +114,7 @@ class FleetConnection:
         try:
             with _explained():
                 fetch = self._channel.unary_stream(protocol.FETCH)
-                bodies = fetch(request.SerializeToString(), metadata=self._signer.headers(*resume))
+                bodies = fetch(request.SerializeToString(), metadata=self._signer.headers(*known))
                 first = next(bodies, b"")
                 self.polling = False
                 return self._message_from(first, dict(bodies.initial_metadata() or ()), bodies)
@@ -162,6 +165,8 @@ class FleetConnection:
     def _message_from(
         self, first: bytes, headers: Mapping[str, Any], rest: Iterator[bytes]
     ) -> Message | None:
+        run_id = headers.get(protocol.RUN_HEADER, "")
+        self.run_id = run_id if protocol.RUN_ID.fullmatch(run_id) else ""
         announced = fleet_pb2.PullMessagesResponse.FromString(first).messages_list
         message = message_from_proto(announced[0]) if announced else None
         if message is not None:

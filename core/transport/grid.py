@@ -45,6 +45,10 @@ class LinkGrid(Grid):
     def run(self) -> Run:
         return self._run
 
+    def name_run(self, run_id: str) -> None:
+        """Each member hears it at once, and before any message that is sent from now on."""
+        self._switchboard.name_run(run_id)
+
     def name_of(self, client_id: int) -> str:
         return self._switchboard.name_of(client_id)
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from flwr.app import Context, Error, Message, RecordDict
 
 from fedthorn.core.errors import Halt, InputError, RunError
+from fedthorn.core.files import WriteError
 from fedthorn.core.log import Notify
 from fedthorn.core.transport.connection import FleetConnection, LinkDownError, TooLargeError
 from fedthorn.core.transport.protocol import HEARTBEAT_SECONDS, Refusal, RefusedError
@@ -33,8 +34,13 @@ class Node:
         wait: float,
         notify: Notify,
         model: str = "",
+        on_run: Callable[[str], None] = lambda run_id: None,
     ) -> None:
-        """`wait` is how many seconds the server may be out of reach before the node gives up."""
+        """`wait` is how many seconds the server may be out of reach before the node gives up.
+
+        `on_run` gets a run's id before the app gets any of its messages, and may raise to leave.
+        """
+        self._on_run, self._run_id = on_run, ""
         self._connection = connection
         self._app = app
         self._client_id = client_id
@@ -121,7 +127,11 @@ class Node:
         """Answers messages until the connection has to be made again."""
         try:
             while not self._stopping.is_set():
-                if message := self._connection.receive():
+                message = self._connection.receive()
+                if self._connection.run_id not in ("", self._run_id):
+                    self._run_id = self._connection.run_id
+                    self._on_run(self._run_id)
+                if message:
                     self._answer(message)
             return
         except LinkDownError:
@@ -173,6 +183,8 @@ class Node:
             return self._app(message, self._context)
         except Halt as halt:
             raise halt.error from None
+        except WriteError as error:  # it would fail again, and each try may spend privacy
+            raise RunError(str(error)) from None
         except Exception as error:
             kind = type(error).__name__
             self._notify(

@@ -5,6 +5,7 @@ admission and one limit cover it. Flower's own way, a tree of objects that are p
 has no limit on what a client leaves in the server's store.
 """
 
+import re
 from collections.abc import Mapping
 from enum import StrEnum
 from functools import cache
@@ -28,6 +29,9 @@ RESUME_HEADER = "fedthorn-resume"
 """In a fetch, the id of the message that the client has up to that offset."""
 UPLOADED_HEADER = "fedthorn-uploaded"
 """With a message, how many bytes of the answer to it the server already has."""
+RUN_HEADER = "fedthorn-run"
+"""In a fetch, the run that the client last heard of. In the response, the server's run."""
+RUN_ID = re.compile(r"[0-9A-Za-z-]{1,64}")
 VERSION_HEADER = "fedthorn-version"
 # Random for each client process, so that the server can tell a restart from a second copy.
 INSTANCE_HEADER = "fedthorn-instance"
@@ -39,6 +43,8 @@ REFUSAL_TRAILER = "fedthorn-refusal"
 # How long the server holds a request for work before it answers that there is none.
 POLL_SECONDS = 15.0
 HEARTBEAT_SECONDS = 4.0
+MOST_SECONDS_AHEAD, MOST_SECONDS_BEHIND = 5, 305
+"""How far the time that a call was signed at may be from the server's, as in Flower."""
 
 # Pings find a dead link while a long transfer has no deadline of its own.
 KEEPALIVE_OPTIONS = (

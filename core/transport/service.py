@@ -65,18 +65,17 @@ class FleetService:
         await call.respond(heartbeat_pb2.SendNodeHeartbeatResponse(success=True))
 
     async def _fetch(self, call: Call) -> None:
-        question, response = (
-            await self._next_question(call.session),
-            fleet_pb2.PullMessagesResponse(),
-        )
+        question, response = await self._next_question(call), fleet_pb2.PullMessagesResponse()
         self._switchboard.dismiss_if_over(call.session)
+        headers = [(protocol.RUN_HEADER, self._switchboard.run_id)]
         if question is None:
+            await call.context.send_initial_metadata(headers)
             await call.respond(response)
             return
         message, in_parts = question.message, travels_in_parts(question.message)
         resumes = call.headers.get(protocol.RESUME_HEADER) == question.id
         offset = protocol.offset_in(call.headers) if resumes else 0
-        headers = [(protocol.UPLOADED_HEADER, str(self._uploads.received(call.session, question)))]
+        headers += [(protocol.UPLOADED_HEADER, str(self._uploads.received(call.session, question)))]
         await call.context.send_initial_metadata(headers + protocol.parts_headers(message, offset))
         protocol.encode_into(response.messages_list.add(), message)
         await call.respond(response)
@@ -85,13 +84,14 @@ class FleetService:
                 return
             await call.context.write(part)
 
-    async def _next_question(self, session: Session) -> Question | None:
+    async def _next_question(self, call: Call) -> Question | None:
         """Waits without a thread, until there is news for the member or the poll is over."""
-        woken, joins = asyncio.Event(), session.joins
+        woken, session, joins = asyncio.Event(), call.session, call.session.joins
         wake = partial(asyncio.get_running_loop().call_soon_threadsafe, woken.set)
         with self._switchboard.listening(session, wake), suppress(TimeoutError):
-            async with asyncio.timeout(protocol.POLL_SECONDS):
-                await woken.wait()
+            if call.headers.get(protocol.RUN_HEADER, "") == self._switchboard.run_id:
+                async with asyncio.timeout(protocol.POLL_SECONDS):
+                    await woken.wait()
         return self._switchboard.deliver(session, joins)
 
     async def _reply(self, call: Call) -> None:

@@ -84,6 +84,7 @@ class Switchboard:
         self.witness = witness
         self._lock = threading.RLock()
         self.changed = threading.Condition(self._lock)
+        self.run_id = ""
         self.run_over = False
         self._read_roster = roster
         self._roster = Roster()
@@ -100,6 +101,12 @@ class Switchboard:
     def name_of(self, member_id: int) -> str:
         with self._lock:
             return self._roster.names.get(member_id, f"client {member_id}")
+
+    def name_run(self, run_id: str) -> None:
+        with self._lock:
+            self.run_id = run_id
+            for session in self._sessions.values():
+                session.wake()
 
     def session_for_key(self, key: PublicKey) -> Session:
         text = public_key_text(key)

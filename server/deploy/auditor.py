@@ -8,6 +8,7 @@ from importlib.metadata import version
 from flwr.app import Message
 
 from fedthorn.core.audit import chain
+from fedthorn.core.audit.run_id import run_id_of
 from fedthorn.core.checksums import file_sha256, shared_sha256, tensors_sha256
 from fedthorn.core.config.keys import flatten
 from fedthorn.core.config.scenario import Scenario
@@ -38,10 +39,11 @@ class Auditor(Observer):
 
     def begin(self, scenario: Scenario, rounds_done: int) -> None:
         settings = flatten(scenario.model_dump(exclude_none=True, exclude={"server_seed"}))
-        before = _last_settings(earlier := self.log.earlier_lines()) or settings
+        before = _last_settings(self.log.lines()) or settings
         changed = [key for key in sorted(before | settings) if before.get(key) != settings.get(key)]
         facts = {"rounds_done": rounds_done, "version": version("fedthorn")}
-        self.log.start(facts | {"settings": settings, "changed": changed}, earlier)
+        self.log.start(facts | {"settings": settings, "changed": changed})
+        self.grid.name_run(run_id_of(self.log.lines()[0]))
 
     def round(self, record: Record, arrays: State) -> None:
         facts = {"round": record["round"], "model_sha256": tensors_sha256(arrays)}
@@ -62,7 +64,8 @@ class Auditor(Observer):
         shared = shared_sha256(read_weights_file(folder.model_file(name)))
         given = {"file": folder.model_file(name).name, "sha256": shared}
         facts = {key: summary[key] for key in ("rounds", "model_sha256")} | {"files": files}
-        self.log.close(facts | {"sites_get": given | {"threshold": figures.get("threshold")}})
+        facts["sites_get"] = given | {"threshold": figures.get("threshold")}
+        self.log.note(chain.CLOSE, facts)
 
         result = Result(
             model_sha256=shared,

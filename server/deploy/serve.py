@@ -5,8 +5,10 @@ from collections.abc import Callable
 
 from flwr.app import Context, RecordDict
 
+from fedthorn.core.audit.chain import STOPPED
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import RunError
+from fedthorn.core.files import WriteError, make_private_folder
 from fedthorn.core.log import Notify
 from fedthorn.core.transport.grid import Waiting
 from fedthorn.core.transport.replies import reply_limit
@@ -61,6 +63,7 @@ def serve(
     waiting = Waiting(
         quorum=quorum, join_timeout=federation.join_timeout, patience=federation.patience
     )
+    make_private_folder(folder.path)
     log = AuditLog(folder.audit_file, plan.credentials)
     with host_superlink(
         listen=plan.listen,
@@ -70,7 +73,7 @@ def serve(
         model=job.coordinator.signature,
         waiting=waiting,
         notify=notify,
-        witness=log.note,
+        witness=log.witness,
         scratch=job.budget.scratch(model_bytes, scenario.nodes_per_round),
     ) as grid:
         notify(f"listening on {plan.listen} as {plan.kit.listener.address}")
@@ -79,10 +82,8 @@ def serve(
         try:
             make_server_app(job)(grid, context)
         except BaseException as error:
-            log.note(
-                "stopped",
-                {"reason": str(error) if isinstance(error, RunError) else type(error).__name__},
-            )
+            is_ours = isinstance(error, RunError | WriteError)
+            log.witness(STOPPED, {"reason": str(error) if is_ours else type(error).__name__})
             raise
         on_finish(folder.summary())
         grid.dismiss(federation.linger, federation.deadline)

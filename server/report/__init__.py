@@ -5,6 +5,7 @@ import io
 import warnings
 from pathlib import Path
 
+from fedthorn.core.audit.receipts import refuse_site_folder
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import replace_file
 from fedthorn.core.text import visible
@@ -16,6 +17,7 @@ from fedthorn.server.run_folder import RunFolder
 
 def write_report(folder: Path, figures: str | None = None) -> Path:
     """With `figures`, a file type, each figure is also saved in a file of its own."""
+    refuse_site_folder(folder, "the report is made from the server's folder")
     is_comparison = (folder / MANIFEST).is_file()
     if not (is_comparison or RunFolder(folder).scenario_file.is_file()):
         raise InputError(f"{folder} holds neither a run nor a comparison")

@@ -130,6 +130,8 @@ def _in_loop(work: Coroutine[Any, Any, Any]) -> Any:
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One for the process, since gRPC's asynchronous half does not take well to several."""
     loop = asyncio.new_event_loop()
+    # Or gRPC closes its poller when a server's last call ends, and may then still read from it.
+    loop.call_soon(grpc.aio.init_grpc_aio)
     threading.Thread(target=loop.run_forever, name="superlink", daemon=True).start()
     return loop
 

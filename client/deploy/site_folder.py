@@ -45,6 +45,7 @@ _KEPT: dict[str, Any] = {
 @dataclass
 class SiteFolder:
     path: Path
+    _kit: Kit
     _owner: Owner
     _lock: BaseFileLock
     _log_bytes: int
@@ -61,7 +62,7 @@ class SiteFolder:
             lock.acquire()
             for name in (LOG, receipts.FILE):
                 (path / name).touch(0o600)
-            return cls(path, Owner(path, kit), lock, (path / LOG).stat().st_size)
+            return cls(path, kit, Owner(path, kit), lock, (path / LOG).stat().st_size)
         except Timeout:
             raise InputError(
                 f"another client is running in {path}; stop it, or choose a new folder with --out"
@@ -125,7 +126,7 @@ class SiteFolder:
         if spent := site.training.claims():
             summary["privacy"] = spent
         replace_file(self.path / SCENARIO, tomli_w.dumps(values))
-        replace_file(self.path / SCHEMA, site.examples.schema.model_dump_json(indent=2))
+        replace_file(self.path / SCHEMA, self._kit.schema().model_dump_json(indent=2))
         file, content = self.path / "model.safetensors", safetensors.torch.save(state)
         if file.exists() and file.read_bytes() != content:  # from an earlier end of a run
             file.replace(file.with_stem(f"model-{file_sha256(file)[:8]}"))

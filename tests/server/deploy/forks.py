@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -21,6 +22,7 @@ def _command(arguments, log, prepare):
 
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` has it ignored
     os.chdir(log.parent)
     sys.argv = ["fedthorn", *map(str, arguments)]
     if prepare:

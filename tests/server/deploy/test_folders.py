@@ -89,6 +89,34 @@ def test_a_new_run_of_the_same_kits_is_refused_as_the_site_joins(done, site, tmp
     assert contents(site) == before
 
 
+def test_a_device_goes_on_with_its_run_and_refuses_the_next(tmp_path):
+    federation = {"clients": 1, "assistants": 1}
+    strategy = {"name": "fedta", "assistant_rule": "fedavg", "server_rule": "fedavg"}
+    scenario = SCENARIO | {"rounds": 1, "federation": federation, "strategy": strategy}
+    address, site = f"--assistant-address=127.0.0.1:{free_port()}", tmp_path / "site"
+    with ForkedFederation(tmp_path, scenario, f"127.0.0.1:{free_port()}", address) as tiers:
+        for options in ([], ["--resume", "--set", "rounds=2"]):
+            for party in (
+                tiers.server(*options),
+                tiers.assistant(0),
+                tiers.client(0, "--out", site),
+            ):
+                party.ends_with(0)
+        before = contents(site)
+        tiers.server("--out", tmp_path / "second"), tiers.assistant(0)
+        (device := tiers.client(0, "--out", site)).ends_with(2)
+    assert "another run" in device.said and contents(site) == before
+
+
+def test_a_stop_while_the_server_waits_for_a_late_site_leaves_a_finished_log(done, tmp_path):
+    run = shutil.copytree(done.run.path, tmp_path / "run")
+    options = ["--set", f"rounds={done.rounds_done()}", "--set", "federation.linger=100"]
+    server = done.server("--out", run, "--resume", *options)
+    server.wait_for("to get the model")
+    check_stopped(server, signal.SIGTERM)
+    assert "Verified" in fedthorn("verify", run, "--kit", done.kits / "server")
+
+
 def test_another_sites_or_federations_kit_is_refused(done, site, tmp_path):
     before, other = contents(site), ForkedFederation(tmp_path, SCENARIO, "127.0.0.1:1")
     for kit, cause in ((kit_of(done, 1), "another site"), (kit_of(other), "another federation")):

@@ -1,5 +1,6 @@
 """`fedthorn predict`."""
 
+import io
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,6 +13,7 @@ from fedthorn.api.progress import details, headline
 from fedthorn.core.config.catalog import anchor
 from fedthorn.core.csv_text import write_csv
 from fedthorn.core.errors import InputError
+from fedthorn.core.files import replace_file, writing
 from fedthorn.core.text import visible
 
 if TYPE_CHECKING:
@@ -52,10 +54,12 @@ def predict(
     if out is None:
         write_csv(sys.stdout, ([visible(str(cell)) for cell in row] for row in found.table()))
     else:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        _save_masks(found, out.with_name(f"{out.stem}-masks"))
-        with out.open("x", encoding="utf-8", newline="") as file:
-            write_csv(file, found.table())
+        with writing(masks := out.with_name(f"{out.stem}-masks")):
+            _save_masks(found, masks)
+        write_csv(table := io.StringIO(newline=""), found.table())
+        with writing(out):
+            out.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(out, table.getvalue())  # or a full disk would leave half of the rows
     if found.figures is not None:
         scores = ", ".join([headline(found.figures), *details(found.figures)])
         messages.print(f"On {found.figures['examples']:,} labelled examples: {scores}")

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
+from fedthorn.core.audit.receipts import refuse_site_folder
 from fedthorn.core.config.keys import flatten, holds_code, nest
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.scenario_file import dump_scenario
@@ -19,7 +20,13 @@ from fedthorn.core.config.toml_text import read_toml
 from fedthorn.core.config.validation import parse_scenario
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
-from fedthorn.core.files import append_to_file, read_file, read_json, replace_file
+from fedthorn.core.files import (
+    append_to_file,
+    make_private_folder,
+    read_file,
+    read_json,
+    replace_file,
+)
 from fedthorn.server.checkpoint import FORMAT, Checkpoint, check_format
 from fedthorn.server.records import Record, RosterKeys, RoundKeys, SamplesKeys, SummaryKeys
 
@@ -51,7 +58,8 @@ class RunFolder:
         files = [self.scenario_file, self.rounds_file, self.summary_file, self.model_file()]
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file; --out takes a folder")
-        taken = [file for file in [*files, self.checkpoint_file] if file.exists()]
+        refuse_site_folder(self.path, "choose another folder with --out")
+        taken = [file for file in [*files, self.checkpoint_file, self.audit_file] if file.exists()]
         if taken and not (resume and self.scenario_file in taken):
             raise InputError(
                 f"{self.path} already holds {taken[0].name}; "
@@ -98,6 +106,8 @@ class RunFolder:
         lines = self._lines_before(checkpoint) + checkpoint.line if checkpoint else b""
         self._history = hashlib.sha256(lines)
 
+        if scenario.server_seed is not None:
+            make_private_folder(self.path)
         if done < scenario.rounds:
             self.summary_file.unlink(missing_ok=True)  # only a finished run has one
         replace_file(self.schema_file, schema.model_dump_json(indent=2))
@@ -170,6 +180,8 @@ class RunFolder:
         return sorted([*own, *self.path.glob("*.safetensors"), *self.path.glob("*adapter/*")])
 
     def restore(self, files: Mapping[str, bytes]) -> None:
+        if b"server_seed" in files.get(self.scenario_file.name, b""):
+            make_private_folder(self.path)
         self.path.mkdir(parents=True, exist_ok=True)
         # The summary marks a run as finished, so it comes last.
         for name in sorted(files, key=lambda name: name == self.summary_file.name):
@@ -203,7 +215,9 @@ class RunFolder:
         before = {key: value for key, value in defaults.items() if key in now} | before
         unset = "its default"
         changes = [
-            f"  {key}: was {before.get(key, unset)!r}, is now {now.get(key, unset)!r}"
+            f"  {key}: is another secret; give the kit that began this run"
+            if key == "server_seed"
+            else f"  {key}: was {before.get(key, unset)!r}, is now {now.get(key, unset)!r}"
             for key in sorted(before | now)
             if before.get(key) != now.get(key) and key not in may_change
         ]

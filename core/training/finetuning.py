@@ -4,11 +4,13 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from fedthorn.core.config.sections import ModelSettings
 from fedthorn.core.errors import InputError
+from fedthorn.core.files import WriteError
 from fedthorn.core.training.feature_cache import CachedForward
 from fedthorn.core.training.hubs.base import Network
 
@@ -48,7 +50,10 @@ def fixed_modules(model: nn.Module) -> list[nn.Module]:
 def save_adapter(model: Any, folder: Path) -> None:
     """Writes a model's LoRA adapter and head as peft loads them, if it has one."""
     if hasattr(model, "peft_config"):
-        model.save_pretrained(folder, save_embedding_layers=False)
+        try:
+            model.save_pretrained(folder, save_embedding_layers=False)
+        except (OSError, SafetensorError) as error:
+            raise WriteError(None, str(error), str(folder)) from None
 
 
 def _is_frozen(module: nn.Module) -> bool:

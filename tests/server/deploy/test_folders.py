@@ -177,6 +177,18 @@ def test_only_the_owner_can_read_the_folders_and_only_one_file_has_the_seed(done
     assert holders == {one / "scenario.toml" for one in (done.run.path, pure, done.kits / "server")}
 
 
+def test_a_simulation_takes_no_sites_folder_and_keeps_the_secret_seed(done, site, tmp_path):
+    options = {"engine": "local", "progress": False, "resume": True}
+    with pytest.raises(InputError, match="is a site's folder"):
+        api.simulate(out=site, **options)
+    scenario = SCENARIO | {"rounds": 1, "server_seed": 123456}
+    run = api.simulate(scenario, out=tmp_path / "run", **options).folder
+    assert (mode(run), mode(run / "scenario.toml")) == (0o700, 0o600)
+    with pytest.raises(InputError, match="server_seed") as refusal:
+        api.simulate(scenario | {"server_seed": 654321}, out=run, **options)
+    assert "123456" not in str(refusal.value) and "654321" not in str(refusal.value)
+
+
 def test_a_folder_that_all_users_share_is_refused_and_stays_open(tmp_path):
     tmp_path.chmod(0o1777)
     with pytest.raises(InputError, match="shared with other users"):

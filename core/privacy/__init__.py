@@ -1,1 +1,1 @@
-"""Differential privacy for each example: DP-SGD through Opacus, and the count of what it spends."""
+"""Differential privacy for each example or group: DP-SGD, and the count of what it spends."""

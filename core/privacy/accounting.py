@@ -6,38 +6,26 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from pydantic import Field, PositiveFloat, PositiveInt
-
 from fedthorn.core.config.sections import PrivacySettings, TrainSettings
-from fedthorn.core.config.settings import Settings
 from fedthorn.core.privacy.library import compute_rdp, get_noise_multiplier, get_privacy_spent
+from fedthorn.core.privacy.steps import Steps
 
 ORDERS = [*(1 + tenths / 10 for tenths in range(1, 100)), *range(11, 64), 128, 256, 512, 1024]
 TOLERANCE = 0.005
 """The share of a budget that the search for the noise may leave unspent."""
 
 
-class Steps(Settings):
-    """Some steps of DP-SGD."""
-
-    noise: PositiveFloat
-    """The noise's deviation, as a multiple of the clipping norm."""
-    rate: float = Field(gt=0, le=1)
-    """Each example's chance to be in a batch."""
-    count: PositiveInt
-
-
-def steps_for(privacy: PrivacySettings, train: TrainSettings, examples: int, uploads: int) -> Steps:
+def steps_for(privacy: PrivacySettings, train: TrainSettings, units: int, uploads: int) -> Steps:
     """One round's steps, with the noise at which that many uploads spend the whole budget."""
-    rate, count = sampling(train, examples)
+    rate, count = sampling(train, units)
     assert privacy.epsilon is not None
     noise = _noise(privacy.epsilon, privacy.delta, rate, count * uploads)
     return Steps(noise=noise, rate=rate, count=count)
 
 
-def sampling(train: TrainSettings, examples: int) -> tuple[float, int]:
+def sampling(train: TrainSettings, units: int) -> tuple[float, int]:
     """The rate and the number of a round's steps. Sites of like size share one search for noise."""
-    rate = min(1.0, float(f"{train.batch_size / examples:.2g}"))
+    rate = min(1.0, float(f"{train.batch_size / units:.2g}"))
     return rate, train.steps if train.epochs is None else max(1, round(train.epochs / rate))
 
 
@@ -48,12 +36,6 @@ def epsilon_of(history: Iterable[Steps], delta: float) -> float:
     with _quiet():
         epsilon, _ = get_privacy_spent(orders=ORDERS, rdp=sum(divergences), delta=delta)
     return max(0.0, float(epsilon))
-
-
-def extended(history: list[Steps], more: Steps) -> list[Steps]:
-    if history and (last := history[-1]).noise == more.noise and last.rate == more.rate:
-        return [*history[:-1], more.model_copy(update={"count": last.count + more.count})]
-    return [*history, more]
 
 
 @lru_cache(maxsize=1024)

@@ -8,6 +8,7 @@ from fedthorn.core.data.examples import Examples
 from fedthorn.core.privacy.accounting import sampling, steps_for
 from fedthorn.core.privacy.dp_sgd import Change, DpSgd
 from fedthorn.core.privacy.randomness import SeededRandomness
+from fedthorn.core.privacy.units import Units
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.weights import Weights
 
@@ -22,13 +23,13 @@ class StandIn:
         self, learner: Learner, start: Weights, examples: Examples, change: Change, seed: int
     ) -> Weights:
         """With clipping, which a private learning rate is chosen for, but with no noise."""
-        rate, steps = sampling(self.train, len(examples))
+        rate, steps = sampling(self.train, len(Units(examples)))
         sgd = DpSgd(learner, self.privacy.clip, 0.0, rate, steps, SeededRandomness(seed))
         return sgd.train(start, examples, self.train, change)
 
-    def noise(self, examples: int) -> float:
+    def noise(self, units: int) -> float:
         """About how far the noise moves each weight in a round, at a site of that size."""
-        train, steps = self.train, steps_for(self.privacy, self.train, examples, self.uploads)
-        in_gradient = steps.noise * self.privacy.clip / (steps.rate * examples)
+        train, steps = self.train, steps_for(self.privacy, self.train, units, self.uploads)
+        in_gradient = steps.noise * self.privacy.clip / (steps.rate * units)
         in_step = in_gradient / (1 - train.momentum) if train.optimizer == "sgd" else 1
         return train.lr * in_step * math.sqrt(steps.count)

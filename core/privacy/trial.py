@@ -1,75 +1,91 @@
-"""Refusing, before any round, a model for which DP-SGD would not keep its promise."""
+"""Refusing, before any round, a model that DP-SGD cannot train, or not within its bound."""
 
 from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.sources import Rows
 from fedthorn.core.errors import InputError
-from fedthorn.core.privacy.dp_sgd import clipped_sums, gradients_by_example, part_size
-from fedthorn.core.privacy.library import ModuleValidator
+from fedthorn.core.privacy.gradients import Clipper
+from fedthorn.core.privacy.side_effects import ChangedItself, unwritten
 from fedthorn.core.training.learner import Learner
+from fedthorn.core.training.randomness import seeded_globals, seeded_torch
 
 CURES = {
     _NormBase: "use GroupNorm, as cnn does, or freeze it, as model.lora does",
-    nn.LSTM: "use opacus.layers.DPLSTM",
-    nn.GRU: "use opacus.layers.DPGRU",
-    nn.MultiheadAttention: "use opacus.layers.DPMultiheadAttention",
+    nn.Embedding: "leave out max_norm",
+    nn.EmbeddingBag: "leave out max_norm",
 }
-CLIP = 1e-3
-TOLERANCE = 0.05
+BATCH = 8
+TOLERANCE = 1e-4
+"""As a share of the outputs' length. Both passes of a comparison use the same kernels."""
 
 
 def check_private(learner: Learner, examples: Examples, changing: Iterable[str]) -> None:
     """`changing` are the buffers that training changes."""
     before = learner.read()
-    if problems := _unsuited_layers(learner, changing) or _wrong_gradients(learner, examples):
+    learner.start_training()
+    if problems := _unsuited_layers(learner, changing) or _faults_in_running(learner, examples):
         raise InputError("\n  ".join(["the model cannot be trained with privacy:", *problems]))
     learner.write(before)
 
 
 def _unsuited_layers(learner: Learner, changing: Iterable[str]) -> list[str]:
     owners, problems = {name.rpartition(".")[0] for name in changing}, dict[type, str]()
-    learner.start_training()
     for name, layer in learner.model.named_modules():
-        trains = any(one.requires_grad for one in layer.parameters(recurse=False))
-        validate = ModuleValidator.VALIDATORS.get(type(layer)) if trains else None
-        if name in owners or (validate and validate(layer)):
+        if name in owners or _is_unsuited(layer):
             cures = (cure for kind, cure in CURES.items() if isinstance(layer, kind))
             cure = next(cures, "no buffer may change in training")
             problems.setdefault(type(layer), f"{name or 'it'} is a {type(layer).__name__}; {cure}")
     return list(problems.values())
 
 
+def _is_unsuited(layer: nn.Module) -> bool:
+    if isinstance(layer, _BatchNorm):
+        return layer.training or layer.running_mean is None
+    return isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None
+
+
 @torch.enable_grad()
-def _wrong_gradients(learner: Learner, examples: Examples) -> list[str]:
-    """Opacus's gradients for a batch must be those that its examples give one by one."""
-    rows, device = np.arange(min(3, len(examples), part_size(learner, examples))), learner.device
-    learner.model.eval()  # no dropout
+def _faults_in_running(learner: Learner, examples: Examples) -> list[str]:
+    rows = np.linspace(0, len(examples) - 1, BATCH).astype(np.int64)
     try:
-        alone = sum(_clipped_alone(learner, examples, row) for row in rows[:, None])
-        with gradients_by_example(learner):
-            sums = clipped_sums(learner, [examples.batch(rows, device)], CLIP)
+        first = _outputs(learner, examples, rows[:1])
+        with unwritten(learner.model), seeded_torch(0, learner.device):
+            Clipper(learner, 1.0).sums([examples.batch(rows[-1:], learner.device)])
+        if _differ(first, _outputs(learner, examples, rows[:1])):
+            return ["an example's output depends on those before it; no layer may keep a state"]
+        if examples.schema.shape and _mixes(learner, examples, rows):
+            return ["an example's output depends on the others in its batch; no layer may mix them"]
+    except ChangedItself as change:
+        return [str(change)]
     except Exception as error:
-        return [f"Opacus fails on it: {type(error).__name__}: {error}"]
-    if (_flat(sums) - alone).norm() <= TOLERANCE * CLIP:
-        return []
-    return [
-        "an example's gradient depends on the others in its batch; no layer may mix examples, "
-        "and each that trains must get the batch as its first dimension. Try model.lora"
-    ]
+        return [f"it fails on a batch of one example: {type(error).__name__}: {error}"]
+    return []
 
 
-def _clipped_alone(learner: Learner, examples: Examples, row: Rows) -> Tensor:
-    inputs, labels = examples.batch(row, learner.device)
-    loss = learner.loss(learner.forward(inputs), labels)
-    gradient = _flat(torch.autograd.grad(loss, learner.trained, materialize_grads=True))
-    return gradient * min(1.0, CLIP / (float(gradient.norm()) + 1e-6))
+def _mixes(learner: Learner, examples: Examples, rows: Rows) -> bool:
+    """Such a model would learn on single examples what does not hold for its batches."""
+    given, half = _outputs(learner, examples, rows), BATCH // 2
+    for kept in (slice(half), slice(half, None)):
+        others = np.roll(rows, half)
+        others[kept] = rows[kept]
+        if _differ(given[kept], _outputs(learner, examples, others)[kept]):
+            return True
+    return False
 
 
-def _flat(tensors: Iterable[Tensor]) -> Tensor:
-    return torch.cat([one.reshape(-1) for one in tensors]).float().nan_to_num(0, 0, 0)
+@torch.no_grad()
+def _outputs(learner: Learner, examples: Examples, rows: Rows) -> Tensor:
+    """In training mode, and with the same dropout each time."""
+    with seeded_globals(0), seeded_torch(0, learner.device):
+        inputs, _ = examples.batch(rows, learner.device)
+        return learner.forward(inputs).nan_to_num(0, 0, 0)
+
+
+def _differ(one: Tensor, other: Tensor) -> bool:
+    return bool((one - other).norm() > TOLERANCE * one.norm())

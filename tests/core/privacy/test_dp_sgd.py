@@ -1,5 +1,7 @@
 """DP-SGD's two halves, its accountant, and the models that it refuses."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -17,9 +19,11 @@ from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import ItemSource
 from fedthorn.core.errors import InputError
-from fedthorn.core.privacy.accounting import Steps, epsilon_of, steps_for
+from fedthorn.core.privacy.accounting import epsilon_of, steps_for
 from fedthorn.core.privacy.dp_sgd import DpSgd
 from fedthorn.core.privacy.randomness import SeededRandomness, SystemRandomness
+from fedthorn.core.privacy.stand_in import StandIn
+from fedthorn.core.privacy.steps import Steps
 from fedthorn.core.training import networks
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.randomness import seeded_torch
@@ -59,7 +63,10 @@ def test_one_example_changes_the_sum_by_no_more_than_the_clipping_norm(seed, siz
     inputs[-1] *= size
     effect = summed_step(learner, inputs, 0.1) - summed_step(learner, inputs[:-1], 0.1)
     assert effect.norm() <= 0.1 * 1.001
-    assert size > 1e6 or size != size or effect.norm() > 0.099 or loss is cross_entropy
+    last, label = examples_of(inputs).batch(np.array([6]))
+    own = torch.autograd.grad(loss(learner.model(last), label), learner.trained)
+    own = torch.cat([one.ravel() for one in own]).double().nan_to_num(0, 0, 0)
+    assert (effect - own * (0.1 / own.norm()).clamp(max=1)).norm() < 1e-4
 
 
 def test_one_long_item_does_not_change_the_others_by_padding():
@@ -110,6 +117,34 @@ def test_each_example_is_drawn_by_itself():
     assert (sizes.mean(), sizes.var()) == pytest.approx((2, 1.8), rel=0.15) and (sizes == 0).any()
 
 
+def grouped(sizes):
+    """Example i is the i-th unit vector, so a step shows which were drawn. Groups are mingled."""
+    groups = np.random.default_rng(0).permutation(np.repeat(7 * np.arange(len(sizes)), sizes))
+    learner = Learner(nn.Linear(sum(sizes), 1, bias=False), lambda outputs, _: outputs.mean())
+    return learner, replace(examples_of(torch.eye(sum(sizes))), groups=groups)
+
+
+def test_a_group_is_drawn_as_often_whatever_its_size_and_gives_any_one_of_its_examples():
+    learner, examples = grouped([1, 3, 12, 1])
+    start = learner.read()
+    steps = [DpSgd(learner, 2, 0, 0.5, 1, SeededRandomness(n)) for n in range(400)]
+    moves = torch.stack(
+        [start.vector - one.train(start, examples, ONE_STEP).vector for one in steps]
+    )
+    drawn = (moves * 0.5 * 4).round(decimals=3)  # the expected batch is half of four groups
+    by_group = torch.stack([drawn[:, examples.groups == 7 * n].sum(1) for n in range(4)])
+    assert by_group.unique().tolist() == [0, 1] and drawn.sum(0).min() > 0
+    assert by_group.mean(1).tolist() == pytest.approx([0.5] * 4, abs=0.08)
+
+
+def test_the_servers_stand_in_goes_by_groups_too():
+    learner, examples = grouped([5] * 4)
+    start, train = learner.read(), TrainSettings(lr=1.0, batch_size=4, epochs=3)
+    trained = StandIn(PRIVATE.privacy, train, 1).trained(learner, start, examples, iter, 0)
+    moves = start.vector - trained.vector  # three steps, each with a quarter from every group
+    assert [moves[examples.groups == 7 * n].sum() for n in range(4)] == pytest.approx([0.75] * 4)
+
+
 @pytest.mark.parametrize(
     "history",
     [[(1.1, 0.01, 1000)], [(0.8, 0.004, 50), (5.0, 0.5, 7), (30.0, 1.0, 3)], [(40.0, 0.02, 10)]],
@@ -131,24 +166,52 @@ class Centred(nn.Linear):
         return super().forward(inputs - inputs.mean(0))
 
 
-class Positions(nn.Module):
-    """As in BERT, one row of positions serves the whole batch."""
+class Mixup(nn.Module):
+    def forward(self, inputs):
+        return 0.9 * inputs + 0.1 * inputs[torch.randperm(len(inputs))] if self.training else inputs
 
-    def __init__(self):
-        super().__init__()
-        self.positions, self.head = nn.Embedding(1, 64), nn.Linear(64, 3)
+
+class Tokens(nn.Module):
+    def forward(self, inputs):
+        return (inputs > 0).long()
+
+
+class Constrained(nn.Linear):
+    """Its limit is far above the first weights, so that a trial sees no value change."""
+
+    def __init__(self, constrain):
+        super().__init__(64, 3)
+        self.constrain = constrain
 
     def forward(self, inputs):
-        return self.head(inputs.flatten(1) + self.positions(torch.zeros(1).long()))
+        self.constrain(self.weight, inputs)
+        return super().forward(inputs)
 
 
-class Recurrent(nn.Module):
-    def __init__(self):
+def clamp(weight, inputs):
+    weight.data.clamp_(max=1000 + inputs.max().item())
+
+
+def renorm(weight, _):
+    weight.data = weight.renorm(2, 0, 1000)
+
+
+class Remembers(nn.Module):
+    def __init__(self, hold):
         super().__init__()
-        self.memory = nn.LSTM(8, 3, batch_first=True)
+        hold(self, "mean", torch.zeros(64))
 
     def forward(self, inputs):
-        return self.memory(inputs[:, 0])[0][:, -1]
+        self.mean = 0.9 * self.mean + 0.1 * inputs.mean(0)
+        return inputs - self.mean
+
+
+def unsaved(module, name, tensor):
+    module.register_buffer(name, tensor, persistent=False)
+
+
+def with_head(*layers):
+    return flat(*layers, nn.Flatten(), nn.Linear(64, 3))
 
 
 def flat(*layers):
@@ -161,8 +224,17 @@ def flat(*layers):
         (lambda: flat(nn.BatchNorm1d(64), nn.Linear(64, 3)), "1 is a BatchNorm1d; use GroupNorm"),
         (lambda: flat(nn.BatchNorm1d(64, affine=False), nn.Linear(64, 3)), "use GroupNorm"),
         (lambda: flat(nn.Linear(64, 64), Centred(64, 3)), "depends on the others in its batch"),
-        (Positions, "depends on the others in its batch|Opacus fails"),
-        (Recurrent, "memory is a LSTM; use opacus.layers.DPLSTM"),
+        (lambda: with_head(Mixup()), "depends on the others in its batch"),
+        (lambda: with_head(nn.Softmax(0)), "depends on the others in its batch"),
+        (lambda: with_head(nn.BatchNorm1d(64, track_running_stats=False)), "use GroupNorm"),
+        (lambda: with_head(Tokens(), nn.Embedding(2, 1, max_norm=99)), "leave out max_norm"),
+        (lambda: with_head(Tokens(), nn.Embedding(2, 1, max_norm=99, _freeze=True)), "max_norm"),
+        (lambda: flat(Tokens(), nn.EmbeddingBag(2, 3, max_norm=99)), "leave out max_norm"),
+        (lambda: flat(Constrained(clamp)), "changes its 1.weight as it runs"),
+        (lambda: flat(Constrained(renorm)), "changes its 1.weight as it runs"),
+        (lambda: flat(Constrained(clamp).requires_grad_(False), nn.Linear(3, 3)), "its 1.weight"),
+        (lambda: with_head(Remembers(unsaved)), "changes its 1.mean as it runs"),
+        (lambda: with_head(Remembers(setattr)), "depends on those before it"),
     ],
 )
 def test_a_model_that_would_leak_is_refused_with_the_cure(build, cure):
@@ -185,4 +257,15 @@ def test_other_models_pass_and_are_left_as_they_were(build):
     before = learner.read().vector
     check_privacy(PRIVATE, learner, examples_of(torch.randn(6, 1, 8, 8)))
     assert np.array_equal(learner.read().vector, before)
-    assert not any(hasattr(one, "grad_sample") for one in learner.trained)
+
+
+def test_a_change_that_the_trial_did_not_meet_ends_the_training():
+    def on_a_rare_input(weight, inputs):
+        if inputs.max() > 50:
+            weight.data[0, 0] = inputs.max()
+
+    learner = Learner(flat(Constrained(on_a_rare_input)), cross_entropy)
+    check_privacy(PRIVATE, learner, examples_of(inputs := torch.randn(6, 64)))
+    inputs[3, 0] = 77
+    with pytest.raises(InputError, match=r"changes its 1\.weight as it runs"):
+        summed_step(learner, inputs, 1.0)

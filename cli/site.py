@@ -60,13 +60,17 @@ Epsilon = Annotated[
     float | None, typer.Option(help="This site's own privacy budget, if it is stricter.")
 ]
 Delta = Annotated[float | None, typer.Option(help="This site's own delta, if it is stricter.")]
+RaiseEpsilon = Annotated[
+    float | None,
+    typer.Option(metavar="N", help="Loosen the limit that the state folder holds to this epsilon."),
+]
 StateFolder = Annotated[
     Path | None,
     typer.Option(
         metavar="DIR",
         envvar=["FEDTHORN_STATE", "STATE_DIRECTORY"],
         show_envvar=False,
-        help="Where the privacy that this site's key has spent is kept.",
+        help="Where this site's privacy limit, and what it has spent, are kept.",
         show_default="~/.local/state/fedthorn",
     ),
 ]
@@ -92,6 +96,7 @@ def client(
     proxy: ViaProxy = None,
     epsilon: Epsilon = None,
     delta: Delta = None,
+    raise_epsilon: RaiseEpsilon = None,
     state: StateFolder = None,
 ) -> None:
     """Join a federation, and train until its run is over. Needs no inbound port."""
@@ -101,7 +106,8 @@ def client(
         from fedthorn.client.deploy.kit_scenario import read_scenario
         from fedthorn.client.deploy.load import Party, load_client
         from fedthorn.client.deploy.mail import SiteMail
-        from fedthorn.client.deploy.site_folder import SiteFolder
+        from fedthorn.client.deploy.site_folder import LOG, SiteFolder
+        from fedthorn.core.audit import receipts
         from fedthorn.core.kits.kit import Kit
 
         own = Kit.open(kit, "client")
@@ -113,7 +119,9 @@ def client(
         local = {"data.dir": data_dir and str(data_dir), "model.name": model, "attack.name": attack}
         local |= {"train.loss": loss}
         scenario = read_scenario(own, local | {"train.device": device, "train.threads": threads})
-        budget = Budget(connection.fingerprint, epsilon, delta, state)
+        records = [out / LOG, out / receipts.FILE] if out else []
+        budget = Budget(connection.fingerprint, epsilon, delta, state, raise_epsilon, records)
+        stack.enter_context(budget.held(scenario))
         site = load_client(own, scenario, data=data, drill=attack is not None, budget=budget)
         _check_data(site.examples, data, strict=strict, ignore_checks=ignore_checks)
 
@@ -126,7 +134,7 @@ def client(
         _introduce(own.uplink.name, party.description, scenario.attack.name, notify)
         join.take_part(own, connection, party, SiteMail(notify, site, folder), wait=wait)
         if spent := site.training.claims():
-            notify(f"this site's key has spent epsilon {spent['epsilon']:.4g} in all")
+            notify(f"this site has spent epsilon {spent['epsilon']:.4g} in all")
         if folder and not folder.has_model:
             raise RunError(f"the run is over, but its model is not in {out}; see the lines above")
     results.print("The run is over.")
@@ -164,6 +172,7 @@ def check(
         local |= {"train.loss": loss}
         scenario = read_scenario(own, local | {"train.device": device})
         budget = Budget(connection.fingerprint, epsilon, delta, state)
+        budget.check(scenario)
         site = load_client(own, scenario, data=data, drill=False, budget=budget)
         party = Party.of_site(site)
         results.print(f"The data loads and the model trains: {party.description}.")
@@ -203,6 +212,7 @@ def assistant(
     strict: Strict = False,
     ignore_checks: IgnoreChecks = False,
     proxy: ViaProxy = None,
+    state: StateFolder = None,
 ) -> None:
     """Be a FedTA assistant: join the server, and serve a group of devices."""
     with service("stopped"):
@@ -218,11 +228,13 @@ def assistant(
         local |= {"strategy.assistant_rule.name": rule, "train.device": device}
         scenario = read_scenario(own, local | {"train.threads": threads, "train.loss": loss})
 
+        from fedthorn.client.deploy.budget import Budget
         from fedthorn.client.deploy.load import Party, load_assistant
         from fedthorn.client.deploy.mail import AssistantMail
         from fedthorn.server.deploy.devices import host_devices
 
-        middle = load_assistant(own, scenario, data=data, drill=attack is not None)
+        budget = Budget(connection.fingerprint, folder=state)
+        middle = load_assistant(own, scenario, data=data, drill=attack is not None, budget=budget)
         _check_data(middle.private, data, strict=strict, ignore_checks=ignore_checks)
         student, timeout = middle.learners["student"], scenario.federation.join_timeout
         with host_devices(own, student, listen=listen, join_timeout=timeout, notify=say) as devices:

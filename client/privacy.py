@@ -1,37 +1,35 @@
 """Training by DP-SGD, within a budget that the site enforces itself, whatever the server asks."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import torch
-from filelock import FileLock
 
+from fedthorn.client.spending import Count, Limit, Spending, count_of
 from fedthorn.client.state import ClientState
 from fedthorn.client.training import BudgetSpent, Training
 from fedthorn.client.turn import Turn
 from fedthorn.core.config.sections import PrivacySettings
-from fedthorn.core.config.settings import Settings
 from fedthorn.core.data.examples import Examples
-from fedthorn.core.errors import InputError
-from fedthorn.core.files import read_json, replace_file, sync_folder
-from fedthorn.core.privacy.accounting import Steps, epsilon_of, extended, steps_for
+from fedthorn.core.errors import Halt, InputError, RunError
+from fedthorn.core.files import append_to_file
+from fedthorn.core.privacy.accounting import epsilon_of, steps_for
 from fedthorn.core.privacy.dp_sgd import DpSgd
 from fedthorn.core.privacy.randomness import Randomness, SeededRandomness, SystemRandomness
+from fedthorn.core.privacy.side_effects import ChangedItself
+from fedthorn.core.privacy.steps import Steps, extended
+from fedthorn.core.privacy.units import Units
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.optimizers import Optimizer
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.messages import EPSILON, Orders
 
-
-class Spending(Settings):
-    """The file that a deployed site keeps for a key."""
-
-    format: Literal[1] = 1
-    history: list[Steps]
+ROOM_BYTES = 8 << 10
+"""More than the lines that a site writes as an update leaves."""
 
 
 @dataclass(frozen=True)
@@ -49,12 +47,12 @@ class PrivateTraining(Training, ABC):
         optimizer: Optimizer,
         seed: int,
     ) -> Weights:
-        steps = steps_for(self.settings, orders.train, len(examples), orders.uploads)
-        self.with_room_for(steps)
+        steps = steps_for(self.settings, orders.train, self.size(examples), orders.uploads)
+        _require_within([*self.history(), steps], Limit.of(self.settings))
         randomness, mu = self.randomness(seed), orders.proximal_mu
         sgd = DpSgd(learner, self.settings.clip, steps.noise, steps.rate, steps.count, randomness)
         try:
-            return sgd.train(
+            trained = sgd.train(
                 turn.received,
                 examples,
                 orders.train,
@@ -62,13 +60,14 @@ class PrivateTraining(Training, ABC):
                 proximal_mu=mu,
                 optimizer=optimizer,
             )
-        finally:  # an error is an answer too, and a server could provoke one again and again
+        except Exception:  # an error is an answer too, and a server could provoke one again
             self.charge(steps)
+            raise
+        self.charge(steps)
+        return trained
 
-    @property
-    def description(self) -> str:
-        limits = self.settings
-        return f", epsilon {self.spent:.3g} of {limits.epsilon:g} spent at delta {limits.delta:g}"
+    def size(self, examples: Examples) -> int:
+        return len(Units(examples))
 
     def claims(self) -> dict[str, float]:
         return {EPSILON: self.spent}
@@ -87,12 +86,6 @@ class PrivateTraining(Training, ABC):
     def spent(self) -> float:
         return epsilon_of(self.history(), self.settings.delta)
 
-    def with_room_for(self, steps: Steps) -> list[Steps]:
-        history = extended(self.history(), steps)
-        if not epsilon_of(history, self.settings.delta) <= (self.settings.epsilon or 0):
-            raise BudgetSpent
-        return history
-
 
 @dataclass(frozen=True)
 class RehearsedPrivacy(PrivateTraining):
@@ -107,36 +100,96 @@ class RehearsedPrivacy(PrivateTraining):
         return SeededRandomness(seed)
 
     def charge(self, steps: Steps) -> None:
-        rows = [[one.noise, one.rate, one.count] for one in self.with_room_for(steps)]
+        rows = [[one.noise, one.rate, one.count] for one in extended(self.history(), steps)]
         self.state.spend(torch.tensor(rows, dtype=torch.float64))
 
 
 @dataclass(frozen=True)
 class SitePrivacy(PrivateTraining):
-    """A deployed site's count outlasts crashes, and every run that its key takes part in."""
+    """A deployed site's count outlasts crashes, runs, kits and keys."""
 
-    file: Path
+    count: Count
+    grouped: bool
+    records: Sequence[Path] = ()
+    """The files to which the site must add a line before an update can leave."""
+
+    def __call__(
+        self,
+        learner: Learner,
+        turn: Turn,
+        examples: Examples,
+        orders: Orders,
+        optimizer: Optimizer,
+        seed: int,
+    ) -> Weights:
+        try:
+            return super().__call__(learner, turn, examples, orders, optimizer, seed)
+        except ChangedItself as error:  # the model now holds data, and would in each later round
+            raise Halt(error) from None
+
+    def describe(self, examples: Examples) -> str:
+        limits, spending = self.settings, self.count.read()
+        unit = f"each of {self.size(examples):,} groups" if self.grouped else "each example"
+        text = f", epsilon {self.spent:.3g} of {limits.epsilon:g} spent at delta {limits.delta:g}"
+        text += f" for {unit}"
+        if ungrouped := self._groups_after(spending):
+            text += f" (the first {ungrouped:,} steps protected only single examples)"
+        return text
 
     def history(self) -> list[Steps]:
-        return read_json(self.file, Spending).history if self.file.exists() else []
+        with _halting():
+            return self.count.read().all_steps
 
     def randomness(self, seed: int) -> Randomness:
         return SystemRandomness()
 
     def charge(self, steps: Steps) -> None:
-        with self.locked():
-            replace_file(self.file, Spending(history=self.with_room_for(steps)).model_dump_json())
-            sync_folder(self.file.parent)
+        with _halting(), ExitStack() as stack:
+            for file in self.records:  # all at once, since they may share a disk with the count
+                stack.enter_context(_room_in(file))
+            stack.enter_context(self.count.locked())
+            spending, own = self.count.read(), Limit.of(self.settings)
+            stored = spending.limit or own  # a newer process may have lowered it
+            for limit in {own, stored}:
+                _require_within([*spending.all_steps, steps], limit)
+            changes = {"limit": stored, "history": extended(spending.history, steps)}
+            self.count.write(
+                spending.model_copy(update=changes | {"groups_after": self._groups_after(spending)})
+            )
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Two processes may hold one key."""
+    def _groups_after(self, spending: Spending) -> int | None:
+        if self.grouped and spending.groups_after is None:
+            return count_of(spending.all_steps)
+        return spending.groups_after
+
+
+def _require_within(history: list[Steps], limit: Limit) -> None:
+    if not epsilon_of(history, limit.delta) <= limit.epsilon:
+        raise BudgetSpent
+
+
+@contextmanager
+def _halting() -> Iterator[None]:
+    """A site that cannot count, or could not send, must not try again in every round."""
+    try:
+        yield
+    except (InputError, RunError) as error:
+        raise Halt(error) from None
+
+
+@contextmanager
+def _room_in(file: Path) -> Iterator[None]:
+    """Proves that a line can be added. What a crash leaves of the filler is a line cut short."""
+    size = file.stat().st_size if file.exists() else 0
+    try:
         try:
-            self.file.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.file.with_suffix(".lock")):
-                yield
+            append_to_file(file, os.urandom(ROOM_BYTES // 2).hex().encode())
         except OSError as error:
-            raise InputError(
-                f"cannot keep the privacy count in {self.file.parent}: {error.strerror}; "
-                "name a lasting folder that this site can write with --state"
+            raise RunError(
+                f"cannot write to {file}: {error.strerror}; this round has spent no privacy, "
+                "so make room and start the client again"
             ) from None
+        yield
+    finally:
+        if file.is_file() and file.stat().st_size > size:
+            os.truncate(file, size)

@@ -80,7 +80,7 @@ class Site:
             upload = turn.upload(trained, None if self.simulated else own_updates)
         except BudgetSpent:
             return answer(message, None, {DECLINED: 1} | self.training.claims())
-        arrays, count = turn.encoded(upload, len(examples), derive(seed, "pack"))
+        arrays, count = turn.encoded(upload, self.training.size(examples), derive(seed, "pack"))
         if optimizer is not None and orders.train.keep_state:
             self.state.keep(orders.server_round, optimizer.state_dict())
         drill = {DRILL: 1} if self.drill else {}
@@ -89,7 +89,8 @@ class Site:
     def work(self, server_round: int) -> tuple[Examples, int]:
         """The examples that it trains on, and its seed in that round."""
         examples = self.examples
-        if self.scenario.federation.holdout:
+        # Which examples are held out depends on all of them, and no noise would cover that.
+        if self.scenario.federation.holdout and not self.training.private:
             _, examples = split_holdout(examples, self.scenario, self.client)
         return examples, derive(self.scenario.seed, "train", server_round, self.client)
 

@@ -36,8 +36,11 @@ class Training:
             turn.received, batches, orders.train, seed, proximal_mu=mu, optimizer=optimizer
         )
 
-    @property
-    def description(self) -> str:
+    def size(self, examples: Examples) -> int:
+        """The count that a reply states."""
+        return len(examples)
+
+    def describe(self, examples: Examples) -> str:
         """To follow that of the site's data and model."""
         return ""
 

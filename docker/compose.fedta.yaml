@@ -49,26 +49,26 @@ services:
 
   client-0:
     <<: *party
-    command: [party, client]
-    volumes: ["client-0:/kit:ro", "${DATA_DIR:-data}:/data:ro"]
+    command: [party, client, --state, /state]
+    volumes: ["client-0:/kit:ro", "state-0:/state", "${DATA_DIR:-data}:/data:ro"]
     networks: [field]
 
   client-1:
     <<: *party
-    command: [party, client]
-    volumes: ["client-1:/kit:ro", "${DATA_DIR:-data}:/data:ro"]
+    command: [party, client, --state, /state]
+    volumes: ["client-1:/kit:ro", "state-1:/state", "${DATA_DIR:-data}:/data:ro"]
     networks: [field]
 
   client-2:
     <<: *party
-    command: [party, client]
-    volumes: ["client-2:/kit:ro", "${DATA_DIR:-data}:/data:ro"]
+    command: [party, client, --state, /state]
+    volumes: ["client-2:/kit:ro", "state-2:/state", "${DATA_DIR:-data}:/data:ro"]
     networks: [field]
 
   client-3:
     <<: *party
-    command: [party, client]
-    volumes: ["client-3:/kit:ro", "${DATA_DIR:-data}:/data:ro"]
+    command: [party, client, --state, /state]
+    volumes: ["client-3:/kit:ro", "state-3:/state", "${DATA_DIR:-data}:/data:ro"]
     networks: [field]
 
   # The one container that is root: only so can it give the files to the host's user.
@@ -89,6 +89,10 @@ volumes:
   client-1:
   client-2:
   client-3:
+  state-0:
+  state-1:
+  state-2:
+  state-3:
 
 # Neither has a route to anywhere else, and only the assistants are on both.
 networks:

@@ -34,28 +34,28 @@ services:
 
   client-0:
     <<: *party
-    command: [party, client]
-    volumes: ["client-0:/kit:ro", "${DATA_DIR:-data}:/data:ro"]
+    command: [party, client, --state, /state]
+    volumes: ["client-0:/kit:ro", "state-0:/state", "${DATA_DIR:-data}:/data:ro"]
 
   client-1:
     <<: *party
-    command: [party, client]
-    volumes: ["client-1:/kit:ro", "${DATA_DIR:-data}:/data:ro"]
+    command: [party, client, --state, /state]
+    volumes: ["client-1:/kit:ro", "state-1:/state", "${DATA_DIR:-data}:/data:ro"]
 
   client-2:
     <<: *party
-    command: [party, client]
-    volumes: ["client-2:/kit:ro", "${DATA_DIR:-data}:/data:ro"]
+    command: [party, client, --state, /state]
+    volumes: ["client-2:/kit:ro", "state-2:/state", "${DATA_DIR:-data}:/data:ro"]
 
   client-3:
     <<: *party
-    command: [party, client]
-    volumes: ["client-3:/kit:ro", "${DATA_DIR:-data}:/data:ro"]
+    command: [party, client, --state, /state]
+    volumes: ["client-3:/kit:ro", "state-3:/state", "${DATA_DIR:-data}:/data:ro"]
 
   client-4:
     <<: *party
-    command: [party, client]
-    volumes: ["client-4:/kit:ro", "${DATA_DIR:-data}:/data:ro"]
+    command: [party, client, --state, /state]
+    volumes: ["client-4:/kit:ro", "state-4:/state", "${DATA_DIR:-data}:/data:ro"]
 
   # The one container that is root: only so can it give the files to the host's user.
   collect:
@@ -74,3 +74,8 @@ volumes:
   client-2:
   client-3:
   client-4:
+  state-0:
+  state-1:
+  state-2:
+  state-3:
+  state-4:

@@ -1,6 +1,7 @@
 import os
 import random
 import sys
+import uuid
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
@@ -10,11 +11,32 @@ import pytest
 import torch
 from hypothesis import settings
 
+from fedthorn.client.deploy.lasting import VOUCHED_FOR, why_passing
 from fedthorn.core.offline import stay_offline
 
 stay_offline()
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def state_homes(tmp_path_factory):
+    """No test reads or spends the privacy budget of the user who runs it."""
+    folder = tmp_path_factory.mktemp("state")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(folder))
+        for name in ("FEDTHORN_STATE", "STATE_DIRECTORY"):
+            patch.delenv(name, raising=False)
+        if why_passing(folder):  # the tests run in a container, or /tmp is in memory
+            patch.setenv(VOUCHED_FOR, "1")
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def default_state(state_homes, monkeypatch):
+    """Nor does a limit that one test sets hold in the next."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(home := state_homes / uuid.uuid4().hex))
+    return home / "fedthorn"
 
 
 @pytest.fixture(scope="session")

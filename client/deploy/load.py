@@ -23,6 +23,13 @@ from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
 from fedthorn.core.training.trial import check_model, check_privacy
 
+COVERED_DRILLS = {
+    *("gaussian", "one-bit", "sign-flip", "free-rider", "malformed"),
+    *("alie", "alie-paper", "ipm", "min-max", "mimic", "mimic-fixed"),
+    *("wrong-label", "label-flip", "class-flip", "sleeper"),
+}
+"""They change only noised updates, or each example by itself, and so keep the bound."""
+
 
 @dataclass(frozen=True)
 class Party:
@@ -38,7 +45,7 @@ class Party:
     def of_site(cls, site: Site) -> "Party":
         model, learner = site.scenario.model.name, site.learner
         description = f"{len(site.examples):,} examples, model {model}, device {learner.device}"
-        description += site.training.description
+        description += site.training.describe(site.examples)
         return cls(
             make_client_app(lambda _: site), learner.signature, description, learner.layout.bytes
         )
@@ -66,6 +73,8 @@ def load_client(
             f"{kit.uplink.name} was added later, so {scenario.data.name} has no shard for it; "
             "name its own data with --data"
         )
+    if scenario.private and data and scenario.attack.groups:
+        _require_covered(scenario.attack.name)
     if scenario.private and scenario.attack.groups and not drill:
         raise InputError(
             f"the kit's drill, {scenario.attack.name}, may use the data without noise; "
@@ -87,15 +96,30 @@ def load_client(
         examples,
         conduct,
         drill=attacks,
-        training=budget.training(scenario),
+        training=budget.training(scenario, examples),
     )
 
 
-def load_assistant(kit: Kit, scenario: Scenario, *, data: str | None, drill: bool) -> Assistant:
+def _require_covered(attack: str) -> None:
+    if attack not in COVERED_DRILLS:
+        raise InputError(
+            f"the drill {attack} may use this site's data without noise, which its privacy limit "
+            "forbids; pass --attack none, or one such as gaussian, label-flip or alie"
+        )
+
+
+def load_assistant(
+    kit: Kit, scenario: Scenario, *, data: str | None, drill: bool, budget: Budget
+) -> Assistant:
     if not scenario.two_tiers or scenario.model.assistant is None:
         raise InputError(f"{kit.folder / files.SCENARIO} is damaged; copy the kit again")
     if data and scenario.private:
         raise InputError("no noise covers an assistant's own data; with privacy, leave out --data")
+    if data and budget.count.exists():
+        raise InputError(
+            f"{budget.count.folder} holds a privacy limit, and no noise covers an assistant's own "
+            "data; leave out --data, or if that limit is for other data, name another --state"
+        )
     torch.set_num_threads(scenario.train.threads)
     schema, stored = kit.schema(), read_npz(kit.folder / files.PUBLIC)
     if stored.keys() != {"inputs", "labels"}:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import tomli_w
 import torch
@@ -9,12 +10,12 @@ from flwr.app import RecordDict
 
 from fedthorn.client.conduct import HONEST
 from fedthorn.client.deploy.budget import Budget
-from fedthorn.client.privacy import Spending
 from fedthorn.client.site import Site
+from fedthorn.client.spending import Count
 from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.splits import load_splits
-from fedthorn.core.errors import InputError
+from fedthorn.core.errors import Halt, InputError
 from fedthorn.core.privacy.accounting import steps_for
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
@@ -29,16 +30,17 @@ PRIVATE = ["privacy.epsilon=4", "federation.clients=3", "data.partition=iid", "r
 PRIVATE += ["train.steps=3", "train.batch_size=128", "train.lr=0.5", "strategy.name=fedavg"]
 
 
-def deployed_site(folder, key="a key", **own):
-    budget = Budget(key, folder=folder, **own)
-    scenario = budget.applied(load_scenario(None, PRIVATE))
+def deployed_site(folder, key="a key", kit=PRIVATE, groups=None, **own):
+    budget, given = Budget(key, folder=folder, **own), load_scenario(None, kit)
+    with budget.held(given):
+        scenario = budget.applied(given)
     examples = (splits := load_splits(scenario)).train
+    examples = replace(examples, groups=groups and np.arange(len(examples)) % groups)
     learner = Learner.of(
         build_model(scenario.model, splits.schema, 0), splits.schema, scenario.train
     )
-    return Site(
-        0, scenario, learner, examples, lambda *_: HONEST, training=budget.training(scenario)
-    )
+    training = budget.training(scenario, examples)
+    return Site(0, scenario, learner, examples, lambda *_: HONEST, training=training)
 
 
 def asked(site, kind="train", number=1, uploads=4, **train):
@@ -51,8 +53,7 @@ def asked(site, kind="train", number=1, uploads=4, **train):
 
 
 def history_in(folder):
-    (file,) = folder.glob("privacy-*.json")
-    return Spending.model_validate_json(file.read_text()).history
+    return Count(folder).read().all_steps
 
 
 def test_a_round_that_is_done_again_counts_again_and_a_restart_forgets_nothing(tmp_path):
@@ -66,7 +67,8 @@ def test_a_round_that_is_done_again_counts_again_and_a_restart_forgets_nothing(t
         assert reply.content["metrics"]["epsilon"] == pytest.approx(
             independent_epsilon(so_far), rel=0.01
         )
-    assert ARRAYS in asked(deployed_site(tmp_path, key="another key")).content
+    for kit in (PRIVATE, PRIVATE[1:], [*PRIVATE, "privacy.epsilon=50"]):
+        assert ARRAYS not in asked(deployed_site(tmp_path, "a new key", kit)).content
 
 
 def test_no_orders_get_more_than_the_budget(tmp_path):
@@ -96,13 +98,49 @@ def test_two_deployments_with_one_seed_have_other_noise_of_the_stated_size(tmp_p
 
 def test_a_site_can_only_make_its_budget_stricter(tmp_path):
     limits = [
-        deployed_site(tmp_path, **own).scenario.privacy
+        deployed_site(tmp_path / str(len(own)), **own).scenario.privacy
         for own in ({"epsilon": 1.0}, {"epsilon": 9.0, "delta": 0.1})
     ]
     assert [(one.epsilon, one.delta) for one in limits] == [(1, 1e-5), (4, 1e-5)]
     loose = load_scenario(None, ["privacy.epsilon=5", "privacy.delta=0.4"])
     assert Budget("key", epsilon=2.0).applied(loose).privacy.delta == 1e-5
     assert Budget("key", epsilon=2.0).applied(load_scenario()).private
+
+
+def test_a_reply_and_its_noise_go_by_groups_and_no_later_kit_undoes_them(tmp_path):
+    asked(deployed_site(tmp_path), uploads=40)
+    site = deployed_site(tmp_path, groups=200)
+    reply = asked(site, steps=1, lr=1.0, batch_size=50)
+    steps = history_in(tmp_path)[-1]
+    assert (reply.content["metrics"]["num-examples"], steps.rate) == (200, 0.25)
+    noise = from_record(reply.content[ARRAYS])["1.weight"]
+    assert noise.std() == pytest.approx(steps.noise / 50, rel=0.06)
+    assert "for each of 200 groups (the first 2 steps" in site.training.describe(site.examples)
+    with pytest.raises(InputError, match=r"protects whole groups.*data\.group"):
+        deployed_site(tmp_path)
+
+
+@pytest.mark.parametrize("full", ["receipts.jsonl", "client.log", ".privacy-count.json.partial"])
+def test_a_site_that_cannot_write_halts_and_spends_nothing_however_often_it_starts(tmp_path, full):
+    records = [tmp_path / "receipts.jsonl", tmp_path / "client.log"]
+    for file in records:
+        file.write_text("a line\n")
+    asked(deployed_site(tmp_path, records=records))
+    sites = [deployed_site(tmp_path, records=records) for _ in range(2)]
+    (tmp_path / full).unlink(missing_ok=True)
+    # Some writers replace what is in the partial file's place, but none replaces a folder.
+    (tmp_path / full).mkdir() if "partial" in full else (tmp_path / full).symlink_to("/dev/full")
+    for site in sites:
+        with pytest.raises(Halt, match=r"No space left|cannot keep the privacy count"):
+            asked(site)
+    assert [steps.count for steps in history_in(tmp_path)] == [2]
+    assert {file.read_text() for file in records if file.name != full} == {"a line\n"}
+
+
+def test_a_limit_that_a_newer_process_lowers_holds_for_the_older(tmp_path):
+    older = deployed_site(tmp_path)
+    deployed_site(tmp_path, epsilon=0.1)
+    assert ARRAYS not in asked(older).content and not history_in(tmp_path)
 
 
 def test_a_round_that_ends_in_an_error_counts(tmp_path):
@@ -132,6 +170,7 @@ def test_a_private_site_evaluates_nothing(tmp_path):
     site = deployed_site(tmp_path)
     site = replace(site, scenario=site.scenario.with_section("federation", holdout=0.2))
     assert "no noise covers" in asked(site, "evaluate").error.reason
+    assert len(site.work(1)[0]) == len(site.examples)
     with pytest.raises(InputError, match="holdout: no noise covers"):
         load_scenario(None, [*PRIVATE, "federation.holdout=0.2"])
 

@@ -33,6 +33,15 @@ def test_docker_compose_accepts_the_files_and_each_party_has_only_its_own_kit(fi
     for name in services.keys() - {"provision"}:
         mounted = {volume["source"] for volume in services[name]["volumes"]}
         assert mounted & parties == {name} & parties
+    states = [
+        (name, volume["source"])
+        for name, service in services.items()
+        for volume in service["volumes"]
+        if volume["target"] == "/state" and service["command"][-2:] == ["--state", "/state"]
+    ]
+    assert sorted(states) == [
+        (name, name.replace("client", "state")) for name in sorted(parties) if "client" in name
+    ]
 
 
 class Demo:
@@ -105,6 +114,17 @@ def test_the_defended_run_learns_through_restarts(tmp_path):
     assert summary["accuracy"] > 0.9
     assert summary["flagged"] == summary["attackers"]
     assert {file.stat().st_uid for file in running.run.iterdir()} == {os.getuid()}
+
+
+@pytest.mark.containers
+def test_private_clients_count_in_their_volumes_and_are_refused_without(tmp_path):
+    with demo(tmp_path, ROUNDS="300", ATTACK="none", SET="privacy.epsilon=8") as running:
+        running.wait_for("round 2:")
+        assert (
+            '"epsilon":8' in running.inside("client-0", "cat", "/state/privacy-count.json").stdout
+        )
+        refused = running.inside("client-0", "fedthorn", "check", "/kit")
+        assert refused.returncode == 2 and "is no volume" in refused.stderr
 
 
 @pytest.mark.containers

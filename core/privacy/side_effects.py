@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -50,9 +51,9 @@ def unwritten(model: nn.Module) -> Iterator[None]:
 class _Writes(TorchDispatchMode):
     """A tensor's version would miss a write through `.data`."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.places: set[int] = set()
+    @cached_property
+    def places(self) -> set[int]:
+        return set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for place, formal in enumerate(func._schema.arguments):

@@ -29,6 +29,9 @@ def check_private(learner: Learner, examples: Examples, changing: Iterable[str])
     """`changing` are the buffers that training changes."""
     before = learner.read()
     learner.start_training()
+    for layer in learner.model.modules():
+        if isinstance(layer, nn.RReLU):  # its number of draws varies, which would pass for mixing
+            layer.eval()
     if problems := _unsuited_layers(learner, changing) or _faults_in_running(learner, examples):
         raise InputError("\n  ".join(["the model cannot be trained with privacy:", *problems]))
     learner.write(before)

@@ -21,4 +21,5 @@ class Units:
     def sample(self, rate: float, randomness: Randomness, generator: np.random.Generator) -> Rows:
         """Draws each unit with that chance, and gives the position of one example from each."""
         drawn = np.flatnonzero(randomness.uniform(len(self)).numpy() < rate)
-        return self._order[self._starts[drawn] + generator.integers(self._sizes[drawn])]
+        rows: Rows = self._order[self._starts[drawn] + generator.integers(self._sizes[drawn])]
+        return rows

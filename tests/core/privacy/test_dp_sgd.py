@@ -249,7 +249,7 @@ def test_a_model_that_would_leak_is_refused_with_the_cure(build, cure):
     [
         *(lambda n=n: getattr(networks, n)([1, 8, 8], 3) for n in ("lenet", "cnn", "resnet18_gn")),
         lambda: flat(nn.BatchNorm1d(64).requires_grad_(False), nn.Dropout(), nn.Linear(64, 3)),
-        lambda: flat(nn.Linear(64, 9), nn.ReLU(inplace=True), nn.Linear(9, 3)),
+        lambda: flat(nn.Linear(64, 9), nn.ReLU(inplace=True), nn.Linear(9, 3), nn.RReLU()),
     ],
 )
 def test_other_models_pass_and_are_left_as_they_were(build):

@@ -41,7 +41,7 @@ def unwritten(model: nn.Module) -> Iterator[None]:
     """Also raises for a write that changes nothing yet, as a limit on small weights does."""
     before = _tensors(model)
     places = {name: _place(one) for name, one in before.items()}
-    with unchanged(model), _Writes() as writes:
+    with unchanged(model), _Writes() as writes:  # type: ignore[no-untyped-call]
         yield
     for name, one in _tensors(model).items():
         if _place(one) != places.get(name) or _place(one) in writes.places:

@@ -18,7 +18,7 @@ from fedthorn.core.privacy.gradients import Clipper, part_size
 from fedthorn.core.privacy.randomness import SeededRandomness
 from fedthorn.core.privacy.units import Units
 from fedthorn.core.training import networks
-from fedthorn.core.training.finetuning import fine_tuned, last_layer
+from fedthorn.core.training.finetuning import fine_tuned
 from fedthorn.core.training.hubs.base import Network
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.trial import check_privacy
@@ -65,7 +65,7 @@ def opacus_layer(name, *sizes):
 
 def tuned(**settings):
     model = networks.cnn(IMAGE, 3)
-    return fine_tuned(Network(model, last_layer(model)), ModelSettings(**settings))
+    return fine_tuned(Network(model, [str(len(model) - 1)]), ModelSettings(**settings))
 
 
 def reused():

@@ -338,7 +338,7 @@ class SelectSettings(Settings):
 
 class PrivacySettings(Settings):
     epsilon: Annotated[float, Field(ge=0.01, le=1000)] | None = None
-    """Train by DP-SGD, so that no site spends more than this on any one example, in all."""
+    """Train by DP-SGD, so that no site spends more than this on any one example or group."""
     delta: Annotated[float, Field(ge=1e-15, lt=0.5)] = 1e-5
     """The chance that the bound fails. It should be below one over a site's examples."""
     clip: Rate = 1.0

@@ -19,7 +19,8 @@ def work_by_size(counts: Tensor, reference: Reference) -> Tensor:
     """With epochs a larger site takes more steps, and gets about their root further."""
     if reference.settings.epochs is None:
         return torch.ones_like(counts)
-    return (counts / len(reference.examples)).sqrt().clamp(1, MOST_WORK)
+    own = reference.examples.units() if reference.private else reference.examples  # as counts are
+    return (counts / len(own)).sqrt().clamp(1, MOST_WORK)
 
 
 def noise_lengths(counts: Tensor, reference: Reference) -> Tensor:

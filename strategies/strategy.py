@@ -22,8 +22,7 @@ from fedthorn.core.log import log
 from fedthorn.core.scratch import MemoryBudget
 from fedthorn.core.seeds import derive
 from fedthorn.core.tasks.base import Loss
-from fedthorn.core.training.devices import prepared_device
-from fedthorn.core.training.learner import Learner, on_any_device
+from fedthorn.core.training.precision import HALVES, half_types, widen
 from fedthorn.core.training.trial import constant_buffers
 from fedthorn.core.training.weights import Layout, Slot
 from fedthorn.core.wire.codec import Codec
@@ -36,20 +35,21 @@ from fedthorn.core.wire.messages import (
     from_record,
     to_record,
 )
+from fedthorn.strategies.app_model import Remainders, reference_for
 from fedthorn.strategies.dispatch import Dispatch
 from fedthorn.strategies.functional import make_rule
 from fedthorn.strategies.gate import BadReply, Gate, read_count, read_figures
 from fedthorn.strategies.optimizers import server_optimizer
 from fedthorn.strategies.outcomes import Outcome
-from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.round import Round, RoundPlan
 from fedthorn.strategies.rules.base import Rule
 from fedthorn.strategies.sampling import FractionOfNodes
-from fedthorn.strategies.state import State
+from fedthorn.strategies.state import State, section, with_prefix, without_section
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2
 HEADER = "fedthorn-strategy"
 """The entry of a saved state that holds its format, rule, seed and round, as JSON."""
+REMAINDER = "remainder"
 
 MergeMetrics = Callable[[list[RecordDict], str], MetricRecord]
 
@@ -82,7 +82,8 @@ class RuleStrategy(Strategy):
             `make_rule("nnm+median", f=2)`, or the name of one that needs no parameters.
         model: The model whose `state_dict` the clients exchange. It is copied, never changed.
         reference: Clean `(input, label)` examples, for the rules that need them.
-        loss: From outputs and labels to their mean loss on the reference set.
+        loss: From outputs and labels to their mean loss on the reference set. Left out, it is
+            cross-entropy, binary if each output has its own label, on logits or on chances.
         train: How the clients train, by the keys of a scenario's `[train]`. The server trains on
             its reference set in the same way. Left out, it uses those keys' defaults.
         server: The server's optimiser, by the keys of a scenario's `[server]`, such as
@@ -132,16 +133,16 @@ class RuleStrategy(Strategy):
         if self.rule.needs_attackers and attackers is None:
             raise InputError(f"{name} needs attackers=")
         self.model = copy.deepcopy(model)
+        if self.model is not None:
+            widen(self.model)
         self.train = None if train is None else TrainSettings.parse(train)
         self.server = ServerSettings.parse(server or {})
         self.reference = None
         if self.rule.needs_reference:
             if self.model is None or reference is None:
                 raise InputError(f"{name} needs model= and reference=")
-            device = prepared_device(settings := self.train or TrainSettings())
-            loss = on_any_device(loss, device)
-            learner = Learner(self.model, loss, device, settings.mixed_precision)
-            self.reference = Reference.of_dataset(learner, reference)
+            settings = self.train or TrainSettings()
+            self.reference = reference_for(self.model, reference, loss, settings)
         self.seed = secrets.randbits(63) if seed is None else seed
         self.attackers = attackers
         self.sample_train = FractionOfNodes(fraction_train, min_train_nodes, min_available_nodes)
@@ -163,7 +164,9 @@ class RuleStrategy(Strategy):
 
         It is all tensors, so safetensors or an `ArrayRecord` can hold it. It lacks the model.
         """
-        state = self._round.state_dict() if self._round else self._restored
+        state = self._restored
+        if self._round:
+            state = self._round.state_dict() | with_prefix(REMAINDER, self._remainders.state)
         header = {"format": STATE_FORMAT, "rule": self._kind}
         text = json.dumps(header | {"seed": int(self.seed), "rounds": self._rounds_done})
         copies = {name: tensor.to(CPU, copy=True).contiguous() for name, tensor in state.items()}
@@ -195,7 +198,8 @@ class RuleStrategy(Strategy):
             self._round, self._restored, self._rounds_done = None, {}, 0
         if self._round is None:
             self._round = self._new_round()
-            self._round.load_state_dict(self._restored)
+            self._round.load_state_dict(without_section(REMAINDER, self._restored))
+            self._remainders.state = section(REMAINDER, self._restored)
             # Flower's loop always counts from 1, and a restored run goes on counting.
             self._offset = max(0, self._rounds_done + 1 - server_round)
         if self.rule.proximal_mu:
@@ -217,6 +221,8 @@ class RuleStrategy(Strategy):
         self.outcomes, self._rounds_done = result.outcomes, number
 
         tensors = self._global | layout.tensors(result.weights)
+        rounded = self._remainders.rounded(layout.unflatten(result.weights.vector))
+        tensors |= {name: one.to(tensors[name].dtype) for name, one in rounded.items()}
         tensors |= {alias: tensors[name] for alias, name in self._aliases.items()}
         accepted = [inbox.contents[one.id] for one in result.outcomes if one.reason is None]
         return to_record(tensors), self._merge(self.merge_train, accepted)
@@ -247,13 +253,12 @@ class RuleStrategy(Strategy):
     def _new_round(self) -> Round:
         """Makes the round from the first arrays. Without a model, only they show the layout."""
         self._aliases: dict[str, str] = {}
+        types = {name: tensor.dtype for name, tensor in self._global.items()}
         if self.model is None:
             layout = Layout.of_state(self._global)
         else:
-            layout, held = Layout.of(self.model), self.model.state_dict(keep_vars=True)
-            for name, slot in layout.slots.items():
-                if name not in self._global or Slot.of(self._global[name]) != slot:
-                    raise InputError(f"the arrays are not model's state_dict: {name} differs")
+            layout, held = self._layout_of(self.model), self.model.state_dict(keep_vars=True)
+            types |= half_types(self.model)  # bfloat16 can only travel as float32
             self.model.load_state_dict(self._global, strict=False)  # for the frozen layers
             travelling = {id(held[name]): name for name in layout.slots}
             self._aliases = {
@@ -261,6 +266,9 @@ class RuleStrategy(Strategy):
                 for alias in self._global.keys() & held.keys()
                 if id(held[alias]) in travelling
             }
+        self._remainders = Remainders(
+            {n: types[n] for n in layout.parameters if types[n] in HALVES}
+        )
         reference = self.reference
         constants = constant_buffers(reference.learner, reference.examples) if reference else {}
         codec = Codec(layout, constants=constants)
@@ -268,6 +276,20 @@ class RuleStrategy(Strategy):
         optimizer, budget = server_optimizer(self.server), MemoryBudget(self.server.memory_gb)
         device = reference.learner.device if reference else CPU
         return Round(gate, self.rule, reference, optimizer, budget, device)
+
+    def _layout_of(self, model: nn.Module) -> Layout:
+        """In the arrays' types. Half precision may stand for float32, which the server works in."""
+
+        def as_sent(name: str, slot: Slot) -> Slot:
+            sent = Slot.of(self._global[name]) if name in self._global else None
+            halved = Slot(slot.shape, torch.float16) if slot.dtype == torch.float32 else slot
+            if sent is None or sent not in (slot, halved):
+                raise InputError(f"the arrays are not model's state_dict: {name} differs")
+            return sent
+
+        own = Layout.of(model)
+        groups = own.parameters, own.buffers
+        return Layout(*({name: as_sent(name, one[name]) for name in one} for one in groups))
 
     def _address(
         self,

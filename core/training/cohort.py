@@ -33,6 +33,7 @@ def train_together(
     optimizer, losses = make_optimizer(stacks, settings), vmap(partial(_loss, learner))
     with torch.enable_grad():
         for step in zip(*batches, strict=True):
+            learner.reader.study(learner.model, step[0][0])  # which cannot be done under vmap
             for copies, inputs, labels in _by_shape(step):
                 theirs = stacks if len(copies) == len(step) else [one[copies] for one in stacks]
                 losses(theirs, inputs, labels).sum().backward()

@@ -31,12 +31,6 @@ def fine_tuned(network: Network, settings: ModelSettings) -> nn.Module:
     return model
 
 
-def last_layer(model: nn.Module) -> list[str]:
-    """The head of a model that names none: the last linear or convolutional layer defined."""
-    layers = nn.Linear | nn.modules.conv._ConvNd
-    return [name for name, part in model.named_modules() if isinstance(part, layers)][-1:]
-
-
 def fixed_modules(model: nn.Module) -> list[nn.Module]:
     """The parts that must stay in evaluation mode: chiefly the norms among frozen layers."""
     if getattr(model, KEPT_IN_EVAL, False):
@@ -74,7 +68,7 @@ def _freeze_body(network: Network) -> None:
         if any(parameter.requires_grad for parameter in part.parameters(recurse=False))
     ]
     if len(trained) == 1 and isinstance(trained[0], nn.Linear) and trained[0] is not model:
-        model.forward = CachedForward(model.forward, trained[0])
+        model.forward = CachedForward(model, model.forward, trained[0])
 
 
 def _with_lora(network: Network, rank: int) -> nn.Module:

@@ -19,6 +19,7 @@ from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import CPU
 from fedthorn.core.seeds import numpy_generator
 from fedthorn.core.tasks.base import Loss
+from fedthorn.core.training.chances import reader_of
 from fedthorn.core.training.devices import Kernels, prepared_device
 from fedthorn.core.training.finetuning import fixed_modules
 from fedthorn.core.training.optimizers import Optimizer, make_optimizer
@@ -49,6 +50,7 @@ class Learner:
         self.device = device
         self.trained = [p for p in model.parameters() if p.requires_grad]
         self.chunk = CPU_CHUNK if device == CPU else GPU_CHUNK
+        self.reader = reader_of(model)
         self.logits: Callable[[Tensor], Tensor] = lambda outputs: outputs
         self.own_loss: Loss | None = None
         self.loss_is_a_mean = False
@@ -59,7 +61,6 @@ class Learner:
             precision_of(model),
         )
         self._training_modes: list[bool] = []
-        self._given_shape = torch.Size()
 
     @classmethod
     def of(cls, model: nn.Module, schema: Schema, settings: TrainSettings) -> Learner:
@@ -68,10 +69,15 @@ class Learner:
         learner = cls(model, own_loss or task.loss(settings), device, settings.mixed_precision)
         learner.logits, learner.loss_is_a_mean = task.logits, task.loss_is_a_mean and not own_loss
         if own_loss:
-            learner.own_loss, learner.loss = own_loss, learner._in_models_form
+            learner.use_own_loss(own_loss)
         if not schema.shape or schema.resizing or schema.mask_shape:
             learner.chunk = HEAVY_CHUNK
         return learner
+
+    def use_own_loss(self, loss: Loss) -> None:
+        """A user's loss is written for the user's model, so it gets outputs in that one's form."""
+        reader, self.own_loss = self.reader, loss
+        self.loss = lambda logits, labels: loss(reader.form_in_loss.outputs(logits), labels)
 
     @cached_property
     def signature(self) -> str:
@@ -91,15 +97,13 @@ class Learner:
                 target.copy_(values)
 
     def run(self, inputs: Inputs, model: Callable[..., Any] | None = None) -> Tensor:
-        """The logits as the model gives them. `model` is ours with other parameters."""
+        """The outputs as the model gives them. `model` is ours with other parameters."""
         with self._kernels():
             return run_as(self._precision, self.model if model is None else model, inputs)
 
     def forward(self, inputs: Inputs, model: Callable[..., Any] | None = None) -> Tensor:
         """The logits, in the task's own form."""
-        outputs = self.run(inputs, model)
-        self._given_shape = outputs.shape[1:]
-        return self.logits(outputs)
+        return self.logits(self.reader.logits(self.model, inputs, partial(self.run, model=model)))
 
     def start_training(self) -> None:
         """Training mode, in which frozen layers still keep their statistics."""
@@ -174,13 +178,6 @@ class Learner:
         self.start_scoring()
         chunks = examples.in_order(self.chunk, self.device)
         return torch.cat([self.forward(inputs) for inputs, _ in chunks]).cpu()
-
-    def _in_models_form(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """A user's loss is written for the user's model, so one logit reaches it as one."""
-        assert self.own_loss is not None
-        if outputs.shape[1:].numel() > self._given_shape.numel():
-            outputs = outputs[:, 1].reshape(-1, *self._given_shape)
-        return self.own_loss(outputs, labels)
 
     def _plain_objective(self, inputs: Inputs, labels: Tensor) -> Tensor:
         return self.loss(self.forward(inputs), labels)

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,10 +19,13 @@ from fedthorn.core.data.inputs import Inputs
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.seeds import derive
-from fedthorn.core.training.finetuning import ADAPTED_PREFIX, fine_tuned, last_layer
+from fedthorn.core.training.chances import READER, Reader, reader_of
+from fedthorn.core.training.finetuning import ADAPTED_PREFIX, fine_tuned
+from fedthorn.core.training.heads import last_defined, last_run
 from fedthorn.core.training.hubs.base import Network, open_hub
 from fedthorn.core.training.outputs import run_model
-from fedthorn.core.training.randomness import seeded_globals
+from fedthorn.core.training.precision import widen
+from fedthorn.core.training.randomness import seeded_globals, torch_generator
 from fedthorn.core.training.weight_files import load_weights, read_weights_file
 
 
@@ -34,7 +38,7 @@ def build_model(settings: ModelSettings, schema: Schema, seed: int) -> nn.Module
     of_adapter = bool(settings.lora) and any(key.startswith(ADAPTED_PREFIX) for key in state or ())
     try:
         with seeded_globals(derive(seed, "model")):
-            network = _network(settings.name, schema)
+            network = _network(settings, schema)
             if state is not None and not of_adapter:
                 load_weights(network.module, state, settings.weights)
             model = fine_tuned(network, settings)
@@ -46,6 +50,11 @@ def build_model(settings: ModelSettings, schema: Schema, seed: int) -> nn.Module
         load_weights(model, state, settings.weights)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"{name} has no parameter to train")
+    widen(model)
+    if not (is_pretrained(settings.name) or MODELS.is_built_in(settings.name)):  # those give logits
+        setattr(model, READER, reader := Reader.of(schema))
+        for inputs in _made_up_inputs(schema):
+            reader.study(model, inputs)
     return model
 
 
@@ -54,12 +63,15 @@ def build_models(
 ) -> dict[str, nn.Module]:
     """FedTA's own network for each tier. The student is the model that the clients train."""
     named, seed = scenario.model, scenario.seed
-    return {
+    models = {
         tier: build_model(named, schema, seed)
         if tier == "student"
         else build_model(ModelSettings(name=getattr(named, tier)), schema, derive(seed, tier))
         for tier in tiers
     }
+    for tier in models.keys() - {"student"}:
+        reader_of(models[tier]).student = models.get("student")
+    return models
 
 
 def result_models(scenario: Scenario, schema: Schema) -> dict[str, nn.Module]:
@@ -81,14 +93,18 @@ class Nested(nn.Module):
     ) -> None:
         super().__init__()
         self.student, self.own, self.logits = student, own, logits
+        reader_of(self).student = student
 
     def forward(self, *arguments: Inputs, **keywords: Inputs) -> Tensor:
-        parts = (run_model(part, keywords or arguments) for part in (self.student, self.own))
+        parts = (
+            reader_of(part).logits(part, keywords or arguments, partial(run_model, part))
+            for part in (self.student, self.own)
+        )
         return torch.stack([self.logits(outputs) for outputs in parts]).mean(0)
 
 
-def _network(name: str, schema: Schema) -> Network:
-    if is_pretrained(name):
+def _network(settings: ModelSettings, schema: Schema) -> Network:
+    if is_pretrained(name := settings.name):
         return open_hub(name).network(schema)
     factory = MODELS.load(name)
     offered = {"input_shape": tuple(schema.shape), "outputs": schema.outputs}
@@ -100,7 +116,19 @@ def _network(name: str, schema: Schema) -> Network:
     for part in model.modules():  # an update is dense anyway, and Adam takes no sparse gradient
         if isinstance(part, nn.Embedding | nn.EmbeddingBag):
             part.sparse = False
-    return Network(model, last_layer(model))
+    return Network(model, _head(model, schema) if settings.lora or settings.train == "head" else [])
+
+
+def _head(model: nn.Module, schema: Schema) -> list[str]:
+    tries = _made_up_inputs(schema) if schema.format > 1 else []  # an old run keeps its head
+    found = (last_run(model.eval(), inputs) for inputs in tries)
+    return next(filter(None, found), last_defined(model))
+
+
+def _made_up_inputs(schema: Schema) -> list[Tensor]:
+    """A batch of numbers and one of tokens, if the inputs have a shape. The same at each party."""
+    numbers = torch.rand(2, *schema.shape, generator=torch_generator(0, "inputs"))
+    return [numbers, numbers.long()] if schema.shape else []
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from fedthorn.core.config.sections import TrainSettings
 
 Tensors = dict[str, Tensor]
 
-BETA1, BETA2 = 0.9, 0.999
+BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 ADAM_SLOTS = ("step", "exp_avg", "exp_avg_sq")
 
 
@@ -40,9 +40,9 @@ class Optimizer(ABC):
         return list(gradients)
 
     def state_dict(self) -> Tensors:
-        """Copies on the CPU, in a type that NumPy has."""
+        """Copies on the CPU."""
         return {
-            f"{place}.{name}": _portable(tensor)
+            f"{place}.{name}": tensor.detach().to("cpu", copy=True).contiguous()
             for place, parameter in enumerate(self.parameters)
             for name, tensor in self.slots.get(parameter, {}).items()
         }
@@ -70,11 +70,6 @@ class Sgd(Optimizer):
 
 
 class Adam(Optimizer):
-    def __init__(self, parameters: list[nn.Parameter], settings: TrainSettings) -> None:
-        super().__init__(parameters, settings)
-        # In float16 the usual epsilon is zero, and so are the squares of most gradients.
-        self._epsilon = 1e-3 if parameters[0].dtype == torch.float16 else 1e-8
-
     def _apply(self, parameters: list[Tensor], gradients: Sequence[Tensor]) -> None:
         slopes, lr = self._decayed(parameters, gradients), self.settings.lr
         slots = [self.slots[parameter] or self._begun(parameter) for parameter in parameters]
@@ -86,7 +81,7 @@ class Adam(Optimizer):
         torch._foreach_addcmul_(squares, slopes, slopes, 1 - BETA2)
         spreads = torch._foreach_sqrt(squares)
         torch._foreach_div_(spreads, [(1 - BETA2**step) ** 0.5 for step in steps])
-        torch._foreach_add_(spreads, self._epsilon)
+        torch._foreach_add_(spreads, EPSILON)
         torch._foreach_addcdiv_(parameters, means, spreads, [-lr / (1 - BETA1**n) for n in steps])
 
     def _begun(self, parameter: Tensor) -> Tensors:
@@ -105,8 +100,3 @@ class AdamW(Adam):
 def make_optimizer(parameters: list[nn.Parameter], settings: TrainSettings) -> Optimizer:
     kinds: dict[str, type[Optimizer]] = {"sgd": Sgd, "adam": Adam, "adamw": AdamW}
     return kinds[settings.optimizer](parameters, settings)
-
-
-def _portable(tensor: Tensor) -> Tensor:
-    dtype = torch.promote_types(tensor.dtype, torch.float32)
-    return tensor.detach().to("cpu", dtype, copy=True).contiguous()

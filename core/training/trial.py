@@ -9,9 +9,11 @@ from torch import Tensor
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.examples import Examples
-from fedthorn.core.data.inputs import describe_inputs
+from fedthorn.core.data.inputs import Inputs, describe_inputs
 from fedthorn.core.errors import InputError
-from fedthorn.core.log import log
+from fedthorn.core.training.activations import activation_problem
+from fedthorn.core.training.finetuning import KEPT_IN_EVAL
+from fedthorn.core.training.heads import last_run
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.randomness import seeded_torch
 from fedthorn.core.training.weights import Layout
@@ -19,7 +21,6 @@ from fedthorn.core.training.weights import Layout
 ONE_STEP = TrainSettings(steps=1, batch_size=2)
 PROBE_STEPS = 10
 """A buffer that this many training steps leave as it was counts as constant."""
-RESHAPES = ("View", "Reshape", "Squeeze", "Unsqueeze", "ToCopy", "Alias", "Select")
 
 
 def check_model(learner: Learner, examples: Examples) -> None:
@@ -79,11 +80,21 @@ def _check_outputs(learner: Learner, examples: Examples) -> None:
         )
     if learner.own_loss:
         _check_own_loss(learner, outputs, labels)
-    elif examples.schema.classes and (squashing := _last_squashing(given)):
-        log.warning(
-            "the model ends in a %s, and the loss applies one too, so it learns slowly and its "
-            "probabilities are squeezed together; remove that layer, and return logits",
-            squashing,
+    if examples.schema.format == 1:  # a run that an earlier release accepted can go on
+        return
+    if problem := activation_problem(learner, examples, inputs, labels):
+        raise InputError(problem)
+    if getattr(learner.model, KEPT_IN_EVAL, False) and not examples.schema.shape:
+        _check_head(learner, inputs)
+
+
+def _check_head(learner: Learner, inputs: Inputs) -> None:
+    """The head had to be guessed, since inputs without a shape cannot be made up."""
+    last = {name: learner.model.get_submodule(name) for name in last_run(learner.model, inputs)}
+    if last and not any(one.requires_grad for part in last.values() for one in part.parameters()):
+        raise InputError(
+            f'model.train = "head" takes the last layer that the model defines, but its outputs '
+            f"come from {', '.join(last)}; define that last, or freeze the other layers yourself"
         )
 
 
@@ -103,14 +114,6 @@ def _check_layout(learner: Learner) -> None:
             f"the model's {name} changes its shape or type when the model runs, as observers "
             "for quantisation do; run a batch through the model in the function that builds it"
         )
-
-
-def _last_squashing(outputs: Tensor) -> str | None:
-    step = outputs.grad_fn
-    while step is not None and step.name().startswith(RESHAPES):
-        step = step.next_functions[0][0]
-    name = step.name() if step else ""
-    return next((one.lower() for one in ("Softmax", "Sigmoid") if name.startswith(one)), None)
 
 
 def _extra_state(learner: Learner) -> dict[str, str]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fedthorn.core.checksums import shared_sha256
 from fedthorn.core.data.sources import CPU
+from fedthorn.core.training.precision import HALVES, half_types
 
 
 @dataclass(frozen=True)
@@ -122,9 +123,12 @@ class Layout:
         return Weights(self.flatten(tensors), self.read_buffers(tensors))
 
     def rounded(self, weights: Weights) -> Weights:
-        """Through the model's own types, so that what is kept is exactly what is sent next."""
+        """Through the model's own types, so that what is kept is exactly what is sent next.
+
+        Half precision is left out: only a user's Flower app sends it, and keeps what is lost.
+        """
         vector = weights.vector
-        if any(slot.dtype != vector.dtype for slot in self.parameters.values()):
+        if any(slot.dtype not in (vector.dtype, *HALVES) for slot in self.parameters.values()):
             vector = self.flatten(self.tensors(weights), vector.device)
         return Weights(vector, self.read_buffers(weights.buffers, vector.device))
 
@@ -134,11 +138,22 @@ class Layout:
 
 
 def signature(model: nn.Module, initial_buffers: Mapping[str, Tensor]) -> str:
-    """A line for two parties to compare: the tensors' forms, and the values that stay home."""
-    parameters = [(name, Slot.of(p), p.requires_grad) for name, p in model.named_parameters()]
-    described = sorted(map(str, [*parameters, *Layout.of(model).buffers.items()]))
+    """A line for two parties to compare: the tensors' forms, and the values that stay home.
+
+    It is of the model as its code builds it, in half precision or not.
+    """
+    types = half_types(model)
+
+    def as_built(name: str, tensor: Tensor) -> Tensor:
+        return tensor.to(types.get(name, tensor.dtype))
+
+    named = dict(model.named_parameters())
+    parameters = [(name, Slot.of(as_built(name, p)), p.requires_grad) for name, p in named.items()]
+    slots = {name: Slot.of(as_built(name, one)) for name, one in initial_buffers.items()}
+    described = sorted(map(str, [*parameters, *slots.items()]))
     parts = [f"layout {hashlib.sha256(repr(described).encode()).hexdigest()[:12]}"]
-    frozen = {name: one for name, one in model.named_parameters() if not one.requires_grad}
-    if frozen or initial_buffers:
-        parts.append(f"frozen weights {shared_sha256(frozen | dict(initial_buffers))[:12]}")
+    frozen = {name: as_built(name, one) for name, one in named.items() if not one.requires_grad}
+    frozen |= {name: one.to(slots[name].dtype) for name, one in initial_buffers.items()}
+    if frozen:
+        parts.append(f"frozen weights {shared_sha256(frozen)[:12]}")
     return f"{sum(slot.size for _, slot, _ in parameters):,} parameters ({', '.join(parts)})"

@@ -109,12 +109,6 @@ def test_what_cannot_work_is_refused_before_the_run(tmp_path, arguments, cause):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("last", "warned"), [(nn.Softmax(1), True), (nn.LogSoftmax(1), False)])
-def test_a_model_that_ends_in_a_softmax_is_warned_of(tmp_path, capsys, last, warned):
-    run(tmp_path, SHORT, model=nn.Sequential(Linear(), last))
-    assert ("ends in a softmax" in capsys.readouterr().err) == warned
-
-
 def test_one_logit_learns_as_under_torchs_binary_cross_entropy(tmp_path):
     def binary(logits, labels):
         return binary_cross_entropy_with_logits(logits[:, 0], labels.float())

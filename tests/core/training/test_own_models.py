@@ -32,8 +32,8 @@ def models(tmp_path_factory):
     ("name", "dtype", "pair"),
     [
         ("odd", torch.float32, "train.loss=focal"),
-        ("half", torch.float16, "train.lr=0.05"),
-        ("bfloat", torch.bfloat16, "train.momentum=0.5"),
+        ("half", torch.float32, "train.lr=0.05"),
+        ("bfloat", torch.float32, "train.momentum=0.5"),
         ("double", torch.float64, "federation.bits=8"),
     ],
 )

@@ -331,3 +331,56 @@ def test_a_loss_may_hold_its_weights_in_any_precision(dtype):
 
     weight = torch.tensor([1.0, 4.0])
     torch.testing.assert_close(result(weight.to(dtype)), result(weight), rtol=0, atol=0)
+
+
+def one_logit(*last):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 1), *last)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (one_logit(), {}),
+        (one_logit(nn.Sigmoid()), {}),
+        (one_logit(nn.Sigmoid()), {"loss": lambda p, y: nn.BCELoss()(p[:, 0], y.float())}),
+    ],
+)
+def test_the_reference_loss_of_one_output_is_binary_cross_entropy(model, options):
+    inputs, labels = examples(0).tensors
+    expected = nn.BCEWithLogitsLoss()(model[0](inputs)[:, 0], labels.float()).item()
+    reference = strategies.Thorn(model, examples(0), **options).reference
+    assert reference.loss() == pytest.approx(expected)
+
+
+def test_the_reference_loss_of_a_softmax_is_that_of_its_logits():
+    plain, squashed = (
+        strategies.Thorn(model, examples(0)).reference.loss()
+        for model in (network(), network().append(nn.Softmax(1)))
+    )
+    assert squashed == pytest.approx(plain)
+
+
+def test_a_regression_must_name_its_loss():
+    with pytest.raises(InputError, match="give the clients' loss as loss="):
+        strategies.Thorn(one_logit(), TensorDataset(torch.randn(64, 4), torch.randn(64, 1)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_steps_below_half_precisions_spacing_add_up_across_a_restart(dtype):
+    spacing, wire = torch.finfo(dtype).eps, torch.float16 if dtype == torch.float16 else torch.float
+
+    def reply(message):  # one client in seven takes the least step that it can
+        weight = message.content["arrays"].to_torch_state_dict()["weight"].to(dtype)
+        weight += spacing * (message.metadata.dst_node_id == ODD)
+        arrays = ArrayRecord({"weight": weight.to(wire)})
+        return Message(RecordDict({"arrays": arrays}), reply_to=message)
+
+    grid = CallGrid(NODES, lambda messages: [*map(reply, messages)])
+    arrays, state = ArrayRecord({"weight": torch.ones(1, 1, dtype=wire)}), None
+    for _ in range(7):
+        strategy = strategies.FedAvg(nn.Linear(1, 1, False, dtype=dtype), fraction_evaluate=0)
+        if state:
+            strategy.load_state_dict(state)
+        arrays, state = strategy.start(grid, arrays, num_rounds=3).arrays, strategy.state_dict()
+    assert arrays.to_torch_state_dict()["weight"].item() == 1 + 3 * spacing

@@ -1,15 +1,17 @@
-"""Refusing a model whose last activation keeps it from ever giving the right answer."""
+"""Refusing a model whose last activation fits neither its labels nor its loss."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fedthorn.core.data.examples import Examples
+from fedthorn.core.data.examples import Examples, as_targets
 from fedthorn.core.data.inputs import Inputs
+from fedthorn.core.tasks.base import Loss
 from fedthorn.core.tasks.regression import Regression
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.reach import SLACK, Reach, reach_of
@@ -18,6 +20,7 @@ SURE = 2.0
 """A logit that a classifier must be able to give, with either sign."""
 MOST_MISSED = 0.05
 """The error that a regression's bounds may force on it, in deviations of the labels."""
+TRIED_LABELS = 16
 SQUASHINGS = {
     "softmax",
     "log_softmax",
@@ -38,7 +41,15 @@ def activation_problem(
             problem = _of_regression(learner, examples, inputs, training)
         if problem:
             return problem
-    return _of_own_loss(learner, inputs, labels)
+    if not (learner.own_loss and examples.schema.classes):
+        return None
+    form = learner.reader.form_in_loss
+    outputs = form.outputs(learner.forward(inputs))
+    if form.kind == "chances":
+        return _of_loss_on_chances(learner.own_loss, outputs, labels)
+    return (
+        _of_loss_on_logits(learner.own_loss, outputs, examples) if form.kind == "logits" else None
+    )
 
 
 def _of_regression(
@@ -91,13 +102,26 @@ def _of_classifier(learner: Learner, inputs: Inputs, training: bool) -> str | No
     )
 
 
-def _of_own_loss(learner: Learner, inputs: Inputs, labels: Tensor) -> str | None:
-    form = learner.reader.form_in_loss
-    if not learner.own_loss or form.kind != "chances":
+def _of_loss_on_logits(loss: Loss, logits: Tensor, examples: Examples) -> str | None:
+    """A loss on logits lowers those of wrong classes; one on chances raises any below 0."""
+    labels = as_targets(examples.labels[np.arange(TRIED_LABELS) * len(examples) // TRIED_LABELS])
+    below_zero = torch.full((len(labels), *logits.shape[1:]), -0.25, requires_grad=True)
+    try:
+        (slopes,) = torch.autograd.grad(loss(below_zero, labels), below_zero)
+    except Exception:  # it has already worked on the model's real outputs
         return None
-    chances = form.outputs(learner.forward(inputs))
+    has_wrong_classes = below_zero.numel() > labels.numel() or (labels == 0).any()
+    if not (has_wrong_classes and slopes.max() <= 0 and slopes.min() < 0):
+        return None
+    return (
+        "train.loss takes chances or their logarithms, but the model gives logits; end the model "
+        "in a sigmoid, a softmax or a log-softmax, or use a loss on logits"
+    )
+
+
+def _of_loss_on_chances(loss: Loss, chances: Tensor, labels: Tensor) -> str | None:
     with _Watch(chances) as watch:
-        learner.own_loss(chances, labels)
+        loss(chances, labels)
     if not watch.squashing:
         return None
     return (

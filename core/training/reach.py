@@ -20,7 +20,7 @@ SCALES = (1, 8, 64) * 16
 """Of the weights in each trial. Large ones saturate an activation, but may overflow."""
 SLACK = 1e-3
 """By which a chance may pass 0 or 1, as when a small number is added for a logarithm's sake."""
-REPEATS, HUGE = 3, 1e3
+REPEATS, SMALL, HUGE = 3, 4, 100
 
 
 @dataclass
@@ -122,7 +122,7 @@ def _borrowed(model: nn.Module, trained: list[nn.Parameter], training: bool) -> 
 
 def _floor(lows: list[float], high: float) -> float:
     low = min(lows)
-    if _recurs(lows) or high > HUGE * max(1, abs(low)):
+    if _recurs(lows) or (-SMALL < low < 0 and high > HUGE):  # the latter as after a GELU
         return low
     return 0 if low >= 0 else -math.inf
 

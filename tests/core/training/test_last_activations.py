@@ -147,6 +147,8 @@ def test_logits_that_start_between_0_and_1_are_still_logits():
         ("labels", 3, [softmax], None, "make it a sigmoid"),
         ("three", 3, [softmax], nn.CrossEntropyLoss(), "hands them to cross_entropy"),
         ("labels", 3, [torch.sigmoid], nn.BCEWithLogitsLoss(), "takes logits"),
+        ("three", 3, [same], nn.NLLLoss(), "the model gives logits"),
+        ("labels", 3, [same], nn.MSELoss(), "the model gives logits"),
     ],
 )
 def test_what_could_never_be_right_is_refused(task, outputs, lasts, loss, cause):
@@ -161,6 +163,11 @@ def test_what_could_never_be_right_is_refused(task, outputs, lasts, loss, cause)
 def test_a_regression_that_can_reach_its_labels_is_left_as_it_is(task, last, loss):
     learner, *_ = checked(task, lambda: Ending(1, last), loss)
     assert torch.equal(learner.forward(INPUTS), learner.model(INPUTS))
+
+
+def test_a_loss_on_margins_is_one_on_logits():
+    checked("three", lambda: Ending(3), nn.MultiMarginLoss())
+    checked("two", lambda: Ending(1, torch.tanh), lambda x, y: (1 - x[:, 0] * (2 * y - 1)).mean())
 
 
 def test_a_run_of_an_earlier_release_reads_its_outputs_as_it_began_to():

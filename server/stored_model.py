@@ -54,9 +54,12 @@ def load_stored_model(folder: RunFolder, code: str | None = None) -> StoredModel
         _take_file(network, folder.model_file(), summary)
         learner = Learner.of(network, schema, scenario.train)
         figures = of_model(summary, next(iter(summary.get("models", [""]))))
-    metric = "auto" if own_loss and scenario.select.metric == "loss" else scenario.select.metric
-    task = replace(schema.task, threshold=figures.get("threshold"))
-    return StoredModel(learner, task, task.default_metric if metric == "auto" else metric, own_loss)
+    task, metric = replace(schema.task, threshold=figures.get("threshold")), scenario.select.metric
+    if metric == "auto" or (own_loss and metric == "loss"):
+        metric = task.default_metric
+    if own_loss and metric == "loss":  # which is not imported
+        metric = task.metrics[0]
+    return StoredModel(learner, task, metric, own_loss)
 
 
 def load_results(folder: RunFolder, scenario: Scenario) -> Models:

@@ -13,7 +13,7 @@ from fedthorn.core.data.inputs import mapped
 HALVES = (torch.float16, torch.bfloat16)
 HALF_TYPES = "_fedthorn_half_types"
 """Holds the types that a widened model's tensors were built with."""
-_WIDER = {
+_WIDER: dict[Any, Any] = {
     **dict.fromkeys(HALVES, torch.float32),
     **dict.fromkeys((torch.HalfTensor, torch.BFloat16Tensor), torch.FloatTensor),
     **dict.fromkeys((Tensor.half, Tensor.bfloat16), Tensor.float),

@@ -8,7 +8,6 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.data.checks import check_inputs, log_findings, refuse_other_units
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.grouping import groups_if_any
@@ -48,7 +47,7 @@ class Predictions:
 
 def predict(stored: StoredModel, data: Any, *, ignore_checks: bool = False) -> Predictions:
     learner, schema = stored.learner, stored.task.schema
-    raw = open_to_predict(data, schema)
+    raw = open_to_predict(data, schema, group=stored.data.group)
     inputs = Examples.of(raw.inputs(schema), np.zeros(len(raw.row_names())), schema)
     log_findings(findings := check_inputs(inputs, raw.origin))
     if not ignore_checks:
@@ -66,7 +65,7 @@ def _figures(stored: StoredModel, outputs: Tensor, raw: Raw) -> Figures | None:
     labels = stored.task.encode(raw)
     if not len(rows := labelled_rows(labels, stored.task.schema)):
         return None
-    groups = groups_if_any(raw, stored.task.schema, DataSettings())
+    groups = groups_if_any(raw, stored.task.schema, stored.data)
     scores = Scores(outputs, labels, stored.task, stored.learner.loss, groups).at(rows)
     figures = {"metric": stored.metric} | scores.in_full(stored.metric)
     return {name: one for name, one in figures.items() if not (name == "loss" and stored.own_loss)}

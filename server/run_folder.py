@@ -246,4 +246,4 @@ class RunFolder:
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, object]:
-    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+    return {name: tensor.shape for name, tensor in tensors.items()}

@@ -7,6 +7,7 @@ from torch import nn
 
 from fedthorn.core.checksums import tensors_sha256
 from fedthorn.core.config.scenario import ALONE, POOLED, Scenario
+from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.config.toml_text import read_toml
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
@@ -31,6 +32,7 @@ class StoredModel:
     metric: str
     own_loss: bool
     """Whether it was trained on a user's loss, which is not imported."""
+    data: DataSettings
 
 
 def load_stored_model(folder: RunFolder, code: str | None = None) -> StoredModel:
@@ -59,7 +61,7 @@ def load_stored_model(folder: RunFolder, code: str | None = None) -> StoredModel
         metric = task.default_metric
     if own_loss and metric == "loss":  # which is not imported
         metric = task.metrics[0]
-    return StoredModel(learner, task, metric, own_loss)
+    return StoredModel(learner, task, metric, own_loss, scenario.data)
 
 
 def load_results(folder: RunFolder, scenario: Scenario) -> Models:

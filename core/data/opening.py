@@ -42,9 +42,11 @@ def open_raw(location: str, reading: Reading | None = None) -> Raw:
         ) from None
 
 
-def open_to_predict(data: Any, schema: Schema, split: str = "test") -> Raw:
+def open_to_predict(
+    data: Any, schema: Schema, split: str = "test", group: str | None = None
+) -> Raw:
     """`data` is a location, or is at hand: a table, a Dataset, an array, images or texts."""
-    reading = replace(Reading.under(schema), drop_unlabelled=False, split=split)
+    reading = replace(Reading.under(schema, group), drop_unlabelled=False, split=split)
     data = find_object(data) if is_object(data) else data
     if isinstance(data, str | os.PathLike):
         if Path(data).suffix.lower() not in SUFFIXES:

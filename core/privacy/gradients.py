@@ -5,14 +5,14 @@ The model and the loss get each example as a batch of one, so neither can tie ex
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 
 import torch
-from torch import Tensor, nn
-from torch.func import functional_call, grad, vmap
+from torch import Tensor
+from torch.func import grad, vmap
 
 from fedthorn.core.data.examples import Batch, Examples
 from fedthorn.core.data.sources import ItemSource
+from fedthorn.core.training.functional import with_parameters
 from fedthorn.core.training.learner import Learner
 
 MOST_VALUES = 1 << 22
@@ -32,7 +32,7 @@ def part_size(learner: Learner, examples: Examples) -> int:
 class Clipper:
     def __init__(self, learner: Learner, clip: float) -> None:
         self._learner, self._clip = learner, clip
-        self._places, self._can_vectorise = _places(learner.model), True
+        self._can_vectorise = True
 
     def sums(self, parts: Iterable[Batch]) -> list[Tensor]:
         """For each trained parameter, in float64: a rounded sum could move by more than `clip`."""
@@ -69,6 +69,7 @@ class Clipper:
     def _together(self, part: Batch) -> Gradients:
         """The same in shared kernels."""
         learner, (inputs, labels) = self._learner, part
+        learner.reader.study(learner.model, inputs)  # which cannot be done under vmap
         parameters = [one.detach().contiguous() for one in learner.trained]
         each = vmap(grad(self._loss), in_dims=(None, 0, 0), randomness="different")
         with warnings.catch_warnings():
@@ -77,22 +78,8 @@ class Clipper:
         return gradients
 
     def _loss(self, parameters: list[Tensor], inputs: Tensor, label: Tensor) -> Tensor:
-        named = {name: parameters[place] for name, place in self._places.items()}
-        # Torch's own tying never restores the parameters of a layer that is listed twice.
-        model = partial(functional_call, self._learner.model, named, tie_weights=False)
+        model = with_parameters(self._learner.model, parameters)
         return self._learner.loss(self._learner.forward(inputs, model), label)
-
-
-def _places(model: nn.Module) -> dict[str, int]:
-    """For each attribute that holds a trained parameter, its place among them."""
-    trained = [one for one in model.parameters() if one.requires_grad]
-    places = {id(one): place for place, one in enumerate(trained)}
-    return {
-        name: places[id(one)]
-        for prefix, layer in model.named_modules()
-        for name, one in layer.named_parameters(prefix, recurse=False, remove_duplicate=False)
-        if one.requires_grad
-    }
 
 
 def _finite_rows(gradients: Tensor) -> Tensor:

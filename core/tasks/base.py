@@ -34,8 +34,6 @@ class Task(ABC):
     """Those of `core/metrics.py` that it has, beside the loss."""
     losses: ClassVar[Mapping[str, Loss]]
     """The losses that `train.loss` can name. The first is the default."""
-    loss_is_a_mean: ClassVar[bool] = True
-    """Whether a batch's loss is the mean of its examples' own."""
     standardises_labels: ClassVar[bool] = False
 
     @classmethod

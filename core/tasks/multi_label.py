@@ -33,7 +33,6 @@ def _focal(outputs: Tensor, labels: Tensor) -> Tensor:
 class MultiLabel(Task):
     metrics = ("auroc", "f1", "average_precision", "accuracy")
     losses = {"cross-entropy": _surprise, "focal": _focal}
-    loss_is_a_mean = False  # it is one over the labels that are known
 
     @classmethod
     def describe(cls, files: Sequence[Raw], data: DataSettings, inputs: Schema) -> dict[str, Any]:

@@ -27,7 +27,6 @@ MOST_GUESSED_CLASSES = 32
 
 class Segmentation(Classification):
     metrics = ("dice", "iou", "accuracy")
-    loss_is_a_mean = False  # it is one over the labels that are known
 
     @classmethod
     def describe(cls, files: Sequence[Raw], data: DataSettings, inputs: Schema) -> dict[str, Any]:

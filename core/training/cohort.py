@@ -6,10 +6,11 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
+from torch.func import vmap
 
 from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.examples import Batch
+from fedthorn.core.training.functional import with_parameters
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.optimizers import make_optimizer
 from fedthorn.core.training.weights import Weights
@@ -48,8 +49,7 @@ def train_together(
 
 
 def _loss(learner: Learner, parameters: Sequence[Tensor], inputs: Tensor, labels: Tensor) -> Tensor:
-    named = dict(zip(learner.layout.parameters, parameters, strict=True))
-    model = partial(functional_call, learner.model, named)
+    model = with_parameters(learner.model, parameters)
     return learner.loss(learner.forward(inputs, model), labels)
 
 

@@ -53,8 +53,6 @@ class Learner:
         self.reader = reader_of(model)
         self.logits: Callable[[Tensor], Tensor] = lambda outputs: outputs
         self.own_loss: Loss | None = None
-        self.loss_is_a_mean = False
-        """Whether a batch's loss is known to be the mean of its examples' own."""
         self._fixed, self._modules = fixed_modules(model), list(model.modules())
         self._kernels, self._precision = (
             Kernels(model, device, mixed_precision),
@@ -67,7 +65,7 @@ class Learner:
         device, task = prepared_device(settings), schema.task
         own_loss = _imported_loss(settings, device) if settings.has_own_loss else None
         learner = cls(model, own_loss or task.loss(settings), device, settings.mixed_precision)
-        learner.logits, learner.loss_is_a_mean = task.logits, task.loss_is_a_mean and not own_loss
+        learner.logits = task.logits
         if own_loss:
             learner.use_own_loss(own_loss)
         if not schema.shape or schema.resizing or schema.mask_shape:

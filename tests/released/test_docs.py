@@ -10,7 +10,7 @@ import pytest
 from tests.support.commands import BIN, ROOT, end_marked_processes, marked_environment, summary_of
 from tests.support.network import Machine
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
 
 
 def anchors(page):

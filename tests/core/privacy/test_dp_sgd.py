@@ -78,7 +78,7 @@ def test_one_long_item_does_not_change_the_others_by_padding():
             return torch.ones(50 if row == 8 else 2).long()
 
     learner = Learner(nn.Sequential(nn.Embedding(2, 3)), lambda outputs, _: outputs.mean())
-    learner.loss_is_a_mean, start = True, learner.read()
+    start = learner.read()
     examples = Examples.of(
         Items(), np.zeros(9, int), Schema(kind="structured", shape=[], classes=None)
     )

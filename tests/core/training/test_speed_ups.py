@@ -99,3 +99,11 @@ def test_the_need_for_a_gpu_counts_data_weights_batch_and_the_servers_gradients(
     deep = learner_for("resnet18-gn", digits).model
     need = gpu_need(load_scenario(None, []), deep, digits, references=500)
     assert need.server > gpu_bytes(deep, digits, 500) > need.worker
+
+
+def test_training_together_leaves_a_layer_that_is_used_twice_intact():
+    layer, settings = torch.nn.Linear(2, 2), TrainSettings()
+    learner = Learner(torch.nn.Sequential(layer, layer), torch.nn.functional.cross_entropy)
+    start, batches = learner.read(), [(torch.randn(4, 2), torch.arange(4) % 2)] * 2
+    together, _ = train_together(learner, start, [batches] * 2, settings)
+    torch.testing.assert_close(learner.train(start, batches, settings, 0).vector, together)

@@ -36,7 +36,7 @@ _ROOM_BYTES = 16 << 10
 """Enough for a round's receipts and lines of the log, should each need a new block."""
 _KEPT: dict[str, Any] = {
     "seed": True,
-    "data": {"group", "group_pattern"},
+    "data": {"group", "group_pattern", "keep"},
     "model": {"name", "train", "lora"},
     "train": {"loss", "class_weights"},
 }

@@ -79,7 +79,7 @@ def check_inputs(examples: Examples, origin: str, columns: Sequence[Column] = ()
     remarks = {
         column.name: remark
         for column, values, given in _numeric(schema, table)
-        if column.profile and (remark := _check_column(values[given], column.profile))
+        if column.profile and (remark := _check_column(column.name, values[given], column.profile))
     }
     # Where other columns are far off too, a small factor is more likely the people's own.
     unlike = any(one.far and not (one.unit and one.unit.evident) for one in remarks.values())
@@ -167,7 +167,7 @@ def _profile(values: Values, groups: Rows | None) -> Profile | None:
     return Profile(low=low, high=high, mean=mean, std=std, small=small, typical=typical)
 
 
-def _check_column(values: Values, server: Profile) -> Remark | None:
+def _check_column(name: str, values: Values, server: Profile) -> Remark | None:
     if server.low == server.high:
         return _check_constant(values, server.low)
     span, usual = server.high - server.low, f"the server's {server.low:.4g} to {server.high:.4g}"
@@ -189,7 +189,7 @@ def _check_column(values: Values, server: Profile) -> Remark | None:
         return Remark(text) if distance > SHIFTED else None
     far, unusual = too_far or too_large, many and (distance > SHIFTED or small)
     doubtful = len(sizes) and (far or unusual)
-    unit = conversion(values, server, beyond=far or too_small) if doubtful else None
+    unit = conversion(name, values, server, beyond=far or too_small) if doubtful else None
     if far or (unit and (unit.evident or too_small)):
         cause = "the values lie far from the server's, and no single factor explains it"
         cause = f"this looks like another unit, {unit.text}" if unit else cause

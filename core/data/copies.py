@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,17 @@ FEWEST_DISTINCT = 30
 """Data with fewer different examples than this is bound to repeat."""
 MOST_BY_CHANCE = 0.1
 """The share of the rows taken for copies that may be expected to be none."""
+MOST_COPIES = 20
+"""A row that comes more often, and in over a fiftieth of the data, is just a common one."""
 HALVINGS = 4
+EVIDENCE = 5
+"""In standard errors."""
 
 
 def with_clusters(sets: Sequence[Examples]) -> list[Examples]:
     """The same sets, in which a group's rows and copies share a cluster, also across the sets."""
-    ties = [ids for ids in (groups_of(sets), _copies(sets)) if ids is not None]
+    groups = groups_of(sets)
+    ties = [ids for ids in (groups, _copies(sets, groups)) if ids is not None]
     if not ties:
         return list(sets)
     clusters = ties[0] if len(ties) == 1 else _merged(*ties)
@@ -28,15 +34,36 @@ def with_clusters(sets: Sequence[Examples]) -> list[Examples]:
     return [replace(one, clusters=part) for one, part in zip(sets, parts, strict=False)]
 
 
-def _copies(sets: Sequence[Examples]) -> Rows | None:
+def _copies(sets: Sequence[Examples], groups: Rows | None) -> Rows | None:
     """For each row, the first row that it is a copy of, or itself."""
     _, firsts, places, counts = np.unique_all(np.concatenate([one.digests() for one in sets]))
     if not FEWEST_DISTINCT <= len(counts) < len(places):
         return None
-    copied = counts > 1
+    copied = (counts > 1) & (counts <= max(MOST_COPIES, len(places) / 50))
     if len(sets[0].schema.shape) == 1:
-        copied &= _beyond_chance(_expected_repeats(_columns(sets, firsts), counts), copied)
+        copied &= _beyond_chance(_expected_repeats(_columns(sets, firsts), counts), counts > 1)
+    copied |= _shared_beyond_chance(
+        np.split(places, np.cumsum([*map(len, sets)])[:-1]), len(counts)
+    )
+    if groups is not None:  # what many patients have, such as a blank slice, is no one's own
+        owners = np.unique(np.unique_inverse(groups)[1] * len(counts) + places) % len(counts)
+        copied &= np.bincount(owners) <= 2
     return np.where(copied[places], firsts[places], np.arange(len(places)))
+
+
+def _shared_beyond_chance(sets: Sequence[Rows], distinct: int) -> NDArray[np.bool_]:
+    """The rows that two sets share, if they share far more than chance explains.
+
+    A new row is among a set's rows about as often as one of those is among the others.
+    """
+    shared = np.zeros(distinct, bool)
+    for ours, theirs in permutations(sets, 2):
+        counts = np.bincount(theirs, minlength=distinct)
+        found, chance = counts[ours] > 0, (counts[theirs] > 1).mean()
+        error = np.sqrt(max(chance * (1 - chance), 0.01) * (1 / len(ours) + 2 / len(theirs)))
+        if found.mean() > max(2 * chance / (1 + chance), chance + EVIDENCE * error):
+            shared[ours[found]] = True
+    return shared
 
 
 def _columns(sets: Sequence[Examples], rows: Rows) -> list[digests.Digests]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.data.delimited import key_of
 from fedthorn.core.data.examples import Examples
-from fedthorn.core.data.groups import GROUPS, candidates, chosen, unnamed_group
+from fedthorn.core.data.groups import GROUPS, UnclearGroup, candidates, chosen, unnamed_group
 from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import Rows
@@ -24,12 +24,12 @@ def with_group(data: DataSettings, files: Sequence[Raw], first: Raw) -> DataSett
     found = candidates(tables, used := [*used, *data.keep, *data.categories])
     if not (group := data.group) and (group := chosen(found, data.ignore)):
         log.warning(f"{TAKEN}; data.keep undoes that", group)
-    if not group and any(raw.groups for raw in files):
+    if not group and GROUPS not in data.keep and any(raw.groups for raw in files):
         group = GROUPS
     for table in tables if not (group or data.text) else ():
         if name := unnamed_group(table, used):
-            raise InputError(
-                f"{table.path}: rows with the same {name!r} are much alike, as one patient's are; "
+            raise UnclearGroup(
+                f"{table.path}: {name!r} looks as if it said whose each row is; "
                 "name that column in data.group, or in data.keep if it is an ordinary input"
             )
     left_out = set(map(key_of, [group or "", *data.ignore]))
@@ -51,17 +51,17 @@ def grouped(examples: Examples, raw: Raw, data: DataSettings, *, required: bool)
     return examples
 
 
-def own_group(raw: Raw, schema: Schema) -> str | None:
+def own_group(raw: Raw, schema: Schema, data: DataSettings) -> str | None:
     """A site may have several rows for each patient where the server's data has one."""
     if raw.file is None:
-        return GROUPS if raw.groups else None
+        return GROUPS if raw.groups and GROUPS not in data.keep else None
     used = [schema.label or "label", schema.text or "", *(schema.classes or [])]
-    found = candidates([raw.file], [*used, *(column.name for column in schema.columns)])
-    return found[0].name if found else None
+    used += [*data.keep, *(column.name for column in schema.columns)]
+    return chosen(candidates([raw.file], used), [])
 
 
 def site_examples(raw: Raw, schema: Schema, data: DataSettings) -> Examples:
-    if not (data.group or data.group_pattern) and (name := own_group(raw, schema)):
+    if not (data.group or data.group_pattern) and (name := own_group(raw, schema, data)):
         log.warning(TAKEN, name)
         data = data.model_copy(update={"group": name})
     return grouped(raw.examples(schema), raw, data, required=True)
@@ -71,7 +71,7 @@ def groups_if_any(raw: Raw, schema: Schema, data: DataSettings) -> Rows | None:
     """Data that is only scored need not say whose it is."""
     try:
         named = raw.group_numbers(data.group, data.group_pattern)
-        return raw.group_numbers(own_group(raw, schema), None) if named is None else named
+        return raw.group_numbers(own_group(raw, schema, data), None) if named is None else named
     except InputError as error:
         log.warning("the interval takes each row to stand alone, because %s", error)
         return None

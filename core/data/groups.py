@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fedthorn.core.config.settings import Problems
 from fedthorn.core.data import digests
 from fedthorn.core.data.cells import Cells, folded
 from fedthorn.core.data.delimited import key_of
@@ -25,8 +24,15 @@ GROUPS = "groups"
 FEWEST_REPEATED = 30
 """An id with fewer values that repeat, as a ward's has, is an ordinary category."""
 
+STRAY_REPEATS = 5
+"""Fewer repeats among ids that are nearly all different are slips."""
+SERIAL = re.compile(r"(\D*)\d{3,}")
 FEWEST_ALIKE = 3
 """So many columns of numbers must show that rows are alike."""
+
+
+class UnclearGroup(InputError):
+    """Only the scenario can say what the groups are."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class Candidate:
     name: str
     repeated: int
     """How many of its values come more than once in a file."""
+    of_people: bool
+    """Whether its heading says that it numbers people."""
 
 
 def candidates(files: Sequence[TableFile], passed_over: Collection[str]) -> list[Candidate]:
@@ -60,29 +68,29 @@ def _candidate(name: str, parts: Sequence[Cells]) -> Candidate | None:
     nearly_unique = values >= FEWEST_REPEATED and 2 * len(counts) > counts.sum()
     few_people = numbers_people(name) and values > len(parts)
     likely = repeated >= FEWEST_REPEATED or nearly_unique or few_people
-    return Candidate(name, repeated) if likely else None
+    return Candidate(name, repeated, numbers_people(name)) if likely else None
 
 
 def chosen(found: Sequence[Candidate], ignored: Collection[str]) -> str | None:
-    """A column that is ignored is the group only if no other is."""
-    clear = [one.name for one in found if one.repeated >= FEWEST_REPEATED]
-    clear = [name for name in clear if key_of(name) not in map(key_of, ignored)] or clear
+    """A column that is ignored gives way to others, unless it numbers people."""
+    skipped = set(map(key_of, ignored))
+    wanted = [one for one in found if one.of_people or key_of(one.name) not in skipped]
+    clear = [one.name for one in wanted if one.of_people or one.repeated >= FEWEST_REPEATED]
+    clear = clear or [one.name for one in found if one.repeated >= FEWEST_REPEATED]
     if len(clear) > 1:
-        raise Problems(
-            (
-                "data.group",
-                f"the columns {list_names([*map(repr, clear)])} each look like a patient or "
-                "another group of rows; name the one whose rows must stay together, or list "
-                "in data.keep those that are ordinary inputs",
-            )
+        raise UnclearGroup(
+            f"data.group: the columns {list_names([*map(repr, clear)])} each look like a patient "
+            "or another group of rows; in the scenario, name the one whose rows must stay "
+            "together, or list in data.keep those that are ordinary inputs"
         )
-    return next(iter([*clear, *(one.name for one in found)]), None)
+    return next(iter(clear or [one.name for one in wanted if one.repeated >= STRAY_REPEATS]), None)
 
 
 def unnamed_group(file: TableFile, passed_over: Collection[str]) -> str | None:
     """A column of text that acts as a patient's id would, whatever its heading and its script.
 
-    Many of its values repeat, and the rows of each are alike in most columns of numbers.
+    Many of its values repeat. They are serial numbers, as `P017` is, or the rows of each are alike
+    in most columns of numbers.
     """
     skipped, texts, numbers = set(map(key_of, passed_over)), {}, []
     for place, name in enumerate(file.names):
@@ -92,6 +100,9 @@ def unnamed_group(file: TableFile, passed_over: Collection[str]) -> str | None:
             if (cells := file.column_at(place)).holds_quantities():
                 numbers.append(cells.numbers(allow_missing=True))
             elif (cells.counts() > 1).sum() >= FEWEST_REPEATED:
+                serials = [SERIAL.fullmatch(value) for value in cells.names()]
+                if all(serials) and len({one[1] for one in serials if one}) == 1:
+                    return name
                 texts[name] = cells.distinct()[1]
     for name, owners in texts.items() if len(numbers) >= FEWEST_ALIKE else ():
         if np.median([_share_explained(one, owners) for one in numbers]) > 0.5:
@@ -123,7 +134,8 @@ def group_numbers(cells: Cells, pattern: str | None) -> Rows:
     if (gaps := cells.missing()).any():
         raise InputError(
             f"{cells.where(int(gaps.argmax()))} is empty, but each row needs its group "
-            f"({gaps.sum():,} lack one); fill it in, or see data.group"
+            f"({gaps.sum():,} lack one); fill it in, or list the column in data.keep if it "
+            "names no group"
         )
     texts, places = cells.distinct()
     numbers = np.empty(len(texts), np.uint64)

@@ -3,22 +3,29 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
 
 from fedthorn.core.config.settings import Problems
+from fedthorn.core.data.cells import folded
 from fedthorn.core.data.schema import Schema
+from fedthorn.core.data.table_file import TableFile
 from fedthorn.core.files import parse_json, read_json
+from fedthorn.core.log import log
 from fedthorn.core.text import list_names
 
 KEY = "fedthorn.schema"
+MOST_NEW = 0.1
+"""The share of the rows whose categories may be new, and count as "other"."""
 OF_THE_FILES = ("format", "label", "fill_missing", "drop_unlabelled")
 """The fields that say how files are read, and not what a model takes and gives."""
 
 
 def as_metadata(schema: Schema) -> dict[str, str]:
     """For a model's file, so that it keeps its meaning when it is copied from its folder."""
-    return {KEY: schema.model_dump_json(exclude={"columns": {"__all__": {"profile"}}})}
+    extremes = {"columns": {"__all__": {"profile"}}} if schema.format == 1 else None
+    return {KEY: schema.model_dump_json(exclude=extremes)}
 
 
 def schema_of_weights(location: str | None) -> Schema | None:
@@ -37,11 +44,26 @@ def schema_of_weights(location: str | None) -> Schema | None:
     return read_json(beside, Schema) if in_a_run else None
 
 
-def inherited(earlier: Schema, fresh: Schema) -> Schema:
+def inherited(earlier: Schema, fresh: Schema, table: TableFile | None) -> Schema:
     """The earlier schema, if the data that `fresh` describes fits it."""
-    if differences := list(_differences(earlier, fresh)):
+    if differences := [*_differences(earlier, fresh), *_new_categories(earlier, fresh, table)]:
         raise Problems(*(("model.weights", f"come from a run {one}") for one in differences))
     return earlier.model_copy(update={name: getattr(fresh, name) for name in OF_THE_FILES})
+
+
+def _new_categories(earlier: Schema, fresh: Schema, table: TableFile | None) -> Iterator[str]:
+    known = {one.name.casefold(): one.categories for one in earlier.columns}
+    for column in fresh.columns:
+        before = [*map(folded, known.get(column.name.casefold()) or [])]
+        new = [name for name in column.categories or [] if folded(name) not in before]
+        if not (table and before and new):
+            continue
+        codes = table.column(column.name).codes(new, "", allow_missing=True, other=True)
+        fact = f"in which {column.name} was never {list_names(new)}"
+        if not column.other or np.isin(codes, range(len(new))).mean() > MOST_NEW:
+            yield f"{fact}; start without them"
+        else:
+            log.warning('model.weights come from a run %s, so those few count as "other"', fact)
 
 
 def _differences(earlier: Schema, fresh: Schema) -> Iterator[str]:

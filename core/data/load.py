@@ -83,7 +83,7 @@ def read_own(scenario: Scenario, stored: Schema | None, earlier: Schema | None) 
     )
     if earlier:
         complaints.raise_any()
-        schema = inherited(earlier, schema)
+        schema = inherited(earlier, schema, servers[0].file)
     schema = schema.unscaled() if known else schema
     parts = defaultdict(list)
     for key, raw in files:

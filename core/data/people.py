@@ -2,18 +2,25 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 
 from fedthorn.core.data.cells import Cells
 
 PERSON = (
     "patient|patientin|paciente|pat|pt|u?subj|subject|participant|person|individual|respondent"
-    "|donor|member|student|employee|customer|user|speaker"
+    "|donor|member|student|employee|customer|user|speaker|resident|guest"
 )
 CARER = "doctor|physician|surgeon|nurse|clinician|provider|gp|arzt|medecin|author|owner|contact"
 PART_OF_NAME = "first|last|full|given|family|middle|maiden|sur|fore|vor|nach|f|l"
-NUMBERED_PERSON = re.compile(rf"({PERSON})(id|no|nr|nbr|num|number|nummer|code|key)|.*mrn")
+NUMBER = "no|nr|nbr|num|number|nummer"
+NUMBERED_PERSON = re.compile(
+    f"({PERSON})(id|{NUMBER}|code|key)|(hospital|nhs|chart|record|case|account|fall)({NUMBER})"
+    "|.*mrn|ssn"
+)
 PERSONS_NAME = re.compile(rf"({PERSON}|{CARER})?s?({PART_OF_NAME})?name|nom|prenom|nombre|apellido")
-TITLES = {"dr", "mr", "mrs", "ms", "miss", "prof", "herr", "frau", "mme"}
+TITLED = re.compile(r"(Dr|Mr|Mrs|Ms|Miss|Prof|Herr|Frau|Mme)\b\.? *\w")
+EMAIL = re.compile(r"[^@\s]+@[^@\s]+\.\w+")
+PLACES = {"san", "santa", "sao", "saint", "st", "port", "fort", "mount", "lake"}
 GIVEN_NAMES = frozenset(
     """
     aaron abdul adam adriana ahmed aiko aisha akira alan albert alejandro alex alexander ali alice
@@ -40,6 +47,8 @@ GIVEN_NAMES = frozenset(
 )
 """Common ones. They need only cover a share of a column, in whichever part of the world."""
 SHARE_OF_GIVEN_NAMES = 0.15
+FEWEST_GIVEN = 5
+"""So many different ones tell names however they are written, and two if with capitals."""
 MOST_READ = 2000
 
 
@@ -65,20 +74,28 @@ def holds_names(heading: str, cells: Cells) -> bool:
     values, squashed = cells.names(MOST_READ), "".join(words_of(heading))
     if not values or PERSONS_NAME.fullmatch(squashed):
         return bool(values)
-    if re.fullmatch(f"{PERSON}|{CARER}", squashed):
-        return 2 * sum(map(_is_written_as_a_name, values)) > len(values)
-    named = [value for value in values if _begins_as_a_name(value)]
-    return len(named) >= max(2, SHARE_OF_GIVEN_NAMES * len(values))
+
+    def most(test: Callable[[str], object]) -> bool:
+        return 2 * sum(bool(test(value)) for value in values) > len(values)
+
+    if most(EMAIL.fullmatch) or most(TITLED.match):
+        return True
+    written = most(_is_written_as_a_name)
+    if written and re.fullmatch(f"{PERSON}|{CARER}", squashed):
+        return True
+    given = [*filter(None, map(_given_name, values))]
+    common = len(given) >= SHARE_OF_GIVEN_NAMES * len(values)
+    return common and len(set(given)) >= (2 if written else FEWEST_GIVEN)
 
 
 def _is_written_as_a_name(value: str) -> bool:
-    words = value.replace(",", " ").split()
+    """`Meyer, Anna` is, and so is `MEYER^ANNA`, as scanners write it."""
+    words = re.sub("[,^]", " ", value).split()
     return 2 <= len(words) <= 5 and words[0][0].isupper() and words[-1][0].isupper()
 
 
-def _begins_as_a_name(value: str) -> bool:
-    """`Meyer, Anna` does too, and so does `MEYER^ANNA`, as scanners write it."""
-    words = words_of(re.split("[,^]", value)[-1])
-    return 0 < len(words) <= 4 and (
-        words[0] in GIVEN_NAMES or (words[0] in TITLES and len(words) > 1)
-    )
+def _given_name(value: str) -> str | None:
+    words = words_of(value)
+    if len(words) > 5 or PLACES.intersection(words[:1]):
+        return None
+    return next((word for word in words if word in GIVEN_NAMES), None)

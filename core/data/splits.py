@@ -12,7 +12,7 @@ import numpy as np
 
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
-from fedthorn.core.data.checks import profiled
+from fedthorn.core.data.checks import check_inputs, profiled
 from fedthorn.core.data.copies import with_clusters
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.grouping import site_examples
@@ -154,6 +154,9 @@ def _own_splits(scenario: Scenario, stored: Schema | None) -> tuple[Splits, Sche
     )
 
     schema, own = splits.schema, splits.servers_sets
+    for finding in check_inputs(test, "this data") if earlier else ():
+        if finding.other_unit:
+            raise Problems(("model.weights", f"come from a run that was unlike {finding.text}"))
     if scenario.model.weights and (known := stored or earlier):  # it goes with the weights
         return splits, schema.model_copy(update=known.scaling)
     scaling = target_scaling(schema, own)
@@ -220,8 +223,9 @@ def _cut(scenario: Scenario, given: dict[str, Examples]) -> Splits:
     if "test" not in given:
         count, units = len(pools["path"]), len(pools["path"].units())
         if units < 4:
+            cure = ". See data.group, and data.keep" * (pools["path"].groups is not None)
             held = f"{units} {'examples' if units == count else 'groups'}"
-            raise InputError(f"{data.path or data.sites} has only {held}; too few to split")
+            raise InputError(f"{data.path or data.sites} has only {held}; too few to split{cure}")
         size = min(count - 1, max(1, round(data.test_fraction * count)))
         pools["test"] = take("test", "path", None, size, scenario.seed)
     # A test file of the user's own stays whole, if there is anything else to take from.

@@ -17,6 +17,7 @@ _CLIENT_KEYS: dict[str, Any] = {
         "validation_size",
         "public_size",
         "augment",
+        "keep",
         "group",
         "group_pattern",
     },

@@ -1,8 +1,12 @@
 """The data that a deployed server may use: its own, and never the sites'."""
 
+from collections.abc import Iterator
+
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
-from fedthorn.core.data.load import read_own
+from fedthorn.core.config.sites import find_sites
+from fedthorn.core.data.groups import UnclearGroup
+from fedthorn.core.data.load import OwnData, read_own
 from fedthorn.core.data.overlap import seen_in
 from fedthorn.core.errors import InputError
 
@@ -31,17 +35,26 @@ def with_servers_data(scenario: Scenario) -> Scenario:
 
 def _checked_beside_sites(scenario: Scenario) -> str | None:
     """Only now are both at hand, if ever. Gives the group, which only the sites' data may show."""
+    readings = list(_readings(scenario))
+    for sets in (read.sets for read in readings if "path" in read.sets):
+        for key in sorted(sets.keys() & {"test", "validation"}):
+            if count := seen_in(sets[key], sets["path"]).sum():
+                shared = f"{count:,} of its {len(sets[key]):,} examples are the sites' too"
+                cure = "so its score would be too good; take them out of that file"
+                raise Problems((f"data.{key}", f"{shared}, or of their groups, {cure}"))
+    in_all = (
+        read for read in readings if all(one.groups is not None for one in read.sets.values())
+    )
+    return next((read.group for read in in_all), None)
+
+
+def _readings(scenario: Scenario) -> Iterator[OwnData]:
+    """With all the sites' files, or with each that can be read: a site mends its own."""
     try:
-        read = read_own(scenario, None, None)
-    except InputError:  # the sites' files need not be here, and each site checks its own
-        return None
-    for key, examples in read.sets.items() if "path" in read.sets else ():
-        if key in ("test", "validation") and (count := seen_in(examples, read.sets["path"]).sum()):
-            raise Problems(
-                (
-                    f"data.{key}",
-                    f"{count:,} of its {len(examples):,} examples are the sites' too, or of their "
-                    "groups, so its score would be too good; take them out of that file",
-                )
-            )
-    return read.group if all(one.groups is not None for one in read.sets.values()) else None
+        yield read_own(scenario, None, None)
+    except UnclearGroup:
+        raise
+    except InputError:
+        sites = find_sites(scenario.data.sites) if scenario.data.sites else {}
+        for location in sites.values() if len(sites) > 1 else ():
+            yield from _readings(scenario.with_section("data", sites=[location]))

@@ -130,8 +130,20 @@ def test_weights_from_a_run_keep_the_schema_that_they_were_trained_under(tmp_pat
 
     with pytest.raises(InputError, match=r"(?s)with the input age.*without the input years"):
         simulate(scenario, data=older.rename(columns={"age": "years"}), out=tmp_path / "x", **QUIET)
+    with pytest.raises(InputError, match="column 'marker': this looks like another unit"):
+        simulate(scenario, data=older.eval("marker = marker * 18"), out=tmp_path / "x", **QUIET)
     with pytest.raises(InputError, match="had no class sick"):
         simulate(scenario, data=older.replace("ill", "sick"), out=tmp_path / "x", **QUIET)
+
+
+def test_weights_do_not_silently_lose_new_categories(tmp_path):
+    def table(wards):
+        return patients(300, 0).assign(ward=np.resize(wards, 300))
+
+    old = simulate({"rounds": 1}, data=table(["a", "b"]), out=tmp_path / "old", **QUIET)
+    scenario = {"rounds": 1, "model.weights": old.folder / "model.safetensors"}
+    with pytest.raises(InputError, match="in which ward was never c, d"):
+        simulate(scenario, data=table(list("abcd")), out=tmp_path / "new", **QUIET)
 
 
 def adults(count, seed):
@@ -161,6 +173,8 @@ def children(frame, youngest, oldest):
         (lambda site: children(site, 0, 1), []),
         (lambda site: children(site, 0, 17).eval("weight = weight * 1000"), ["weight"]),
         (lambda site: site.assign(age=site.age / 3 + 68), []),
+        (lambda site: site.assign(age=site.age / 2.2), []),
+        (lambda site: site.assign(age=site.age / 3 + 68, height=site.height / 100), ["height"]),
         (lambda site: site.assign(crp=site.crp * 4, temperature=site.temperature + 2), []),
     ],
 )

@@ -74,6 +74,9 @@ def test_every_cut_keeps_patients_whole(tmp_path, partition):
         ("name", [f"Q{n}x Z{n}y" for n in range(40)]),
         ("Patient", [f"Q{n}x, Z{n}y" for n in range(40)]),
         ("who", people(40)),
+        ("who", [f"{name.split()[1].upper()} {name.split()[0]}" for name in people(40)]),
+        ("reach", [f"q{n}@example.org" for n in range(40)]),
+        ("hospital_number", [f"RX48{n}" for n in range(40)]),
         ("who", [", ".join(name.upper().split()[::-1]) for name in people(40)]),
     ],
 )
@@ -96,6 +99,10 @@ def test_a_column_that_names_patients_is_the_group(tmp_path, caplog, heading, va
         ("city", [f"{a} {b}" for a in ("New", "San", "Port", "Saint") for b in "ABCDEFGHIJ"]),
         ("drug_name", [f"Drug{letter}{other}" for letter in "abcd" for other in "abcdefghij"]),
         ("patient", ["yes", "no"]),
+        ("serology", ["ANA positive", "ANA Negative"]),
+        ("retina", ["DR Mild", "DR Severe"]),
+        ("town", ["San Jose", "Santa Maria", "Saint Paul", "San Diego", "San Antonio", "Leeds"]),
+        ("diagnosis", [f"{letter}{n:02}" for letter in "EIJK" for n in range(10)]),
     ],
 )
 def test_other_columns_stay_inputs(tmp_path, heading, values):
@@ -107,10 +114,31 @@ def test_other_columns_stay_inputs(tmp_path, heading, values):
 def test_a_column_that_acts_as_a_patients_id_under_any_name_must_be_declared(tmp_path):
     frame = visits(40, each=5)
     frame["Случай"] = [f"Иванов {number}-й" for number in frame.pop("patient_id")]
-    with pytest.raises(InputError, match=r"same 'Случай' are much alike.*data\.group.*data\.keep"):
+    with pytest.raises(
+        InputError, match=r"'Случай' looks as if it said whose.*data\.group.*data\.keep"
+    ):
         splits_of(tmp_path, frame)
     assert inputs_of(splits_of(tmp_path, frame, "data.group=Случай")[1]) == []
     assert inputs_of(splits_of(tmp_path, frame, 'data.keep=["Случай"]')[1]) == ["Случай"]
+
+
+def test_serial_numbers_must_be_declared_too(tmp_path):
+    frame = visits(400, each=1).drop(columns="patient_id")
+    with pytest.raises(InputError, match="'tag' looks as if it said whose"):
+        splits_of(tmp_path, frame.assign(tag=[f"P{n % 40:03}" for n in range(400)]))
+
+
+@pytest.mark.parametrize(("count", "pairs"), [(25, []), (100, ['data.ignore=["patient_id"]'])])
+def test_another_id_never_silently_takes_the_patients_place(tmp_path, count, pairs):
+    frame = visits(count, each=8).assign(drug_id=np.arange(8 * count) % 40)
+    with pytest.raises(InputError, match=r"'(patient|drug)_id', '(patient|drug)_id' each look"):
+        splits_of(tmp_path, frame, *pairs)
+
+
+def test_an_example_that_many_patients_have_ties_none_together(tmp_path):
+    frame = visits(100, each=50).assign(label=["a", "b"] * 2500)
+    frame.loc[::50, frame.filter(regex=r"lab\d").columns] = 0.0
+    assert len(splits_of(tmp_path, frame)[1].train.units()) == 70
 
 
 def test_keep_undoes_it_ignore_does_not_and_the_sites_column_is_never_taken(tmp_path):

@@ -80,6 +80,18 @@ def test_rows_that_repeat_by_chance_stay(tmp_path, columns, levels, tied, as_wor
     assert len(splits.test) == 500
 
 
+def test_a_test_file_within_a_table_of_categories_is_found(tmp_path):
+    frame = answers(500, 12, 2, 0, seed=0)
+    with pytest.raises(InputError, match="200 of the 200 test examples are copies"):
+        splits_of(tmp_path, path=frame, test=frame[:200])
+
+
+def test_a_row_that_a_third_of_the_table_has_does_not_sway_the_cut(tmp_path):
+    frame = patients(1000, 0)
+    frame.iloc[:350] = frame.iloc[0]
+    assert len(splits_of(tmp_path, path=frame).train) == 700
+
+
 def test_copies_in_datasets_are_left_out(tmp_path):
     images, labels = torch.rand(150, 1, 4, 4), torch.arange(150) % 2
     data, test = (TensorDataset(images[part], labels[part]) for part in (np.s_[:100], np.s_[90:]))

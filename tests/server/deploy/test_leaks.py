@@ -116,6 +116,20 @@ def test_a_test_file_with_rows_of_the_sites_is_refused(tmp_path):
     pd.concat([patients(300, 8), patients(200, 2)[:9]]).to_csv(tmp_path / "test.csv", index=False)
     with pytest.raises(InputError, match=r"data\.test: 9 of its 309 examples are the sites' too"):
         provision(tmp_path, *pairs)
+    patients(40, 3).assign(age=None).to_csv(tmp_path / "sites/west.csv", index=False)
+    with pytest.raises(InputError, match="9 of its 309"):  # another site's fault does not hide it
+        provision(tmp_path, *pairs)
+
+
+def test_neither_the_server_nor_a_site_guesses_between_two_groups(tmp_path):
+    site = visits(80, each=4).assign(visit_id=np.arange(320) // 2)
+    site.to_csv(tmp_path / "north.csv", index=False)
+    visits(99, each=1, seed=1).drop(columns="patient_id").to_csv(tmp_path / "t.csv", index=False)
+    test, complaint = f"data.test={tmp_path}/t.csv", "'visit_id', 'patient_id' each look like"
+    with pytest.raises(InputError, match=complaint):
+        provision(tmp_path, test, f"data.sites={tmp_path}/n*.csv")
+    with pytest.raises(InputError, match=complaint):
+        fedthorn("check", provision(tmp_path, test) / "client-0", "--data", tmp_path / "north.csv")
 
 
 def test_a_site_in_another_unit_joins_only_if_it_insists(tmp_path):

@@ -40,7 +40,7 @@ def _copies(sets: Sequence[Examples], groups: Rows | None) -> Rows | None:
     if not FEWEST_DISTINCT <= len(counts) < len(places):
         return None
     copied = (counts > 1) & (counts <= max(MOST_COPIES, len(places) / 50))
-    if len(sets[0].schema.shape) == 1:
+    if len(sets[0].schema.shape) == 1 or sets[0].schema.kind == "text":
         copied &= _beyond_chance(_expected_repeats(_columns(sets, firsts), counts), counts > 1)
     copied |= _shared_beyond_chance(
         np.split(places, np.cumsum([*map(len, sets)])[:-1]), len(counts)
@@ -67,11 +67,19 @@ def _shared_beyond_chance(sets: Sequence[Rows], distinct: int) -> NDArray[np.boo
 
 
 def _columns(sets: Sequence[Examples], rows: Rows) -> list[digests.Digests]:
-    """These rows' label, and their values in each column."""
-    table = np.concatenate([one.source.take(one.rows, CPU).float().numpy() for one in sets])[rows]
+    """These rows' values in each column, and their label. A text's columns are its two halves."""
+    inputs = [one.source.take(one.rows, CPU) for one in sets]
+    if sets[0].schema.kind == "text":
+        words = [text.split() for texts in inputs for text in texts]
+        halves = [(one[: len(one) // 2], one[len(one) // 2 :]) for one in words]
+        table = np.array(
+            [[digests.of_item(" ".join(half)) for half in one] for one in halves], "u8"
+        )
+    else:
+        table = np.concatenate([values.float().numpy() for values in inputs])
     widths = [column.width for column in sets[0].schema.columns] or [1] * table.shape[1]
-    parts = np.split(table, np.cumsum(widths)[:-1], axis=1)
-    parts.append(np.concatenate([one.labels for one in sets])[rows])
+    parts = np.split(table[rows], np.cumsum(widths)[:-1], axis=1)
+    parts.insert(0, np.concatenate([one.labels for one in sets])[rows])
     return [digests.of_rows(part, b"%d" % number) for number, part in enumerate(parts)]
 
 

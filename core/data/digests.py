@@ -33,7 +33,7 @@ def _parts(item: Any) -> Iterator[bytes]:
         for part in item.values() if isinstance(item, Mapping) else item:
             yield from _parts(part)
     elif isinstance(item, Tensor):
-        yield item.detach().to_dense().contiguous().view(-1).view(uint8).numpy(force=True).tobytes()
+        yield item.detach().cpu().to_dense().contiguous().view(-1).view(uint8).numpy().tobytes()
     elif hasattr(item, "tobytes"):  # NumPy's arrays and Pillow's images
         yield item.tobytes()
     else:

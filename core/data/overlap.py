@@ -35,7 +35,8 @@ def unseen(examples: Examples, name: str, others: Mapping[str, Examples]) -> Exa
         f"in the {' or the '.join(shared)} data"
     )
     if len(kept) < min(FEWEST_LEFT, len(examples) / 2):
-        ids = ", and give different groups different ids" * (examples.groups is not None)
+        ids = ". Give different groups different ids, or list in data.keep what names no group"
+        ids *= examples.groups is not None
         raise InputError(
             f"{fact}, which leaves too few to score on. Give data.{name} examples of its own, "
             f"in a file outside data.sites{ids}"

@@ -18,6 +18,7 @@ NUMBERED_PERSON = re.compile(
     "|.*mrn|ssn"
 )
 PERSONS_NAME = re.compile(rf"({PERSON}|{CARER})?s?({PART_OF_NAME})?name|nom|prenom|nombre|apellido")
+NAME_ABROAD = re.compile(r"氏名|姓名|名前|성명|이름|\b(фио|имя|фамилия|الاسم)\b")
 TITLED = re.compile(r"(Dr|Mr|Mrs|Ms|Miss|Prof|Herr|Frau|Mme)\b\.? *\w")
 EMAIL = re.compile(r"[^@\s]+@[^@\s]+\.\w+")
 PLACES = {"san", "santa", "sao", "saint", "st", "port", "fort", "mount", "lake"}
@@ -72,7 +73,7 @@ def holds_names(heading: str, cells: Cells) -> bool:
     if cells.stored_as_numbers:
         return False
     values, squashed = cells.names(MOST_READ), "".join(words_of(heading))
-    if not values or PERSONS_NAME.fullmatch(squashed):
+    if not values or PERSONS_NAME.fullmatch(squashed) or NAME_ABROAD.search(heading.casefold()):
         return bool(values)
 
     def most(test: Callable[[str], object]) -> bool:

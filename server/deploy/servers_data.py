@@ -30,7 +30,7 @@ def with_servers_data(scenario: Scenario) -> Scenario:
     if not of_sites and (not data.server_has_its_own or data.validation_size):
         return scenario
     group = _checked_beside_sites(scenario) or data.group
-    return scenario.with_section("data", path=None, sites=None, split_by=None, group=group)
+    return scenario.with_section("data", path=None, sites=None, group=group)
 
 
 def _checked_beside_sites(scenario: Scenario) -> str | None:

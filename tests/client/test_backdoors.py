@@ -27,6 +27,7 @@ TABLE = Schema(
 )
 TEXT = Schema(kind="text", shape=[], classes=["a", "b"])
 UNDEFENDED = ["strategy.name=fedavg", "attack.name=backdoor", "data.partition=iid", "rounds=20"]
+UNDEFENDED += ["strategy.weighted=false"]
 
 
 def attack(name="backdoor", **parameters):

@@ -25,7 +25,7 @@ from tests.support.cases import SMALL_FEDTA, hospitals, patients
 from tests.support.commands import fedthorn, run_locally, summary_of
 
 BACKDOORED = ["strategy.name=fedavg", "data.partition=iid", "rounds=40", "attack.name=backdoor"]
-BACKDOORED += ["attack.boost=1"]
+BACKDOORED += ["attack.boost=1", "strategy.weighted=false"]
 QUIET = {"progress": False, "engine": "local"}
 
 

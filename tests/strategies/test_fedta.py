@@ -83,9 +83,10 @@ def test_assistants_on_ray_give_the_same_models(tmp_path):
 
 @pytest.mark.parametrize("form", ["nested", "paper"])
 def test_three_models_are_saved_and_the_teacher_predicts(tmp_path, form):
-    x = np.random.default_rng(0).normal(size=(600, 4))
-    np.savez(file := tmp_path / "a.npz", x=x, y=x[:, 0] > 0)
-    own = [f"data.path={file}", f"data.test={file}", "data.partition=iid"]
+    x = np.random.default_rng(0).normal(size=(2, 600, 4))
+    np.savez(train := tmp_path / "train.npz", x=x[0], y=x[0, :, 0] > 0)
+    np.savez(file := tmp_path / "a.npz", x=x[1], y=x[1, :, 0] > 0)
+    own = [f"data.path={train}", f"data.test={file}", "data.partition=iid"]
     summary = run_locally(tmp_path / "run", *SMALL_FEDTA, *own, f"strategy.form={form}")
     sizes = [summary["models"][name]["parameters"] for name in ("student", "assistant", "teacher")]
     assert sizes == sorted(set(sizes))

@@ -172,8 +172,8 @@ def test_a_reply_cannot_speak_for_another_node():
 
 @pytest.mark.parametrize("odd", ACCEPTED)
 def test_an_unusual_but_sound_reply_changes_nothing(odd):
-    result = federate(strategies.FedAvg(), odd)
-    assert same(result, federate(strategies.FedAvg()))
+    result = federate(strategies.FedAvg(weighted=False), odd)
+    assert same(result, federate(strategies.FedAvg(weighted=False)))
     assert result.train_metrics_clientapp[2]["loss"] == 0.5
 
 

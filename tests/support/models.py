@@ -46,8 +46,8 @@ def sequences(form, count=400):
     return examples
 
 
-def phrases(count=240):
-    generator = np.random.default_rng(0)
+def phrases(count=240, seed=0):
+    generator = np.random.default_rng(seed)
     topics = generator.choice(list(WORDS), count)
     texts = [
         " ".join(

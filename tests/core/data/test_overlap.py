@@ -12,6 +12,7 @@ from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError
 from tests.support.cases import hospitals, patients, visits
 from tests.support.commands import run_locally, stop_after
+from tests.support.models import phrases
 
 
 def splits_of(tmp_path, *pairs, **files):
@@ -90,6 +91,14 @@ def test_a_row_that_a_third_of_the_table_has_does_not_sway_the_cut(tmp_path):
     frame = patients(1000, 0)
     frame.iloc[:350] = frame.iloc[0]
     assert len(splits_of(tmp_path, path=frame).train) == 700
+
+
+def test_texts_are_copies_unless_they_are_made_of_a_few_common_parts(tmp_path):
+    text = ["data.text=text", "model.name=mine:any"]
+    assert not splits_of(tmp_path, *text, path=phrases(900), test=phrases(300, seed=1)).left_out
+    words = np.random.default_rng(0).integers(999, size=(400, 6)).astype(str)
+    rare = pd.DataFrame({"text": map(" ".join, words), "label": ["a", "b"] * 200})
+    assert splits_of(tmp_path, *text, path=rare[:300], test=rare[293:]).left_out == 7
 
 
 def test_copies_in_datasets_are_left_out(tmp_path):

@@ -151,11 +151,14 @@ def test_dicts_tuples_and_a_collate_function_give_one_model_under_thorn(tmp_path
 
 
 def test_an_example_whose_label_is_ignored_is_neither_learnt_nor_scored(tmp_path):
-    known = [(x, int(x[0] > 0)) for x in torch.randn(300, 3, generator=torch.manual_seed(0))]
-    mixed = [*known, *[(torch.full((3,), 50.0), -100)] * 40]
+    known = [(x, int(x[0] > 0)) for x in torch.randn(600, 3, generator=torch.manual_seed(0))]
+    ignored = [(torch.full((3,), 50.0), -100)] * 40
     first, second = (
-        run(tmp_path / name, SHORT, sites=[data, data], test=data, reference=data).summary
-        for name, data in [("known", known), ("mixed", mixed)]
+        run(
+            tmp_path / name, SHORT, sites=[own, own], test=known[300:] + more, reference=own
+        ).summary
+        for name, more in [("known", []), ("mixed", ignored)]
+        for own in [known[:300] + more]
     )
     assert (first["model_sha256"], first["examples"]) == (second["model_sha256"], 300)
     assert second["examples"] == 300

@@ -93,8 +93,8 @@ def test_thorn_refuses_noise_in_an_adapter(tmp_path, bert):
 def test_a_site_names_the_model_and_the_loss_itself_and_needs_the_servers_frozen_weights(
     tmp_path, bert
 ):
-    for name in ("all", "test", "reference"):
-        phrases().to_csv(tmp_path / f"{name}.csv", index=False)
+    for seed, name in enumerate(["all", "test", "reference"]):
+        phrases(seed=seed).to_csv(tmp_path / f"{name}.csv", index=False)
     (tmp_path / "mine.py").write_text("from torch.nn.functional import cross_entropy as loss")
     files = {key: f"{key}.csv" for key in ("test", "reference")}
     scenario = {"seed": 0, "rounds": 2, "model": {"name": bert, "lora": 2}}

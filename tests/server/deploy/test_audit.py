@@ -88,6 +88,7 @@ def test_each_site_predicts_as_the_server_does(done):
         assert own["prediction"] == servers["prediction"] and (own["p(3)"] == servers["p(3)"]).all()
     assert read_toml(done.folder / "site-2" / "scenario.toml").keys() == {
         "seed",
+        "data",
         "model",
         "train",
         "select",

@@ -1,6 +1,6 @@
 """The `private` preset at three budgets, beside plain Opacus, and under attack.
 
-It writes the tables of docs/privacy.md. Finished runs are kept in --out, and not done again.
+It writes the tables of privacy.md beside it. Finished runs are kept in --out, and not done again.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from fedthorn.core.privacy.accounting import steps_for
 from fedthorn.core.training.models import build_model
 from fedthorn.simulation.presets import PRESETS
 
-DOCS = Path(__file__).parents[1] / "docs" / "privacy.md"
+DOCS = Path(__file__).with_name("privacy.md")
 BUDGETS, ATTACKS = (1.0, 3.0, 8.0), ("gaussian", "label-flip")
 
 

@@ -1,4 +1,4 @@
-"""The tasks and the triggers of docs/backdoors.md, and the runs that its tables need."""
+"""The tasks and the triggers of backdoors.md, and the runs that its tables need."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

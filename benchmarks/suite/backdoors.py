@@ -1,4 +1,4 @@
-"""Runs every trigger against fedavg, Thorn and purify, and writes the tables of docs/backdoors.md.
+"""Runs every trigger against fedavg, Thorn and purify, and writes the tables of backdoors.md.
 
 Each finished run is a line of backdoors.jsonl in --out, so a second call only does what is missing.
 """
@@ -29,7 +29,7 @@ from fedthorn.core.training import scoring
 from fedthorn.core.training.process import keep_freed_memory
 from fedthorn.simulation.run import simulate
 
-DOCS = Path(__file__).parents[2] / "docs" / "backdoors.md"
+DOCS = Path(__file__).with_name("backdoors.md")
 
 
 def measure(cell: Cell, files: dict) -> dict:

@@ -30,7 +30,9 @@ class Inputs:
     def find(self, name: str) -> Path:
         if file := next(self.data.rglob(name), None):
             return file
-        raise SystemExit(f"{self.data} lacks {name}; docs/suite.md says where to get it")
+        raise SystemExit(
+            f"{self.data} lacks {name}; benchmarks/suite/README.md says where to get it"
+        )
 
     def written(self, name: str, sites: dict, **others: pd.DataFrame) -> dict:
         folder = self.out / f"{name}-{self.seed}"

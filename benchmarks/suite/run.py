@@ -1,4 +1,4 @@
-"""Runs Thorn and its controls on unlike federations, and writes the tables of docs/suite.md.
+"""Runs Thorn and its controls on unlike federations, and writes the tables of README.md.
 
 Each finished run is a line of results.jsonl in --out, so a second call only does what is missing.
 """
@@ -14,7 +14,7 @@ from inputs import Inputs
 from measure import measure
 from resumable import completed
 
-DOCS = Path(__file__).parents[2] / "docs" / "suite.md"
+DOCS = Path(__file__).with_name("README.md")
 
 
 def main() -> None:

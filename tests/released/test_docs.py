@@ -10,7 +10,11 @@ import pytest
 from tests.support.commands import BIN, ROOT, end_marked_processes, marked_environment, summary_of
 from tests.support.network import Machine
 
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
+PAGES = [
+    page
+    for pattern in ("*.md", "docs/*.md", "examples/*/README.md", "benchmarks/**/*.md")
+    for page in ROOT.glob(pattern)
+]
 
 
 def anchors(page):

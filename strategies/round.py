@@ -3,7 +3,7 @@
 send -> clients train -> gate -> updates -> transforms and rule -> server step -> result
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -20,6 +20,7 @@ from fedthorn.core.training.devices import device_for, has_room
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.messages import ARRAYS, CONFIG, Orders, to_record
 from fedthorn.core.wire.reasons import PASSED_OVER
+from fedthorn.strategies.aggregator import Aggregator, InTheClear
 from fedthorn.strategies.buffers import merge_buffer
 from fedthorn.strategies.dispatch import Dispatch, Inbox
 from fedthorn.strategies.gate import BadReply, Gate, all_finite, read_figures
@@ -78,6 +79,8 @@ class Round:
     budget: MemoryBudget = field(default_factory=MemoryBudget)
     device: torch.device = CPU
     """Where the updates lie and the rule works, if they fit there."""
+    aggregator: Callable[[Updates], Aggregator] = lambda updates: InTheClear(updates.matrix())
+    """How the rule gets at what passed the gate."""
     _rule_state: State = field(default_factory=dict, init=False)
     _optimizer_state: State = field(default_factory=dict, init=False)
 
@@ -186,7 +189,7 @@ class Round:
             reference_set=self.reference,
             scratch=scratch,
         )
-        return self.rule(updates.matrix(), context)
+        return self.rule.judge(self.aggregator(updates), context)
 
     def _with_buffers(
         self, weights: Weights, admitted: Sequence[Buffers], refused_rows: Collection[int]

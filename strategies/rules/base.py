@@ -15,6 +15,7 @@ from fedthorn.core.config.scenario import RoundSize
 from fedthorn.core.config.settings import Problems, Settings
 from fedthorn.core.scratch import IN_MEMORY, Scratch
 from fedthorn.core.wire.reasons import NOT_PICKED
+from fedthorn.strategies.aggregator import Aggregator, InTheClear
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -68,19 +69,21 @@ class Verdict:
     @classmethod
     def mix(
         cls,
-        updates: Tensor,
+        updates: Tensor | Aggregator,
         weights: Tensor | None = None,
         reasons: Mapping[int, str] | None = None,
         **scores: Tensor,
     ) -> Verdict:
         """The weighted mean of the rows that were not refused."""
         reasons = reasons or {}
-        shares = torch.ones(len(updates)).double() if weights is None else weights.double().clone()
+        weights = torch.ones(len(updates)) if weights is None else weights
+        shares = weights.to("cpu", torch.float64, copy=True)
         shares[list(reasons)] = 0
         if not shares.any():
             return cls(None, shares, reasons, scores, ALL_REFUSED)
         shares /= shares.sum()
-        return cls(shares.to(updates) @ updates, shares, reasons, scores)
+        held = updates if isinstance(updates, Aggregator) else InTheClear(updates)
+        return cls(held.weighted_sum(shares), shares, reasons, scores)
 
 
 class Rule(Settings):
@@ -97,6 +100,10 @@ class Rule(Settings):
     @abstractmethod
     def __call__(self, updates: Tensor, context: Context) -> Verdict:
         """`updates` is n x d, finite, with at least `fewest_updates` rows, and must not change."""
+
+    def judge(self, updates: Aggregator, context: Context) -> Verdict:
+        """What a round calls."""
+        return self(updates.rows(), context)
 
     @property
     def fewest_updates(self) -> int:
@@ -125,6 +132,16 @@ class Rule(Settings):
             needs = f"needs {self.fewest_updates} updates, but a round has {size.updates}"
             raise Problems((key, f"{given}this rule {needs}"))
         return self
+
+
+class LinearRule(Rule):
+    """A rule that needs only measurements of the updates and their weighted sum, and no rows."""
+
+    @abstractmethod
+    def judge(self, updates: Aggregator, context: Context) -> Verdict: ...
+
+    def __call__(self, updates: Tensor, context: Context) -> Verdict:
+        return self.judge(InTheClear(updates), context)
 
 
 class ExpectsAttackers(Rule):

@@ -6,10 +6,11 @@ from statistics import median
 import torch
 from pydantic import Field
 
-from fedthorn.strategies.rules.base import Context, Rule, Verdict
+from fedthorn.strategies.aggregator import Aggregator
+from fedthorn.strategies.rules.base import Context, LinearRule, Verdict
 
 
-class FedAvg(Rule):
+class FedAvg(LinearRule):
     """The mean of the updates, weighted by size. It defends against nothing."""
 
     weighted: bool = True
@@ -17,7 +18,7 @@ class FedAvg(Rule):
     cap: float | None = Field(None, ge=1)
     """With `weighted`, no claim counts for more than this many times the median claim."""
 
-    def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
+    def judge(self, updates: Aggregator, context: Context) -> Verdict:
         claims = [count for count in context.counts if count]
         if not (self.weighted and claims):
             return Verdict.mix(updates)

@@ -1,23 +1,23 @@
 """FLTrust (Cao et al., "Byzantine-robust Federated Learning via Trust Bootstrapping")."""
 
-import torch
-
-from fedthorn.strategies.rules.base import ALL_REFUSED, Context, Rule, Verdict, refuse
-from fedthorn.strategies.rules.geometry import cosines, norms
+from fedthorn.strategies.aggregator import Aggregator
+from fedthorn.strategies.rules.base import ALL_REFUSED, Context, LinearRule, Verdict, refuse
+from fedthorn.strategies.rules.geometry import norms
 
 MOST_STRETCH = 1e30
 """Stretching an update by more would overflow float32."""
 
 
-class FLTrust(Rule):
+class FLTrust(LinearRule):
     """Updates rescaled to the server's own, and weighted by their cosine with it."""
 
     needs_reference = True
 
-    def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
+    def judge(self, updates: Aggregator, context: Context) -> Verdict:
         own = context.reference.step()
-        alignment = cosines(updates, own)
-        lengths, own_length = norms(updates), float(own.norm())
+        measured = updates.measure(own)
+        lengths, own_length = measured.lengths, float(own.norm())
+        alignment = (measured.products / (lengths * norms(own[None]))).nan_to_num(0).clamp(-1, 1)
         too_short = lengths * MOST_STRETCH < own_length
         trust = alignment.clamp(min=0).where(~too_short, 0)
         reasons = refuse(trust == 0, "it points away from the server's own update")
@@ -26,4 +26,4 @@ class FLTrust(Rule):
             return Verdict(None, trust, reasons, {"cosine": alignment}, ALL_REFUSED)
         shares = trust / trust.sum()
         rescaled = (shares * own_length / lengths).where(trust > 0, 0)
-        return Verdict(rescaled.to(updates) @ updates, shares, reasons, {"cosine": alignment})
+        return Verdict(updates.weighted_sum(rescaled), shares, reasons, {"cosine": alignment})

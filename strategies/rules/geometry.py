@@ -18,13 +18,18 @@ def norms(updates: torch.Tensor, about: torch.Tensor | None = None) -> torch.Ten
     return _summed(lambda chunk, _: chunk.square_().sum(1), updates, about).sqrt()
 
 
+def inner_products(updates: torch.Tensor, directions: torch.Tensor) -> torch.Tensor:
+    """Each row's inner product with a vector, or with each of k x d directions, in float64."""
+    columns, each = directions.movedim(-1, 0), directions.shape[:-1]
+    return _summed(lambda chunk, part: chunk @ columns[part].double(), updates, each=each)
+
+
 def cosines(
     updates: torch.Tensor, vector: torch.Tensor, lengths: torch.Tensor | None = None
 ) -> torch.Tensor:
     """The cosine of each row's angle with the vector, or 0 where either has no length."""
-    products = _summed(lambda chunk, part: chunk @ vector[part].double(), updates)
     lengths = (norms(updates) if lengths is None else lengths) * norms(vector[None])
-    return (products / lengths).nan_to_num(0).clamp(-1, 1)
+    return (inner_products(updates, vector) / lengths).nan_to_num(0).clamp(-1, 1)
 
 
 def squared_distances(updates: torch.Tensor) -> torch.Tensor:
@@ -53,13 +58,14 @@ def _summed(
     of_chunk: Callable[[torch.Tensor, slice], torch.Tensor],
     updates: torch.Tensor,
     about: torch.Tensor | None = None,
+    each: tuple[int, ...] = (),
 ) -> torch.Tensor:
     """A figure for each row, added up over float64 copies of the ranges.
 
     Nothing outlives its range: small results between freed copies would keep all those resident.
     """
     ranges = column_ranges(updates)
-    figures = updates.new_empty(len(ranges), len(updates), dtype=torch.float64)
+    figures = updates.new_empty(len(ranges), len(updates), *each, dtype=torch.float64)
     room = figures.new_empty(updates[:, ranges[0]].numel())
     for place, part in enumerate(ranges):
         values = updates[:, part] if about is None else updates[:, part] - about[part]

@@ -1,8 +1,9 @@
 """`fedthorn client`, `check` and `assistant`: the commands of those who join a server."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,7 +15,22 @@ from fedthorn.core.errors import InputError, RunError
 from fedthorn.core.log import Notify
 
 if TYPE_CHECKING:
+    from fedthorn.core.config.scenario import Scenario
     from fedthorn.core.data.examples import Examples
+    from fedthorn.core.kits.kit import Kit
+
+KEYS = {
+    "model": "model.name",
+    "assistant_model": "model.assistant",
+    "loss": "train.loss",
+    "method": "train.method.name",
+    "rule": "strategy.assistant_rule.name",
+    "attack": "attack.name",
+    "data_dir": "data.dir",
+    "device": "train.device",
+    "threads": "train.threads",
+}
+"""The key of the kit's scenario that each option takes the place of."""
 
 OwnModel = Annotated[
     str | None,
@@ -24,6 +40,9 @@ OwnModel = Annotated[
 ]
 OwnLoss = Annotated[
     str | None, typer.Option(metavar="MODULE:FUNCTION", help="This site's copy of a custom loss.")
+]
+OwnMethod = Annotated[
+    str | None, typer.Option(metavar="MODULE:NAME", help="This site's copy of a custom method.")
 ]
 Drill = Annotated[str | None, typer.Option(metavar="NAME", help="Be Byzantine, for a drill.")]
 OwnKey = Annotated[
@@ -77,10 +96,12 @@ StateFolder = Annotated[
 
 
 def client(
+    context: typer.Context,
     kit: KitFolder,
     data: OwnData = None,
     model: OwnModel = None,
     loss: OwnLoss = None,
+    method: OwnMethod = None,
     attack: Drill = None,
     key: OwnKey = None,
     address: Uplink = None,
@@ -103,7 +124,6 @@ def client(
     with service("stopped"), ExitStack() as stack:
         from fedthorn.client.deploy import join
         from fedthorn.client.deploy.budget import Budget
-        from fedthorn.client.deploy.kit_scenario import read_scenario
         from fedthorn.client.deploy.load import Party, load_client
         from fedthorn.client.deploy.mail import SiteMail
         from fedthorn.client.deploy.site_folder import LOG, SiteFolder
@@ -115,10 +135,7 @@ def client(
         if folder:
             stack.enter_context(folder.recording())
         connection = join.connect(own, address=address, key=key, proxy=proxy)
-        data, model, loss, attack = _anchored(data, model, loss, attack)
-        local = {"data.dir": data_dir and str(data_dir), "model.name": model, "attack.name": attack}
-        local |= {"train.loss": loss}
-        scenario = read_scenario(own, local | {"train.device": device, "train.threads": threads})
+        data, scenario = _as_given(own, context.params)
         records = [out / LOG, out / receipts.FILE] if out else []
         budget = Budget(connection.fingerprint, epsilon, delta, state, raise_epsilon, records)
         stack.enter_context(budget.held(scenario))
@@ -141,10 +158,12 @@ def client(
 
 
 def check(
+    context: typer.Context,
     kit: KitFolder,
     data: OwnData = None,
     model: OwnModel = None,
     loss: OwnLoss = None,
+    method: OwnMethod = None,
     attack: Drill = None,
     key: OwnKey = None,
     address: Uplink = None,
@@ -160,17 +179,13 @@ def check(
         from fedthorn.client.deploy import join
         from fedthorn.client.deploy.budget import Budget
         from fedthorn.client.deploy.check import check_connection, check_data
-        from fedthorn.client.deploy.kit_scenario import read_scenario
         from fedthorn.client.deploy.load import Party, load_client
         from fedthorn.core.data.checks import log_findings, refuse_serious
         from fedthorn.core.kits.kit import Kit
 
         own = Kit.open(kit, "client")
         connection = join.connect(own, address=address, key=key, proxy=proxy)
-        data, model, loss, attack = _anchored(data, model, loss, attack)
-        local = {"data.dir": data_dir and str(data_dir), "model.name": model, "attack.name": attack}
-        local |= {"train.loss": loss}
-        scenario = read_scenario(own, local | {"train.device": device})
+        data, scenario = _as_given(own, context.params)
         budget = Budget(connection.fingerprint, epsilon, delta, state)
         budget.check(scenario)
         site = load_client(own, scenario, data=data, drill=False, budget=budget)
@@ -192,6 +207,7 @@ def check(
 
 
 def assistant(
+    context: typer.Context,
     kit: KitFolder,
     data: Annotated[
         str | None, typer.Option(metavar="PATH", help="Private data of its own, for the student.")
@@ -217,16 +233,11 @@ def assistant(
     """Be a FedTA assistant: join the server, and serve a group of devices."""
     with service("stopped"):
         from fedthorn.client.deploy import join
-        from fedthorn.client.deploy.kit_scenario import read_scenario
         from fedthorn.core.kits.kit import Kit
 
         own = Kit.open(kit, "assistant")
         connection = join.connect(own, address=address, key=key, proxy=proxy)
-        data, model, medium, loss = _anchored(data, model, assistant_model, loss)
-        rule, attack = _anchored(rule, attack)
-        local = {"model.name": model, "model.assistant": medium, "attack.name": attack}
-        local |= {"strategy.assistant_rule.name": rule, "train.device": device}
-        scenario = read_scenario(own, local | {"train.threads": threads, "train.loss": loss})
+        data, scenario = _as_given(own, context.params)
 
         from fedthorn.client.deploy.budget import Budget
         from fedthorn.client.deploy.load import Party, load_assistant
@@ -264,5 +275,12 @@ def _introduce(name: str, description: str, attack: str, notify: Notify) -> None
         notify(f"this is a drill: it attacks with {attack}")
 
 
-def _anchored(*names: str | None) -> list[str | None]:
-    return [name and anchor(name, Path()) for name in names]
+def _as_given(kit: "Kit", options: Mapping[str, Any]) -> tuple[str | None, "Scenario"]:
+    """Where the site's data is, and the kit's scenario with the operator's options in it."""
+    from fedthorn.client.deploy.kit_scenario import read_scenario
+    from fedthorn.core.config.keys import anchored
+
+    given = {key: options.get(name) for name, key in KEYS.items()}
+    local = {key: str(one) if isinstance(one, Path) else one for key, one in given.items()}
+    data = options["data"]
+    return data and anchor(data, Path()), read_scenario(kit, anchored(local, Path()))

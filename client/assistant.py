@@ -24,6 +24,7 @@ from fedthorn.core.training.models import build_models
 from fedthorn.core.training.randomness import torch_generator
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.messages import Orders
+from fedthorn.strategies.coordinator import known_to
 from fedthorn.strategies.fedta.config import FedTAConfig
 from fedthorn.strategies.fedta.distillation import Distiller
 from fedthorn.strategies.fedta.protocol import ASSISTANT, STUDENT, Assignment, AssistantReport
@@ -116,13 +117,11 @@ class Assistant:
     ) -> tuple[Weights, AssistantReport]:
         if not assignment.devices:
             return student, AssistantReport(devices=[], bytes_up=0, bytes_down=0)
-        informed = self.scenario.strategy.informed or self.rule.needs_attackers
-        attackers = self.scenario.attackers(orders.server_round) if informed else ()
         plan = RoundPlan(
             orders.server_round,
             derive(assignment.seed, "rule"),
             orders.train,
-            attackers,
+            known_to(self.rule, self.scenario, self.scenario.attackers(orders.server_round)),
             uploads=orders.uploads,
             privacy=self.scenario.privacy,
         )

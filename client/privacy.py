@@ -11,8 +11,7 @@ import torch
 
 from fedthorn.client.spending import Count, Limit, Spending, count_of
 from fedthorn.client.state import ClientState
-from fedthorn.client.training import BudgetSpent, Training
-from fedthorn.client.turn import Turn
+from fedthorn.client.training import BudgetSpent, Training, Work
 from fedthorn.core.config.sections import PrivacySettings
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.errors import Halt, InputError, RunError
@@ -23,10 +22,9 @@ from fedthorn.core.privacy.randomness import Randomness, SeededRandomness, Syste
 from fedthorn.core.privacy.side_effects import ChangedItself
 from fedthorn.core.privacy.steps import Steps, extended
 from fedthorn.core.privacy.units import Units
-from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.optimizers import Optimizer
 from fedthorn.core.training.weights import Weights
-from fedthorn.core.wire.messages import EPSILON, Orders
+from fedthorn.core.wire.messages import EPSILON
 
 ROOM_BYTES = 8 << 10
 """More than the lines that a site writes as an update leaves."""
@@ -38,28 +36,14 @@ class PrivateTraining(Training, ABC):
 
     settings: PrivacySettings
 
-    def __call__(
-        self,
-        learner: Learner,
-        turn: Turn,
-        examples: Examples,
-        orders: Orders,
-        optimizer: Optimizer,
-        seed: int,
-    ) -> Weights:
-        steps = steps_for(self.settings, orders.train, self.size(examples), orders.uploads)
+    def descend(self, work: Work, optimizer: Optimizer) -> Weights:
+        train, clip = work.local.settings, self.settings.clip
+        steps = steps_for(self.settings, train, self.size(work.examples), work.uploads)
         _require_within([*self.history(), steps], Limit.of(self.settings))
-        randomness, mu = self.randomness(seed), orders.proximal_mu
-        sgd = DpSgd(learner, self.settings.clip, steps.noise, steps.rate, steps.count, randomness)
+        randomness = self.randomness(work.seed)
+        sgd = DpSgd(work.learner, clip, steps.noise, steps.rate, steps.count, randomness)
         try:
-            trained = sgd.train(
-                turn.received,
-                examples,
-                orders.train,
-                turn.batches,
-                proximal_mu=mu,
-                optimizer=optimizer,
-            )
+            trained = sgd.train(work.local.start, work.examples, train, work.poison, optimizer)
         except Exception:  # an error is an answer too, and a server could provoke one again
             self.charge(steps)
             raise
@@ -113,17 +97,9 @@ class SitePrivacy(PrivateTraining):
     records: Sequence[Path] = ()
     """The files to which the site must add a line before an update can leave."""
 
-    def __call__(
-        self,
-        learner: Learner,
-        turn: Turn,
-        examples: Examples,
-        orders: Orders,
-        optimizer: Optimizer,
-        seed: int,
-    ) -> Weights:
+    def descend(self, work: Work, optimizer: Optimizer) -> Weights:
         try:
-            return super().__call__(learner, turn, examples, orders, optimizer, seed)
+            return super().descend(work, optimizer)
         except ChangedItself as error:  # the model now holds data, and would in each later round
             raise Halt(error) from None
 

@@ -1,5 +1,6 @@
 """One client: its data, and what it does with a model that it is sent."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,7 +13,7 @@ from fedthorn.client.attacks import Scene
 from fedthorn.client.attacks.rehearsal import Rehearsal
 from fedthorn.client.conduct import Conduct
 from fedthorn.client.state import ClientState
-from fedthorn.client.training import BudgetSpent, Training
+from fedthorn.client.training import BudgetSpent, Training, Work
 from fedthorn.client.turn import Turn
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data.examples import Examples
@@ -20,7 +21,6 @@ from fedthorn.core.data.splits import split_holdout
 from fedthorn.core.errors import InputError
 from fedthorn.core.seeds import derive
 from fedthorn.core.training.learner import Learner
-from fedthorn.core.training.optimizers import Optimizer, make_optimizer
 from fedthorn.core.training.randomness import torch_generator
 from fedthorn.core.training.scoring import Scores
 from fedthorn.core.training.weights import Weights
@@ -33,11 +33,16 @@ from fedthorn.core.wire.messages import (
     Orders,
     answer,
     dtype_name,
+    extras_in,
     failure,
+    from_record,
     records_in,
     views_of,
+    with_extras,
 )
 from fedthorn.core.wire.reasons import NO_EXAMPLES
+from fedthorn.strategies.methods.base import LocalTraining, Method, Reply, Trained
+from fedthorn.strategies.methods.stack import Stack
 
 OWN_UPDATES = 4
 """How many of its own updates stand in for the honest ones, which a deployed attacker lacks."""
@@ -57,6 +62,8 @@ class Site:
     drill: bool = False
     """Whether its operator told it to attack, which the server's scenario does not show."""
     training: Training = field(default_factory=Training)
+    method: Method | None = None
+    """The one that its own scenario names."""
 
     def train(self, message: Message) -> Message:
         orders, learner = Orders.read(message), self.learner
@@ -64,27 +71,38 @@ class Site:
         if not len(examples):
             return failure(message, NO_EXAMPLES)
         turn = self._turn(message, orders, examples, seed)
-        kept = self.state.at_start_of(orders.server_round)
 
-        def train_once(seed: int) -> tuple[Weights, Optimizer]:
-            optimizer = make_optimizer(learner.trained, orders.train)
-            optimizer.load_state_dict(kept)
-            return self.training(learner, turn, examples, orders, optimizer, seed), optimizer
+        def train_once(seed: int) -> Reply:
+            local, after_training = self.prepare(message, turn.received)
+            work = Work(learner, local, examples, seed, turn.batches, orders.uploads)
+            return after_training(self.training(work))
 
         def own_updates(_: Tensor) -> Tensor:
-            vectors = [train_once(derive(seed, n))[0].vector for n in range(OWN_UPDATES)]
+            vectors = [train_once(derive(seed, n)).weights.vector for n in range(OWN_UPDATES)]
             return torch.stack(vectors) - turn.received.vector
 
         try:
-            trained, optimizer = train_once(seed) if turn.trains else (turn.received, None)
-            upload = turn.upload(trained, None if self.simulated else own_updates)
+            own = train_once(seed) if turn.trains else self._untrained(turn.received)
+            upload = turn.upload(own.weights, None if self.simulated else own_updates)
         except BudgetSpent:
             return answer(message, None, {DECLINED: 1} | self.training.claims())
         arrays, count = turn.encoded(upload, self.training.size(examples), derive(seed, "pack"))
-        if optimizer is not None and orders.train.keep_state:
-            self.state.keep(orders.server_round, optimizer.state_dict())
+        if turn.trains:
+            self.state.keep(orders.server_round, own.state)
         drill = {DRILL: 1} if self.drill else {}
-        return answer(message, arrays, {COUNT: count} | self.training.claims() | drill)
+        reply = answer(message, arrays, {COUNT: count} | self.training.claims() | drill)
+        with_extras(reply.content, own.extras)
+        return reply
+
+    def prepare(
+        self, message: Message, received: Weights, *, after_round: bool = False
+    ) -> tuple[LocalTraining, Callable[[Trained], Reply]]:
+        """How its methods have it train, and the function that then makes its reply."""
+        orders, layout = Orders.read(message), self.learner.layout
+        methods = Stack(layout, self.method, orders)
+        local = LocalTraining(received, orders.train, layout, self.learner.device)
+        state = self.state.at_start_of(orders.server_round + after_round)
+        return methods.before_training(local, from_record(extras_in(message.content)), state)
 
     def work(self, server_round: int) -> tuple[Examples, int]:
         """The examples that it trains on, and its seed in that round."""
@@ -101,11 +119,15 @@ class Site:
         held_out, _ = split_holdout(self.examples, self.scenario, self.client)
         if not len(held_out):
             return failure(message, NO_EXAMPLES)
-        figures = Scores.of(
-            self.learner, weights, held_out, Orders.read(message).threshold
-        ).figures()
+        own, _ = self.prepare(message, weights, after_round=True)
+        threshold = Orders.read(message).threshold
+        figures = Scores.of(self.learner, own.start, held_out, threshold).figures()
         known = {name: value for name, value in figures.items() if value is not None}
         return answer(message, None, known | {COUNT: len(held_out)})
+
+    def _untrained(self, received: Weights) -> Reply:
+        """An attacker that does no work must still pass the gate."""
+        return Reply(received, Stack(self.learner.layout, self.method).blank_extras())
 
     def _turn(self, message: Message, orders: Orders, examples: Examples, seed: int) -> Turn:
         codec = codec_for(self.learner, message, ARRAYS)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from fedthorn.strategies.state import State, joined, section
+
 SPENDING = "spending"
 
 
@@ -26,14 +28,23 @@ class ClientState:
         return self._before if server_round == self.last_round else {}
 
     def keep(self, server_round: int, tensors: Mapping[str, Tensor]) -> None:
-        self._before = self.at_start_of(server_round)
+        self.changed |= bool(tensors or self.latest)
+        self._before, self.last_round = self.at_start_of(server_round), server_round
         # Momentum that has overflowed once would spoil every later round.
-        sound = all(tensor.isfinite().all() for tensor in tensors.values())
-        self.latest = tensors if sound else {n: torch.zeros_like(one) for n, one in tensors.items()}
-        self.last_round, self.changed = server_round, True
+        self.latest = tensors if all(one.isfinite().all() for one in tensors.values()) else {}
 
     def spend(self, spending: Tensor) -> None:
         self.spending, self.changed = spending, True
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> State:
+        """What a simulated client needs for its next round."""
         return {**self.latest, **({SPENDING: self.spending} if len(self.spending) else {})}
+
+    def state_dict(self) -> State:
+        """What a deployed site needs after a restart."""
+        both = joined({"latest": self.latest, "before": self._before})
+        return both | {"round": torch.tensor(self.last_round)}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self.latest, self._before = section("latest", state), section("before", state)
+        self.last_round = int(state.get("round", 0))

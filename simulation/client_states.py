@@ -9,15 +9,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from flwr.app import ArrayRecord, Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, Message, RecordDict
 from torch import Tensor
 
 from fedthorn.client.state import ClientState
 from fedthorn.core.wire.messages import address, from_record, records_in, to_record
 from fedthorn.simulation.engines.grid import Carry
-from fedthorn.strategies.state import State, joined
+from fedthorn.strategies.state import State, joined, section
 
-RECORD = "client-states"
+RECORDS = "client-state"
+"""With a client's id behind it, the name of the record that holds its state."""
 
 States = defaultdict[int, ClientState]
 
@@ -32,34 +33,35 @@ class CarryStates:
     clients_behind: Callable[[int], Iterable[int]]
 
     def __call__(self, messages: list[Message]) -> list[Message]:
-        if not messages or messages[0].metadata.message_type != MessageType.TRAIN:
-            return self.carry(messages)
         states = by_client(self.store)
         replies = self.carry([self._with_states(message, states) for message in messages])
-        for reply in replies:
-            if reply.has_content() and RECORD in reply.content:
-                self.store.update(from_record(records_in(reply.content, ArrayRecord)[RECORD]))
-                del reply.content[RECORD]
+        for reply in filter(Message.has_content, replies):
+            for client, state in states_in(reply).items():
+                states[client] = state
+                del reply.content[f"{RECORDS}.{client}"]
+        self.store.clear()
+        self.store.update(joined({str(client): one.tensors() for client, one in states.items()}))
         return replies
 
     def _with_states(self, message: Message, states: States) -> Message:
         about = message.metadata
-        own = flat({one: states[one] for one in self.clients_behind(about.dst_node_id)})
-        content = RecordDict({**message.content, RECORD: to_record(own)})
+        own = {one: states[one] for one in self.clients_behind(about.dst_node_id) if one in states}
+        if not own:
+            return message
+        content = RecordDict({**message.content, **_records(own)})
         return address(
             content, about.dst_node_id, about.message_type, int(about.group_id), about.run_id
         )
 
 
 def states_in(message: Message) -> States:
-    record = records_in(message.content, ArrayRecord).get(RECORD)
-    return by_client(from_record(record) if record else {})
+    records = section(RECORDS, records_in(message.content, ArrayRecord)).items()
+    return defaultdict(ClientState, {int(n): ClientState(from_record(one)) for n, one in records})
 
 
 def attach_changed(reply: Message | None, states: States) -> None:
-    changed = flat({client: state for client, state in states.items() if state.changed})
-    if changed and reply is not None and reply.has_content():
-        reply.content[RECORD] = to_record(changed)
+    if reply is not None and reply.has_content():
+        reply.content.update(_records({n: state for n, state in states.items() if state.changed}))
 
 
 def by_client(tensors: Mapping[str, Tensor]) -> States:
@@ -70,5 +72,5 @@ def by_client(tensors: Mapping[str, Tensor]) -> States:
     return defaultdict(ClientState, {client: ClientState(own) for client, own in grouped.items()})
 
 
-def flat(states: Mapping[int, ClientState]) -> State:
-    return joined({str(client): state.tensors() for client, state in states.items()})
+def _records(states: Mapping[int, ClientState]) -> dict[str, ArrayRecord]:
+    return {f"{RECORDS}.{client}": to_record(state.tensors()) for client, state in states.items()}

@@ -1,7 +1,7 @@
 """The step between the Grid and the gate in which attackers see the round's honest updates."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -10,20 +10,18 @@ from flwr.app import Message
 from torch import Tensor
 
 from fedthorn.client.attacks import Collusion, Scene
-from fedthorn.client.attacks.rehearsal import Rehearsal, rule_faced
+from fedthorn.client.attacks.rehearsal import Rehearsal
 from fedthorn.client.conduct import HONEST
 from fedthorn.client.site import codec_for, read_weights
 from fedthorn.client.state import ClientState
 from fedthorn.client.turn import Turn
+from fedthorn.core.data.sources import CPU
 from fedthorn.core.seeds import derive
-from fedthorn.core.training.devices import device_for
-from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.randomness import torch_generator
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.messages import ARRAYS, Orders, to_record
 from fedthorn.simulation.engines.grid import Carry
-from fedthorn.simulation.population import Population
-from fedthorn.strategies.rules.base import Rule
+from fedthorn.simulation.population import Population, Sites
 
 
 @dataclass
@@ -57,8 +55,10 @@ class Conspiracy:
         replies: Mapping[int, Message],
     ) -> None:
         population, scenario, orders = self.population, self.population.scenario, Orders.read(asked)
-        codec = codec_for(self._learner, asked, ARRAYS)
-        device = device_for(attack, device_for(self._rule, self._learner.device))
+        learner = self._sites.learner
+        codec = codec_for(learner, asked, ARRAYS)
+        # A user's attack gets its tensors on the CPU, as it does at a site.
+        device = learner.device if type(attack).__module__.startswith("fedthorn.") else CPU
         received = read_weights(asked, ARRAYS, codec).to(device)
         others = scenario.attackers(orders.server_round).difference(members)
         uploads = {c: read_weights(r, ARRAYS, codec) for c, r in replies.items() if c not in others}
@@ -80,7 +80,7 @@ class Conspiracy:
             rows = np.concatenate([population.shards[member] for member in sorted(members)])
             pooled = population.train.subset(rows)
             return Rehearsal.of(
-                scenario, self._learner, pooled, received, orders.train, seed, owners=len(members)
+                scenario, learner, pooled, received, orders.train, seed, owners=len(members)
             )
 
         scene = Scene(
@@ -104,12 +104,10 @@ class Conspiracy:
 
     def _honest_reply(self, client: int, asked: Message) -> Message | None:
         """What a client that was not sampled would have sent. Its state stays as it is."""
-        population = self.population
-        if client >= len(population.shards):
+        if client >= len(self.population.shards):
             return None
-        state = ClientState(self.state_of(client).latest)
-        site = population.site(client, self._learner, lambda *_: HONEST, state)
-        reply = site.train(asked)
+        site = self._sites(client, ClientState(self.state_of(client).latest))
+        reply = replace(site, conduct=lambda *_: HONEST).train(asked)
         return reply if reply.has_content() and ARRAYS in reply.content else None
 
     @cached_property
@@ -119,12 +117,8 @@ class Conspiracy:
         return {number: attack for number, attack in attacks if isinstance(attack, Collusion)}
 
     @cached_property
-    def _rule(self) -> Rule:
-        return rule_faced(self.population.scenario)
-
-    @cached_property
-    def _learner(self) -> Learner:
-        return self.population.new_learner()
+    def _sites(self) -> Sites:
+        return Sites(self.population)
 
     @cached_property
     def _honest_clients(self) -> list[int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from fedthorn.client.conduct import Conduct
+from fedthorn.client.conduct import clients_conduct
 from fedthorn.client.site import Site
 from fedthorn.client.state import ClientState
 from fedthorn.client.training import Training
@@ -17,6 +17,7 @@ from fedthorn.core.training.models import build_model
 from fedthorn.simulation.engines.cluster import GpuNeed
 from fedthorn.simulation.memory import gpu_need
 from fedthorn.simulation.user_files import UserFiles
+from fedthorn.strategies.methods.stack import named_method
 
 
 @dataclass
@@ -47,16 +48,6 @@ class Population:
     def examples_of(self, client: int) -> Examples:
         return self.train.subset(self.shards[client])
 
-    def site(self, client: int, learner: Learner, conduct: Conduct, state: ClientState) -> Site:
-        scenario, examples, training = self.scenario, self.examples_of(client), Training()
-        if scenario.private:
-            from fedthorn.client.privacy import RehearsedPrivacy  # Opacus is slow to import
-
-            training = RehearsedPrivacy(scenario.privacy, state)
-        return Site(
-            client, scenario, learner, examples, conduct, state, simulated=True, training=training
-        )
-
     def label_counts(self) -> list[list[int]]:
         """How many examples of each class each client holds, where there are classes."""
         task, labels = self.train.schema.task, self.train.labels
@@ -78,3 +69,22 @@ class Population:
 
     def gpu_need(self) -> GpuNeed:
         return gpu_need(self.scenario, self.new_model(), self.train, len(self.reference))
+
+
+class Sites:
+    """Makes any client of a population. They share what need be built only once in a process."""
+
+    def __init__(self, population: Population) -> None:
+        scenario, self._population = population.scenario, population
+        self.learner = population.new_learner()  # first, as it puts the user's files in place
+        self._conduct = clients_conduct(scenario, population.train)
+        self._method = named_method(scenario.train)
+
+    def __call__(self, client: int, state: ClientState) -> Site:
+        scenario, training = self._population.scenario, Training()
+        if scenario.private:
+            from fedthorn.client.privacy import RehearsedPrivacy  # Opacus is slow to import
+
+            training = RehearsedPrivacy(scenario.privacy, state)
+        shared = client, scenario, self.learner, self._population.examples_of(client), self._conduct
+        return Site(*shared, state, simulated=True, training=training, method=self._method)

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from fedthorn.client.attacks import Attack
 from fedthorn.client.site import Site, codec_for, read_weights
-from fedthorn.client.training import Training
+from fedthorn.client.training import Training, Work
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.log import log
 from fedthorn.core.training.cohort import train_together
+from fedthorn.core.training.optimizers import Optimizer
 from fedthorn.core.training.weights import Layout, Weights
 from fedthorn.core.wire.messages import ARRAYS, Orders
 
@@ -24,18 +25,19 @@ MOST_PARAMETERS = 2_000_000
 
 def could_train_together(scenario: Scenario, schema: Schema, layout: Layout) -> bool:
     train = scenario.train
-    apart = train.epochs or train.keep_state or scenario.private or scenario.two_tiers
+    own_states = train.keep_state or train.method or scenario.private
+    apart = train.epochs or own_states or scenario.two_tiers
     small = layout.size <= MOST_PARAMETERS and not layout.buffers and bool(schema.shape)
     return small and not apart and not train.deterministic  # a trial can end either way
 
 
 @dataclass(frozen=True)
-class Trained(Training):
+class DoneAhead(Training):
     """Its work was done ahead, with that of others."""
 
     weights: Weights
 
-    def __call__(self, *_: object) -> Weights:
+    def descend(self, work: Work, optimizer: Optimizer) -> Weights:
         return self.weights
 
 
@@ -52,17 +54,17 @@ class Together:
             return []
         learner = sites[0].learner
         start = read_weights(message, ARRAYS, codec_for(learner, message, ARRAYS))
-        train = partial(_jointly, start.to(learner.device), orders)
+        local, _ = sites[0].prepare(message, start.to(learner.device))  # the same for all
+        works = [Work(learner, local, *site.work(orders.server_round)) for site in sites]
         try:
             if self.pays is None:
-                in_turn = partial(_in_turn, start.to(learner.device), orders, sites)
-                self.pays = _seconds(partial(train, sites)) < _seconds(in_turn)
-            vectors = train(sites).cpu() if self.pays else ()
+                self.pays = _seconds(partial(_jointly, works)) < _seconds(partial(_in_turn, works))
+            vectors = _jointly(works).cpu() if self.pays else ()
         except Exception as error:  # in turn, each client answers for its own error
             log.info("The clients train in turn, since they cannot together: %s", error)
             self.pays, vectors = False, ()
         pairs = zip(sites, vectors, strict=False)
-        return [replace(site, training=Trained(Weights(vector))) for site, vector in pairs]
+        return [replace(site, training=DoneAhead(Weights(vector))) for site, vector in pairs]
 
 
 def _trains_plainly(site: Site, server_round: int) -> bool:
@@ -70,18 +72,13 @@ def _trains_plainly(site: Site, server_round: int) -> bool:
     return attack.trains and type(attack).poison is Attack.poison and len(examples) > 0
 
 
-def _jointly(start: Weights, orders: Orders, sites: Sequence[Site]) -> Tensor:
-    learner, works = sites[0].learner, (site.work(orders.server_round) for site in sites)
-    batches = [learner.batches(examples, orders.train, seed) for examples, seed in works]
-    return train_together(learner, start, batches, orders.train, orders.proximal_mu)
+def _jointly(works: Sequence[Work]) -> Tensor:
+    learner, local = works[0].learner, works[0].local
+    return train_together(learner, local.start, [work.batches() for work in works], local.optimizer)
 
 
-def _in_turn(start: Weights, orders: Orders, sites: Sequence[Site]) -> Tensor:
-    for site in sites:
-        examples, seed = site.work(orders.server_round)
-        batches = site.learner.batches(examples, orders.train, seed)
-        trained = site.learner.train(start, batches, orders.train, seed)
-    return trained.vector
+def _in_turn(works: Sequence[Work]) -> Tensor:
+    return [Training()(work) for work in works][-1].weights.vector
 
 
 def _seconds(work: Callable[[], Tensor]) -> float:

@@ -12,17 +12,16 @@ from torch import Tensor
 
 from fedthorn.client.app import Silence, make_assistant_app, make_client_app
 from fedthorn.client.assistant import Assistant
-from fedthorn.client.conduct import Conduct, assistants_conduct, clients_conduct
+from fedthorn.client.conduct import assistants_conduct
 from fedthorn.client.site import Site
 from fedthorn.core.data.sources import CPU
-from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.messages import failure
 from fedthorn.simulation.client_states import attach_changed, by_client, states_in
 from fedthorn.simulation.collusion import Conspiracy
 from fedthorn.simulation.dropout import Dropout
 from fedthorn.simulation.engines.grid import CallGrid
-from fedthorn.simulation.population import Population
+from fedthorn.simulation.population import Population, Sites
 from fedthorn.simulation.together import Together, could_train_together
 from fedthorn.strategies.reference import Reference
 
@@ -71,19 +70,15 @@ class Worker:
         return Reference(self.population.new_learner(), self.population.reference)
 
     @cached_property
-    def _learner(self) -> Learner:
+    def _sites(self) -> Sites:
         torch.set_num_threads(self.population.scenario.train.threads)
-        return self.population.new_learner()
+        return Sites(self.population)
 
     @cached_property
     def _together(self) -> Together | None:
-        population, learner = self.population, self._learner
+        population, learner = self.population, self._sites.learner
         could = could_train_together(population.scenario, population.train.schema, learner.layout)
         return Together() if could and learner.device != CPU else None
-
-    @cached_property
-    def _conduct(self) -> Conduct:
-        return clients_conduct(self.population.scenario, self.population.train)
 
     @cached_property
     def _clients_app(self) -> ClientApp:
@@ -91,10 +86,7 @@ class Worker:
         return make_client_app(lambda context: self._site(context.node_id))
 
     def _site(self, client: int) -> Site:
-        site = self._trained.pop(client, None)
-        return site or self.population.site(
-            client, self._learner, self._conduct, self._states[client]
-        )
+        return self._trained.pop(client, None) or self._sites(client, self._states[client])
 
     @cached_property
     def _assistants_app(self) -> ClientApp:

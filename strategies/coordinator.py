@@ -1,7 +1,7 @@
 """The server's side of a scenario: it holds the weights, and runs one round after another."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,9 +21,10 @@ from fedthorn.core.training.models import build_model
 from fedthorn.core.training.trial import check_model, check_privacy, constant_buffers
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.codec import Codec
-from fedthorn.core.wire.messages import CONFIG, COUNT, THRESHOLD
+from fedthorn.core.wire.messages import CONFIG, COUNT, THRESHOLD, wire_bytes
 from fedthorn.strategies.dispatch import Dispatch
 from fedthorn.strategies.gate import Gate, read_figures
+from fedthorn.strategies.methods.stack import Stack, named_method
 from fedthorn.strategies.optimizers import server_optimizer
 from fedthorn.strategies.outcomes import Outcome
 from fedthorn.strategies.reference import Reference, Scorer, warn_if_thin
@@ -50,9 +51,16 @@ class RoundReport:
         return {key: value for key, value in record.items() if value is not None}
 
 
+def known_to(rule: Rule, scenario: Scenario, attackers: Collection[int]) -> Collection[int]:
+    """Only a control is told who attacks."""
+    return attackers if scenario.strategy.informed or rule.needs_attackers else ()
+
+
 class Coordinator(ABC):
     signature: str
     """Describes the models that a node must have in order to join."""
+    extra_bytes = 0
+    """The size of what a reply holds beside its model."""
 
     @abstractmethod
     def run_round(self, number: int, grid: Grid, scorer: Scorer | None) -> RoundReport: ...
@@ -104,7 +112,9 @@ class FlatCoordinator(Coordinator):
             warn_if_thin(splits.reference, "reference")
             reference = Reference(learner, splits.reference)
         optimizer = server_optimizer(scenario.server)
-        self.round = Round(Gate(codec), rule, reference, optimizer, budget, learner.device)
+        methods = Stack(learner.layout, named_method(scenario.train))
+        self.round = Round(Gate(codec), rule, reference, optimizer, budget, learner.device, methods)
+        self.extra_bytes = wire_bytes(methods.blank_extras())
 
     def run_round(self, number: int, grid: Grid, scorer: Scorer | None) -> RoundReport:
         federation, nodes = self.scenario.federation, []
@@ -146,12 +156,11 @@ class FlatCoordinator(Coordinator):
 
     def _plan(self, number: int, scorer: Scorer | None = None) -> RoundPlan:
         scenario = self.scenario
-        informed = scenario.strategy.informed or self.round.rule.needs_attackers
         return RoundPlan(
             number,
             derive(scenario.secret_seed, "rule", number),
             scenario.train.in_round(number, scenario.rounds),
-            scenario.attackers(number) if informed else (),
+            known_to(self.round.rule, scenario, scenario.attackers(number)),
             scorer,
             scenario.planned_uploads,
             scenario.privacy,

@@ -9,7 +9,6 @@ import torch
 
 from fedthorn.core.config.catalog import STRATEGIES
 from fedthorn.core.errors import InputError
-from fedthorn.core.training.devices import device_for
 from fedthorn.strategies.rules.base import Context, Rule
 
 
@@ -34,7 +33,7 @@ def aggregate(name: str, updates: Any, *, seed: int = 0, **parameters: Any) -> A
     given = _matrix(updates)
     if len(given) < rule.fewest_updates:
         raise InputError(f"{name} needs {rule.fewest_updates} updates here, and got {len(given)}")
-    rows = given.to(device_for(rule, given.device), torch.promote_types(given.dtype, torch.float32))
+    rows = given.to(torch.promote_types(given.dtype, torch.float32))
     # For float32, a finite sum clears a row in one pass.
     doubtful = ~rows.sum(1).isfinite() | (rows.dtype == torch.float64)
     for row in doubtful.nonzero().ravel().tolist():

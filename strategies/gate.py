@@ -6,10 +6,11 @@ nothing else.
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
 from numpy.typing import NDArray
 from torch import Tensor
@@ -18,7 +19,7 @@ from fedthorn.core.text import printable
 from fedthorn.core.training.weights import Slot, Weights
 from fedthorn.core.wire import npy
 from fedthorn.core.wire.codec import Codec
-from fedthorn.core.wire.messages import ARRAYS, COUNT, DECLINED, dtype_name, records_in
+from fedthorn.core.wire.messages import ARRAYS, COUNT, DECLINED, dtype_name, extras_in, records_in
 from fedthorn.core.wire.reasons import NO_BUDGET
 
 MAX_COUNT = 1_000_000_000
@@ -35,6 +36,7 @@ class Upload:
     update: Tensor
     buffers: Mapping[str, Tensor]
     count: int | None
+    extras: dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Gate:
     count_key: str = COUNT
     ignored: Collection[str] = ()
     """Tensors that a reply may hold but that are never read, such as frozen layers."""
+    extras: Mapping[str, Slot] = field(default_factory=dict)
+    """What the methods have each client send beside its weights."""
 
     def admit(self, content: RecordDict, sent: Weights, out: Tensor | None = None) -> Upload:
         """The update is decoded into `out`, if that is given."""
@@ -52,18 +56,21 @@ class Gate:
             raise BadReply(NO_BUDGET)
         count = read_count(content, self.count_key)
         arrays = checked_views(self._model_in(records), self.codec.slots, self.ignored)
+        views = checked_views(extras_in(content), self.extras)
+        extras = {name: torch.tensor(view) for name, view in views.items()}
         try:
             reply = self.codec.decode_update(arrays, sent, out)
         except ValueError as error:
             raise BadReply(f"badly packed: {error}") from None
         buffers = {name: reply.buffers[name] for name in self.codec.buffers}
-        if not (in_range(reply.vector) and all(map(all_finite, buffers.values()))):
+        if not (in_range(reply.vector) and all(map(all_finite, (buffers | extras).values()))):
+            arrays |= views
             name = next((name for name, one in arrays.items() if not np.isfinite(one).all()), None)
             raise BadReply(f"{name} holds NaN or infinity" if name else "its update overflows")
         for name, buffer in buffers.items():
             if name.endswith(("running_var", "num_batches_tracked")) and (buffer < 0).any():
                 raise BadReply(f"{name} is negative")
-        return Upload(reply.vector, reply.buffers, count)
+        return Upload(reply.vector, reply.buffers, count, extras)
 
     def _model_in(self, records: Mapping[str, ArrayRecord]) -> ArrayRecord:
         if self.arrays_key in records:

@@ -240,8 +240,9 @@ class Reference:
         learner.model.zero_grad()
         for value in values:
             value.backward()
-        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in learner.trained]
-        return learner.layout.joined(gradients, self.weights.vector.device)
+        trained = learner.named.items()
+        gradients = {n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in trained}
+        return learner.layout.flatten(gradients, self.weights.vector.device)
 
 
 def _mirrored(values: Tensor, labels: Tensor) -> Tensor:

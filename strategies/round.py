@@ -16,28 +16,32 @@ from fedthorn.core.config.sections import PrivacySettings, ServerSettings, Train
 from fedthorn.core.data.sources import CPU
 from fedthorn.core.log import log
 from fedthorn.core.scratch import IN_MEMORY, MemoryBudget, Scratch, round_bytes
-from fedthorn.core.training.devices import device_for, has_room
-from fedthorn.core.training.weights import Weights
-from fedthorn.core.wire.messages import ARRAYS, CONFIG, Orders, to_record
+from fedthorn.core.training.devices import has_room
+from fedthorn.core.training.weights import Slot, Weights
+from fedthorn.core.wire.messages import ARRAYS, CONFIG, Orders, to_record, with_extras
 from fedthorn.core.wire.reasons import PASSED_OVER
 from fedthorn.strategies.aggregator import Aggregator, InTheClear
 from fedthorn.strategies.buffers import merge_buffer
 from fedthorn.strategies.dispatch import Dispatch, Inbox
 from fedthorn.strategies.gate import BadReply, Gate, all_finite, read_figures
+from fedthorn.strategies.methods.base import Aggregated
+from fedthorn.strategies.methods.stack import Stack
 from fedthorn.strategies.optimizers import ServerOptimizer, server_optimizer
 from fedthorn.strategies.outcomes import Outcome, outcomes_of
 from fedthorn.strategies.reference import Reference, Scorer
 from fedthorn.strategies.rules.base import Context, Rule, Verdict
-from fedthorn.strategies.state import State, section, with_prefix, without_section
+from fedthorn.strategies.state import State, joined, section, without_section
 from fedthorn.strategies.updates import Updates
 
 if TYPE_CHECKING:
     from fedthorn.core.privacy.stand_in import StandIn
 
 KNOWN_ATTACKER = "a known attacker"
-OPTIMIZER = "server-optimizer"
+OPTIMIZER, METHODS = "server-optimizer", "methods"
 
 Buffers = Mapping[str, Tensor]
+Beside = tuple[Buffers, State]
+"""What came beside an update: the buffers, and the methods' extras."""
 
 
 @dataclass(frozen=True)
@@ -79,21 +83,23 @@ class Round:
     budget: MemoryBudget = field(default_factory=MemoryBudget)
     device: torch.device = CPU
     """Where the updates lie and the rule works, if they fit there."""
+    methods: Stack | None = None
     aggregator: Callable[[Updates], Aggregator] = lambda updates: InTheClear(updates.matrix())
     """How the rule gets at what passed the gate."""
-    _rule_state: State = field(default_factory=dict, init=False)
-    _optimizer_state: State = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
-        for notice in self.rule.notices:
-            log.warning("%s", notice)
+        self._methods = self.methods or Stack(self.gate.codec.layout)
+        slots = {name: Slot.of(one) for name, one in self._methods.blank_extras().items()}
+        self.gate = replace(self.gate, extras=slots)
+        self._rule_state: State = {}
+        self._states = {OPTIMIZER: {}, METHODS: self._methods.init_server()}
 
     def state_dict(self) -> State:
-        return self._rule_state | with_prefix(OPTIMIZER, self._optimizer_state)
+        return self._rule_state | joined(self._states)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self._rule_state = without_section(OPTIMIZER, state)
-        self._optimizer_state = section(OPTIMIZER, state)
+        self._rule_state = without_section(METHODS, without_section(OPTIMIZER, state))
+        self._states = {name: section(name, state) for name in self._states}
 
     def run(
         self, grid: Grid, nodes: Iterable[int], weights: Weights, plan: RoundPlan, timeout: float
@@ -106,10 +112,10 @@ class Round:
 
     def content(self, weights: Weights, plan: RoundPlan) -> RecordDict:
         """What one of FedThorn's own clients is sent."""
-        codec = self.gate.codec
-        train, mu = plan.train or TrainSettings(), self.rule.proximal_mu
-        orders = Orders(plan.number, train, codec.bits, mu, uploads=plan.uploads)
-        return RecordDict({ARRAYS: to_record(codec.encode(weights)), CONFIG: orders.record()})
+        codec, train = self.gate.codec, plan.train or TrainSettings()
+        orders = Orders(plan.number, train, codec.bits, self.rule.client_config, None, plan.uploads)
+        content = RecordDict({ARRAYS: to_record(codec.encode(weights)), CONFIG: orders.record()})
+        return with_extras(content, self._methods.broadcast(self._states[METHODS]))
 
     def aggregate(
         self,
@@ -120,17 +126,17 @@ class Round:
     ) -> RoundResult:
         """The round's second half. `starts` is what each node was sent, if not `sent` for all."""
         size, replies = sent.vector.nbytes, len(inbox.contents)
-        scratch, start = self.budget.scratch(size, replies), sent.to(self._home(size, replies))
+        home = self.device if has_room(self.device, round_bytes(size, replies)) else CPU
+        scratch, start = self.budget.scratch(size, replies), sent.to(home)
         updates, weights = Updates(replies, start.vector, scratch), sent
-        buffers, refused = self._admit(updates, sent, inbox, plan.attackers, starts)
+        beside, refused = self._admit(updates, sent, inbox, plan.attackers, starts)
         verdict, clients = self._judge(start, updates, plan, scratch), updates.clients
         del updates
         if verdict.update is not None:
-            step, optimizer_state = self.optimizer(verdict.update, self._optimizer_state)
-            moved = self._with_buffers(start.moved(step), buffers, verdict.reasons).to(CPU)
+            moved, states = self._stepped(start, verdict, beside, plan)
             changed = [moved.vector, *(moved.buffers[name] for name in self.gate.codec.buffers)]
-            if all(map(all_finite, [*changed, *optimizer_state.values()])):
-                weights, self._optimizer_state = moved, optimizer_state
+            if all(map(all_finite, [*changed, *joined(states).values()])):
+                weights, self._states = moved, states
             else:
                 verdict = replace(verdict, update=None, note="the new model would not be finite")
 
@@ -142,10 +148,6 @@ class Round:
         _log(plan.number, outcomes, verdict.note)
         return RoundResult(weights, outcomes, verdict.note, inbox.bytes_up, inbox.bytes_down)
 
-    def _home(self, model_bytes: int, replies: int) -> torch.device:
-        device = device_for(self.rule, self.device)
-        return device if has_room(device, round_bytes(model_bytes, replies)) else CPU
-
     def _admit(
         self,
         updates: Updates,
@@ -153,9 +155,9 @@ class Round:
         inbox: Inbox,
         attackers: Collection[int],
         starts: Mapping[int, Weights] | None,
-    ) -> tuple[list[Buffers], dict[int, str]]:
-        """Fills `updates`. Gives the buffers that go with its rows, and why others have none."""
-        buffers, refused = [], dict(inbox.missing)
+    ) -> tuple[list[Beside], dict[int, str]]:
+        """Fills `updates`. Gives what goes with its rows, and why others have none."""
+        beside, refused = [], dict(inbox.missing)
         for client, content in inbox.contents.items():
             start = starts[client] if starts else sent
             try:
@@ -170,8 +172,8 @@ class Round:
             if starts:
                 upload.update.add_(start.vector).sub_(sent.vector)
             updates.keep(client, upload.count)
-            buffers.append(upload.buffers)
-        return buffers, refused
+            beside.append((upload.buffers, upload.extras))
+        return beside, refused
 
     def _judge(self, sent: Weights, updates: Updates, plan: RoundPlan, scratch: Scratch) -> Verdict:
         if len(updates) < (fewest := self.rule.fewest_updates):
@@ -190,6 +192,23 @@ class Round:
             scratch=scratch,
         )
         return self.rule.judge(self.aggregator(updates), context)
+
+    def _stepped(
+        self, start: Weights, verdict: Verdict, beside: Sequence[Beside], plan: RoundPlan
+    ) -> tuple[Weights, dict[str, State]]:
+        """The new model and states, which count only if they are finite."""
+        assert verdict.update is not None
+        update, layout = verdict.update.to(start.vector.device), self.gate.codec.layout
+        step, optimizer_state = self.optimizer(update, self._states[OPTIMIZER])
+        buffers = [buffers for buffers, _ in beside]
+        moved = self._with_buffers(start.moved(step), buffers, verdict.reasons).to(CPU)
+        methods_state = self._states[METHODS]
+        if self._methods.methods:
+            extras = [one for row, (_, one) in enumerate(beside) if row not in verdict.reasons]
+            train = plan.train or TrainSettings()
+            result = Aggregated(moved, update.cpu(), extras, train, layout, self.reference)
+            moved, methods_state = self._methods.after_round(result, methods_state)
+        return moved, {OPTIMIZER: optimizer_state, METHODS: methods_state}
 
     def _with_buffers(
         self, weights: Weights, admitted: Sequence[Buffers], refused_rows: Collection[int]

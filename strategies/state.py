@@ -1,17 +1,19 @@
 """State as a flat dict of tensors, which is what a checkpoint can hold."""
 
 from collections.abc import Mapping
+from typing import TypeVar
 
 from torch import Tensor
 
 State = dict[str, Tensor]
+Value = TypeVar("Value")
 
 
 def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> State:
     return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
 
 
-def section(prefix: str, tensors: Mapping[str, Tensor]) -> State:
+def section(prefix: str, tensors: Mapping[str, Value]) -> dict[str, Value]:
     """The reverse of `with_prefix`."""
     start = f"{prefix}."
     return {k.removeprefix(start): v for k, v in tensors.items() if k.startswith(start)}

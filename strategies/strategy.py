@@ -26,15 +26,7 @@ from fedthorn.core.training.precision import HALVES, half_types, widen
 from fedthorn.core.training.trial import constant_buffers
 from fedthorn.core.training.weights import Layout, Slot
 from fedthorn.core.wire.codec import Codec
-from fedthorn.core.wire.messages import (
-    ARRAYS,
-    CONFIG,
-    COUNT,
-    PROXIMAL_MU,
-    ROUND,
-    from_record,
-    to_record,
-)
+from fedthorn.core.wire.messages import ARRAYS, CONFIG, COUNT, ROUND, from_record, to_record
 from fedthorn.strategies.app_model import Remainders, reference_for
 from fedthorn.strategies.dispatch import Dispatch
 from fedthorn.strategies.functional import make_rule
@@ -136,6 +128,8 @@ class RuleStrategy(Strategy):
         if self.model is not None:
             widen(self.model)
         self.train = None if train is None else TrainSettings.parse(train)
+        if self.train and self.train.method:
+            raise InputError("train.method needs FedThorn's own clients; leave it out of train=")
         self.server = ServerSettings.parse(server or {})
         self.reference = None
         if self.rule.needs_reference:
@@ -202,8 +196,7 @@ class RuleStrategy(Strategy):
             self._remainders.state = section(REMAINDER, self._restored)
             # Flower's loop always counts from 1, and a restored run goes on counting.
             self._offset = max(0, self._rounds_done + 1 - server_round)
-        if self.rule.proximal_mu:
-            config[PROXIMAL_MU] = self.rule.proximal_mu
+        config.update(self.rule.client_config)
         number = server_round + self._offset
         seed = derive(self.seed, "sample", number)
         nodes = self.sample_train(grid, seed) if self.rule.needs_clients else []

@@ -3,7 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedthorn.core.config.catalog import ATTACKS, MODELS, STRATEGIES, Catalog, is_pretrained
+from fedthorn.core.config.catalog import (
+    ATTACKS,
+    METHODS,
+    MODELS,
+    STRATEGIES,
+    Catalog,
+    is_pretrained,
+)
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.toml_text import read_toml
 from fedthorn.core.errors import InputError
@@ -14,6 +21,7 @@ FLAGS = {
     "model.name": "--model MODULE:FUNCTION",
     "model.assistant": "--assistant-model MODULE:FUNCTION",
     "train.loss": "--loss MODULE:FUNCTION",
+    "train.method.name": "--method MODULE:NAME",
     "strategy.assistant_rule.name": "--rule MODULE:NAME",
     "attack.name": "--attack NAME, or pass --attack none",
 }
@@ -71,6 +79,8 @@ def _named_code(scenario: Scenario) -> Iterator[tuple[str, object, Catalog]]:
     for key in ("name", "assistant", "teacher"):
         if (name := getattr(scenario.model, key)) is not None:
             yield f"model.{key}", name, MODELS
+    if scenario.train.method:
+        yield "train.method.name", scenario.train.method.name, METHODS
     yield "attack.name", scenario.attack.name, ATTACKS
     for label, group in scenario.attack.also.items():
         yield f"attack.also.{label}.name", group.name, ATTACKS

@@ -22,6 +22,7 @@ from fedthorn.core.kits.kit import Kit
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
 from fedthorn.core.training.trial import check_model, check_privacy
+from fedthorn.strategies.methods.stack import named_method
 
 COVERED_DRILLS = {
     *("gaussian", "one-bit", "sign-flip", "free-rider", "malformed"),
@@ -97,6 +98,7 @@ def load_client(
         conduct,
         drill=attacks,
         training=budget.training(scenario, examples),
+        method=named_method(scenario.train),
     )
 
 

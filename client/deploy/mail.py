@@ -58,16 +58,21 @@ class SiteMail(Mail):
     site: Site
     folder: SiteFolder | None
     _is_spent: bool = False
+    _run_id: str = ""
 
     def enter_run(self, run_id: str) -> None:
         if self.folder:
             self.folder.enter_run(run_id)
+        self._run_id = run_id
+        self.site.state.load_state_dict(self.folder.kept_state(run_id) if self.folder else {})
 
     def working(self, server_round: int) -> None:
         if self.folder:
             self.folder.enter_round(server_round)
 
     def sending(self, reply: Message, server_round: int) -> None:
+        if self.folder and self.site.state.changed:
+            self.folder.keep_state(self._run_id, self.site.state.state_dict())
         if self.folder and (digest := upload_sha256(reply)):
             Receipt(site=self.site.client, round=server_round, sent=digest).write(self.folder.path)
         if reply.has_content() and DECLINED in read_figures(reply.content) and not self._is_spent:

@@ -1,4 +1,4 @@
-"""A site's `--out`: its log, its receipts, and the final model, ready for `predict`."""
+"""A site's `--out`: its log, its receipts, its methods' state, and the final model."""
 
 import json
 import logging
@@ -12,6 +12,7 @@ from typing import Any, Self
 import safetensors.torch
 import tomli_w
 from filelock import BaseFileLock, FileLock, Timeout
+from safetensors import SafetensorError
 
 from fedthorn.client.deploy.owner import OtherRunError, Owner
 from fedthorn.client.site import Site
@@ -28,10 +29,13 @@ from fedthorn.core.training.finetuning import save_adapter
 from fedthorn.core.training.weight_files import tensors_in
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.notices import Notice, Result
+from fedthorn.strategies.state import State, section, with_prefix
 
 FORMAT = 3
 """That of the run folder, whose files `predict` reads."""
 LOG = "client.log"
+STATE = "client-state.safetensors"
+"""What the site's methods keep between rounds, under the id of their run."""
 _ROOM_BYTES = 16 << 10
 """Enough for a round's receipts and lines of the log, should each need a new block."""
 _KEPT: dict[str, Any] = {
@@ -81,6 +85,20 @@ class SiteFolder:
         """Stops a site that could not keep its receipt, before it spends anything."""
         self._owner.check_round(server_round)
         require_room(self.path, _ROOM_BYTES)
+
+    def keep_state(self, run_id: str, state: State) -> None:
+        copies = {name: one.contiguous().clone() for name, one in state.items()}  # none may share
+        replace_file(self.path / STATE, safetensors.torch.save(with_prefix(run_id, copies)))
+
+    def kept_state(self, run_id: str) -> State:
+        file = self.path / STATE
+        try:
+            return (
+                section(run_id, safetensors.torch.load(file.read_bytes())) if file.exists() else {}
+            )
+        except (SafetensorError, OSError) as error:
+            cure = "restore it from a copy, or delete it to start that state anew"
+            raise InputError(f"cannot read {file} ({error}); {cure}") from None
 
     def log(self, line: str) -> None:
         append_line(self.path / LOG, f"{now()} {visible(line)}".encode())

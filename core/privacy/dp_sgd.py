@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from fedthorn.core.privacy.randomness import Randomness
 from fedthorn.core.privacy.side_effects import unchanged
 from fedthorn.core.privacy.units import Units
 from fedthorn.core.training.learner import Learner
-from fedthorn.core.training.optimizers import Optimizer
+from fedthorn.core.training.optimizers import Optimizer, make_optimizer
 from fedthorn.core.training.weights import Weights
 
 Change = Callable[[Iterable[Batch]], Iterable[Batch]]
@@ -36,17 +37,13 @@ class DpSgd:
         examples: Examples,
         settings: TrainSettings,
         change: Change = iter,
-        *,
-        proximal_mu: float = 0.0,
         optimizer: Optimizer | None = None,
     ) -> Weights:
         learner, seed = self.learner, self.randomness.seed()
         clipper = Clipper(learner, self.clip)
         step = partial(self._set_gradients, examples, Units(examples), change, clipper)
-        steps = (step for _ in range(self.steps))
-        return learner.descend(
-            start, steps, settings, seed, proximal_mu=proximal_mu, optimizer=optimizer
-        )
+        optimizer = optimizer or make_optimizer(learner.trained, settings)
+        return learner.descend(start, repeat(step, self.steps), optimizer, seed)
 
     def _set_gradients(
         self, examples: Examples, units: Units, change: Change, clipper: Clipper

@@ -1,18 +1,17 @@
 """Training several copies of one model in shared kernels. A small model alone leaves a GPU idle."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.func import vmap
 
-from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.examples import Batch
 from fedthorn.core.training.functional import with_parameters
 from fedthorn.core.training.learner import Learner
-from fedthorn.core.training.optimizers import make_optimizer
+from fedthorn.core.training.optimizers import Optimizer
 from fedthorn.core.training.weights import Weights
 
 
@@ -20,8 +19,7 @@ def train_together(
     learner: Learner,
     start: Weights,
     batches: Sequence[Iterable[Batch]],
-    settings: TrainSettings,
-    proximal_mu: float = 0.0,
+    optimizer_for: Callable[[list[nn.Parameter]], Optimizer],
 ) -> Tensor:
     """Each copy's trained parameters, as a row. All must have as many batches.
 
@@ -29,23 +27,19 @@ def train_together(
     """
     learner.write(start)
     learner.start_training()
-    anchors = [one.detach() for one in learner.trained]
-    stacks = [nn.Parameter(torch.stack([one] * len(batches))) for one in anchors]
-    optimizer, losses = make_optimizer(stacks, settings), vmap(partial(_loss, learner))
+    stacks = [nn.Parameter(torch.stack([one.detach()] * len(batches))) for one in learner.trained]
+    optimizer, losses = optimizer_for(stacks), vmap(partial(_loss, learner))
     with torch.enable_grad():
         for step in zip(*batches, strict=True):
             learner.reader.study(learner.model, step[0][0])  # which cannot be done under vmap
             for copies, inputs, labels in _by_shape(step):
                 theirs = stacks if len(copies) == len(step) else [one[copies] for one in stacks]
                 losses(theirs, inputs, labels).sum().backward()
-            for stack, anchor in zip(stacks, anchors, strict=True):
-                if proximal_mu and stack.grad is not None:
-                    stack.grad.add_(stack.detach() - anchor, alpha=proximal_mu)
             optimizer.step()
             for stack in stacks:
                 stack.grad = None
-    rows = torch.cat([stack.detach().reshape(len(batches), -1) for stack in stacks], dim=1)
-    return rows.to(start.vector)
+    named = dict(zip(learner.named, stacks, strict=True))
+    return learner.layout.flatten(named, start.vector.device, (len(batches),))
 
 
 def _loss(learner: Learner, parameters: Sequence[Tensor], inputs: Tensor, labels: Tensor) -> Tensor:

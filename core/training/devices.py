@@ -30,13 +30,6 @@ def prepared_device(settings: TrainSettings) -> torch.device:
     return device
 
 
-def device_for(code: object, device: torch.device) -> torch.device:
-    """Where a rule or an attack gets its tensors. A user's own are promised them on the CPU."""
-    kinds = getattr(code, "kinds", [type(code)])
-    built_in = all(kind.__module__.startswith("fedthorn.") for kind in kinds)
-    return device if built_in and device.type == "cuda" else CPU
-
-
 def has_room(device: torch.device, size: int) -> bool:
     if device == CPU:
         return True

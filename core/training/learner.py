@@ -48,7 +48,8 @@ class Learner:
         self.model = model.to(device)
         self.loss = loss
         self.device = device
-        self.trained = [p for p in model.parameters() if p.requires_grad]
+        self.named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.trained = list(self.named.values())
         self.chunk = CPU_CHUNK if device == CPU else GPU_CHUNK
         self.reader = reader_of(model)
         self.logits: Callable[[Tensor], Tensor] = lambda outputs: outputs
@@ -82,17 +83,14 @@ class Learner:
         return signature(self.model, self.initial_buffers)
 
     def read(self, device: torch.device = CPU) -> Weights:
-        layout = self.layout
-        buffers = layout.read_buffers(self._buffers(), device)
-        return Weights(layout.joined(self.trained, device), buffers)
+        buffers = self.layout.read_buffers(self._buffers(), device)
+        return Weights(self.layout.flatten(self.named, device), buffers)
 
     def write(self, weights: Weights) -> None:
-        held = self._buffers()
-        targets = [*self.trained, *(held[name] for name in weights.buffers)]
-        given = [*self.layout.parts(weights.vector.to(self.device)), *weights.buffers.values()]
+        held, given = self.named | self._buffers(), weights.vector.to(self.device)
         with torch.no_grad():
-            for target, values in zip(targets, given, strict=True):
-                target.copy_(values)
+            for name, values in {**self.layout.unflatten(given), **weights.buffers}.items():
+                held[name].copy_(values)
 
     def run(self, inputs: Inputs, model: Callable[..., Any] | None = None) -> Tensor:
         """The outputs as the model gives them. `model` is ours with other parameters."""
@@ -130,7 +128,6 @@ class Learner:
         settings: TrainSettings,
         seed: int,
         *,
-        proximal_mu: float = 0.0,
         objective: Callable[[Inputs, Tensor], Tensor] | None = None,
         optimizer: Optimizer | None = None,
     ) -> Weights:
@@ -140,33 +137,19 @@ class Learner:
         """
         loss = objective or self._plain_objective
         steps = (partial(_backward, loss, batch) for batch in batches)
-        return self.descend(
-            start, steps, settings, seed, proximal_mu=proximal_mu, optimizer=optimizer
-        )
+        return self.descend(start, steps, optimizer or make_optimizer(self.trained, settings), seed)
 
     def descend(
-        self,
-        start: Weights,
-        steps: Iterable[Callable[[], None]],
-        settings: TrainSettings,
-        seed: int,
-        *,
-        proximal_mu: float = 0.0,
-        optimizer: Optimizer | None = None,
+        self, start: Weights, steps: Iterable[Callable[[], None]], optimizer: Optimizer, seed: int
     ) -> Weights:
         """Each of `steps` gives the parameters their gradients. The result is where `start` is."""
         self.write(start)
         self.start_training()
-        optimizer = optimizer or make_optimizer(self.trained, settings)
-        anchors = [(p, p.detach().clone()) for p in self.trained] if proximal_mu else []
         with seeded_torch(seed, self.device), torch.enable_grad():
             for set_gradients in steps:
                 for parameter in self.trained:
                     parameter.grad = None
                 set_gradients()
-                for parameter, anchor in anchors:
-                    if parameter.grad is not None:
-                        parameter.grad.add_(parameter.detach() - anchor, alpha=proximal_mu)
                 optimizer.step()
         return self.read(start.vector.device)
 

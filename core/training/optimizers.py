@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from fedthorn.core.config.sections import TrainSettings
 
 Tensors = dict[str, Tensor]
+Correction = Callable[[str, Tensor, Tensor], Tensor]
+"""From a parameter's name, its values and its gradient to the gradient that is applied."""
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 ADAM_SLOTS = ("step", "exp_avg", "exp_avg_sq")
@@ -23,13 +25,23 @@ class Optimizer(ABC):
         self.parameters, self.settings = parameters, settings
         self.slots: dict[Tensor, Tensors] = defaultdict(dict)
         """Each parameter's state by name, as in torch."""
+        self.steps = 0
+        self._corrections: list[tuple[str, Tensor, Correction]] = []
+
+    def correct(self, names: Iterable[str], correction: Correction) -> None:
+        """Has each step change the gradients of the parameters, which have these names."""
+        named = zip(names, self.parameters, strict=True)
+        self._corrections += [(name, parameter, correction) for name, parameter in named]
 
     def step(self) -> None:
         """Applies the parameters' gradients."""
-        moving = [(p, gradient) for p in self.parameters if (gradient := p.grad) is not None]
-        if moving:
-            with torch.set_grad_enabled(False):
-                self._apply([p for p, _ in moving], [gradient for _, gradient in moving])
+        self.steps += 1
+        with torch.set_grad_enabled(False):
+            for name, parameter, correction in self._corrections:
+                if parameter.grad is not None:
+                    parameter.grad = correction(name, parameter.detach(), parameter.grad)
+            if moving := [(p, slope) for p in self.parameters if (slope := p.grad) is not None]:
+                self._apply([p for p, _ in moving], [slope for _, slope in moving])
 
     @abstractmethod
     def _apply(self, parameters: list[Tensor], gradients: Sequence[Tensor]) -> None: ...

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -96,20 +96,17 @@ class Layout:
         double = any(slot.dtype == torch.float64 for slot in self.parameters.values())
         return torch.float64 if double else torch.float32
 
-    def flatten(self, tensors: Mapping[str, Tensor], device: torch.device = CPU) -> Tensor:
-        return self.joined([tensors[name] for name in self.parameters], device)
+    def flatten(
+        self, tensors: Mapping[str, Tensor], device: torch.device = CPU, rows: tuple[int, ...] = ()
+    ) -> Tensor:
+        """The vector, or a row for each model if the tensors are stacks of the shape `rows`."""
+        parts = [tensors[name].detach().reshape(*rows, -1) for name in self.parameters]
+        return torch.cat(parts, -1).to(device, self.dtype)
 
     def unflatten(self, vector: Tensor) -> dict[str, Tensor]:
-        return dict(zip(self.parameters, self.parts(vector), strict=True))
-
-    def joined(self, parts: Sequence[Tensor], device: torch.device = CPU) -> Tensor:
-        """The vector, from the parameters in their order."""
-        return torch.cat([part.detach().reshape(-1) for part in parts]).to(device, self.dtype)
-
-    def parts(self, vector: Tensor) -> list[Tensor]:
-        slots = self.parameters.values()
-        pieces = vector.split_with_sizes([slot.size for slot in slots])
-        return [piece.view(slot.shape) for piece, slot in zip(pieces, slots, strict=True)]
+        slots = self.parameters
+        parts = vector.split_with_sizes([slot.size for slot in slots.values()])
+        return {name: part.view(slots[name].shape) for name, part in zip(slots, parts, strict=True)}
 
     def read_buffers(
         self, tensors: Mapping[str, Tensor], device: torch.device = CPU

@@ -6,7 +6,7 @@ import hashlib
 import json
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -31,8 +31,10 @@ from fedthorn.core.wire import npy
 
 # These follow Flower's own strategies, so that clients written for those fit ours.
 ARRAYS, CONFIG, METRICS = "arrays", "config", "metrics"
-ROUND, COUNT, PROXIMAL_MU = "server-round", "num-examples", "proximal-mu"
+ROUND, COUNT = "server-round", "num-examples"
 
+EXTRAS = "method-extras"
+"""The record of the tensors that methods send beside the weights."""
 THRESHOLD, UPLOADS = "threshold", "uploads"
 EPSILON = "epsilon"
 """A metric by which a private client says what it has spent so far."""
@@ -43,6 +45,7 @@ DRILL = "drill"
 SERVER_NODE = 1
 NUMPY = "numpy.ndarray"
 OWN_SETTINGS = {"device", "threads", "mixed_precision", "deterministic", "loss", "class_weights"}
+OWN_SETTINGS |= {"method"}
 """Of `[train]`, those that each party takes from its own scenario."""
 
 Record = TypeVar("Record")
@@ -55,7 +58,8 @@ class Orders:
     server_round: int
     train: TrainSettings
     bits: int = 32
-    proximal_mu: float = 0.0
+    config: Mapping[str, float] = field(default_factory=dict)
+    """What the rule adds."""
     threshold: float | None = None
     """The decision threshold to evaluate with, if the server has chosen one."""
     uploads: int = 1
@@ -63,25 +67,19 @@ class Orders:
 
     def record(self) -> ConfigRecord:
         train = self.train.model_dump_json(exclude=OWN_SETTINGS)
-        return ConfigRecord(
-            {
-                ROUND: self.server_round,
-                PROXIMAL_MU: self.proximal_mu,
-                "bits": self.bits,
-                "train": train,
-                UPLOADS: self.uploads,
-            }
-        )
+        own = {ROUND: self.server_round, "bits": self.bits, UPLOADS: self.uploads}
+        return ConfigRecord({**self.config, **own, "train": train})
 
     @classmethod
     def read(cls, message: Message) -> Orders:
         config = {key: str(value) for key, value in message.content[CONFIG].items()}
-        train = _train_settings(config["train"])
-        if train.has_own_loss:
-            raise InputError("the server's message names a loss to import, which none may do")
-        threshold = float(config[THRESHOLD]) if THRESHOLD in config else None
-        bits, mu, uploads = int(config["bits"]), float(config[PROXIMAL_MU]), int(config[UPLOADS])
-        return cls(int(config[ROUND]), train, bits, mu, threshold, max(1, uploads))
+        train = _train_settings(config.pop("train"))
+        if train.has_own_loss or train.method:
+            raise InputError("the server's message names code to import, which none may do")
+        number, bits, uploads = (int(config.pop(key)) for key in (ROUND, "bits", UPLOADS))
+        rest = {key: float(value) for key, value in config.items()}
+        threshold = rest.pop(THRESHOLD, None)
+        return cls(number, train, bits, rest, threshold, max(1, uploads))
 
 
 _train_settings = lru_cache(maxsize=8)(TrainSettings.model_validate_json)
@@ -126,6 +124,16 @@ def to_record(tensors: Mapping[str, Tensor]) -> ArrayRecord:
 def from_record(record: ArrayRecord) -> dict[str, Tensor]:
     """Decodes the tensors of a trusted sender. Replies go through the gate instead."""
     return {name: torch.from_numpy(view.copy()) for name, view in views_of(record).items()}
+
+
+def with_extras(content: RecordDict, extras: Mapping[str, Tensor]) -> RecordDict:
+    if extras:
+        content[EXTRAS] = to_record(extras)
+    return content
+
+
+def extras_in(content: RecordDict) -> ArrayRecord:
+    return records_in(content, ArrayRecord).get(EXTRAS) or ArrayRecord()
 
 
 def views_of(record: ArrayRecord) -> dict[str, NDArray[Any]]:

@@ -21,7 +21,7 @@ from fedthorn.core.training.trial import check_model, check_privacy, constant_bu
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.codec import Codec
 from fedthorn.core.wire.messages import CONFIG, Orders, to_record
-from fedthorn.strategies.coordinator import Coordinator, RoundReport
+from fedthorn.strategies.coordinator import Coordinator, RoundReport, known_to
 from fedthorn.strategies.dispatch import Dispatch, Inbox
 from fedthorn.strategies.fedta.config import FedTAConfig
 from fedthorn.strategies.fedta.distillation import BATCH_SIZE, Distiller
@@ -130,9 +130,10 @@ class FedTACoordinator(Coordinator):
         """Samples the round's assistants, and shares its devices out among them."""
         scenario, federation = self.scenario, self.scenario.federation
         train = scenario.train.in_round(number, scenario.rounds)
-        mu, uploads = self.config.assistant_rule.build().proximal_mu, scenario.planned_uploads
         shared: dict[str, Any] = {
-            CONFIG: Orders(number, train, federation.bits, mu, uploads=uploads).record(),
+            CONFIG: Orders(
+                number, train, federation.bits, uploads=scenario.planned_uploads
+            ).record(),
             ASSISTANT: to_record(self.rounds[ASSISTANT].gate.codec.encode(self.weights[ASSISTANT])),
         }
         seed, count = derive(scenario.secret_seed, number), federation.assistants_per_round
@@ -160,12 +161,11 @@ class FedTACoordinator(Coordinator):
             STUDENT: scenario.train.in_round(number, scenario.rounds),
             ASSISTANT: self.distiller.settings(self.config.assistant_steps, self._decay(number)),
         }
-        informed = scenario.strategy.informed or tiers_round.rule.needs_attackers
         plan = RoundPlan(
             number,
             derive(scenario.secret_seed, "rule", tier, number),
             trained_with[tier],
-            scenario.attacking_assistants(number) if informed else (),
+            known_to(tiers_round.rule, scenario, scenario.attacking_assistants(number)),
         )
         return tiers_round.aggregate(self.weights[tier], inbox, plan, starts)
 

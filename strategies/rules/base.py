@@ -111,14 +111,9 @@ class Rule(Settings):
         return 1
 
     @property
-    def proximal_mu(self) -> float:
-        """How strongly clients are told to stay near the model that they were sent."""
-        return 0.0
-
-    @property
-    def notices(self) -> list[str]:
-        """What its user should be told of its parameters, such as that one does nothing."""
-        return []
+    def client_config(self) -> dict[str, float]:
+        """What it adds to the clients' settings, as FedProx does its `proximal-mu`."""
+        return {}
 
     @model_validator(mode="after")
     def _can_be_honoured(self, info: ValidationInfo) -> Self:

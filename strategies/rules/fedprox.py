@@ -1,6 +1,7 @@
 """FedProx (Li et al., "Federated Optimization in Heterogeneous Networks")."""
 
 from fedthorn.core.config.limits import RateOrZero
+from fedthorn.strategies.methods.proximal import PROXIMAL_MU
 from fedthorn.strategies.rules.fedavg import FedAvg
 
 
@@ -11,5 +12,5 @@ class FedProx(FedAvg):
     """Clients add `mu / 2` times the squared distance from that model to their loss."""
 
     @property
-    def proximal_mu(self) -> float:
-        return self.mu
+    def client_config(self) -> dict[str, float]:
+        return {PROXIMAL_MU: self.mu}

@@ -1,0 +1,1 @@
+"""Training methods: what changes in the clients' local step, and travels beside the weights."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -63,7 +63,9 @@ class Rehearsal:
             model=reference.weights.vector,
             reference_set=reference,
         )
-        return self.rule(updates, context)
+        verdict = self.rule(updates, context)
+        update = verdict.update  # a user's rule may have worked on the CPU
+        return verdict if update is None else replace(verdict, update=update.to(updates.device))
 
     def worst_accepted(
         self, plans: Iterable[Tensor], honest: Tensor, harm: Callable[[Tensor], float]

@@ -9,6 +9,7 @@ from fedthorn.client.deploy.site_folder import SiteFolder
 from fedthorn.client.site import Site, read_weights
 from fedthorn.core.audit.receipts import Receipt, model_files
 from fedthorn.core.errors import Halt, RunError
+from fedthorn.core.files import WriteError
 from fedthorn.core.log import Notify
 from fedthorn.core.transport.grid import LinkGrid
 from fedthorn.core.wire.codec import Codec
@@ -72,7 +73,10 @@ class SiteMail(Mail):
 
     def sending(self, reply: Message, server_round: int) -> None:
         if self.folder and self.site.state.changed:
-            self.folder.keep_state(self._run_id, self.site.state.state_dict())
+            try:
+                self.folder.keep_state(self._run_id, self.site.state.state_dict())
+            except WriteError as error:  # the update still leaves: it may have spent privacy
+                self.notify(f"round {server_round}: a restart would lose this state: {error}")
         if self.folder and (digest := upload_sha256(reply)):
             Receipt(site=self.site.client, round=server_round, sent=digest).write(self.folder.path)
         if reply.has_content() and DECLINED in read_figures(reply.content) and not self._is_spent:

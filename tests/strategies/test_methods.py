@@ -213,6 +213,16 @@ def test_an_installed_method_is_listed_with_its_parameters(monkeypatch):
     assert "Clients shorten their updates" in listed and "slack = 1.0" in listed
 
 
+def test_methods_can_be_compared(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT / "examples" / "plugin")
+    axes = ["--vary=train.method=none,leash:Leash", "--vary=strategy.name=fedavg", "--vary=seed=0"]
+    axes += ["--vary=attack.name=none"]
+    fedthorn("compare", "--engine=local", "--out", tmp_path, *axes, *commands.sets(*SMALL[:2]))
+    folders = [file.parent for file in tmp_path.rglob("summary.json")]
+    runs = [one for one in folders if 'name = "fedavg"' in (one / "scenario.toml").read_text()]
+    assert len({commands.summary_of(one)["model_sha256"] for one in runs}) == 2
+
+
 def test_a_method_can_be_given_as_an_object(tmp_path):
     method = load_scenario(None, LEASHED).train.method.build()
     keys = {"rounds": 4, "federation.clients": 3, "train.steps": 3, "train.device": "cpu"}
@@ -223,9 +233,10 @@ def test_a_method_can_be_given_as_an_object(tmp_path):
 
 @pytest.mark.system
 def test_ray_gives_the_same_model(tmp_path, stacked):
+    (file := tmp_path / "empty.toml").touch()
     options = ["--engine=ray", "--workers=2", *commands.sets(*STACKED)]
-    commands.fedthorn("simulate", "--out", tmp_path, *options)
-    assert commands.summary_of(tmp_path)["model_sha256"] == stacked
+    commands.fedthorn("simulate", file, "--out", tmp_path / "run", *options)
+    assert commands.summary_of(tmp_path / "run")["model_sha256"] == stacked
 
 
 @pytest.mark.system

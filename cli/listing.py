@@ -11,7 +11,15 @@ import typer
 from rich.table import Table
 
 from fedthorn.api.console import results
-from fedthorn.core.config.catalog import ATTACKS, DATA_SETS, MODELS, STRATEGIES, TRANSFORMS, Catalog
+from fedthorn.core.config.catalog import (
+    ATTACKS,
+    DATA_SETS,
+    METHODS,
+    MODELS,
+    STRATEGIES,
+    TRANSFORMS,
+    Catalog,
+)
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Settings
 from fedthorn.core.config.validation import SECTIONS
@@ -28,6 +36,7 @@ PRETRAINED = {
 class Topic(StrEnum):
     strategies = "strategies"
     transforms = "transforms"
+    methods = "methods"
     attacks = "attacks"
     models = "models"
     data = "data"
@@ -42,10 +51,11 @@ def show(
         Topic | None, typer.Argument(help="Only this. `keys` are those of a scenario file.")
     ] = None,
 ) -> None:
-    """List strategies, transforms, attacks, models, data and presets, with their parameters."""
+    """List strategies, transforms, methods, attacks, models, data and presets, with parameters."""
     topics: dict[Topic, tuple[str, Iterable[Row]]] = {
         Topic.strategies: ("Strategies (strategy.name)", _entries(STRATEGIES)),
         Topic.transforms: ("Transforms before a rule, as in clip+nnm+median", _entries(TRANSFORMS)),
+        Topic.methods: ("Training methods (train.method)", _entries(METHODS)),
         Topic.attacks: ("Attacks (attack.name)", _entries(ATTACKS)),
         Topic.models: ("Models (model.name)", chain(_entries(MODELS), PRETRAINED.items())),
         Topic.data: ("Data sets (data.name)", DATA_SETS.items()),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,7 +73,9 @@ class Checkpoint:
                     raise ValueError("its checksum does not match")
                 check_format(int(metadata["format"]), path)
             for key, tensor in tensors.items():
-                part, _, name = key.partition("/")
+                # In format 2 a client kept only its optimiser's state, and gave that no name.
+                named = re.sub(r"^(clients/\d+)\.(?=\d)", r"\1.optimizer.", key)
+                part, _, name = named.partition("/")
                 parts[part][name] = tensor
         except InputError:
             raise

@@ -32,8 +32,7 @@ class Simulation:
         """Runs the ServerApp, with an engine's way to carry its messages to the workers."""
         population, scenario = self.population, self.population.scenario
         states = self.job.client_states
-        if scenario.train.keep_state or scenario.private:
-            carry = CarryStates(carry, states, population.clients_behind)
+        carry = CarryStates(carry, states, population.clients_behind)
         size, budget = wire_bytes(self.job.coordinator.arrays()), self.job.budget
         if (scratch := budget.scratch(size, scenario.nodes_per_round)) is not IN_MEMORY:
             carry = Spilling(carry, scratch, budget.replies_that_fit(size))

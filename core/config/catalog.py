@@ -102,6 +102,10 @@ TRANSFORMS = Catalog(
     },
 )
 
+METHODS = Catalog(
+    "method", "fedthorn.methods", "fedthorn.strategies.methods", {"none": "base:Method"}
+)
+
 ATTACKS = Catalog(
     "attack",
     "fedthorn.attacks",

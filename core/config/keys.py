@@ -24,6 +24,9 @@ CODE_KEYS = {"model.name", "model.assistant", "model.teacher", "strategy.name", 
 CODE_KEYS |= {"train.loss"} | {
     f"strategy.{tier}_rule{end}" for tier in ("server", "assistant") for end in ("", ".name")
 }
+METHOD = "train.method"
+"""Short for the name in that table, so that parameters can stand beside it."""
+CODE_KEYS |= {METHOD, f"{METHOD}.name"}
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -41,6 +44,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     nested: dict[str, Any] = {}
+    flat = {f"{key}.name" if key == METHOD else key: value for key, value in flat.items()}
     for key, value in sorted(flat.items()):  # a key comes before those that extend it
         *sections, leaf = key.split(".")
         table = nested

@@ -20,7 +20,7 @@ from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as AtLeastOne
 
 from fedthorn.core.config import limits
-from fedthorn.core.config.catalog import ATTACKS, DATA_SETS, MODELS, STRATEGIES, TASKS
+from fedthorn.core.config.catalog import ATTACKS, DATA_SETS, METHODS, MODELS, STRATEGIES, TASKS
 from fedthorn.core.config.limits import Rate, RateOrZero, Steps
 from fedthorn.core.config.settings import Problems, Settings, added
 from fedthorn.core.errors import InputError, suggest
@@ -233,6 +233,23 @@ class FederationSettings(Settings):
         return self
 
 
+class Choice(Settings):
+    """A section that names a rule or an attack, whose own parameters stand beside the name."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class MethodChoice(Choice):
+    def build(self) -> Any:
+        return METHODS.load(self.name).parse(self.parameters)
+
+
 class TrainSettings(Settings):
     steps: Steps = 10
     """Batches that a client trains on in a round."""
@@ -264,6 +281,16 @@ class TrainSettings(Settings):
     """Train in bfloat16 where that is safe. Weights, updates and scores keep their precision."""
     deterministic: bool = added(False)
     """On a GPU, use only kernels that repeat bit for bit, which can be slower."""
+    method: MethodChoice | None = None
+    """A training method, by name or as `module:Class`. Its parameters are `train.method.KEY`."""
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def _a_method(cls, given: Any) -> Any:
+        table = {"name": given} if isinstance(given, str) else given
+        if not isinstance(table, dict):
+            return table
+        return None if table.get("name") == "none" else MethodChoice.parse(table)
 
     @field_validator("loss")
     @classmethod
@@ -358,18 +385,6 @@ class PurifySettings(Settings):
     """Batches that the fresh model trains on: 2,500, or 400 for a model from a hub."""
     enabled: bool = Field(default_factory=lambda given: any(given.values()))
     """Distil the final model into a fresh one, to shed backdoors. The other keys imply it."""
-
-
-class Choice(Settings):
-    """A section that names a rule or an attack, whose own parameters stand beside the name."""
-
-    model_config = ConfigDict(extra="allow")
-
-    name: str
-
-    @property
-    def parameters(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
 
 
 class RuleChoice(Choice):

@@ -5,7 +5,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from fedthorn.core.config.catalog import ATTACKS, MODELS, STRATEGIES, Catalog, is_pretrained
+from fedthorn.core.config.catalog import (
+    ATTACKS,
+    METHODS,
+    MODELS,
+    STRATEGIES,
+    Catalog,
+    is_pretrained,
+)
 from fedthorn.core.config.extras import missing_packages
 from fedthorn.core.config.keys import flatten
 from fedthorn.core.config.limits import MAX_ALONE, MAX_MAGNITUDE
@@ -61,6 +68,9 @@ def parse_scenario(values: Mapping[str, Any], *, simulated: bool = True) -> Scen
         with collecting(name):
             filled = fill_choice(getattr(scenario, name), catalog, context)
             scenario = scenario.model_copy(update={name: filled})
+    if method := scenario.train.method:
+        with collecting("train.method"):
+            scenario = scenario.with_section("train", method=fill_choice(method, METHODS, None))
     also = dict(scenario.attack.also)
     for label, group in also.items():
         with collecting(f"attack.also.{label}"):
@@ -110,6 +120,8 @@ def _conflicts(scenario: Scenario, simulated: bool) -> Iterator[tuple[str, str]]
     most = federation.assistants_per_round * -(-federation.clients // federation.assistants)
     if federation.per_round > most:
         yield "federation.per_round", f"a round's assistants have only {most} devices between them"
+    if scenario.train.method:
+        yield "train.method", "fedta's assistants cannot run a method's server half"
     if federation.holdout:
         yield "federation.holdout", "fedta's devices do not evaluate, so it must be 0"
     if scenario.attack.assistants > federation.assistants:
@@ -135,7 +147,7 @@ def fill_choice(choice: AnyChoice, catalog: Catalog, context: object) -> AnyChoi
     except InputError as error:
         raise Problems(("name", str(error))) from None
     if getattr(kind, "catalog", None) is not catalog:
-        base = "Attack" if catalog is ATTACKS else "Rule"
+        base = "Rule" if catalog is STRATEGIES else catalog.kind.title()
         raise Problems(("name", f"{choice.name} is not a subclass of {base}"))
     if inspect.isabstract(kind):
         raise Problems(("name", f"{choice.name} must define {', '.join(kind.__abstractmethods__)}"))

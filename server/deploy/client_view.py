@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.wire.messages import OWN_SETTINGS
 
 # Listed by name, so that a key added to scenarios later stays the server's until it is added here.
 _CLIENT_KEYS: dict[str, Any] = {
@@ -23,7 +24,7 @@ _CLIENT_KEYS: dict[str, Any] = {
     },
     "model": {"name", "train", "lora"},
     "federation": {"clients", "holdout"},
-    "train": {"device", "threads", "mixed_precision", "deterministic", "loss", "class_weights"},
+    "train": OWN_SETTINGS,
     "privacy": True,
 }
 

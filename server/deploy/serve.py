@@ -54,7 +54,7 @@ def serve(
         on_start=on_start,
         names=names,
     )
-    model_bytes = wire_bytes(job.coordinator.arrays())
+    model_bytes = wire_bytes(job.coordinator.arrays()) + job.coordinator.extra_bytes
     if scenario.two_tiers:
         # An assistant also sends its rule's memory, which can hold three students.
         model_bytes = 3 * model_bytes + MEMORY_PER_DEVICE * federation.clients

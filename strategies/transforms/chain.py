@@ -42,12 +42,8 @@ class Chain(Rule):
         return fewest
 
     @property
-    def proximal_mu(self) -> float:
-        return self.parts[1].proximal_mu
-
-    @property
-    def notices(self) -> list[str]:
-        return self.parts[1].notices
+    def client_config(self) -> dict[str, float]:
+        return self.parts[1].client_config
 
     def __call__(self, updates: Tensor, context: Context) -> Verdict:
         transforms, rule = self.parts
@@ -58,6 +54,7 @@ class Chain(Rule):
             with _own_state(context.state, f"transform-{place}") as state:
                 updates, mixing = transform.apply(updates, replace(context, state=state, seed=seed))
             if mixing is not None:
+                mixing = mixing.cpu()
                 origins, context = mixing.double() @ origins, _after_mixing(context, mixing)
             if len(updates) != len(origins):
                 raise InputError(f"{type(transform).__name__} changes the number of rows: use Mix")
@@ -95,7 +92,7 @@ def chain(name: str) -> type[Rule]:
 def _traced_to_clients(verdict: Verdict, origins: Tensor) -> Verdict:
     """A client answers for its part in each mix, and is refused if every one of those is."""
     kept = torch.tensor([row not in verdict.reasons for row in range(len(origins))]).double()
-    shares = kept / kept.sum().clamp(min=1) if verdict.weights is None else verdict.weights
+    shares = kept / kept.sum().clamp(min=1) if verdict.weights is None else verdict.weights.cpu()
     if _row_for_row(origins):
         return replace(verdict, weights=shares.double() @ origins)
     refused = any(map(is_refusal, verdict.reasons.values()))

@@ -16,4 +16,4 @@ def test_a_round_that_is_asked_again_starts_from_the_same_state():
 
 
 def test_state_that_has_overflowed_starts_anew():
-    assert kept((1, 1.0), (2, torch.inf))(3) == 0
+    assert kept((1, 1.0), (2, torch.inf))(3) is None

@@ -39,7 +39,7 @@ class Recurrent(nn.Module):
 
 class NumpyMean(Rule):
     def __call__(self, updates, context):
-        return Verdict(torch.from_numpy(updates.numpy().mean(0)))
+        return Verdict(torch.from_numpy(updates.cpu().numpy().mean(0)))
 
 
 def runs(folder, *pairs):

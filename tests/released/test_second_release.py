@@ -24,6 +24,7 @@ SCENARIOS = {
     "sites": ["data.sites=sites", "select.keep=best", "evaluate_every=1"],
     "series": ["data.path=series.npz", "federation.clients=3"],
     "loss": ["data.path=doses.csv", "train.loss=torch.nn.functional:l1_loss"],
+    "kept": ["federation.clients=3", "train.keep_state=true", "train.momentum=0.5"],
 }
 
 

@@ -18,6 +18,8 @@ from fedthorn.core.training.cohort import train_together
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
 from fedthorn.simulation.memory import CONTEXT_BYTES, gpu_bytes, gpu_need
+from fedthorn.strategies.methods.base import LocalTraining
+from fedthorn.strategies.methods.proximal import Proximal
 
 
 @pytest.fixture(scope="module")
@@ -62,8 +64,13 @@ def test_clients_of_unequal_size_train_together_as_they_do_in_turn(digits, model
     def batches():
         return [learner.batches(site, settings, seed) for seed, site in enumerate(sites)]
 
-    in_turn = [learner.train(start, one, settings, 0, proximal_mu=2).vector for one in batches()]
-    together = train_together(learner, start, batches(), settings, proximal_mu=2)
+    local = LocalTraining(start, settings, learner.layout, learner.device)
+    made = Proximal(mu=2).before_training(local, {}, {}).optimizer
+    in_turn = [
+        learner.train(start, one, settings, 0, optimizer=made(learner.trained)).vector
+        for one in batches()
+    ]
+    together = train_together(learner, start, batches(), made)
     moved = torch.stack(in_turn) - start.vector
     assert ((together - start.vector - moved).norm(dim=1) < 1e-2 * moved.norm(dim=1)).all()
 
@@ -105,5 +112,6 @@ def test_training_together_leaves_a_layer_that_is_used_twice_intact():
     layer, settings = torch.nn.Linear(2, 2), TrainSettings()
     learner = Learner(torch.nn.Sequential(layer, layer), torch.nn.functional.cross_entropy)
     start, batches = learner.read(), [(torch.randn(4, 2), torch.arange(4) % 2)] * 2
-    together, _ = train_together(learner, start, [batches] * 2, settings)
+    made = LocalTraining(start, settings, learner.layout, learner.device).optimizer
+    together, _ = train_together(learner, start, [batches] * 2, made)
     torch.testing.assert_close(learner.train(start, batches, settings, 0).vector, together)

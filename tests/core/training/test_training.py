@@ -20,6 +20,8 @@ from fedthorn.core.training.weights import Layout, Slot, Weights
 from fedthorn.core.wire.codec import BLOCK, CODES, SCALES, Codec
 from fedthorn.core.wire.messages import ARRAYS, to_record
 from fedthorn.strategies.gate import BadReply, Gate
+from fedthorn.strategies.methods.base import LocalTraining
+from fedthorn.strategies.methods.proximal import Proximal
 
 
 @pytest.mark.parametrize("mu", [0.0, 0.7])
@@ -29,7 +31,9 @@ def test_training_matches_plain_pytorch_with_the_proximal_term_in_the_loss(mu):
     batches = [(torch.randn(8, 3), torch.randint(2, (8,))) for _ in range(5)]
     learner = Learner(copy.deepcopy(model), cross_entropy)
     settings = TrainSettings(lr=0.1, momentum=0.9, weight_decay=0.01)
-    trained = learner.train(learner.read(), batches, settings, seed=0, proximal_mu=mu)
+    local = LocalTraining(learner.read(), settings, learner.layout, learner.device)
+    own = Proximal(mu=mu).before_training(local, {}, {}).optimizer(learner.trained)
+    trained = learner.train(local.start, batches, settings, seed=0, optimizer=own)
 
     start = parameters_to_vector(model.parameters()).detach()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)

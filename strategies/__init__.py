@@ -1,29 +1,27 @@
 """Flower Strategies that withstand lying clients, and what it takes to write a rule."""
 
-from fedthorn.strategies.builtin import (
-    Bulyan,
-    CenteredClipping,
-    Faba,
-    FedAvg,
-    FedProx,
-    Flame,
-    FLTrust,
-    GeoMedian,
-    Krum,
-    Median,
-    MultiKrum,
-    Oracle,
-    ReferenceSearch,
-    ServerOnly,
-    Thorn,
-    ToFi,
-    TrimmedMean,
-    Zeno,
-)
+# ruff: noqa: F405 (the names in __all__ that come from builtin)
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from fedthorn.strategies.functional import aggregate, make_rule
 from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Rule, Verdict
 from fedthorn.strategies.strategy import RuleStrategy
 from fedthorn.strategies.transforms.base import Mix, Transform
+
+if TYPE_CHECKING:
+    from fedthorn.strategies.builtin import *  # noqa: F403
+else:
+    # They load every rule, which no worker or command needs.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.builtin"), name)
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 __all__ = [
     "Bulyan",

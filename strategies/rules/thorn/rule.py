@@ -5,12 +5,13 @@ from functools import partial
 from typing import Annotated, Literal
 
 import torch
-from pydantic import Field, PositiveFloat
+from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedthorn.core.config.sections import ServerSettings, Share
+from fedthorn.core.config.sections import ServerSettings
 from fedthorn.core.log import log
+from fedthorn.core.wire.reasons import Reason
 from fedthorn.strategies import optimizers
 from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.base import Context, Rule, Verdict
@@ -32,7 +33,6 @@ from fedthorn.strategies.state import State
 CUT_LENGTH = 0.4
 """The longest cut at a trigger, as a share of the update from flipped labels."""
 FEWEST_VARIED = 3
-RETIRED = ("tolerance", "length", "server_share")
 
 Step = Literal[
     "erosion",
@@ -46,7 +46,6 @@ Step = Literal[
     "floor",
     "imprints",
     "triggers",
-    "fit",
 ]
 
 
@@ -62,7 +61,7 @@ class Assessment:
     credit: Tensor
     """How fully it counts, from 0 to 1."""
     best_trust: float
-    reasons: dict[int, str]
+    reasons: dict[int, Reason]
     scores: dict[str, Tensor]
     standings: list[str]
 
@@ -73,14 +72,8 @@ class Thorn(Rule):
     needs_reference = True
     remembers_clients = True
 
-    tolerance: PositiveFloat = 0.35
-    """No longer acts."""
-    length: PositiveFloat = 0.4
-    """No longer acts."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.7
     """The most momentum. It is the share of the clients that a round leaves out, up to this."""
-    server_share: Share = 0.25
-    """No longer acts."""
     trigger_size: Annotated[float, Field(gt=0, le=1)] = 0.02
     """The share of an image's pixels that the search for a backdoor's trigger may change."""
     without: Literal["nothing"] | Step = "nothing"
@@ -89,12 +82,6 @@ class Thorn(Rule):
     @property
     def fewest_updates(self) -> int:
         return 0
-
-    @property
-    def notices(self) -> list[str]:
-        idle = [key for key in RETIRED if getattr(self, key) != Thorn.model_fields[key].default]
-        idle += ['without = "fit"'] * (self.without == "fit")
-        return [f"Thorn's {key} no longer acts, and can be left out" for key in idle]
 
     def __call__(self, updates: Tensor, context: Context) -> Verdict:
         reference, state = context.reference, context.state

@@ -1,34 +1,14 @@
-"""What became of each client in a round."""
+"""From a rule's verdict and the gate's refusals to each client's outcome."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Self
+from dataclasses import replace
+from typing import Any
 
 from fedthorn.core.tasks.base import finite
 from fedthorn.core.wire.messages import DRILL, EPSILON
+from fedthorn.core.wire.outcomes import Outcome
+from fedthorn.core.wire.reasons import Reason
 from fedthorn.strategies.rules.base import Verdict
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What became of one sampled client."""
-
-    id: int
-    weight: float = 0.0
-    reason: str | None = None
-    """Why it was refused, or `None` if it was accepted."""
-    scores: Mapping[str, float | None] = field(default_factory=dict)
-    standing: str | None = None
-    """What the rule makes of its conduct so far, if it remembers clients."""
-    admitted: bool = True
-    """Whether its reply passed the gate, and so reached the rule."""
-    drill: bool = False
-    """Whether it says that its operator told it to attack. No rule sees this."""
-    epsilon: float | None = None
-    """The privacy that it says it has spent so far."""
-
-    def with_claims(self, figures: Mapping[str, float]) -> Self:
-        return replace(self, drill=DRILL in figures, epsilon=figures.get(EPSILON))
 
 
 def outcomes_of(clients: Sequence[int], verdict: Verdict) -> list[Outcome]:
@@ -43,12 +23,26 @@ def outcomes_of(clients: Sequence[int], verdict: Verdict) -> list[Outcome]:
         shares = verdict.weights.tolist()
     scores = {name: values.tolist() for name, values in verdict.scores.items()}
     return [
-        Outcome(
+        _outcome(
             clients[row],
             shares[row],
             verdict.reasons.get(row),
-            {name: finite(values[row]) for name, values in scores.items()},
-            verdict.standings[row] if verdict.standings else None,
+            scores={name: finite(values[row]) for name, values in scores.items()},
+            standing=verdict.standings[row] if verdict.standings else None,
         )
         for row in rows
     ]
+
+
+def not_admitted(client: int, reason: Reason | str) -> Outcome:
+    return _outcome(client, 0.0, reason, admitted=False)
+
+
+def with_claims(outcome: Outcome, figures: Mapping[str, float]) -> Outcome:
+    return replace(outcome, drill=DRILL in figures, epsilon=figures.get(EPSILON))
+
+
+def _outcome(client: int, weight: float, reason: Reason | str | None, **more: Any) -> Outcome:
+    if reason is None:
+        return Outcome(client, weight, None, **more)
+    return Outcome(client, weight, str(reason), Reason.of(reason).code, **more)

@@ -24,6 +24,7 @@ _HASHES = TypeAdapter(dict[int, Sha256])
 class Refused(Settings):
     round: NonNegativeInt
     reason: Text
+    code: Text
 
 
 class Verdicts(Settings):

@@ -2,8 +2,11 @@
 
 import torch
 
+from fedthorn.core.wire.reasons import Reason
 from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Verdict, outranked
 from fedthorn.strategies.rules.geometry import squared_distances
+
+FARTHEST = Reason("far-from-mean", "farthest from the mean of the others")
 
 
 class Faba(ExpectsAttackers):
@@ -15,5 +18,5 @@ class Faba(ExpectsAttackers):
         for _ in range(self.f):
             # Farthest from the mean is the same as having the largest sum of squared distances.
             left[distances[:, left].sum(1).where(left, -1).argmax()] = False
-        reasons = outranked(~left, len(updates), "farthest from the mean of the others")
+        reasons = outranked(~left, len(updates), FARTHEST)
         return Verdict.mix(updates, reasons=reasons)

@@ -6,11 +6,13 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedthorn.core.training.randomness import torch_generator
+from fedthorn.core.wire.reasons import Reason
 from fedthorn.strategies.rules.base import ALL_REFUSED, Context, Rule, Verdict, refuse
 from fedthorn.strategies.rules.geometry import norms, squared_distances
 from fedthorn.strategies.transforms.clip import clip_factors
 
 FURTHEST = 2.0
+OUTSIDE = Reason("outside-cluster", "it lies outside the majority's cluster")
 
 
 class Flame(Rule):
@@ -23,7 +25,7 @@ class Flame(Rule):
         lengths = norms(updates)
         limit = lengths.quantile(0.5)
         outside = ~_majority(_cosine_distances(updates, context.model))
-        reasons = refuse(outside, "it lies outside the majority's cluster")
+        reasons = refuse(outside, OUTSIDE)
         shares, scores = normalize((~outside).double(), p=1, dim=0), {"length": lengths}
         if outside.all():
             return Verdict(None, shares, reasons, scores, ALL_REFUSED)

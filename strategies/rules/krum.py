@@ -2,7 +2,7 @@
 
 import torch
 
-from fedthorn.core.wire.reasons import NOT_CLOSEST
+from fedthorn.core.wire.reasons import NOT_PICKED
 from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Verdict, refuse
 from fedthorn.strategies.rules.geometry import squared_distances
 
@@ -17,7 +17,7 @@ class Krum(ExpectsAttackers):
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
         scores = krum_scores(squared_distances(updates), self.f)
         best, *_ = ranking = scores.argsort(stable=True)
-        reasons = refuse(ranking[1:], NOT_CLOSEST)
+        reasons = refuse(ranking[1:], NOT_PICKED)
         return Verdict(updates[best].clone(), reasons=reasons, scores={"krum": scores})
 
 

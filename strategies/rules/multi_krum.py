@@ -2,9 +2,12 @@
 
 import torch
 
+from fedthorn.core.wire.reasons import Reason
 from fedthorn.strategies.rules.base import Context, Verdict, outranked
 from fedthorn.strategies.rules.geometry import squared_distances
 from fedthorn.strategies.rules.krum import Krum, krum_scores
+
+FAR = Reason("far-from-neighbours", "far from its neighbours")
 
 
 class MultiKrum(Krum):
@@ -13,5 +16,5 @@ class MultiKrum(Krum):
     def __call__(self, updates: torch.Tensor, context: Context) -> Verdict:
         scores = krum_scores(squared_distances(updates), self.f)
         worst = scores.argsort(stable=True)[len(updates) - self.f :]
-        reasons = outranked(worst, len(updates), "far from its neighbours")
+        reasons = outranked(worst, len(updates), FAR)
         return Verdict.mix(updates, reasons=reasons, krum=scores)

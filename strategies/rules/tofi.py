@@ -6,8 +6,12 @@ from typing import Literal
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 
+from fedthorn.core.wire.reasons import Reason
 from fedthorn.strategies.rules.base import NOT_FINITE, Context, Rule, Verdict, refuse
 from fedthorn.strategies.rules.geometry import cosines, norms
+
+HIGH_LOSS = Reason("high-loss", "its reference loss is high for this round")
+UNLIKE = Reason("unlike-last-round", "too unlike the last round's update")
 
 
 class ToFi(Rule):
@@ -34,8 +38,8 @@ class ToFi(Rule):
         expected = context.reference.step() if last is None else last.to(updates.device) * lr
         unlikeness = self._unlikeness(updates, expected, lr)
 
-        reasons = refuse(~(merit > self.tau), "its reference loss is high for this round")
-        reasons |= refuse(~(unlikeness < self.zeta), "too unlike the last round's update")
+        reasons = refuse(~(merit > self.tau), HIGH_LOSS)
+        reasons |= refuse(~(unlikeness < self.zeta), UNLIKE)
         reasons |= refuse(~losses.isfinite(), NOT_FINITE)
         verdict = Verdict.mix(updates, merit, reasons, loss=losses, unlikeness=unlikeness)
         if verdict.update is not None:

@@ -5,6 +5,7 @@ import math
 import torch
 from pydantic import NonNegativeFloat
 
+from fedthorn.core.wire.reasons import Reason
 from fedthorn.strategies.rules.base import (
     NOT_FINITE,
     Context,
@@ -14,6 +15,8 @@ from fedthorn.strategies.rules.base import (
     refuse,
 )
 from fedthorn.strategies.rules.geometry import norms
+
+LEAST_HELPFUL = Reason("least-helpful", "among the least helpful on the reference set")
 
 
 class Zeno(ExpectsAttackers):
@@ -30,6 +33,6 @@ class Zeno(ExpectsAttackers):
         # Ranked without the current loss: it is the same for all, and may dwarf the differences.
         costs = (losses + penalties).where(losses.isfinite(), math.inf)
         worst = costs.argsort(stable=True)[len(updates) - self.f :]
-        reasons = outranked(worst, len(updates), "among the least helpful on the reference set")
+        reasons = outranked(worst, len(updates), LEAST_HELPFUL)
         reasons |= refuse(~losses.isfinite(), NOT_FINITE)
         return Verdict.mix(updates, reasons=reasons, zeno=context.reference.loss() - costs)

@@ -14,11 +14,13 @@ from fedthorn.core.config.catalog import STRATEGIES, TRANSFORMS, short_name, spl
 from fedthorn.core.config.objects import cached_for_call
 from fedthorn.core.errors import InputError
 from fedthorn.core.seeds import derive
-from fedthorn.core.wire.reasons import NOT_PICKED, is_refusal
+from fedthorn.core.wire.reasons import NOT_PICKED, Reason
 from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Rule, Verdict, refuse
 from fedthorn.strategies.rules.fedavg import FedAvg
 from fedthorn.strategies.state import State, section, with_prefix
 from fedthorn.strategies.transforms.base import Transform
+
+MIXES_REFUSED = Reason("mixes-refused", "every mix that it is part of was refused")
 
 
 class Chain(Rule):
@@ -44,10 +46,6 @@ class Chain(Rule):
     @property
     def proximal_mu(self) -> float:
         return self.parts[1].proximal_mu
-
-    @property
-    def notices(self) -> list[str]:
-        return self.parts[1].notices
 
     def __call__(self, updates: Tensor, context: Context) -> Verdict:
         transforms, rule = self.parts
@@ -98,9 +96,8 @@ def _traced_to_clients(verdict: Verdict, origins: Tensor) -> Verdict:
     shares = kept / kept.sum().clamp(min=1) if verdict.weights is None else verdict.weights
     if _row_for_row(origins):
         return replace(verdict, weights=shares.double() @ origins)
-    refused = any(map(is_refusal, verdict.reasons.values()))
-    why = "every mix that it is part of was refused" if refused else NOT_PICKED
-    reasons = refuse(kept @ origins == 0, why)
+    blamed = any(Reason.of(one).code != NOT_PICKED.code for one in verdict.reasons.values())
+    reasons = refuse(kept @ origins == 0, MIXES_REFUSED if blamed else NOT_PICKED)
     return Verdict(verdict.update, shares.double() @ origins, reasons, note=verdict.note)
 
 

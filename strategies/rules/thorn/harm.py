@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedthorn.core.wire.reasons import Reason
 from fedthorn.strategies.reference import FEW
 from fedthorn.strategies.rules.base import refuse
 from fedthorn.strategies.rules.geometry import cosines, norms
@@ -24,11 +25,20 @@ ABSURD_LENGTH, ABSURD_NOISE = 20, 3
 ALIKE = 0.85
 """The cosine from which an update resembles training on flipped labels."""
 
-UNDOES = "it undoes what the model knows, as false labels would"
-TOO_LONG = "it doubles the loss, and is far longer than training makes an update"
-LIKE_FLIPPED = "it doubles the loss, and resembles training on flipped labels"
-NOISE = "it raises the loss, and moves most weights as noise would"
-NOT_FINITE = "it makes the model's outputs overflow"
+_SURE = " ({evidence:.1f} standard errors)"
+UNDOES = Reason("undoes", "it undoes what the model knows, as false labels would" + _SURE)
+TOO_LONG = Reason(
+    "too-long", "it doubles the loss, and is far longer than training makes an update" + _SURE
+)
+LIKE_FLIPPED = Reason(
+    "like-flipped", "it doubles the loss, and resembles training on flipped labels" + _SURE
+)
+NOISE = Reason(
+    "noise",
+    "it raises the loss, and moves most weights as noise would "
+    "({times:.3g} times as far as training moves them)",
+)
+NOT_FINITE = Reason("outputs-overflow", "it makes the model's outputs overflow")
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,7 @@ class HarmTest:
 
     def __call__(
         self, updates: Tensor, lengths: Tensor, changes: list[Tensor], gains: Tensor
-    ) -> tuple[dict[int, str], Tensor]:
+    ) -> tuple[dict[int, Reason], Tensor]:
         """Why rows are refused, and each row's evidence of harm in standard errors."""
         judge = self.judge
         margins = torch.stack([judge.margins(change) for change in changes])
@@ -65,13 +75,13 @@ class HarmTest:
         }
         evidence, strongest = torch.stack([*tests.values()]).max(0)
         reasons = {
-            row: f"{[*tests][strongest[row]]} ({evidence[row]:.1f} standard errors)"
+            row: [*tests][strongest[row]](evidence=float(evidence[row]))
             for row in (evidence > PROOF).nonzero().ravel().tolist()
         }
         # One odd value in a site's data can blow up a few weights, but not most of them.
         for row in (too_long & (rises.mean(1) > 0)).nonzero().ravel().tolist():
             if (times := stretches[row] * _evenness(updates[row])) > ABSURD_LENGTH:
-                reasons[row] = f"{NOISE} ({times:.3g} times as far as training moves them)"
+                reasons[row] = NOISE(times=float(times))
         return reasons | refuse(~(margins + rises).isfinite().all(1), NOT_FINITE), evidence
 
     def can_tell(self) -> Tensor:

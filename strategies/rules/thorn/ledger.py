@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fedthorn.core.wire.reasons import DOUBTED, FLAGGED, TRUSTED, UNPROVEN
+from fedthorn.core.wire.outcomes import DOUBTED, FLAGGED, TRUSTED, UNPROVEN
+from fedthorn.core.wire.reasons import Reason
 from fedthorn.strategies.rules.thorn.judge import EVIDENCE, z_scores
 from fedthorn.strategies.state import State
 
@@ -21,6 +22,7 @@ STRONGEST = 5.0
 PARDON = 0.01
 """The share of a doubt that fades at each upload."""
 COLUMNS = 4
+PAST_HARM = Reason("past-harm", "{share:.0%} of its recent uploads did harm")
 
 
 @dataclass(frozen=True)
@@ -86,10 +88,10 @@ class Ledger:
         return (2 - 2 * self.doubt / FULL_DOUBT).clamp(0, 1) * (1 - self.refusals).clamp(min=0)
 
     @property
-    def reasons(self) -> dict[int, str]:
+    def reasons(self) -> dict[int, Reason]:
         """Why each flagged client is refused, whatever it sends."""
         rows, shares = self.flagged.nonzero().ravel().tolist(), self.refusals / self.uploads
-        return {row: f"{shares[row]:.0%} of its recent uploads did harm" for row in rows}
+        return {row: PAST_HARM(share=float(shares[row])) for row in rows}
 
     def standings(self, can_tell: Tensor) -> list[str]:
         return [

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
+from fedthorn.core.wire.reasons import Reason
 from fedthorn.strategies.rules.base import Context
 from fedthorn.strategies.rules.geometry import norms
 from fedthorn.strategies.rules.thorn.imprints import MOST_EXAMPLES, input_layer
@@ -32,7 +33,11 @@ SIGHTINGS = 2.5
 """A pattern that two clients have left is a trigger once it was seen more often than this."""
 FADING, MOST_PATTERNS = 0.98, 16
 
-TRIGGER = "it teaches a trigger, as other clients do, that the reference set lacks"
+TRIGGER = Reason(
+    "trigger",
+    "it teaches a trigger, as other clients do, that the reference set lacks "
+    "({strength:.1f} times its sampling error)",
+)
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ class Screening:
 
     updates: Tensor
     cut: Mapping[int, Callable[[], Tensor]] = field(default_factory=dict)
-    reasons: dict[int, str] = field(default_factory=dict)
+    reasons: dict[int, Reason] = field(default_factory=dict)
     scores: dict[str, Tensor] = field(default_factory=dict)
 
     def row(self, number: int) -> Tensor:
@@ -135,8 +140,7 @@ def screened(
     guilty = (cosines > max(ALIKE_TO_TRIGGER, chance)) & (strengths > 1)
     patterns.renewed(directions[guilty & ~witnesses]).write(context.state)
     reasons = {
-        row: f"{TRIGGER} ({strengths[row]:.1f} times its sampling error)"
-        for row in guilty.nonzero().ravel().tolist()
+        row: TRIGGER(strength=float(strengths[row])) for row in guilty.nonzero().ravel().tolist()
     }
     rows = ((lengths > CUT * usual) & ~guilty).nonzero().ravel().tolist()
     cut = {row: partial(layer.without, updates[row], directions[row]) for row in rows}

@@ -1,0 +1,67 @@
+"""What became of each party in a round. It needs no torch, and nor do a run folder's readers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from fedthorn.core.wire.reasons import ABSENT, BLAMELESS, code_in_old_format
+
+FLAGGED, DOUBTED, UNPROVEN, TRUSTED = "flagged", "doubted", "unproven", "trusted"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of one sampled client."""
+
+    id: int
+    weight: float
+    reason: str | None
+    """Why its update went unused, as a sentence to show, or `None` if it was accepted."""
+    code: str | None = None
+    """The same for programs. Reasons of one kind share it, whatever their figures."""
+    scores: Mapping[str, float | None] = field(default_factory=dict)
+    standing: str | None = None
+    """What the rule makes of its conduct so far, if it remembers clients."""
+    admitted: bool = True
+    """Whether its reply passed the gate, and so reached the rule."""
+    drill: bool = False
+    """Whether it says that its operator told it to attack. No rule sees this."""
+    epsilon: float | None = None
+    """The privacy that it says it has spent so far."""
+
+    def __post_init__(self) -> None:
+        # An old run folder, or an assistant's report, may hold one of the two without the other.
+        if (self.reason is None) != (self.code is None):
+            code = None if self.reason is None else code_in_old_format(self.reason)
+            object.__setattr__(self, "code", code)
+
+    @property
+    def absent(self) -> bool:
+        """Whether it did not reply, or had no examples or no privacy budget."""
+        return self.code in ABSENT
+
+    @property
+    def refused(self) -> bool:
+        """Whether the reason speaks against the update."""
+        return self.code is not None and self.code not in BLAMELESS
+
+
+@dataclass(frozen=True)
+class AssistantOutcome(Outcome):
+    note: str | None = None
+    """Why it says that its student stayed as it was, if it did."""
+
+
+@dataclass(frozen=True)
+class Traffic:
+    bytes_up: int
+    bytes_down: int
+
+
+@dataclass(frozen=True)
+class Tiers:
+    """What a round with assistants has beside its devices' outcomes."""
+
+    assistants: list[AssistantOutcome]
+    assistant_models: list[Outcome]
+    server: Traffic
+    devices: Traffic

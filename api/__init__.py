@@ -5,13 +5,18 @@ from fedthorn.api.models import Model, load_model
 from fedthorn.api.purifying import purify
 from fedthorn.api.runs import Run, simulate
 from fedthorn.core.errors import InputError, RunError
+from fedthorn.server.observers import Observer, RunStart
+from fedthorn.server.records import RoundRecord
 
 __all__ = [
     "Grid",
     "InputError",
     "Model",
+    "Observer",
+    "RoundRecord",
     "Run",
     "RunError",
+    "RunStart",
     "compare",
     "load_model",
     "purify",

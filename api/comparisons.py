@@ -27,6 +27,7 @@ from fedthorn.core.errors import RunError
 from fedthorn.server.comparison import Cell, Comparison
 from fedthorn.server.description import describe
 from fedthorn.server.gains import gain_tables
+from fedthorn.server.observers import named_observers
 from fedthorn.server.report import write_report
 
 
@@ -77,6 +78,8 @@ def compare(
         axes = plain_axes(vary or {})
         start = start_of(scenario, changes | axes)
         planned = plan_comparison(start, axes, changes)
+        for names in {tuple(one.scenario.observers) for one in planned}:
+            named_observers(names)  # or each run would fail on the same mistake
         folder = Path(out) if out is not None else new_folder(f"{start.name}-grid")
 
         from fedthorn.simulation.compare.run import run_comparison

@@ -1,62 +1,79 @@
-"""The progress bar of a run, and its closing summary."""
+"""What the terminal shows of a run: its description, a progress bar, and its summary."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
 from fedthorn.api.console import messages, results
+from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.metrics import METRICS, leading_metric
 from fedthorn.core.text import visible
-from fedthorn.core.wire.reasons import ABSENT, is_refusal
-from fedthorn.server.description import Description
+from fedthorn.server.observers import Observer, RunStart
 from fedthorn.server.purify.account import purification
+from fedthorn.server.records import RoundRecord
+from fedthorn.server.report import REPORT
 
 Record = Mapping[str, Any]
 MOST_REASONS = 3
 MOST_IDS = 12
 
 
-@contextmanager
-def round_progress(title: str, rounds: int) -> Iterator[Callable[[Record], None]]:
-    """A bar in a terminal, and a line per evaluation in a log. Call what it gives each round."""
-    bar = Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TextColumn("{task.fields[status]}", markup=False),
-        TimeRemainingColumn(compact=True, elapsed_when_finished=True),
-        console=messages,
-        disable=not messages.is_terminal,
-        refresh_per_second=4,
-    )
-    task = bar.add_task(visible(title), total=rounds, status="starting")
-    score, refused, sampled = "", 0, 0
-    told: set[str] = set()
+class Terminal(Observer):
+    """A bar in a terminal, and a line per evaluation in a log. The bar shows while entered."""
 
-    def show(record: Record) -> None:
-        nonlocal score, refused, sampled
-        reasons = [
-            client["reason"] for client in record["clients"] if client["reason"] not in ABSENT
-        ]
-        refused, sampled = refused + sum(map(is_refusal, reasons)), sampled + len(reasons)
-        if evaluated := "loss" in record:
-            score = f"{headline(record)}  "
-        status = f"{score}refused {refused} of {sampled}"
-        bar.update(task, completed=record["round"], status=status)
-        if (note := record.get("note")) and note not in told:
-            told.add(note)
-            refusal = next((f" (first refusal: {reason})" for reason in reasons if reason), "")
-            messages.print(f"round {record['round']} left the model as it was: {note}{refusal}")
-        if evaluated and not messages.is_terminal:
-            messages.print(f"round {record['round']}/{rounds}  {status}")
+    essential = True
 
-    with bar:
-        yield show
+    def __init__(self, scenario: Scenario) -> None:
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[status]}", markup=False),
+            TimeRemainingColumn(compact=True, elapsed_when_finished=True),
+            console=messages,
+            disable=not messages.is_terminal,
+            refresh_per_second=4,
+        )
+        title, self._rounds = visible(scenario.strategy.name.rpartition(":")[2]), scenario.rounds
+        self._task = self._bar.add_task(title, total=self._rounds, status="starting")
+        self._score, self._refused, self._replies = "", 0, 0
+        self._notes_told: set[str] = set()
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def on_start(self, run: RunStart) -> None:
+        self._report = run.folder / REPORT
+        print_description(run.description)
+
+    def on_round(self, record: RoundRecord) -> None:
+        replies = [client for client in record.clients if not client.absent]
+        self._replies += len(replies)
+        self._refused += sum(one.refused for one in replies)
+        if record.figures:
+            self._score = f"{headline(record.figures)}  "
+        status = f"{self._score}refused {self._refused} of {self._replies}"
+        self._bar.update(self._task, completed=record.round, status=status)
+        if record.note_code and record.note_code not in self._notes_told:
+            self._notes_told.add(record.note_code)
+            first = next((f" (first refusal: {one.reason})" for one in replies if one.reason), "")
+            messages.print(f"round {record.round} left the model as it was: {record.note}{first}")
+        if record.figures and not messages.is_terminal:
+            messages.print(f"round {record.round}/{self._rounds}  {status}")
+
+    def on_finish(self, summary: Record) -> None:
+        self.__exit__()
+        print_summary(summary, self._report)
 
 
 @contextmanager
@@ -66,7 +83,7 @@ def purify_progress(*, shown: bool) -> Iterator[Callable[[int, int], None]]:
         yield lambda done, steps: bar.update(task, completed=done, total=steps)
 
 
-def print_description(*descriptions: Description) -> None:
+def print_description(*descriptions: Mapping[str, str]) -> None:
     """Says what one run, or all the runs of a comparison, will do."""
     table = _two_columns()
     for topic in max(descriptions, key=len):

@@ -1,7 +1,7 @@
 """`simulate`."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,11 +9,12 @@ from typing import Any
 
 from fedthorn.api.arguments import ScenarioLike, Where, changes_of, check_engine, start_of
 from fedthorn.api.process import borrowed_process
-from fedthorn.api.progress import print_description, print_summary, round_progress
+from fedthorn.api.progress import Terminal
 from fedthorn.core.config.overrides import combine, parameters_of_objects
 from fedthorn.core.config.scenario_file import from_flat
 from fedthorn.core.errors import InputError
-from fedthorn.server.report import write_report
+from fedthorn.server.observers import Observer, checked_observers
+from fedthorn.server.report import Reporter
 from fedthorn.server.run_folder import RunFolder
 
 ENGINES = ("ray", "flower", "local")
@@ -50,6 +51,7 @@ def simulate(
     rule: Any = None,
     attack: Any = None,
     loss: Any = None,
+    observers: Sequence[Observer] = (),
     engine: str = "ray",
     workers: int | None = None,
     resume: bool = False,
@@ -72,6 +74,7 @@ def simulate(
         rule: A `Rule`, or its class.
         attack: An `Attack`, or its class.
         loss: From a batch's outputs and labels to their mean loss.
+        observers: `Observer`s that follow the run, beside those that the scenario names.
         engine: `ray` for Ray's actors, `flower` for Flower's runtime, or `local` for this process.
         workers: How many Ray workers. Left out, one per core.
         resume: Go on with the run in `out`, if there is one.
@@ -98,32 +101,23 @@ def simulate(
 
         from fedthorn.simulation import run
 
-        title = plan.strategy.name.rpartition(":")[2]
         try:
-            with round_progress(title, plan.rounds) if progress else nullcontext(_pass) as on_round:
+            with Terminal(plan) if progress else nullcontext(Observer()) as terminal:
                 summary = run.simulate(
                     plan,
                     folder.path,
                     engine=engine,
                     workers=workers,
                     resume=resume,
-                    on_round=on_round,
-                    on_start=print_description if progress else _pass,
+                    observers=[*checked_observers(observers), Reporter(), terminal],
                 )
         except KeyboardInterrupt:
             if folder.scenario_file.exists():
                 raise Stopped(folder.path) from None
             raise
-        report = write_report(folder.path)
-        if progress:
-            print_summary(summary, report)
         return Run(folder.path, summary, folder.records())
 
 
 def new_folder(name: str) -> Path:
     candidates = (Path("runs", f"{name}-{number}") for number in itertools.count(1))
     return next(path for path in candidates if not path.exists())
-
-
-def _pass(_: object) -> None:
-    pass

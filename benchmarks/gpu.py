@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from each_round import EachRound
 from harness import Figures, ratio, timed
 from torch.nn.functional import cross_entropy
 
@@ -44,9 +45,8 @@ def ours(*pairs: str) -> Figures:
     ends = []
     with tempfile.TemporaryDirectory() as folder:
         scenario = load_scenario(None, [*pairs, f"rounds={ROUNDS}", "evaluate_every=99"])
-        simulate(
-            scenario, Path(folder), engine="local", on_round=lambda _: ends.append(time.time())
-        )
+        clock = EachRound(lambda _: ends.append(time.time()))
+        simulate(scenario, Path(folder), engine="local", observers=[clock])
     return {"seconds": statistics.median(np.diff(ends))}
 
 

@@ -11,6 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import torch
+from each_round import EachRound
 from harness import Figures, arguments, ratio
 from torch.nn.functional import cross_entropy
 
@@ -31,7 +32,7 @@ def in_bare_loops(*pairs: str) -> Figures:
     model = build_model(scenario.model, splits.schema, 0)
     parameters, loops = list(model.parameters()), []
 
-    def bare_loop(record: dict) -> None:
+    def bare_loop(record: object) -> None:
         started = time.perf_counter()
         for rows in torch.randint(len(labels), (STEPS, BATCH)):
             gradients = torch.autograd.grad(
@@ -42,7 +43,9 @@ def in_bare_loops(*pairs: str) -> Figures:
         loops.append((started, time.perf_counter()))
 
     with tempfile.TemporaryDirectory() as folder:
-        simulate(scenario, Path(folder), engine="local", splits=splits, on_round=bare_loop)
+        simulate(
+            scenario, Path(folder), engine="local", splits=splits, observers=[EachRound(bare_loop)]
+        )
     steady = pairwise(loops[len(loops) // 2 : -1])
     shares = [(start - before) / (end - start) for (_, before), (start, end) in steady]
     return {"loops": statistics.median(shares)}

@@ -45,7 +45,7 @@ class Parties:
         self.log.write_text("")
         with self.start("fedthorn", "server", self.server, *options, out=out) as server:
             self.await_line("to join", server)
-            (self.folder / "signature").write_text(RunFolder(self.folder / out).roster()["model"])
+            (self.folder / "signature").write_text(RunFolder(self.folder / out).roster().model)
             yield server
 
     def swarm(self, kits: Sequence[Path]):

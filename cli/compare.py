@@ -1,46 +1,28 @@
 """`fedthorn compare` and `fedthorn report`."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from fedthorn import api
 from fedthorn.api.console import messages, results
-from fedthorn.cli.simulate import DEFAULT_SCENARIO, Overrides
+from fedthorn.cli.simulate import Overrides, ScenarioName
 from fedthorn.core.config.limits import MAX_WORKERS
 from fedthorn.core.config.overrides import parse_axis, parse_overrides
 
 
-class Engine(StrEnum):
-    ray = "ray"
-    local = "local"
-
-
-class Format(StrEnum):
-    svg = "svg"
-    png = "png"
-    pdf = "pdf"
-
-
-class TableFormat(StrEnum):
-    latex = "latex"
-    markdown = "markdown"
-
-
 def compare(
     out: Annotated[Path, typer.Option(help="Its folder. Given again, it goes on there.")],
-    scenario: Annotated[
-        str | None, typer.Argument(help="A TOML file or a preset.", show_default=DEFAULT_SCENARIO)
-    ] = None,
+    scenario: ScenarioName = None,
     vary: Annotated[
         list[str] | None, typer.Option(metavar="KEY=A,B,C", help="An axis. Repeatable.")
     ] = None,
     overrides: Overrides = None,
     engine: Annotated[
-        Engine, typer.Option(help="Runs side by side on Ray, or in turn in this process.")
-    ] = Engine.ray,
+        Literal["ray", "local"],
+        typer.Option(help="Runs side by side on Ray, or in turn in this process."),
+    ] = "ray",
     workers: Annotated[
         int | None,
         typer.Option(min=1, max=MAX_WORKERS, help="Runs at a time.", show_default="one per core"),
@@ -64,10 +46,12 @@ def compare(
 def report(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run or a comparison.")],
     figures: Annotated[
-        Format | None, typer.Option(help="Also save each figure as a file in DIR/figures.")
+        Literal["svg", "png", "pdf"] | None,
+        typer.Option(help="Also save each figure as a file in DIR/figures."),
     ] = None,
     tables: Annotated[
-        TableFormat | None, typer.Option(help="Also save a comparison's tables, for a paper.")
+        Literal["latex", "markdown"] | None,
+        typer.Option(help="Also save a comparison's tables, for a paper."),
     ] = None,
 ) -> None:
     """Write DIR/report.html, also while the run is going."""

@@ -3,15 +3,14 @@
 import inspect
 import json
 from collections.abc import Iterable, Iterator
-from enum import StrEnum
 from itertools import chain
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from rich.table import Table
 
 from fedthorn.api.console import results
-from fedthorn.core.config.catalog import ATTACKS, DATA_SETS, MODELS, STRATEGIES, TRANSFORMS, Catalog
+from fedthorn.core.config import catalog
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Settings
 from fedthorn.core.config.validation import SECTIONS
@@ -23,18 +22,9 @@ PRETRAINED = {
     "hf:NAME": "A text or image model from the Hugging Face Hub, or from a folder.",
     "timm:NAME": "An image model of timm's, or one from a folder.",
 }
-
-
-class Topic(StrEnum):
-    strategies = "strategies"
-    transforms = "transforms"
-    attacks = "attacks"
-    models = "models"
-    data = "data"
-    presets = "presets"
-    keys = "keys"
-    steps = "steps"
-    """The same as `transforms`."""
+Topic = Literal[
+    "strategies", "transforms", "attacks", "models", "observers", "data", "presets", "keys"
+]
 
 
 def show(
@@ -44,16 +34,19 @@ def show(
 ) -> None:
     """List strategies, transforms, attacks, models, data and presets, with their parameters."""
     topics: dict[Topic, tuple[str, Iterable[Row]]] = {
-        Topic.strategies: ("Strategies (strategy.name)", _entries(STRATEGIES)),
-        Topic.transforms: ("Transforms before a rule, as in clip+nnm+median", _entries(TRANSFORMS)),
-        Topic.attacks: ("Attacks (attack.name)", _entries(ATTACKS)),
-        Topic.models: ("Models (model.name)", chain(_entries(MODELS), PRETRAINED.items())),
-        Topic.data: ("Data sets (data.name)", DATA_SETS.items()),
-        Topic.presets: ("Presets", ((name, describe(name)) for name in PRESETS)),
-        Topic.keys: ("Scenario keys", _keys()),
+        "strategies": ("Strategies (strategy.name)", _entries(catalog.STRATEGIES)),
+        "transforms": (
+            "Transforms before a rule, as in clip+nnm+median",
+            _entries(catalog.TRANSFORMS),
+        ),
+        "attacks": ("Attacks (attack.name)", _entries(catalog.ATTACKS)),
+        "models": ("Models (model.name)", chain(_entries(catalog.MODELS), PRETRAINED.items())),
+        "observers": ("Installed observers (observers)", _entries(catalog.OBSERVERS)),
+        "data": ("Data sets (data.name)", catalog.DATA_SETS.items()),
+        "presets": ("Presets", ((name, describe(name)) for name in PRESETS)),
+        "keys": ("Scenario keys", _keys()),
     }
-    topic = Topic.transforms if topic == Topic.steps else topic
-    for shown in [topic] if topic else [one for one in topics if one != Topic.keys]:
+    for shown in [topic] if topic else [one for one in topics if one != "keys"]:
         title, rows = topics[shown]
         table = Table.grid(padding=(0, 2))
         table.add_column(no_wrap=True)
@@ -64,10 +57,10 @@ def show(
         results.print(table, "", soft_wrap=False)
 
 
-def _entries(catalog: Catalog) -> Iterator[Row]:
-    for name in catalog.names():
+def _entries(known: catalog.Catalog) -> Iterator[Row]:
+    for name in known.names():
         try:
-            entry = catalog.load(name)
+            entry = known.load(name)
         except InputError as error:  # one broken plug-in should not hide the rest
             yield name, str(error)
             continue

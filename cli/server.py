@@ -1,18 +1,18 @@
 """`fedthorn server`."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fedthorn.api.progress import Record, headline, print_description, print_summary, round_progress
+from fedthorn.api.progress import Terminal, headline
 from fedthorn.cli.service import KitFolder, Listen, say, service
 from fedthorn.cli.simulate import Overrides
 from fedthorn.core.metrics import leading_metric
-from fedthorn.core.wire.reasons import NO_REPLY, PASSED_OVER, gist
-from fedthorn.server.report import write_report
+from fedthorn.core.wire.reasons import NO_REPLY, NOT_PICKED
+from fedthorn.server.observers import Observer, RunStart
+from fedthorn.server.records import RoundRecord
+from fedthorn.server.report import Reporter
 from fedthorn.server.run_folder import RunFolder
 
 
@@ -35,51 +35,32 @@ def server(
 
         from fedthorn.server.deploy.serve import serve
 
-        title = plan.scenario.strategy.name.rpartition(":")[2]
-        tell_of_clients = client_news(plan.client_names)
-        with ExitStack() as bar:
-            show_progress = bar.enter_context(round_progress(title, plan.scenario.rounds))
-
-            def on_round(record: Record) -> None:
-                tell_of_clients(record)
-                show_progress(record)
-
-            def on_finish(summary: Record) -> None:
-                bar.close()
-                print_summary(summary, write_report(out))
-
-            serve(
-                plan,
-                folder,
-                resume=resume,
-                on_round=on_round,
-                on_start=print_description,
-                on_finish=on_finish,
-                notify=say,
-            )
+        with Terminal(plan.scenario) as terminal:
+            observers = [ClientNews(), Reporter(), terminal]
+            serve(plan, folder, resume=resume, observers=observers, notify=say)
 
 
-def client_news(names: Callable[[], Mapping[int, str]]) -> Callable[[Record], None]:
+class ClientNews(Observer):
     """Tells when a client's standing changes, and what the sites say of the model."""
-    standing: dict[str, str] = {}
 
-    def tell(record: Record) -> None:
-        name_of, prefix = names(), f"round {record['round']}:"
-        assistants = record.get("tiers", {}).get("assistants", [])
-        outcomes = [(f"assistant-{one['id']}", one["reason"]) for one in assistants]
-        outcomes += [(name_of.get(c["id"], str(c["id"])), c["reason"]) for c in record["clients"]]
-        for name, reason in outcomes:
+    def on_start(self, run: RunStart) -> None:
+        self._names = run.names
+        self._last_codes: dict[str, str | None] = {}
+
+    def on_round(self, record: RoundRecord) -> None:
+        name_of, prefix = self._names(), f"round {record.round}:"
+        outcomes = [(f"assistant-{one.id}", one) for one in record.assistants]
+        outcomes += [(name_of.get(one.id, str(one.id)), one) for one in record.clients]
+        news = {None: "is accepted again", NO_REPLY.code: "did not reply in time"}
+        for name, outcome in outcomes:
             # Neither the same reason with other figures is news, nor that another was picked.
-            said = "" if reason is None or reason in PASSED_OVER else gist(reason)
-            if said != standing.get(name, ""):
-                news = {"": "is accepted again", NO_REPLY: "did not reply in time"}
-                say(f"{prefix} {name} {news.get(said, f'is refused: {reason}')}")
-            standing[name] = said
-        if sites := record.get("sites"):
+            code = None if outcome.code == NOT_PICKED.code else outcome.code
+            if code != self._last_codes.get(name):
+                say(f"{prefix} {name} {news.get(code, f'is refused: {outcome.reason}')}")
+            self._last_codes[name] = code
+        if sites := record.figures.get("sites"):
             claims = ", ".join(
-                f"{name_of.get(site['id'])} {headline(site, leading_metric(record))}"
+                f"{name_of.get(site['id'])} {headline(site, leading_metric(record.figures))}"
                 for site in sites
             )
             say(f"{prefix} on their own data, sites report: {claims}")
-
-    return tell

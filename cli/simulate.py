@@ -1,9 +1,8 @@
 """`fedthorn simulate`."""
 
 import shlex
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -17,25 +16,21 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the scenario. Repeatable."),
 ]
-
-
-DEFAULT_SCENARIO = "demo; with data of your own, no attack"
-
-
-class Engine(StrEnum):
-    ray = "ray"
-    flower = "flower"
-    local = "local"
+ScenarioName = Annotated[
+    str | None,
+    typer.Argument(
+        help="A TOML file or a preset.", show_default="demo; with data of your own, no attack"
+    ),
+]
 
 
 def simulate(
-    scenario: Annotated[
-        str | None, typer.Argument(help="A TOML file or a preset.", show_default=DEFAULT_SCENARIO)
-    ] = None,
+    scenario: ScenarioName = None,
     overrides: Overrides = None,
     engine: Annotated[
-        Engine, typer.Option(help="Ray actors, Flower's runtime, or this process.")
-    ] = Engine.ray,
+        Literal["ray", "flower", "local"],
+        typer.Option(help="Ray actors, Flower's runtime, or this process."),
+    ] = "ray",
     workers: Annotated[
         int | None,
         typer.Option(min=1, max=MAX_WORKERS, help="Ray workers.", show_default="one per core"),

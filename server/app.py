@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from operator import methodcaller
 
 import torch
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedthorn.core.config.keys import DATA_KEYS
+from fedthorn.core.config.keys import DATA_KEYS, flatten
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.checks import Finding, log_findings
 from fedthorn.core.data.splits import Splits
-from fedthorn.core.errors import InputError
 from fedthorn.core.log import NOTE, log
 from fedthorn.core.scratch import MemoryBudget
-from fedthorn.server.checkpoint import Checkpoint
-from fedthorn.server.description import Description, describe
-from fedthorn.server.evaluation import Evaluator, Models
+from fedthorn.core.wire.reasons import Reason
+from fedthorn.server.checkpoint import FORMAT
+from fedthorn.server.description import describe
+from fedthorn.server.evaluation import Evaluator
+from fedthorn.server.observers import Observer, Observers, RunStart, named_observers
 from fedthorn.server.purify.purifier import Purifier
-from fedthorn.server.records import Record, of_model
+from fedthorn.server.recorder import Recorder
+from fedthorn.server.records import DataFinding, Record, Roster, RoundRecord
 from fedthorn.server.results import Results
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.server.selection import Selection
@@ -36,7 +40,7 @@ from fedthorn.strategies.state import State
 
 MAY_CHANGE = {
     *("rounds", "evaluate_every", "data.dir", "train.device", "train.threads"),
-    *("train.deterministic", "server.memory_gb"),
+    *("train.deterministic", "server.memory_gb", "observers"),
     *("select.stop_after", "purify.enabled", "purify.unlabelled", "purify.steps"),
     *(f"federation.{key}" for key in ("quorum", "deadline", "join_timeout", "patience")),
     *("federation.linger", "federation.verdicts"),
@@ -44,23 +48,6 @@ MAY_CHANGE = {
 """The keys that a resume may change. Any other would make it another experiment."""
 MAY_CHANGE_DEPLOYED = {"federation.per_round", "model.weights", "data.sites", *DATA_KEYS}
 """A deployment may move to another machine. Its own data must stay the same."""
-
-
-class Observer:
-    """Follows a run while it holds its folder. A deployment's keeps the audit log."""
-
-    def clients(self, scenario: Scenario) -> Collection[int]:
-        """Those that the run has now."""
-        return range(scenario.federation.clients)
-
-    def begin(self, scenario: Scenario, rounds_done: int) -> None:
-        pass
-
-    def round(self, record: Record, arrays: State) -> None:
-        """Before the checkpoint, so that no round counts which it has not seen."""
-
-    def finish(self, models: Models, summary: Record) -> None:
-        pass
 
 
 @dataclass
@@ -72,9 +59,9 @@ class Job:
     folder: RunFolder
     simulated: bool
     resume: bool = False
-    on_round: Callable[[Record], None] = lambda record: None
-    on_start: Callable[[Description], None] = lambda description: None
-    names: Mapping[int, str] = field(default_factory=dict)
+    observers: Sequence[Observer] = ()
+    """Beside those that the scenario names."""
+    names: Callable[[], Mapping[int, str]] = dict
     """The clients' names, for those that have one."""
     labels: Sequence[Sequence[int]] = ()
     """Each client's examples by class, which only a simulation knows."""
@@ -84,34 +71,48 @@ class Job:
     """What the checks of the sites' data found, which only a simulation knows."""
     client_states: State = field(default_factory=dict)
     """What simulated clients keep between rounds. The simulation fills it, and we save it."""
-    observer: Observer = field(default_factory=Observer)
+    members: Callable[[], Collection[int]] | None = None
+    """The clients that the run has now, if they can be others than the scenario's."""
 
     def __post_init__(self) -> None:
         torch.set_num_threads(self.scenario.train.threads)
         self.scenario = self.splits.sized(self.scenario)
         _warn_of_idle_momentum(self.scenario.train)
+        self.named_observers = named_observers(self.scenario.observers)
         self.fingerprints = self.splits.fingerprints(self.scenario)
         self.budget = MemoryBudget(self.scenario.server.memory_gb, self.folder.path)
         self.coordinator = self._new_coordinator()
         self.evaluator = Evaluator(self.scenario, self.splits, self.coordinator.overall)
-        self.selection = Selection(self.scenario.select, self.evaluator.metric)
+        self.selection = Selection(
+            self.scenario.select, self.evaluator.metric, self.coordinator.models
+        )
         asked = self.scenario.purify.enabled
         self.purifier = Purifier(self.scenario, self.splits, _note_purifying) if asked else None
 
     def run(self, grid: Grid, scorer: Scorer | None = None) -> None:
-        scenario, folder = self.scenario, self.folder
-        with folder.claimed():
-            number = self._begin()
-            watchdog = Watchdog(scenario, folder.records())
-            self.observer.begin(scenario, number)
-            while number < scenario.rounds:
-                if self.selection.should_stop or watchdog.are_done(self.observer.clients(scenario)):
-                    break
-                record = self._round(number := number + 1, grid, scorer)
-                self._save(record)
-                self.on_round(record)
-                watchdog.after_round(record)
-            self._finish(watchdog)
+        recorder = Recorder(self.folder, self._roster, self._tensors)
+        watchdog, others = Watchdog(self.scenario), [*self.observers, *self.named_observers]
+        # The watchdog comes last, so that all have heard of the round at which it stops the run.
+        tell = Observers([self.selection, recorder, *others, watchdog]).tell
+        with self.folder.claimed():
+            start = self._begin()
+            try:
+                tell(methodcaller("on_start", start))
+                log_findings(self.findings)
+                for number in range(len(start.rounds) + 1, self.scenario.rounds + 1):
+                    if self.selection.should_stop or watchdog.are_done(self._clients()):
+                        break
+                    record = self._round(number, grid, scorer)
+                    tell(methodcaller("before_checkpoint", record, self.coordinator.arrays()))
+                    tell(methodcaller("on_round", record))
+                summary = json.dumps(self._conclude(watchdog))
+                tell(lambda observer: observer.on_finish(json.loads(summary)))  # each its own copy
+            except BaseException as error:
+                tell(methodcaller("on_stop", error))
+                raise
+
+    def _clients(self) -> Collection[int]:
+        return self.members() if self.members else range(self.scenario.federation.clients)
 
     def _new_coordinator(self) -> Coordinator:
         scenario = self.scenario
@@ -122,87 +123,77 @@ class Job:
             return FlatCoordinator(scenario, self.splits, self.budget)
         return ControlCoordinator(scenario, self.splits)
 
-    def _begin(self) -> int:
-        """Starts the run or takes it up again, and gives the number of rounds that are done."""
+    def _begin(self) -> RunStart:
+        """Starts the run, or takes it up again."""
         scenario, coordinator, folder = self.scenario, self.coordinator, self.folder
         may_change = MAY_CHANGE if self.simulated else MAY_CHANGE | MAY_CHANGE_DEPLOYED
         folder.check(self.resume)
-        self._check_frozen_weights()
+        folder.check_model(coordinator.signature)
         folder.check_same(scenario, may_change)
         folder.check_data(self.fingerprints)
         checkpoint = folder.begin(scenario, self.splits.schema, coordinator.arrays())
-        self._write_roster()
-        self.on_start(describe(scenario, self.splits, simulated=self.simulated))
-        log_findings(self.findings)
-        if checkpoint is None:
-            return 0
-        coordinator.restore(checkpoint.arrays, checkpoint.state)
-        self.client_states.update(checkpoint.clients)
-        self.selection.restore(folder.records(), list(coordinator.models()), checkpoint.best)
-        return int(checkpoint.record["round"])
+        if checkpoint:
+            coordinator.restore(checkpoint.arrays, checkpoint.state)
+            self.client_states.update(checkpoint.clients)
+            self.selection.load_state_dict(checkpoint.best)
+        return RunStart(
+            folder.path,
+            flatten(scenario.model_dump(exclude_none=True, exclude={"server_seed"})),
+            folder.rounds(),
+            self.names,
+            describe(scenario, self.splits, simulated=self.simulated),
+        )
 
-    def _check_frozen_weights(self) -> None:
-        """They are in no checkpoint, and a hub's model or a user's file may have changed since."""
-        folder, now = self.folder, self.coordinator.signature
-        before = folder.roster().get("model", now) if folder.roster_file.exists() else now
-        if before != now and folder.checkpoint_file.exists():
-            raise InputError(
-                f"the model is no longer the one that {folder.path} was begun with: "
-                f"it had {before}, and now has {now}"
-            )
-
-    def _round(self, number: int, grid: Grid, scorer: Scorer | None) -> Record:
+    def _round(self, number: int, grid: Grid, scorer: Scorer | None) -> RoundRecord:
         started = time.perf_counter()
         report = self.coordinator.run_round(number, grid, scorer)
         seconds = time.perf_counter() - started
 
-        record: Record = {"round": number}
-        if number % self.scenario.evaluate_every == 0 or number == self.scenario.rounds:
-            models = self.coordinator.models()
-            record |= self.evaluator.record(self.evaluator.measure(models))
-            self.selection.consider(record, models)
-            sites = self.coordinator.ask_sites(number, grid, record.get("threshold"))
-            record |= {} if sites is None else {"sites": sites}
-        return record | {"seconds": seconds} | report.as_record()
+        due = number % self.scenario.evaluate_every == 0 or number == self.scenario.rounds
+        facts = vars(report) | (self._evaluate(number, grid) if due else {})
+        if report.note is not None:
+            facts |= {"note": str(report.note), "note_code": Reason.of(report.note).code}
+        return RoundRecord(round=number, seconds=seconds, **facts)
 
-    def _save(self, record: Record) -> None:
-        self.observer.round(record, arrays := self.coordinator.arrays())
-        states = self.coordinator.state_dict(), self.client_states, self.selection.state_dict()
-        self.folder.finish_round(Checkpoint(record, arrays, *states))
+    def _evaluate(self, number: int, grid: Grid) -> Record:
+        figures = self.evaluator.record(self.evaluator.measure(self.coordinator.models()))
+        sites = self.coordinator.ask_sites(number, grid, figures.get("threshold"))
+        return figures if sites is None else figures | {"sites": sites}
 
-    def _write_roster(self) -> None:
-        roster = {"simulated": self.simulated, "names": dict(self.names), "labels": self.labels}
-        roster |= {"model": self.coordinator.signature, "data": self.fingerprints}
-        self.folder.write_roster(roster | {"findings": list(map(asdict, self.findings))})
+    def _tensors(self) -> dict[str, State]:
+        shared = {"arrays": self.coordinator.arrays(), "state": self.coordinator.state_dict()}
+        return shared | {"clients": self.client_states, "best": self.selection.state_dict()}
 
-    def _finish(self, watchdog: Watchdog) -> None:
-        scenario, folder, records = self.scenario, self.folder, self.folder.records()
-        results = Results.of(self.selection.kept(self.coordinator.models()), self.evaluator)
+    def _roster(self) -> Roster:
+        return Roster(
+            simulated=self.simulated,
+            names=dict(self.names()),
+            labels=self.labels,
+            model=self.coordinator.signature,
+            data=self.fingerprints,
+            findings=[DataFinding(**asdict(one)) for one in self.findings],
+        )
+
+    def _conclude(self, watchdog: Watchdog) -> Record:
+        """Saves the run's models, and gives its summary."""
+        records, results = self.folder.rounds(), Results.of(self.selection.kept(), self.evaluator)
         watchdog.at_end(results.figures["loss"])
         if self.purifier:
             results = results.purified(self.purifier)
-        summary: Record = {"rounds": len(records)} | results.save(folder)
-
-        best = self.selection.best if scenario.select.keep == "best" else {}
-        for name in best:
-            of_model(summary, name)["best_round"] = best[name].round
-        if (main := next(iter(results.models))) in best:
-            summary["best_round"] = best[main].round
-        summary |= totals(scenario, records, simulated=self.simulated)
-        kept = records[summary.get("best_round", len(records)) - 1]
+        self.final_models = results.models
+        summary: Record = {"format": FORMAT, "rounds": len(records)} | results.save(self.folder)
+        self.selection.note_in(summary)
+        summary |= totals(self.scenario, records, simulated=self.simulated)
+        kept = records[summary.get("best_round", len(records)) - 1].figures
         if "sites" in kept and not self.purifier:  # the sites have not seen a purified model
             summary["sites"] = kept["sites"]
-        if self.splits.group:
-            summary["group"] = self.splits.group
-        if self.splits.left_out:
-            summary["left_out"] = self.splits.left_out
-        if self.names:
-            summary["names"] = dict(self.names)
-        if serious := [finding.text for finding in self.findings if finding.serious]:
-            summary["data_warnings"] = serious
-        self._write_roster()  # clients may have been added
-        folder.write_summary(summary)
-        self.observer.finish(results.models, summary)
+        about_data = {
+            "group": self.splits.group,
+            "left_out": self.splits.left_out,
+            "names": dict(self.names()),
+            "data_warnings": [finding.text for finding in self.findings if finding.serious],
+        }
+        return summary | {key: value for key, value in about_data.items() if value}
 
 
 def make_server_app(job: Job, scorer: Scorer | None = None) -> ServerApp:

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from fedthorn.core.checksums import tensors_sha256
 from fedthorn.core.errors import InputError
-from fedthorn.server.records import Record, RoundKeys
+from fedthorn.core.files import parse_json
+from fedthorn.server.records import ROUND_LINE, RoundRecord
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,8 +25,10 @@ FORMAT_1_METADATA = {"format", "record"}
 
 @dataclass(frozen=True)
 class Checkpoint:
-    record: Record
+    line: bytes
     """The last finished round's line of `rounds.jsonl`."""
+    record: RoundRecord
+    """What that line holds."""
     arrays: Mapping[str, Tensor]
     state: Mapping[str, Tensor]
     clients: Mapping[str, Tensor]
@@ -35,20 +38,14 @@ class Checkpoint:
     history: str | None = None
     """The SHA-256 of the lines before that one. Format 1 has none."""
 
-    @property
-    def line(self) -> bytes:
-        return f"{json.dumps(self.record, allow_nan=False)}\n".encode()
-
     def to_bytes(self) -> bytes:
         """Through NumPy, since safetensors refuses tensors of torch that share their memory."""
         from safetensors.numpy import save
 
         tensors = {
             f"{part}/{name}": tensor.detach().cpu().contiguous()
-            for part, held in zip(
-                PARTS, (self.arrays, self.state, self.clients, self.best), strict=True
-            )
-            for name, tensor in held.items()
+            for part in PARTS
+            for name, tensor in getattr(self, part).items()
         }
         metadata = {
             "format": str(FORMAT),
@@ -78,8 +75,8 @@ class Checkpoint:
             raise
         except (SafetensorError, KeyError, ValueError) as error:
             raise InputError(f"{path} is damaged ({error}); restore it from a copy") from None
-        record = RoundKeys.read(metadata["record"], path)
-        return cls(record, **parts, history=metadata.get("history"))
+        record = parse_json(line := metadata["record"].encode(), ROUND_LINE, str(path))
+        return cls(line, record, **parts, history=metadata.get("history"))
 
 
 def check_format(found: int, path: Path) -> None:

@@ -13,7 +13,7 @@ from fedthorn.core.training.clean_model import clean_model
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.scoring import Scores
 from fedthorn.core.training.weights import Weights
-from fedthorn.server.records import Record
+from fedthorn.server.records import Record, Sample, Samples
 from fedthorn.strategies.reference import warn_if_thin
 
 Models = Mapping[str, tuple[Learner, Weights]]
@@ -78,22 +78,17 @@ class Evaluator:
         clean = clean_model(self.scenario, self._pool, "baseline")
         return {"clean_model": self._attack_figures(clean)}
 
-    def samples(self, measured: Mapping[str, Measured]) -> Record:
-        """The leading metric with its bootstrap samples: by model, on all the test set and on each
-        site's part of it. A comparison pairs them, to tell a real gain from chance."""
+    def samples(self, measured: Mapping[str, Measured]) -> Samples:
+        """A comparison pairs them, to tell a real gain from chance."""
         parts = {
             str(site): rows for site, rows in enumerate(self.splits.tests_by_site()) if len(rows)
         }
 
-        def sampled(scores: Scores) -> Figures:
-            resampled = scores.resampled(self.metric)
-            return {
-                "value": scores.metric(self.metric),
-                "examples": len(scores.labels),
-                "resampled": resampled,
-            }
+        def sampled(scores: Scores) -> Sample:
+            value, resampled = scores.metric(self.metric), scores.resampled(self.metric)
+            return Sample(value=value, examples=len(scores.labels), resampled=resampled)
 
-        def of_model(name: str, test: Scores) -> Record:
+        def of_model(name: str, test: Scores) -> dict[str, Sample]:
             own = {
                 site: rows
                 for site, rows in parts.items()
@@ -103,10 +98,8 @@ class Evaluator:
                 site: sampled(test.at(rows)) for site, rows in own.items()
             }
 
-        return {
-            "metric": self.metric,
-            "models": {n: of_model(n, one.test) for n, one in measured.items()},
-        }
+        models = {name: of_model(name, one.test) for name, one in measured.items()}
+        return Samples(metric=self.metric, models=models)
 
     @torch.no_grad()
     def _measure(self, learner: Learner, weights: Weights) -> Measured:

@@ -8,12 +8,12 @@ from statistics import fmean
 from fedthorn.core.config.scenario import ALONE, POOLED
 from fedthorn.core.metrics import METRICS, Metric, interval
 from fedthorn.server.comparison import ATTACK, RULE, SEED, Cell, Comparison
-from fedthorn.server.records import Record
+from fedthorn.server.records import Sample
 from fedthorn.server.run_folder import RunFolder
 
 CONTROLS = {ALONE, POOLED, "oracle", "server-only"}
 
-Pair = tuple[Record, Record]
+Pair = tuple[Sample, Sample]
 """The samples of a site's own model and of the federation's, on the same examples."""
 
 
@@ -51,12 +51,12 @@ def _tables(title: str, runs: Sequence[tuple[RunFolder, RunFolder]]) -> Iterator
     metric = None
     for own, joined in runs:
         alone, federated = own.samples(), joined.samples()
-        if not (alone and federated and alone["metric"] == federated["metric"]):
+        if not (alone and federated and alone.metric == federated.metric):
             continue
-        metric, shared = alone["metric"], next(iter(federated["models"].values()))
-        for name, parts in alone["models"].items():
+        metric, shared = alone.metric, next(iter(federated.models.values()))
+        for name, parts in alone.models.items():
             for part in parts.keys() & shared.keys():
-                if parts[part]["value"] is not None and shared[part]["value"] is not None:
+                if parts[part].value is not None and shared[part].value is not None:
                     site = int(name.removeprefix("site-"))
                     pairs["all" if part == "all" else "own"][site].append(
                         (parts[part], shared[part])
@@ -65,11 +65,10 @@ def _tables(title: str, runs: Sequence[tuple[RunFolder, RunFolder]]) -> Iterator
     scopes = {"own": "its own part of the test set", "all": "the whole test set"}
     for scope, where in scopes.items():
         if metric and pairs[scope]:
-            shown, names = METRICS[metric], runs[0][0].roster()["names"]
+            shown, names = METRICS[metric], runs[0][0].roster().names
             header = ["site", "tested on", "alone", "joined", "gain", "95% interval", "joining"]
             rows = [
-                [names.get(str(n), str(n)), *_row(one, shown)]
-                for n, one in sorted(pairs[scope].items())
+                [names.get(n, str(n)), *_row(one, shown)] for n, one in sorted(pairs[scope].items())
             ]
             yield GainTable(
                 f"What each site gains with {title}, in {shown.heading} on {where}", [header, *rows]
@@ -78,8 +77,8 @@ def _tables(title: str, runs: Sequence[tuple[RunFolder, RunFolder]]) -> Iterator
 
 def _row(seeds: Sequence[Pair], metric: Metric) -> list[str]:
     """Means over the seeds. So are the interval's ends, since seeds may share their examples."""
-    alone, joined = (fmean(one["value"] for one in side) for side in zip(*seeds, strict=True))
-    examples = round(fmean(own["examples"] for own, _ in seeds))
+    alone, joined = (fmean(one.value for one in side) for side in zip(*seeds, strict=True))
+    examples = round(fmean(own.examples for own, _ in seeds))
     row = [
         f"{examples:,}",
         metric.bare(alone),
@@ -95,5 +94,7 @@ def _row(seeds: Sequence[Pair], metric: Metric) -> list[str]:
 
 
 def _interval_of_difference(pair: Pair) -> list[float] | None:
-    samples = zip(pair[0]["resampled"], pair[1]["resampled"], strict=True)
-    return interval(joined - own for own, joined in samples if None not in (own, joined))
+    samples = zip(pair[0].resampled, pair[1].resampled, strict=True)
+    return interval(
+        joined - own for own, joined in samples if own is not None and joined is not None
+    )

@@ -1,63 +1,96 @@
 """What the files of a run folder must hold to count as whole, and what its rounds come to."""
 
+import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from functools import cache
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
-from fedthorn.core.files import parse_json
-from fedthorn.core.wire.reasons import ABSENT, FLAGGED, UNPROVEN, is_refusal
+from fedthorn.core.wire.outcomes import FLAGGED, UNPROVEN, Outcome, Tiers
 
 Record = dict[str, Any]
 
 
-class Required(BaseModel):
-    """The keys that readers rely on. There are others."""
-
-    model_config = ConfigDict(strict=True)
-
-    @classmethod
-    def read(cls, content: bytes | str, origin: object) -> Record:
-        parse_json(content, _adapter(cls), str(origin))
-        return parse_json(content, _ANY_RECORD, str(origin))
+class Stored(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, extra="allow")
 
 
-class OutcomeKeys(Required):
-    id: int
-    weight: float
-    reason: str | None
+class RoundRecord(Stored):
+    """A finished round: one line of `rounds.jsonl`."""
 
-
-class RoundKeys(Required):
     round: int
     seconds: float
     bytes_up: int
     bytes_down: int
-    clients: list[OutcomeKeys]
+    clients: list[Outcome]
+    note: str | None = None
+    """Why the model stayed as it was, if it did."""
+    note_code: str | None = None
+    tiers: Tiers | None = None
+
+    @property
+    def figures(self) -> Record:
+        """The line's other keys: the metrics, `validation` and so on. Empty if not evaluated."""
+        return self.model_extra or {}
+
+    @property
+    def assistants(self) -> Sequence[Outcome]:
+        return self.tiers.assistants if self.tiers else []
+
+    def as_dict(self) -> Record:
+        unset = {name for name in RoundRecord.model_fields if getattr(self, name) is None}
+        return self.model_dump(exclude=unset)
+
+    def line(self) -> bytes:
+        return f"{json.dumps(self.as_dict(), allow_nan=False)}\n".encode()
 
 
-class SummaryKeys(Required):
+ROUND_LINE = TypeAdapter(RoundRecord)
+
+
+class SummaryKeys(Stored):
+    """Those of `summary.json` that its readers rely on."""
+
     format: int
     rounds: int
     loss: float | None
     model_sha256: str
 
 
-class RosterKeys(Required):
+class DataFinding(Stored):
+    text: str
+    serious: bool
+
+
+class Roster(Stored):
+    """`clients.json`."""
+
     simulated: bool
     names: dict[int, str]
-    labels: list[list[int]]
+    labels: Sequence[Sequence[int]]
+    """Each client's examples by class, which only a simulation knows."""
+    model: str | None = None
+    """The model's signature, which covers its frozen weights."""
+    data: Mapping[str, str] = {}
+    """The fingerprint of each set."""
+    findings: Sequence[DataFinding] = ()
 
 
-class SamplesKeys(Required):
+class Sample(Stored):
+    """The leading metric on some test examples, and on each bootstrap sample of them."""
+
+    value: float | None
+    examples: int
+    resampled: list[float | None]
+
+
+class Samples(Stored):
+    """`bootstrap.json`."""
+
     metric: str
-    models: dict[str, dict[str, dict[str, float | list[float | None] | None]]]
-
-
-_adapter = cache(TypeAdapter)
-_ANY_RECORD = TypeAdapter(Record)
+    models: dict[str, dict[str, Sample]]
+    """By model, and then for `all` the test set and for each site's part of it."""
 
 
 def of_model(figures: Record, name: str) -> Record:
@@ -66,27 +99,27 @@ def of_model(figures: Record, name: str) -> Record:
     return own
 
 
-def flagged_in(rounds: Iterable[Iterable[Record]]) -> list[int]:
+def flagged_in(rounds: Iterable[Iterable[Outcome]]) -> list[int]:
     """The clients that a rule holds to be bad, or else that were refused more often than not."""
     balance: Counter[int] = Counter()
     standings: dict[int, str] = {}
     for clients in rounds:
         for client in clients:
-            if client.get("standing"):
-                standings[client["id"]] = client["standing"]
-            elif is_refusal(client["reason"]) and standings.get(client["id"]) != FLAGGED:
-                standings.pop(client["id"], None)  # the rule has not seen what the gate refused
-            if client["reason"] not in ABSENT:
-                balance[client["id"]] += 1 if is_refusal(client["reason"]) else -1
+            if client.standing:
+                standings[client.id] = client.standing
+            elif client.refused and standings.get(client.id) != FLAGGED:
+                standings.pop(client.id, None)  # the rule has not seen what the gate refused
+            if not client.absent:
+                balance[client.id] += 1 if client.refused else -1
     standings = {client: FLAGGED for client, excess in balance.items() if excess > 0} | standings
     return sorted(client for client, standing in standings.items() if standing == FLAGGED)
 
 
-def findings_in(rounds: Sequence[Iterable[Record]]) -> Record:
+def findings_in(rounds: Sequence[Iterable[Outcome]]) -> Record:
     """Who is flagged, on what evidence, and of whom the reference set is too small to tell."""
     outcomes = [client for clients in rounds for client in clients]
-    refusals = {one["id"]: one["reason"] for one in outcomes if is_refusal(one["reason"])}
-    standings = {one["id"]: one["standing"] for one in outcomes if one.get("standing")}
+    refusals = {one.id: one.reason for one in outcomes if one.refused}
+    standings = {one.id: one.standing for one in outcomes if one.standing}
     flagged = flagged_in(rounds)
     return {
         "flagged": flagged,

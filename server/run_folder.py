@@ -23,12 +23,13 @@ from fedthorn.core.errors import InputError
 from fedthorn.core.files import (
     append_to_file,
     make_private_folder,
+    parse_json,
     read_file,
     read_json,
     replace_file,
 )
 from fedthorn.server.checkpoint import FORMAT, Checkpoint, check_format
-from fedthorn.server.records import Record, RosterKeys, RoundKeys, SamplesKeys, SummaryKeys
+from fedthorn.server.records import ROUND_LINE, Record, Roster, RoundRecord, Samples, SummaryKeys
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -99,7 +100,7 @@ class RunFolder:
             raise InputError(f"the model is no longer the one that {self.checkpoint_file} holds")
         if checkpoint is None and (self._lines() or self.summary_file.exists()):
             raise InputError(f"{self.checkpoint_file} is missing, so this run cannot go on")
-        done = checkpoint.record["round"] if checkpoint else 0
+        done = checkpoint.record.round if checkpoint else 0
         if done > scenario.rounds:
             raise InputError(f"rounds is {scenario.rounds}, but {self.path} has finished {done}")
         # A crash may have come between the checkpoint and its line, or in the middle of that line.
@@ -121,9 +122,14 @@ class RunFolder:
         append_to_file(self.rounds_file, checkpoint.line)
         self._history.update(checkpoint.line)
 
-    def records(self) -> list[Record]:
+    def rounds(self) -> list[RoundRecord]:
         """The finished rounds. A line that is still being written is left out."""
         return self._parsed(self._lines())
+
+    def records(self) -> list[Record]:
+        """The same lines as plain JSON."""
+        self.rounds()  # refuses a damaged file
+        return list(map(json.loads, self._lines()))
 
     def write_summary(self, summary: Record) -> None:
         replace_file(self.summary_file, json.dumps({"format": FORMAT} | summary, indent=2) + "\n")
@@ -131,9 +137,9 @@ class RunFolder:
     def summary(self) -> Record:
         if not self.summary_file.exists():
             raise InputError(f"{self.path} holds no finished run")
-        summary = SummaryKeys.read(read_file(self.summary_file), self.summary_file)
-        check_format(summary["format"], self.path)
-        return summary
+        summary = read_json(self.summary_file, SummaryKeys)
+        check_format(summary.format, self.path)
+        return summary.model_dump()
 
     def check_rounds(self, found: int, expected: int) -> None:
         if found < expected:
@@ -143,26 +149,31 @@ class RunFolder:
         summary = self.summary() if self.summary_file.exists() else {}
         return summary.get("rounds") == rounds or summary.get("stopped_early", False)
 
-    def write_samples(self, samples: Record) -> None:
-        replace_file(self.samples_file, json.dumps(samples) + "\n")
+    def write_samples(self, samples: Samples) -> None:
+        replace_file(self.samples_file, samples.model_dump_json() + "\n")
 
-    def samples(self) -> Record:
-        """The bootstrap samples of a finished run's leading metric. Format 1 has none."""
-        if not (self.samples_file.exists() and self.summary_file.exists()):
-            return {}
-        return SamplesKeys.read(read_file(self.samples_file), self.samples_file)
+    def samples(self) -> Samples | None:
+        """Only a finished run has them, and none of format 1."""
+        has_them = self.samples_file.exists() and self.summary_file.exists()
+        return read_json(self.samples_file, Samples) if has_them else None
 
-    def write_roster(self, roster: Record) -> None:
-        replace_file(self.roster_file, json.dumps(roster) + "\n")
+    def write_roster(self, roster: Roster) -> None:
+        replace_file(self.roster_file, roster.model_dump_json() + "\n")
 
-    def roster(self) -> Record:
-        """`simulated`, the clients' `names`, and in a simulation their counts of `labels`."""
-        return RosterKeys.read(read_file(self.roster_file), self.roster_file)
+    def roster(self) -> Roster:
+        return read_json(self.roster_file, Roster)
+
+    def check_model(self, signature: str) -> None:
+        """Frozen weights are in no checkpoint, and a hub or a user may have changed them since."""
+        if self._has_rounds and (before := self.roster().model) not in (None, signature):
+            raise InputError(
+                f"the model is no longer the one that {self.path} was begun with: "
+                f"it had {before}, and now has {signature}"
+            )
 
     def check_data(self, fingerprints: Mapping[str, str]) -> None:
         """Its figures, and the best model so far, hold only for the data that it was begun with."""
-        begun = self.roster_file.exists() and self.checkpoint_file.exists()
-        before = self.roster().get("data", {}) if begun else {}
+        before = self.roster().data if self._has_rounds else {}
         if changed := [name for name in before if before[name] != fingerprints.get(name)]:
             raise InputError(
                 f"the {' and '.join(changed)} data is no longer what {self.path} was begun with; "
@@ -224,19 +235,23 @@ class RunFolder:
         if changes:
             raise InputError("\n".join([f"{self.path} holds a run of another scenario:", *changes]))
 
+    @property
+    def _has_rounds(self) -> bool:
+        return self.roster_file.exists() and self.checkpoint_file.exists()
+
     def _lines(self) -> list[bytes]:
         content = read_file(self.rounds_file) if self.rounds_file.exists() else b""
         return [line + b"\n" for line in content.split(b"\n")[:-1]]
 
-    def _parsed(self, lines: list[bytes]) -> list[Record]:
-        records = [RoundKeys.read(line, self.rounds_file) for line in lines]
+    def _parsed(self, lines: list[bytes]) -> list[RoundRecord]:
+        records = [parse_json(line, ROUND_LINE, str(self.rounds_file)) for line in lines]
         for number, record in enumerate(records, start=1):
-            if record["round"] != number:
+            if record.round != number:
                 raise InputError(f"{self.rounds_file} is damaged: round {number} is missing")
         return records
 
     def _lines_before(self, checkpoint: Checkpoint) -> bytes:
-        count = checkpoint.record["round"] - 1
+        count = checkpoint.record.round - 1
         lines = self._lines()[:count]
         self.check_rounds(len(self._parsed(lines)), count)
         content = b"".join(lines)

@@ -1,6 +1,6 @@
 """Keeping each model's best weights, and stopping early. It sees held-out figures only."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -8,7 +8,8 @@ from torch import Tensor
 from fedthorn.core.config.sections import SelectSettings
 from fedthorn.core.metrics import METRICS
 from fedthorn.server.evaluation import Models
-from fedthorn.server.records import Record, of_model
+from fedthorn.server.observers import Observer, RunStart
+from fedthorn.server.records import Record, RoundRecord, of_model
 from fedthorn.strategies.state import State, joined, section
 
 
@@ -18,9 +19,11 @@ class Best:
     merit: float
 
 
-class Selection:
-    def __init__(self, settings: SelectSettings, metric: str) -> None:
-        self.settings, self.metric = settings, metric
+class Selection(Observer):
+    essential = True
+
+    def __init__(self, settings: SelectSettings, metric: str, models: Callable[[], Models]) -> None:
+        self.settings, self.metric, self.models = settings, metric, models
         self.best: dict[str, Best] = {}
         self._tensors: dict[str, State] = {}
         self._without_gain = 0
@@ -31,42 +34,49 @@ class Selection:
             self.settings.stop_after is not None and self._without_gain >= self.settings.stop_after
         )
 
-    def consider(self, record: Record, models: Models) -> None:
-        """After an evaluation of these models."""
-        for name in self._gains_in(record, models):
-            if self.settings.keep == "best":
-                learner, weights = models[name]
-                self._tensors[name] = learner.layout.tensors(weights)
+    def on_start(self, run: RunStart) -> None:
+        for record in run.rounds:
+            self._gains_in(record)
 
-    def kept(self, last: Models) -> Models:
+    def before_checkpoint(self, record: RoundRecord, weights: Mapping[str, Tensor]) -> None:
+        if (gains := self._gains_in(record)) and self.settings.keep == "best":
+            for name, (learner, own) in self.models().items():
+                if name in gains:
+                    self._tensors[name] = learner.layout.tensors(own)
+
+    def kept(self) -> Models:
         """The models that are the run's result."""
         return {
             name: (
                 learner,
                 learner.layout.weights(self._tensors[name]) if name in self._tensors else weights,
             )
-            for name, (learner, weights) in last.items()
+            for name, (learner, weights) in self.models().items()
         }
 
     def state_dict(self) -> State:
         return joined(self._tensors)
 
-    def restore(
-        self, records: Iterable[Record], names: Iterable[str], state: Mapping[str, Tensor]
-    ) -> None:
-        self._tensors = {name: tensors for name in names if (tensors := section(name, state))}
-        for record in records:
-            self._gains_in(record, names)
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self._tensors = {name: held for name in self.models() if (held := section(name, state))}
 
-    def _gains_in(self, record: Record, names: Iterable[str]) -> list[str]:
-        if "validation" not in record:
+    def note_in(self, summary: Record) -> None:
+        """Adds the round that each kept model is from. The first model's is the run's."""
+        for place, name in enumerate(summary.get("models", ["model"])):
+            if self.settings.keep == "best" and name in self.best:
+                of_model(summary, name)["best_round"] = self.best[name].round
+                if place == 0:
+                    summary["best_round"] = self.best[name].round
+
+    def _gains_in(self, record: RoundRecord) -> list[str]:
+        if (held_out := record.figures.get("validation")) is None:
             return []
         gains = []
-        for name in names:
-            if (value := of_model(record["validation"], name).get(self.metric)) is not None:
+        for name in held_out.get("models", ["model"]):
+            if (value := of_model(held_out, name).get(self.metric)) is not None:
                 merit = METRICS[self.metric].merit(value)
                 if name not in self.best or merit > self.best[name].merit:
-                    self.best[name] = Best(record["round"], merit)
+                    self.best[name] = Best(record.round, merit)
                     gains.append(name)
         self._without_gain = 0 if gains else self._without_gain + 1
         return gains

@@ -1,14 +1,15 @@
 """Stops a run that cannot learn, so that it never ends as if it had."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.errors import RunError
 from fedthorn.core.log import log
-from fedthorn.core.wire.reasons import ABSENT, DONE
-from fedthorn.server.records import Record
+from fedthorn.core.wire.outcomes import Outcome
+from fedthorn.core.wire.reasons import DONE, commonest
+from fedthorn.server.observers import Observer, RunStart
+from fedthorn.server.records import RoundRecord
 
 MOST_BARREN_ROUNDS = 5
 """Rounds in a row in which honest parties reply, and the gate refuses them all."""
@@ -25,51 +26,53 @@ class TierHistory:
     party: str
     attackers: Callable[[int], Collection[int]]
     drills: set[int] = field(default_factory=set)
-    refusals: Counter[tuple[int, str]] = field(default_factory=Counter)
-    """By party and reason, since a reply was last used."""
+    unused: list[Outcome] = field(default_factory=list)
+    """Since a reply was last used."""
     barren_rounds: int = 0
     ever_admitted: bool = False
     ever_attacked: bool = False
     """Whether an attacker's update went into the model, which can explain all that follows."""
 
-    def add(self, server_round: int, outcomes: Collection[Record]) -> bool:
+    def add(self, server_round: int, outcomes: Collection[Outcome]) -> bool:
         """Returns whether an honest party replied."""
-        self.drills |= {one["id"] for one in outcomes if one.get("drill")}
+        self.drills |= {one.id for one in outcomes if one.drill}
         attackers = self.drills.union(self.attackers(server_round))
-        self.ever_attacked |= any(one["id"] in attackers and one["weight"] for one in outcomes)
-        honest = [one for one in outcomes if one["id"] not in attackers]
-        replies = [one for one in honest if one["reason"] not in ABSENT]
-        if any(one["weight"] for one in replies):
-            self.refusals.clear()
-        self.refusals.update((one["id"], one["reason"]) for one in honest if one["reason"])
-        if any(one.get("admitted", True) for one in replies):
+        self.ever_attacked |= any(one.id in attackers and one.weight for one in outcomes)
+        honest = [one for one in outcomes if one.id not in attackers]
+        replies = [one for one in honest if not one.absent]
+        if any(one.weight for one in replies):
+            self.unused.clear()
+        self.unused += [one for one in honest if one.code]
+        if any(one.admitted for one in replies):
             self.barren_rounds, self.ever_admitted = 0, True
         elif replies:
             self.barren_rounds += 1
         return bool(replies)
 
     def commonest_reason(self) -> str | None:
-        reasons: Counter[str] = Counter()
-        for (party, reason), count in self.refusals.items():
-            reasons[reason] += 0 if party in self.drills else count
-        return next((reason for reason, _ in (+reasons).most_common(1)), None)
+        honest = (one for one in self.unused if one.id not in self.drills)
+        return next((latest.reason for latest, _ in commonest(honest, 1)), None)
 
 
-class Watchdog:
-    def __init__(self, scenario: Scenario, earlier: Iterable[Record]) -> None:
+class Watchdog(Observer):
+    essential = True
+
+    def __init__(self, scenario: Scenario) -> None:
         self._assistants = TierHistory("assistant", scenario.attacking_assistants)
         self._clients = TierHistory("client", scenario.attackers)
         self._idle_rounds, self._moved, self._note = 0, False, ""
         self._done: dict[int, bool] = {}
         self._has_own_loss = scenario.train.has_own_loss
-        for record in earlier:
+
+    def on_start(self, run: RunStart) -> None:
+        for record in run.rounds:
             self._add(record)
 
     def are_done(self, clients: Collection[int]) -> bool:
         """Whether each of them has spent its privacy budget, or never had data."""
         return bool(clients) and all(map(self._done.get, clients))
 
-    def after_round(self, record: Record) -> None:
+    def on_round(self, record: RoundRecord) -> None:
         self._add(record)
         for tier in (self._assistants, self._clients):
             if tier.barren_rounds >= MOST_BARREN_ROUNDS and not self._attacked:
@@ -95,13 +98,12 @@ class Watchdog:
     def _attacked(self) -> bool:
         return self._assistants.ever_attacked or self._clients.ever_attacked
 
-    def _add(self, record: Record) -> None:
-        self._assistants.add(record["round"], record.get("tiers", {}).get("assistants", []))
-        replied = self._clients.add(record["round"], record["clients"])
-        self._done |= {one["id"]: one["reason"] in DONE for one in record["clients"]}
-        self._moved |= "note" not in record
-        self._idle_rounds += replied
-        self._note = record.get("note", self._note)
+    def _add(self, record: RoundRecord) -> None:
+        self._assistants.add(record.round, record.assistants)
+        self._idle_rounds += self._clients.add(record.round, record.clients)
+        self._done |= {one.id: one.code in DONE for one in record.clients}
+        self._moved |= record.note is None
+        self._note = record.note or self._note
 
     def _never_moved(self) -> RunError:
         reason = self._assistants.commonest_reason() or self._clients.commonest_reason()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.server.description import Description
+from fedthorn.server.observers import Observer
 from fedthorn.server.records import Record
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.simulation.engines.cluster import ray_session
@@ -24,8 +24,7 @@ def simulate(
     engine: str = "ray",
     workers: int | None = None,
     resume: bool = False,
-    on_round: Callable[[Record], None] = lambda record: None,
-    on_start: Callable[[Description], None] = lambda description: None,
+    observers: Sequence[Observer] = (),
     splits: Splits | None = None,
 ) -> Record:
     """Run it, and give its summary. The `local` engine never imports Ray."""
@@ -43,7 +42,7 @@ def simulate(
         from fedthorn.simulation.user_files import UserFiles
         from fedthorn.simulation.worker import Worker
 
-        simulation = stage(scenario, splits, folder, resume, on_round, on_start)
+        simulation = stage(scenario, splits, folder, resume, observers)
         if connect is None:
             simulation.serve(Worker(simulation.population).answer_all)
         else:

@@ -1,6 +1,6 @@
 """The two sides of a simulated run, ready for an engine."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flwr.app import Context, RecordDict
@@ -10,8 +10,7 @@ from fedthorn.core.data.splits import Splits, load_splits
 from fedthorn.core.scratch import IN_MEMORY
 from fedthorn.core.wire.messages import SERVER_NODE, wire_bytes
 from fedthorn.server.app import Job, make_server_app
-from fedthorn.server.description import Description
-from fedthorn.server.records import Record
+from fedthorn.server.observers import Observer
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.simulation.client_states import CarryStates, by_client
 from fedthorn.simulation.collusion import Conspiracy
@@ -49,8 +48,7 @@ def stage(
     splits: Splits | None,
     folder: RunFolder,
     resume: bool,
-    on_round: Callable[[Record], None],
-    on_start: Callable[[Description], None],
+    observers: Sequence[Observer],
 ) -> Simulation:
     splits = splits or load_splits(scenario, folder.stored_schema())
     scenario = splits.sized(scenario)
@@ -62,9 +60,8 @@ def stage(
         folder,
         simulated=True,
         resume=resume,
-        on_round=on_round,
-        on_start=on_start,
-        names=dict(enumerate(splits.site_names)),
+        observers=observers,
+        names=lambda: dict(enumerate(splits.site_names)),
         findings=check_sites(scenario, splits, shards),
         labels=population.label_counts(),
         assistant_of=lambda client: population.assistants[client],

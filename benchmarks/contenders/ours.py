@@ -4,11 +4,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+from each_round import EachRound
 from harness import family_megabytes, since_launch, tell_rounds
 
 from fedthorn.client.attacks import Attack
 from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.training.process import keep_freed_memory
+from fedthorn.server.records import RoundRecord
 
 
 class Idle(Attack):
@@ -26,13 +28,13 @@ def main() -> None:
     scenario = load_scenario(None, [pair for pair in sys.argv[1:] if "=" in pair])
     ends, memory = [], {}
 
-    def on_round(record: dict) -> None:
+    def on_round(record: RoundRecord) -> None:
         ends.append(since_launch())
-        if watch and record["round"] in (scenario.rounds // 4, scenario.rounds):
+        if watch and record.round in (scenario.rounds // 4, scenario.rounds):
             memory["late" if memory else "early"] = family_megabytes()
 
     with tempfile.TemporaryDirectory() as folder:
-        summary = simulate(scenario, Path(folder), on_round=on_round)
+        summary = simulate(scenario, Path(folder), observers=[EachRound(on_round)])
         if report:
             write_report(Path(folder))
     tell_rounds(ends, accuracy=summary["accuracy"], **memory)

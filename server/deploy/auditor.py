@@ -1,63 +1,61 @@
 """Following a deployed run: it goes into the audit log, and the sites hear their part of it."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 
 from flwr.app import Message
+from torch import Tensor
 
 from fedthorn.core.audit import chain
 from fedthorn.core.audit.run_id import run_id_of
 from fedthorn.core.checksums import file_sha256, shared_sha256, tensors_sha256
-from fedthorn.core.config.keys import flatten
-from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.errors import RunError
+from fedthorn.core.files import WriteError
 from fedthorn.core.training.weight_files import read_weights_file
 from fedthorn.core.transport.grid import LinkGrid
 from fedthorn.core.wire.messages import to_record, upload_sha256
 from fedthorn.core.wire.notices import Result, device_uploads_in
-from fedthorn.server.app import Observer
+from fedthorn.core.wire.outcomes import Outcome
+from fedthorn.server.app import Job
 from fedthorn.server.deploy.audit_log import AuditLog
-from fedthorn.server.deploy.verdicts import final_notices, members_in, round_notices
-from fedthorn.server.evaluation import Models
-from fedthorn.server.records import Record, of_model
-from fedthorn.server.run_folder import RunFolder
-from fedthorn.strategies.state import State
+from fedthorn.server.deploy.verdicts import members_in, notices
+from fedthorn.server.observers import Observer, RunStart
+from fedthorn.server.records import Record, RoundRecord, of_model
 
 
 class Auditor(Observer):
-    def __init__(
-        self, log: AuditLog, grid: LinkGrid, folder: RunFolder, scenario: Scenario
-    ) -> None:
-        self.log, self.grid, self.folder, self.scenario = log, grid, folder, scenario
+    essential = True
+
+    def __init__(self, log: AuditLog, grid: LinkGrid, job: Job) -> None:
+        self.log, self.grid, self.job, self.scenario = log, grid, job, job.scenario
         self._uploads: dict[int, str] = {}
         self._device_uploads: dict[int, dict[int, str]] = {}
         grid.on_reply = self._note_reply
 
-    def clients(self, scenario: Scenario) -> Collection[int]:
-        return super().clients(scenario) if scenario.two_tiers else self.grid.members
-
-    def begin(self, scenario: Scenario, rounds_done: int) -> None:
-        settings = flatten(scenario.model_dump(exclude_none=True, exclude={"server_seed"}))
+    def on_start(self, run: RunStart) -> None:
+        settings = dict(run.settings)
         before = _last_settings(self.log.lines()) or settings
         changed = [key for key in sorted(before | settings) if before.get(key) != settings.get(key)]
-        facts = {"rounds_done": rounds_done, "version": version("fedthorn")}
+        facts = {"rounds_done": len(run.rounds), "version": version("fedthorn")}
         self.log.start(facts | {"settings": settings, "changed": changed})
         self.grid.name_run(run_id_of(self.log.lines()[0]))
 
-    def round(self, record: Record, arrays: State) -> None:
-        facts = {"round": record["round"], "model_sha256": tensors_sha256(arrays)}
+    def before_checkpoint(self, record: RoundRecord, weights: Mapping[str, Tensor]) -> None:
+        facts: Record = {"round": record.round, "model_sha256": tensors_sha256(weights)}
         facts["uploads"] = [_upload(one, self._uploads) for one in members_in(record)]
         if self.scenario.two_tiers:
-            facts["devices"] = [_upload(one, self._told_of(one["id"])) for one in record["clients"]]
+            facts["devices"] = [_upload(one, self._told_of(one.id)) for one in record.clients]
         self._uploads, self._device_uploads = {}, {}
         self.log.note(chain.ROUND, facts)
-        for member, notice in round_notices(self.scenario, record, self.log.head).items():
+        for member, notice in notices(self.scenario, [record], self.log.head).items():
             self.grid.tell(member, notice.content())
 
-    def finish(self, models: Models, summary: Record) -> None:
+    def on_finish(self, summary: Record) -> None:
         name = "student" if self.scenario.two_tiers else "model"
-        (learner, weights), figures, folder = models[name], of_model(summary, name), self.folder
+        learner, weights = self.job.final_models[name]
+        figures, folder = of_model(summary, name), self.job.folder
         files = {
             str(one.relative_to(folder.path)): file_sha256(one) for one in folder.audited_files()
         }
@@ -74,9 +72,13 @@ class Auditor(Observer):
             tells_verdicts=self.scenario.federation.verdicts != "never",
         )
         model = to_record(learner.layout.tensors(weights))
-        notices = final_notices(self.scenario, folder.records(), self.grid.members, self.log.head)
-        for member, notice in notices.items():
+        last = notices(self.scenario, folder.rounds(), self.log.head, self.grid.members)
+        for member, notice in last.items():
             self.grid.tell(member, notice.model_copy(update={"result": result}).content(model))
+
+    def on_stop(self, error: BaseException) -> None:
+        is_ours = isinstance(error, RunError | WriteError)
+        self.log.witness(chain.STOPPED, {"reason": str(error) if is_ours else type(error).__name__})
 
     def _note_reply(self, reply: Message) -> None:
         if digest := upload_sha256(reply):
@@ -87,9 +89,9 @@ class Auditor(Observer):
         return self._device_uploads.get(self.scenario.assistant_of(device), {})
 
 
-def _upload(outcome: Record, hashes: dict[int, str]) -> Record:
-    facts = {"id": outcome["id"], "sha256": hashes.get(outcome["id"])}
-    return facts | {key: outcome[key] for key in ("weight", "reason", "epsilon")}
+def _upload(outcome: Outcome, hashes: dict[int, str]) -> Record:
+    facts = {"id": outcome.id, "sha256": hashes.get(outcome.id)}
+    return facts | {"weight": outcome.weight, "reason": outcome.reason, "epsilon": outcome.epsilon}
 
 
 def _last_settings(lines: Sequence[bytes]) -> Record | None:

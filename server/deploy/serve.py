@@ -1,14 +1,12 @@
 """One deployed run, from the server's kit to a finished folder."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from flwr.app import Context, RecordDict
 
-from fedthorn.core.audit.chain import STOPPED
 from fedthorn.core.data.splits import load_splits
-from fedthorn.core.errors import RunError
-from fedthorn.core.files import WriteError, make_private_folder
+from fedthorn.core.files import make_private_folder
 from fedthorn.core.log import Notify
 from fedthorn.core.transport.grid import Waiting
 from fedthorn.core.transport.replies import reply_limit
@@ -18,8 +16,7 @@ from fedthorn.server.app import Job, make_server_app
 from fedthorn.server.deploy.audit_log import AuditLog
 from fedthorn.server.deploy.auditor import Auditor
 from fedthorn.server.deploy.plan import ServerPlan
-from fedthorn.server.description import Description
-from fedthorn.server.records import Record
+from fedthorn.server.observers import Observer
 from fedthorn.server.run_folder import RunFolder
 
 MEMORY_PER_DEVICE = 2048
@@ -30,30 +27,13 @@ def serve(
     folder: RunFolder,
     *,
     resume: bool,
-    on_round: Callable[[Record], None],
-    on_start: Callable[[Description], None],
-    on_finish: Callable[[Record], None],
+    observers: Sequence[Observer],
     notify: Notify,
 ) -> None:
-    """Runs it. `on_finish` gets the summary, while the sites fetch the model."""
+    """Runs it. The observers hear of its end while the sites fetch the model."""
     scenario, federation = plan.scenario, plan.scenario.federation
     splits = load_splits(scenario, plan.kit.schema())
-    names = plan.client_names()
-
-    def after_round(record: Record) -> None:
-        names.update(plan.client_names())
-        on_round(record)
-
-    job = Job(
-        scenario,
-        splits,
-        folder,
-        simulated=False,
-        resume=resume,
-        on_round=after_round,
-        on_start=on_start,
-        names=names,
-    )
+    job = Job(scenario, splits, folder, simulated=False, resume=resume, names=plan.client_names)
     model_bytes = wire_bytes(job.coordinator.arrays())
     if scenario.two_tiers:
         # An assistant also sends its rule's memory, which can hold three students.
@@ -78,12 +58,8 @@ def serve(
     ) as grid:
         notify(f"listening on {plan.listen} as {plan.kit.listener.address}")
         context = Context(grid.run.run_id, 0, node_config={}, state=RecordDict(), run_config={})
-        job.observer = Auditor(log, grid, folder, job.scenario)
-        try:
-            make_server_app(job)(grid, context)
-        except BaseException as error:
-            is_ours = isinstance(error, RunError | WriteError)
-            log.witness(STOPPED, {"reason": str(error) if is_ours else type(error).__name__})
-            raise
-        on_finish(folder.summary())
+        job.members = None if scenario.two_tiers else lambda: grid.members
+        # The auditor comes first, so that none of these can keep an event out of the log.
+        job.observers = [Auditor(log, grid, job), *observers]
+        make_server_app(job)(grid, context)
         grid.dismiss(federation.linger, federation.deadline)

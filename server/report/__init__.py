@@ -11,8 +11,24 @@ from fedthorn.core.files import replace_file
 from fedthorn.core.text import visible
 from fedthorn.server.comparison import MANIFEST, Comparison
 from fedthorn.server.gains import gain_tables
+from fedthorn.server.observers import Observer, RunStart
+from fedthorn.server.records import Record
 from fedthorn.server.report.paper import FORMATS
 from fedthorn.server.run_folder import RunFolder
+
+REPORT = "report.html"
+
+
+class Reporter(Observer):
+    """Writes a run's report when it has finished."""
+
+    essential = True
+
+    def on_start(self, run: RunStart) -> None:
+        self._folder = run.folder
+
+    def on_finish(self, summary: Record) -> None:
+        write_report(self._folder)
 
 
 def write_report(folder: Path, figures: str | None = None) -> Path:
@@ -52,8 +68,8 @@ def write_report(folder: Path, figures: str | None = None) -> Path:
             if is_comparison
             else run_page(RunFolder(folder))
         )
-        replace_file(folder / "report.html", template.render(page=page, embedded=embedded))
-    return folder / "report.html"
+        replace_file(folder / REPORT, template.render(page=page, embedded=embedded))
+    return folder / REPORT
 
 
 def write_tables(folder: Path, form: str) -> Path:

@@ -17,7 +17,7 @@ def comparison_page(comparison: Comparison) -> Page:
     panels: dict[str, dict[str, plots.Curve]] = {}
     for row, columns in comparison.groups().items():
         for column, runs in columns.items():
-            records = (RunFolder(comparison.path / cell.folder).records() for cell in runs)
+            records = (RunFolder(comparison.path / cell.folder).rounds() for cell in runs)
             seeds = [curve for one in records if (curve := curve_of(one, figure))]
             panels.setdefault("" if column == ONLY_COLUMN else column, {})[row] = seeds
 

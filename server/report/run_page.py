@@ -9,11 +9,12 @@ from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.toml_text import read_toml
 from fedthorn.core.metrics import METRICS, OF_ATTACKS, SHOWN, leading_metric
 from fedthorn.server.purify.account import before_and_after, effort
-from fedthorn.server.records import Record
+from fedthorn.server.records import Record, Roster, RoundRecord
 from fedthorn.server.report import plots
 from fedthorn.server.report.page import Chart, Page, Section
 from fedthorn.server.report.tier import Tier
 from fedthorn.server.run_folder import RunFolder
+from fedthorn.server.summary import traffic_of
 
 MOST_CURVES = 12
 
@@ -21,23 +22,23 @@ MOST_CURVES = 12
 def run_page(folder: RunFolder) -> Page:
     scenario = Scenario.parse(read_toml(folder.scenario_file))  # imports nobody's code
     summary = folder.summary() if folder.summary_file.exists() else {}
-    records, roster = folder.records(), folder.roster()
+    records, roster = folder.rounds(), folder.roster()
     folder.check_rounds(len(records), summary.get("rounds", 0))
-    known = roster["simulated"] or scenario.attack.name != "none"
+    known = roster.simulated or scenario.attack.name != "none"
     clients = Tier(
         "client",
-        [record["clients"] for record in records],
-        {int(client): name for client, name in roster["names"].items()},
+        [record.clients for record in records],
+        roster.names,
         scenario.attackers if known else None,
     )
     sections = [*_findings(roster), *_purified(summary), *_learning(records, clients)]
     sections += clients.sections()
     if scenario.two_tiers:
-        rounds = [record["tiers"]["assistants"] for record in records]
+        rounds = [record.assistants for record in records]
         attackers = scenario.attacking_assistants if known else None
         sections += Tier("assistant", rounds, {}, attackers).sections()
-    if roster["labels"] and clients.order:
-        counts = np.array(roster["labels"])[clients.order]
+    if roster.labels and clients.order:
+        counts = np.array(roster.labels)[clients.order]
         shares = counts / counts.sum(1, keepdims=True).clip(min=1)
         mix = plots.label_mix(shares, clients.labels, clients.guilty, folder.schema().classes or [])
         sections.append(Section("Label mix", "What each client holds.", Chart("labels", mix)))
@@ -55,15 +56,15 @@ def axis_of(figure: str) -> str:
     return f"test {SHOWN[figure].heading}"
 
 
-def curve_of(records: Sequence[Record], figure: str, *path: str) -> dict[int, float]:
+def curve_of(records: Sequence[RoundRecord], figure: str, *path: str) -> dict[int, float]:
     """A figure by round, in the unit that is shown. `path` leads to it within a record."""
     curve = {}
     for record in records:
-        holder = record
+        holder = record.figures
         for key in path:
             holder = holder.get(key, {})
         if holder.get(figure) is not None:
-            curve[record["round"]] = SHOWN[figure].scaled(holder[figure])
+            curve[record.round] = SHOWN[figure].scaled(holder[figure])
     return curve
 
 
@@ -76,8 +77,8 @@ def _subtitle(scenario: Scenario) -> str:
     return " · ".join([rule, scenario.data.name or "own data", model, size, threat])
 
 
-def _facts(scenario: Scenario, records: Sequence[Record], summary: Record) -> dict[str, str]:
-    latest = summary or next((record for record in reversed(records) if "loss" in record), {})
+def _facts(scenario: Scenario, records: Sequence[RoundRecord], summary: Record) -> dict[str, str]:
+    latest = summary or next((one.figures for one in reversed(records) if one.figures), {})
     facts = {
         "Rounds": f"{len(records)}" if summary else f"{len(records)} of {scenario.rounds} so far"
     }
@@ -99,9 +100,8 @@ def _facts(scenario: Scenario, records: Sequence[Record], summary: Record) -> di
     return facts
 
 
-def _findings(roster: Record) -> list[Section]:
-    findings = roster.get("findings", [])
-    rows = [["Warning" if one["serious"] else "Note", one["text"]] for one in findings]
+def _findings(roster: Roster) -> list[Section]:
+    rows = [["Warning" if one.serious else "Note", one.text] for one in roster.findings]
     text = "A warning is probably a mistake in the data. A note may well be an honest difference."
     return (
         [Section("Checks of the sites' data", text, table=[["", "Finding"], *rows])] if rows else []
@@ -116,22 +116,22 @@ def _purified(summary: Record) -> list[Section]:
     return [Section("Purified", text, table=[["Test", "Before", "After"], *rows])]
 
 
-def _learning(records: Sequence[Record], clients: Tier) -> list[Section]:
-    if not (last := next((record for record in reversed(records) if "loss" in record), None)):
+def _learning(records: Sequence[RoundRecord], clients: Tier) -> list[Section]:
+    if not (last := next((record for record in reversed(records) if record.figures), None)):
         return [Section("Learning", "No round has been evaluated yet.")]
-    figure = leading_metric(last)
+    figure = leading_metric(last.figures)
     models = {
         clients.name(int(name[5:])) if name.startswith("site-") else name: curve_of(
             records, figure, "models", name
         )
-        for name in list(last.get("models", []))[:MOST_CURVES]
+        for name in list(last.figures.get("models", []))[:MOST_CURVES]
     }
     lines = dict(models) or {"test": curve_of(records, figure)}
     lines["validation"] = curve_of(records, figure, "validation")
     if SHOWN[figure].in_percent:
         lines |= {one.title: curve_of(records, name) for name, one in OF_ATTACKS.items()}
     drawn = plots.curves({"": {name: [one] for name, one in lines.items() if one}}, axis_of(figure))
-    rows = [[name, f"{curve.get(last['round'], np.nan):.4g}"] for name, curve in models.items()]
+    rows = [[name, f"{curve.get(last.round, np.nan):.4g}"] for name, curve in models.items()]
     table = [["Model, in the last round", axis_of(figure)], *rows] if rows else []
     return [Section("Learning", chart=Chart("learning", drawn), table=table)]
 
@@ -153,11 +153,11 @@ def _by_class(summary: Record) -> list[Section]:
     return [Section("By class", table=[["Class", *(one.title for one in shown.values())], *rows])]
 
 
-def _sites(records: Sequence[Record], clients: Tier) -> list[Section]:
-    sites = next((record["sites"] for record in reversed(records) if record.get("sites")), None)
-    if not sites:
+def _sites(records: Sequence[RoundRecord], clients: Tier) -> list[Section]:
+    figures = next((one.figures for one in reversed(records) if one.figures.get("sites")), None)
+    if not figures:
         return []
-    leading = leading_metric(next(record for record in reversed(records) if "loss" in record))
+    sites, leading = figures["sites"], leading_metric(figures)
     wanted = dict.fromkeys(["examples", leading, *METRICS])
     keys = [key for key in wanted if any(key in site for site in sites)]
     rows = [
@@ -167,18 +167,18 @@ def _sites(records: Sequence[Record], clients: Tier) -> list[Section]:
     return [Section("What the sites report", text, table=[["Client", *keys], *rows])]
 
 
-def _cost(records: Sequence[Record]) -> list[Section]:
+def _cost(records: Sequence[RoundRecord]) -> list[Section]:
     if not records:
         return []
-    hops = {"All": records}
-    if "tiers" in records[0]:
-        hops["Server and assistants"] = [record["tiers"]["server"] for record in records]
-        hops["Assistants and devices"] = [record["tiers"]["devices"] for record in records]
+    hops = {"All": traffic_of(records)}
+    if tiers := [record.tiers for record in records if record.tiers]:
+        hops["Server and assistants"] = traffic_of([one.server for one in tiers])
+        hops["Assistants and devices"] = traffic_of([one.devices for one in tiers])
     table = [["Traffic", "Up", "Down", "Up a round", "Down a round"]]
-    for name, rounds in hops.items():
-        totals = [sum(one[way] for one in rounds) for way in ("bytes_up", "bytes_down")]
-        table.append([name, *map(decimal, [*totals, *(total // len(rounds) for total in totals)])])
-    seconds = [record["seconds"] for record in records]
+    for name, traffic in hops.items():
+        totals = traffic.values()
+        table.append([name, *map(decimal, [*totals, *(total // len(records) for total in totals)])])
+    seconds = [record.seconds for record in records]
     text = (
         f"The rounds took {sum(seconds):.1f} s without evaluation: "
         f"a median of {np.median(seconds):.3g} s, and at most {max(seconds):.3g} s."

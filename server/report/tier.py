@@ -1,12 +1,13 @@
 """The report's sections on one tier's parties: who was refused, why, and how rightly."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from fedthorn.core.wire.reasons import FLAGGED, PASSED_OVER, gist
-from fedthorn.server.records import Record, flagged_in
+from fedthorn.core.wire.outcomes import FLAGGED, Outcome
+from fedthorn.core.wire.reasons import commonest
+from fedthorn.server.records import flagged_in
 from fedthorn.server.report import plots
 from fedthorn.server.report.page import Chart, Section
 
@@ -19,25 +20,34 @@ STANDINGS = (
 )
 
 
+class Turn(NamedTuple):
+    round: int
+    outcome: Outcome
+    attacked: bool
+
+    @property
+    def lost(self) -> bool:
+        """An update that was only not picked is shown by its weight."""
+        return self.outcome.refused or self.outcome.absent
+
+
 class Tier:
     def __init__(
         self,
         party: str,
-        rounds: Sequence[Sequence[Record]],
+        rounds: Sequence[Sequence[Outcome]],
         names: Mapping[int, str],
         attackers: Callable[[int], Collection[int]] | None,
     ) -> None:
         self.party, self.rounds, self.names = party, rounds, names
         self.flagged = set(flagged_in(rounds))
-        self.history: dict[int, list[Record]] = {}
+        self.history: dict[int, list[Turn]] = {}
         for number, outcomes in enumerate(rounds, start=1):
             attacking = attackers(number) if attackers else ()
             for outcome in outcomes:
-                seen = outcome | {"round": number, "attacked": outcome["id"] in attacking}
-                if seen["reason"] in PASSED_OVER:
-                    seen["reason"] = None
-                self.history.setdefault(outcome["id"], []).append(seen)
-        self.attackers = {p for p, seen in self.history.items() if any(s["attacked"] for s in seen)}
+                turn = Turn(number, outcome, outcome.id in attacking)
+                self.history.setdefault(outcome.id, []).append(turn)
+        self.attackers = {p for p, seen in self.history.items() if any(s.attacked for s in seen)}
         ranked = sorted(self.history, key=lambda party: (party not in self.attackers, party))
         self.order = ranked[:: max(1, -(-len(ranked) // MAX_ROWS))]
         self.guilty = len(self.attackers.intersection(self.order))
@@ -64,9 +74,8 @@ class Tier:
         weights = np.full((len(self.order), len(self.rounds)), np.nan, np.float32)
         for row, party in enumerate(self.order):
             for seen in self.history[party]:
-                weights[row, seen["round"] - 1] = (
-                    plots.REFUSED if seen["reason"] else abs(seen["weight"])
-                )
+                weight = plots.REFUSED if seen.lost else abs(seen.outcome.weight)
+                weights[row, seen.round - 1] = weight
         return weights
 
     def _detection(self) -> list[list[str]]:
@@ -81,25 +90,22 @@ class Tier:
             ]
 
         uploads = [seen for history in self.history.values() for seen in history]
-        refused, bad = (
-            [(seen["id"], seen["round"]) for seen in uploads if seen[key]]
-            for key in ("reason", "attacked")
-        )
+        refused = [(seen.outcome.id, seen.round) for seen in uploads if seen.lost]
+        bad = [(seen.outcome.id, seen.round) for seen in uploads if seen.attacked]
         flagged = row(f"{self.party.capitalize()}s flagged", self.flagged, self.attackers)
         return [["", "Precision", "Recall"], row("Uploads refused", refused, bad), flagged]
 
     def _table(self) -> list[list[str]]:
         def refused(party: int) -> float:
-            return float(np.mean([bool(seen["reason"]) for seen in self.history[party]]))
+            return float(np.mean([seen.lost for seen in self.history[party]]))
 
         rows = [
             [self.party.capitalize(), "Standing", "Sampled", "Refused", "Mean weight", "Reasons"]
         ]
         for party in sorted(self.history, key=lambda party: (-refused(party), party)):
             history = self.history[party]
-            latest = {gist(seen["reason"]): seen["reason"] for seen in history if seen["reason"]}
-            reasons = Counter(latest[gist(seen["reason"])] for seen in history if seen["reason"])
-            said = [seen["standing"] for seen in history if seen.get("standing")]
+            reasons = commonest((seen.outcome for seen in history if seen.lost), 5)
+            said = [seen.outcome.standing for seen in history if seen.outcome.standing]
             standing = [FLAGGED] if party in self.flagged else said[-1:]
             standing += ["attacker"] * (party in self.attackers)
             rows.append(
@@ -108,8 +114,8 @@ class Tier:
                     ", ".join(standing),
                     str(len(history)),
                     f"{refused(party):.0%}",
-                    f"{np.mean([seen['weight'] for seen in history]):.3f}",
-                    "; ".join(f"{reason} ({count})" for reason, count in reasons.most_common(5)),
+                    f"{np.mean([seen.outcome.weight for seen in history]):.3f}",
+                    "; ".join(f"{latest.reason} ({count})" for latest, count in reasons),
                 ]
             )
         return rows

@@ -20,10 +20,10 @@ from fedthorn.simulation.worker import Worker
 
 PARTITION_ID = "partition-id"
 """The key under which Flower's simulation tells a node which one it is."""
-SILENT = "silent"
-"""Flower's runtime needs a reply to everything, so this one stands for none."""
+SILENT = 99
+"""The code of the error that stands for no reply, which Flower's runtime does not allow."""
 FROM_A_CLIENT = 100
-"""The code of a client's own error. Any other is the runtime's, and no fault of that client."""
+"""Added to the code of a client's own error. Lower ones are the runtime's, and not its fault."""
 POLL_SECONDS = 0.01
 
 
@@ -103,11 +103,12 @@ class Relay:
             reply = came[sent.metadata.message_id]
             if reply.has_content():
                 replies.append(Message(reply.content, reply_to=message))
-            elif reply.error.code != FROM_A_CLIENT:
+            elif reply.error.code < SILENT:
                 # Recorded as a refusal, it would give the run another model.
                 raise RunError("Flower's runtime lost an actor; go on with --resume")
-            elif reply.error.reason != SILENT:
-                replies.append(Message(reply.error, reply_to=message))
+            elif reply.error.code != SILENT:
+                error = Error(reply.error.code - FROM_A_CLIENT, reply.error.reason)
+                replies.append(Message(error, reply_to=message))
         return replies
 
     def _exchange(self, messages: Iterable[Message]) -> dict[str, Message]:
@@ -141,7 +142,9 @@ def _client_app(shared: Any) -> ClientApp:
         reply = worker.answer(message, int(context.node_config[PARTITION_ID]))
         if reply is not None and reply.has_content():
             return reply
-        reason = SILENT if reply is None else reply.error.reason
-        return Message(Error(FROM_A_CLIENT, reason), reply_to=message)
+        if reply is None:
+            return Message(Error(SILENT), reply_to=message)
+        error = Error(FROM_A_CLIENT + reply.error.code, reply.error.reason)
+        return Message(error, reply_to=message)
 
     return app

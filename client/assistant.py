@@ -128,7 +128,8 @@ class Assistant:
         )
         sampled = draw(devices.get_node_ids(), assignment.devices, assignment.seed)
         result = devices_round.run(devices, sampled, student, plan, assignment.deadline)
-        report = {"bytes_up": result.bytes_up, "bytes_down": result.bytes_down, "note": result.note}
+        note = None if result.note is None else str(result.note)
+        report = {"bytes_up": result.bytes_up, "bytes_down": result.bytes_down, "note": note}
         outcomes = [asdict(outcome) for outcome in result.outcomes]
         return result.weights, AssistantReport.parse(report | {"devices": outcomes})
 

@@ -37,7 +37,7 @@ from fedthorn.core.wire.messages import (
     records_in,
     views_of,
 )
-from fedthorn.core.wire.reasons import NO_EXAMPLES
+from fedthorn.core.wire.reasons import NO_EXAMPLES_ERROR
 
 OWN_UPDATES = 4
 """How many of its own updates stand in for the honest ones, which a deployed attacker lacks."""
@@ -62,7 +62,7 @@ class Site:
         orders, learner = Orders.read(message), self.learner
         examples, seed = self.work(orders.server_round)
         if not len(examples):
-            return failure(message, NO_EXAMPLES)
+            return failure(message, "it has no examples", NO_EXAMPLES_ERROR)
         turn = self._turn(message, orders, examples, seed)
         kept = self.state.at_start_of(orders.server_round)
 
@@ -100,7 +100,7 @@ class Site:
         weights = read_weights(message, ARRAYS, codec_for(self.learner, message, ARRAYS))
         held_out, _ = split_holdout(self.examples, self.scenario, self.client)
         if not len(held_out):
-            return failure(message, NO_EXAMPLES)
+            return failure(message, "it has no examples", NO_EXAMPLES_ERROR)
         figures = Scores.of(
             self.learner, weights, held_out, Orders.read(message).threshold
         ).figures()

@@ -96,8 +96,8 @@ def _take_checkpoint(learner: Learner, scenario: Scenario, folder: RunFolder) ->
         Checkpoint.read(folder.checkpoint_file),
         "teacher" if scenario.two_tiers else "model",
     )
-    records = [*folder.records()[: checkpoint.record["round"] - 1], checkpoint.record]
-    evaluated = [record for record in records if "loss" in record]
+    records = [*folder.rounds()[: checkpoint.record.round - 1], checkpoint.record]
+    evaluated = [record.as_dict() for record in records if record.figures]
     if tensors := section(name, checkpoint.best):
         metric = evaluated[0]["metric"]
         values = [(of_model(one["validation"], name)[metric], one) for one in evaluated]

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from flwr.app import MessageType
 from flwr.serverapp import Grid
@@ -22,10 +21,11 @@ from fedthorn.core.training.trial import check_model, check_privacy, constant_bu
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.codec import Codec
 from fedthorn.core.wire.messages import CONFIG, COUNT, THRESHOLD
+from fedthorn.core.wire.outcomes import Outcome, Tiers
+from fedthorn.core.wire.reasons import Reason
 from fedthorn.strategies.dispatch import Dispatch
 from fedthorn.strategies.gate import Gate, read_figures
 from fedthorn.strategies.optimizers import server_optimizer
-from fedthorn.strategies.outcomes import Outcome
 from fedthorn.strategies.reference import Reference, Scorer, warn_if_thin
 from fedthorn.strategies.round import Round, RoundPlan
 from fedthorn.strategies.rules.base import Rule
@@ -42,12 +42,8 @@ class RoundReport:
     clients: list[Outcome]
     bytes_up: int
     bytes_down: int
-    note: str | None = None
-    tiers: dict[str, Any] | None = None
-
-    def as_record(self) -> dict[str, Any]:
-        record = vars(self) | {"clients": [dict(vars(outcome)) for outcome in self.clients]}
-        return {key: value for key, value in record.items() if value is not None}
+    note: Reason | str | None = None
+    tiers: Tiers | None = None
 
 
 class Coordinator(ABC):

@@ -8,7 +8,7 @@ from flwr.serverapp import Grid
 
 from fedthorn.core.text import printable
 from fedthorn.core.wire.messages import SERVER_NODE, address, payload_bytes, records_in
-from fedthorn.core.wire.reasons import NO_REPLY
+from fedthorn.core.wire.reasons import FAILED, NO_EXAMPLES, NO_EXAMPLES_ERROR, NO_REPLY, Reason
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Inbox:
     """The replies by sender, in the order of their ids, and why the others are missing."""
 
     contents: dict[int, RecordDict] = field(default_factory=dict)
-    missing: dict[int, str] = field(default_factory=dict)
+    missing: dict[int, Reason] = field(default_factory=dict)
     bytes_up: int = 0
     bytes_down: int = 0
     disposable: bool = False
@@ -64,9 +64,9 @@ class Dispatch:
             if answer is None:
                 inbox.missing[node] = NO_REPLY
             elif answer.has_error():
-                inbox.missing[node] = (
-                    f"failed: {printable(answer.error.reason or 'no reason given')}"
-                )
+                failed = FAILED(error=printable(answer.error.reason or "no reason given"))
+                is_empty = answer.error.code == NO_EXAMPLES_ERROR
+                inbox.missing[node] = NO_EXAMPLES if is_empty else failed
             else:
                 inbox.contents[node] = answer.content
         return inbox

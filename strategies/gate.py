@@ -16,16 +16,19 @@ from torch import Tensor
 
 from fedthorn.core.text import printable
 from fedthorn.core.training.weights import Slot, Weights
-from fedthorn.core.wire import npy
+from fedthorn.core.wire import npy, reasons
 from fedthorn.core.wire.codec import Codec
 from fedthorn.core.wire.messages import ARRAYS, COUNT, DECLINED, dtype_name, records_in
-from fedthorn.core.wire.reasons import NO_BUDGET
 
 MAX_COUNT = 1_000_000_000
 
 
 class BadReply(Exception):
     """Why one reply is not trusted."""
+
+    def __init__(self, reason: reasons.Reason) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
 @dataclass(frozen=True)
@@ -49,20 +52,20 @@ class Gate:
         """The update is decoded into `out`, if that is given."""
         records = records_in(content, ArrayRecord)
         if not records and DECLINED in read_figures(content):
-            raise BadReply(NO_BUDGET)
+            raise BadReply(reasons.NO_BUDGET)
         count = read_count(content, self.count_key)
         arrays = checked_views(self._model_in(records), self.codec.slots, self.ignored)
         try:
             reply = self.codec.decode_update(arrays, sent, out)
         except ValueError as error:
-            raise BadReply(f"badly packed: {error}") from None
+            raise BadReply(reasons.BADLY_PACKED(error=str(error))) from None
         buffers = {name: reply.buffers[name] for name in self.codec.buffers}
         if not (in_range(reply.vector) and all(map(all_finite, buffers.values()))):
             name = next((name for name, one in arrays.items() if not np.isfinite(one).all()), None)
-            raise BadReply(f"{name} holds NaN or infinity" if name else "its update overflows")
+            raise BadReply(reasons.HOLDS_NAN(name=name) if name else reasons.OVERFLOWS)
         for name, buffer in buffers.items():
             if name.endswith(("running_var", "num_batches_tracked")) and (buffer < 0).any():
-                raise BadReply(f"{name} is negative")
+                raise BadReply(reasons.NEGATIVE(name=name))
         return Upload(reply.vector, reply.buffers, count)
 
     def _model_in(self, records: Mapping[str, ArrayRecord]) -> ArrayRecord:
@@ -70,7 +73,7 @@ class Gate:
             return records[self.arrays_key]
         if len(records) == 1:
             return next(iter(records.values()))
-        raise BadReply(f"it holds no model under {self.arrays_key!r}")
+        raise BadReply(reasons.NO_MODEL(key=self.arrays_key))
 
 
 def checked_views(
@@ -78,9 +81,9 @@ def checked_views(
 ) -> dict[str, NDArray[Any]]:
     """Exactly the expected tensors, matched by name, as views of the reply's bytes."""
     if missing := [name for name in slots if name not in record]:
-        raise BadReply(f"{missing[0]} is missing")
+        raise BadReply(reasons.MISSING(name=missing[0]))
     if unknown := [name for name in record if name not in slots and name not in ignored]:
-        raise BadReply(f"{printable(unknown[0])} is not in the model")
+        raise BadReply(reasons.UNKNOWN(name=printable(unknown[0])))
     return {name: _checked_view(name, record[name], slot) for name, slot in slots.items()}
 
 
@@ -90,7 +93,7 @@ def read_count(content: RecordDict, key: str = COUNT) -> int | None:
         if key in metrics:
             count = metrics[key]
             if isinstance(count, list) or not 0 <= count <= MAX_COUNT or count != int(count):
-                raise BadReply(f"{key} is {printable(str(count))}, which is no count of examples")
+                raise BadReply(reasons.BAD_COUNT(key=key, found=printable(str(count))))
             return int(count)
     return None
 
@@ -119,13 +122,15 @@ def _checked_view(name: str, array: Array, slot: Slot) -> NDArray[Any]:
     try:
         header, claims = npy.read_header(array.data), (tuple(array.shape), array.dtype)
     except Exception:
-        raise BadReply(f"{name} is not a NumPy array") from None
+        raise BadReply(reasons.NO_ARRAY(name=name)) from None
     expected = dtype_name(slot.dtype)
     for shape, dtype in [(header.shape, header.dtype), claims]:
         if shape != slot.shape:
-            raise BadReply(f"{name} has shape {printable(str(shape))}, not {slot.shape}")
+            found = printable(str(shape))
+            raise BadReply(reasons.WRONG_SHAPE(name=name, found=found, expected=slot.shape))
         if dtype != expected:
-            raise BadReply(f"{name} has dtype {printable(str(dtype))}, not {expected}")
+            found = printable(str(dtype))
+            raise BadReply(reasons.WRONG_DTYPE(name=name, found=found, expected=expected))
     if len(array.data) - header.size != slot.size * slot.dtype.itemsize:
-        raise BadReply(f"{name} has the wrong number of bytes for its shape")
+        raise BadReply(reasons.WRONG_SIZE(name=name))
     return header.view(array.data)

@@ -19,12 +19,13 @@ from fedthorn.core.scratch import IN_MEMORY, MemoryBudget, Scratch, round_bytes
 from fedthorn.core.training.devices import device_for, has_room
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.messages import ARRAYS, CONFIG, Orders, to_record
-from fedthorn.core.wire.reasons import PASSED_OVER
+from fedthorn.core.wire.outcomes import Outcome
+from fedthorn.core.wire.reasons import NOT_PICKED, Reason
 from fedthorn.strategies.buffers import merge_buffer
 from fedthorn.strategies.dispatch import Dispatch, Inbox
 from fedthorn.strategies.gate import BadReply, Gate, all_finite, read_figures
 from fedthorn.strategies.optimizers import ServerOptimizer, server_optimizer
-from fedthorn.strategies.outcomes import Outcome, outcomes_of
+from fedthorn.strategies.outcomes import not_admitted, outcomes_of, with_claims
 from fedthorn.strategies.reference import Reference, Scorer
 from fedthorn.strategies.rules.base import Context, Rule, Verdict
 from fedthorn.strategies.state import State, section, with_prefix, without_section
@@ -33,7 +34,9 @@ from fedthorn.strategies.updates import Updates
 if TYPE_CHECKING:
     from fedthorn.core.privacy.stand_in import StandIn
 
-KNOWN_ATTACKER = "a known attacker"
+KNOWN_ATTACKER = Reason("known-attacker", "a known attacker")
+TOO_FEW = Reason("too-few", "{usable} usable replies, but the rule needs {fewest}")
+RUINOUS = Reason("model-not-finite", "the new model would not be finite")
 OPTIMIZER = "server-optimizer"
 
 Buffers = Mapping[str, Tensor]
@@ -61,7 +64,7 @@ class RoundPlan:
 class RoundResult:
     weights: Weights
     outcomes: list[Outcome]
-    note: str | None
+    note: Reason | str | None
     """Why the model stayed as it was, if it did."""
     bytes_up: int
     bytes_down: int
@@ -129,12 +132,12 @@ class Round:
             if all(map(all_finite, [*changed, *optimizer_state.values()])):
                 weights, self._optimizer_state = moved, optimizer_state
             else:
-                verdict = replace(verdict, update=None, note="the new model would not be finite")
+                verdict = replace(verdict, update=None, note=RUINOUS)
 
         outcomes = outcomes_of(clients, verdict)
-        outcomes += [Outcome(one, reason=why, admitted=False) for one, why in refused.items()]
+        outcomes += [not_admitted(one, why) for one, why in refused.items()]
         claims = {one: read_figures(content) for one, content in inbox.contents.items()}
-        outcomes = [one.with_claims(claims.get(one.id, {})) for one in outcomes]
+        outcomes = [with_claims(one, claims.get(one.id, {})) for one in outcomes]
         outcomes.sort(key=lambda outcome: outcome.id)
         _log(plan.number, outcomes, verdict.note)
         return RoundResult(weights, outcomes, verdict.note, inbox.bytes_up, inbox.bytes_down)
@@ -150,7 +153,7 @@ class Round:
         inbox: Inbox,
         attackers: Collection[int],
         starts: Mapping[int, Weights] | None,
-    ) -> tuple[list[Buffers], dict[int, str]]:
+    ) -> tuple[list[Buffers], dict[int, Reason]]:
         """Fills `updates`. Gives the buffers that go with its rows, and why others have none."""
         buffers, refused = [], dict(inbox.missing)
         for client, content in inbox.contents.items():
@@ -159,8 +162,8 @@ class Round:
                 if client in attackers:
                     raise BadReply(KNOWN_ATTACKER)
                 upload = self.gate.admit(content, start, updates.next_row)
-            except BadReply as reason:
-                refused[client] = str(reason)
+            except BadReply as error:
+                refused[client] = error.reason
                 continue
             finally:
                 inbox.release(client)
@@ -172,7 +175,7 @@ class Round:
 
     def _judge(self, sent: Weights, updates: Updates, plan: RoundPlan, scratch: Scratch) -> Verdict:
         if len(updates) < (fewest := self.rule.fewest_updates):
-            return Verdict(None, note=f"{len(updates)} usable replies, but the rule needs {fewest}")
+            return Verdict(None, note=TOO_FEW(usable=len(updates), fewest=fewest))
         if self.reference is not None:
             scorer = plan.scorer if scratch is IN_MEMORY else None  # it copies the updates
             self.reference.begin(sent, plan.train, plan.seed, scorer, _stand_in(plan))
@@ -210,9 +213,9 @@ def _stand_in(plan: RoundPlan) -> "StandIn | None":
     return StandIn(plan.privacy, plan.train, plan.uploads)
 
 
-def _log(number: int, outcomes: Iterable[Outcome], note: str | None) -> None:
+def _log(number: int, outcomes: Iterable[Outcome], note: Reason | str | None) -> None:
     for outcome in outcomes:
-        if outcome.reason is not None and outcome.reason not in PASSED_OVER:
+        if outcome.code not in (None, NOT_PICKED.code):
             log.info("Round %d: refused %d: %s", number, outcome.id, outcome.reason)
     if note is not None:
         log.info("Round %d: the model stays as it was: %s", number, note)

@@ -35,12 +35,12 @@ from fedthorn.core.wire.messages import (
     from_record,
     to_record,
 )
+from fedthorn.core.wire.outcomes import Outcome
 from fedthorn.strategies.app_model import Remainders, reference_for
 from fedthorn.strategies.dispatch import Dispatch
 from fedthorn.strategies.functional import make_rule
 from fedthorn.strategies.gate import BadReply, Gate, read_count, read_figures
 from fedthorn.strategies.optimizers import server_optimizer
-from fedthorn.strategies.outcomes import Outcome
 from fedthorn.strategies.round import Round, RoundPlan
 from fedthorn.strategies.rules.base import Rule
 from fedthorn.strategies.sampling import FractionOfNodes

@@ -1,6 +1,5 @@
 """What a deployed party does beside training: it keeps receipts, and reads the server's notices."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 
 from flwr.app import Message
@@ -14,7 +13,7 @@ from fedthorn.core.transport.grid import LinkGrid
 from fedthorn.core.wire.codec import Codec
 from fedthorn.core.wire.messages import ARRAYS, DECLINED, upload_sha256
 from fedthorn.core.wire.notices import Notice, Verdicts, attach_device_uploads
-from fedthorn.core.wire.reasons import gist
+from fedthorn.core.wire.reasons import commonest
 from fedthorn.strategies.gate import read_figures
 
 MOST_REASONS = 5
@@ -47,10 +46,8 @@ class Mail:
         self.notify(
             f"the server refused {len(verdicts.refused) or 'none'} of this site's updates{flag}"
         )
-        latest = {gist(one.reason): one for one in verdicts.refused}
-        counts = Counter(gist(one.reason) for one in verdicts.refused)
-        for reason, count in counts.most_common(MOST_REASONS):
-            self.notify(f"  {count}, last in round {latest[reason].round}: {latest[reason].reason}")
+        for latest, count in commonest(verdicts.refused, MOST_REASONS):
+            self.notify(f"  {count}, last in round {latest.round}: {latest.reason}")
 
 
 @dataclass

@@ -133,6 +133,8 @@ ATTACKS = Catalog(
     },
 )
 
+OBSERVERS = Catalog("observer", "fedthorn.observers", "fedthorn.server", {})
+
 MODELS = Catalog(
     "model",
     "fedthorn.models",

@@ -15,6 +15,7 @@ MAX_PATH = 4096
 DATA_KEYS = {"data.path", "data.test", "data.reference", "data.validation", "data.public"}
 DATA_KEYS |= {"purify.unlabelled"}
 SITES = "data.sites"
+OBSERVERS = "observers"
 PATH_KEYS = {"data.dir", SITES, "model.weights", *DATA_KEYS}
 TEXT_KEYS = {"data.label", "data.text", "data.positive", "data.split_by", *PATH_KEYS}
 TEXT_KEYS |= {"data.group", "data.group_pattern"}
@@ -56,13 +57,13 @@ def anchored(flat: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The same values, with the paths and the code that they name made absolute."""
     resolved = dict(flat)
     for key, value in flat.items():
-        if key == SITES and isinstance(value, list):
+        if key in (SITES, OBSERVERS) and isinstance(value, list):
             resolved[key] = [anchored({key: one}, folder)[key] for one in value]
         if not isinstance(value, str):
             continue
         if "\0" in value or ((key in PATH_KEYS or holds_code(key)) and len(value) > MAX_PATH):
             raise Problems((key, "is no name that a file could have"))
-        if holds_code(key) or (key in (*DATA_KEYS, SITES) and names_code(value)):
+        if holds_code(key) or (key in (*DATA_KEYS, SITES, OBSERVERS) and names_code(value)):
             resolved[key] = anchor(value, folder, Path())
         elif key in PATH_KEYS:
             resolved[key] = str((folder / os.path.expanduser(value)).resolve())  # noqa: PTH111 (it never raises)
@@ -74,6 +75,7 @@ def code_names(scenario: Scenario) -> dict[str, str]:
     values = flatten(scenario.model_dump(exclude_none=True))
     named = {str(one): key for key, one in values.items() if holds_code(key) or key in DATA_KEYS}
     sites = scenario.data.sites
+    named |= dict.fromkeys(scenario.observers, OBSERVERS)
     return named | dict.fromkeys(sites if isinstance(sites, list) else [], SITES)
 
 

@@ -55,6 +55,8 @@ class Scenario(Settings):
     """How many rounds to run."""
     evaluate_every: AtLeastOne = 10
     """Rounds between evaluations. The last round is always evaluated."""
+    observers: list[str] = added([])
+    """Observers of your own, each as `module:Class`. Only the server runs them."""
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     federation: FederationSettings = FederationSettings()

@@ -168,10 +168,11 @@ class RawTable(Raw):
 
 
 def _yes_or_no(cells: Cells) -> NDArray[Any]:
-    try:
-        codes = cells.codes(["0", "1", "no", "yes", "false", "true"], "", allow_missing=True)
-    except InputError as error:
-        raise InputError(f"{str(error).partition(' is not among')[0]} is not 0 or 1") from None
+    known = ["0", "1", "no", "yes", "false", "true"]
+    codes = cells.codes(known, "", allow_missing=True, other=True)
+    if (odd := codes == len(known)).any():
+        (values, indices), row = cells.distinct(), int(odd.argmax())
+        raise InputError(f"{cells.where(row)}: {values[indices[row]][:60]!r} is not 0 or 1")
     return np.where(codes < 0, IGNORED, codes % 2)
 
 

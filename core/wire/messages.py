@@ -110,9 +110,9 @@ def answer(message: Message, arrays: ArrayRecord | None, metrics: Mapping[str, A
     return Message(content, reply_to=message)
 
 
-def failure(message: Message, reason: str) -> Message:
+def failure(message: Message, reason: str, code: int = 0) -> Message:
     """The reply of a party that could not do what the message asked."""
-    return Message(Error(0, reason), reply_to=message)
+    return Message(Error(code, reason), reply_to=message)
 
 
 def to_record(tensors: Mapping[str, Tensor]) -> ArrayRecord:

@@ -169,6 +169,7 @@ def _state_of(path: Path) -> str:
 
 def _folder_name(values: Mapping[str, Any], scenario: Scenario) -> str:
     """The same experiment gets the same folder, also when it is only made longer."""
+    scenario = scenario.model_copy(update={"observers": []})
     extensible = scenario.train.schedule == "constant" and not scenario.two_tiers
     if extensible and "rounds" not in values:
         scenario = scenario.model_copy(update={"rounds": 1})

@@ -17,6 +17,7 @@ from fedthorn.core.config.settings import Settings
 from fedthorn.core.training.weights import Slot
 from fedthorn.core.wire.messages import to_record
 from fedthorn.core.wire.notices import Text
+from fedthorn.core.wire.reasons import Reason
 from fedthorn.strategies.gate import BadReply, checked_views
 
 STUDENT, ASSISTANT, TEACHER = "student", "assistant", "teacher"
@@ -36,7 +37,7 @@ class Notes(Settings):
         try:
             notes = cls.model_validate_json(text if isinstance(text, str) else "")
         except ValidationError:
-            raise BadReply("its notes are malformed") from None
+            raise BadReply(Reason("bad-notes", "its notes are malformed")) from None
         held = content.array_records.get(MEMORY, ArrayRecord())
         slots = {MEMORY: Slot(held[MEMORY].shape[:1], torch.uint8)} if MEMORY in held else {}
         memory = checked_views(held, slots).get(MEMORY)
@@ -59,6 +60,7 @@ class DeviceOutcome(Settings):
     id: NonNegativeInt
     weight: Annotated[float, Field(ge=-1e30, le=1e30)]
     reason: Text | None
+    code: Text | None = None
     scores: Annotated[dict[Text, float | None], Field(max_length=32)]
     standing: Text | None = None
     admitted: bool = True

@@ -1,16 +1,19 @@
 """The assistants' reports on their devices, checked and merged into the round's report."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from fedthorn.core.wire.outcomes import AssistantOutcome, Outcome, Tiers, Traffic
+from fedthorn.core.wire.reasons import Reason
 from fedthorn.strategies.coordinator import RoundReport
 from fedthorn.strategies.dispatch import Inbox
 from fedthorn.strategies.fedta.protocol import AssistantReport
 from fedthorn.strategies.gate import BadReply
-from fedthorn.strategies.outcomes import Outcome
 from fedthorn.strategies.round import RoundResult
+
+NOT_ITS_OWN = Reason("foreign-devices", "it speaks of devices that are not its own")
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,9 @@ class Reports:
                 devices = [device.id for device in report.devices]
                 owners = set(map(assistant_of, devices))
                 if len(set(devices)) < len(devices) or owners - {assistant}:
-                    raise BadReply("it speaks of devices that are not its own")
-            except BadReply as reason:
-                sound.missing[assistant] = str(reason)
+                    raise BadReply(NOT_ITS_OWN)
+            except BadReply as error:
+                sound.missing[assistant] = error.reason
             else:
                 sound.contents[assistant] = content
                 reports[assistant], states[assistant] = report, state
@@ -49,6 +52,7 @@ class Reports:
             for device in reports[assistant.id].devices
         ]
         notes = {assistant: report.note for assistant, report in reports.items()}
+        assistants = [AssistantOutcome(**vars(a), note=notes.get(a.id)) for a in students.outcomes]
         up = sum(report.bytes_up for report in reports.values())
         down = sum(report.bytes_down for report in reports.values())
         return RoundReport(
@@ -56,12 +60,10 @@ class Reports:
             bytes_up=inbox.bytes_up + up,
             bytes_down=inbox.bytes_down + down,
             note=students.note or own_models.note,
-            tiers={
-                "assistants": [
-                    asdict(one) | {"note": notes.get(one.id)} for one in students.outcomes
-                ],
-                "assistant_models": [asdict(outcome) for outcome in own_models.outcomes],
-                "server": {"bytes_up": inbox.bytes_up, "bytes_down": inbox.bytes_down},
-                "devices": {"bytes_up": up, "bytes_down": down},
-            },
+            tiers=Tiers(
+                assistants,
+                own_models.outcomes,
+                server=Traffic(inbox.bytes_up, inbox.bytes_down),
+                devices=Traffic(up, down),
+            ),
         )

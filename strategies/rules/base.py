@@ -14,15 +14,15 @@ from fedthorn.core.config.catalog import STRATEGIES, Catalog
 from fedthorn.core.config.scenario import RoundSize
 from fedthorn.core.config.settings import Problems, Settings
 from fedthorn.core.scratch import IN_MEMORY, Scratch
-from fedthorn.core.wire.reasons import NOT_PICKED
+from fedthorn.core.wire.reasons import NOT_PICKED, Reason
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from fedthorn.strategies.reference import Reference
 
-ALL_REFUSED = "every update was refused"
-NOT_FINITE = "its loss on the reference set is not finite"
+ALL_REFUSED = Reason("all-refused", "every update was refused")
+NOT_FINITE = Reason("loss-not-finite", "its loss on the reference set is not finite")
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,11 @@ class Verdict:
     """What to add to the model; with `None` it stays as it is."""
     weights: Tensor | None = None
     """Each row's share in the update. Left out, the rows that were not refused share equally."""
-    reasons: Mapping[int, str] = field(default_factory=dict)
+    reasons: Mapping[int, Reason | str] = field(default_factory=dict)
     """Why a row was refused, by row number."""
     scores: Mapping[str, Tensor] = field(default_factory=dict)
     """The numbers behind the decision, one per row."""
-    note: str | None = None
+    note: Reason | str | None = None
     standings: Sequence[str] = ()
     """A word on each row's client, from a rule that remembers them. `flagged` means bad."""
 
@@ -70,7 +70,7 @@ class Verdict:
         cls,
         updates: Tensor,
         weights: Tensor | None = None,
-        reasons: Mapping[int, str] | None = None,
+        reasons: Mapping[int, Reason | str] | None = None,
         **scores: Tensor,
     ) -> Verdict:
         """The weighted mean of the rows that were not refused."""
@@ -146,13 +146,13 @@ class ExpectsAttackers(Rule):
         return given
 
 
-def refuse(rows: Tensor, reason: str) -> dict[int, str]:
+def refuse(rows: Tensor, reason: Reason) -> dict[int, Reason]:
     """The same reason for several rows, given by number or as a mask."""
     numbers = rows.nonzero().ravel() if rows.dtype == torch.bool else rows
     return dict.fromkeys(numbers.tolist(), reason)
 
 
-def outranked(rows: Tensor, among: int, reason: str) -> dict[int, str]:
+def outranked(rows: Tensor, among: int, reason: Reason) -> dict[int, Reason]:
     """Rows that are dropped by their rank. If that befalls most, it is held against none."""
     dropped = refuse(rows, reason)
     return dict.fromkeys(dropped, NOT_PICKED) if 2 * len(dropped) > among else dropped

@@ -2,11 +2,15 @@
 
 import torch
 
+from fedthorn.core.wire.reasons import Reason
 from fedthorn.strategies.rules.base import ALL_REFUSED, Context, Rule, Verdict, refuse
 from fedthorn.strategies.rules.geometry import cosines, norms
 
 MOST_STRETCH = 1e30
 """Stretching an update by more would overflow float32."""
+
+POINTS_AWAY = Reason("points-away", "it points away from the server's own update")
+TOO_SHORT = Reason("too-short", "it is too short to have a direction")
 
 
 class FLTrust(Rule):
@@ -20,8 +24,8 @@ class FLTrust(Rule):
         lengths, own_length = norms(updates), float(own.norm())
         too_short = lengths * MOST_STRETCH < own_length
         trust = alignment.clamp(min=0).where(~too_short, 0)
-        reasons = refuse(trust == 0, "it points away from the server's own update")
-        reasons |= refuse(too_short, "it is too short to have a direction")
+        reasons = refuse(trust == 0, POINTS_AWAY)
+        reasons |= refuse(too_short, TOO_SHORT)
         if not trust.any():
             return Verdict(None, trust, reasons, {"cosine": alignment}, ALL_REFUSED)
         shares = trust / trust.sum()

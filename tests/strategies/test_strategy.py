@@ -190,9 +190,8 @@ def test_fedavg_gives_the_parameters_that_flowers_gives():
     assert result.arrays["1.num_batches_tracked"].numpy().dtype == np.int64
 
 
-BUILT_IN = [
-    kind for kind in strategies.RuleStrategy.__subclasses__() if kind.__name__ in strategies.__all__
-]
+BUILT_IN = [getattr(strategies, name) for name in strategies.__all__]
+BUILT_IN = [kind for kind in BUILT_IN if kind.__module__ == "fedthorn.strategies.builtin"]
 
 
 def make_strategy(kind, **options):

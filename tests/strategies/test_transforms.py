@@ -10,8 +10,7 @@ from tests.support.commands import run_locally
 
 ROWS = torch.randn(9, 30, generator=torch.Generator().manual_seed(0)) * torch.arange(1, 10)[:, None]
 OWN = """
-from fedthorn.strategies import Transform
-from fedthorn.strategies.rules.steps import Step
+from fedthorn.strategies import Mix, Transform
 
 class Trailing(Transform):
     share: float = 0.5
@@ -21,7 +20,7 @@ class Trailing(Transform):
         context.state["mean"] = updates.mean(0)
         return updates + self.share * before
 
-class FirstOnly(Step):
+class FirstOnly(Mix):
     def mixing(self, updates, seed):
         return updates.new_zeros(1, len(updates)).index_fill(1, updates.new_zeros(1).long(), 1)
 

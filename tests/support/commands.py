@@ -14,6 +14,7 @@ from pathlib import Path
 
 from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.server import predict as predictions
+from fedthorn.server.observers import Observer
 from fedthorn.server.stored_model import load_stored_model
 from fedthorn.simulation.run import simulate
 from tests.support.network import Machine
@@ -36,8 +37,16 @@ def sets(*pairs):
     return [word for pair in pairs for word in ("--set", pair)]
 
 
-def run_locally(out, *pairs, file=None, **options):
+class OnRound(Observer):
+    essential = True
+
+    def __init__(self, call):
+        self.on_round = lambda record: call(record.as_dict())
+
+
+def run_locally(out, *pairs, file=None, on_round=None, **options):
     """Simulate in this process, and give the summary."""
+    options |= {"observers": [OnRound(on_round)]} if on_round else {}
     return simulate(load_scenario(file, pairs), out, engine="local", **options)
 
 

@@ -17,10 +17,9 @@ from fedthorn.core.audit.receipts import read_receipts
 from fedthorn.core.config.toml_text import read_toml
 from fedthorn.core.kits.keys import fingerprint, read_public_key
 from fedthorn.core.kits.kit import Kit
-from fedthorn.core.wire.reasons import is_refusal
 from fedthorn.server.deploy.authority import read_credentials
 from tests.support.accounting import independent_epsilon
-from tests.support.parties import Federation, fedthorn, read_json, reasons
+from tests.support.parties import Federation, fedthorn, read_json
 from tests.support.toys import free_port
 
 pytestmark = pytest.mark.system
@@ -100,7 +99,7 @@ def test_the_rules_verdicts_come_at_the_end(done):
     log = (done.folder / "site-2" / "client.log").read_text()
     assert "and flagged this site" in log and "joined" in log
     # The noise of privacy has no seed, and now and then it gets an honest update refused.
-    refused = sum(is_refusal(reasons(one).get(0)) for one in done.run.records())
+    refused = sum(c.refused for one in done.run.rounds() for c in one.clients if c.id == 0)
     assert f"refused {refused or 'none'} of this site's updates" in done.sites[0].said
     assert read_json(done.folder / "site-2" / "summary.json")["flagged"]
 

@@ -3,19 +3,18 @@
 import pytest
 
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.wire.reasons import NO_REPLY
-from fedthorn.server.deploy.verdicts import final_notices, round_notices
+from fedthorn.core.wire.outcomes import Outcome
+from fedthorn.server.deploy.verdicts import notices
+from fedthorn.server.records import RoundRecord
 
 HEAD = "a" * 64
-RECORD = {
-    "round": 1,
-    "clients": [
-        {"id": 0, "reason": None},
-        {"id": 1, "reason": "it holds NaN", "admitted": False},
-        {"id": 2, "reason": "it does harm"},
-        {"id": 3, "reason": NO_REPLY, "admitted": False},
-    ],
-}
+CLIENTS = [
+    Outcome(0, 1, None),
+    Outcome(1, 0, "it holds NaN", "not-finite", admitted=False),
+    Outcome(2, 0, "it does harm", "harm"),
+    Outcome(3, 0, "no reply", "no-reply", admitted=False),
+]
+RECORD = RoundRecord(round=1, seconds=1, bytes_up=0, bytes_down=0, clients=CLIENTS)
 
 
 @pytest.mark.parametrize(
@@ -25,8 +24,8 @@ RECORD = {
 def test_the_gate_always_tells_and_the_rule_as_chosen(choice, at_once, at_end):
     scenario = Scenario().with_section("federation", verdicts=choice)
     early, late = (
-        round_notices(scenario, RECORD, HEAD),
-        final_notices(scenario, [RECORD], range(5), HEAD),
+        notices(scenario, [RECORD], HEAD),
+        notices(scenario, [RECORD], HEAD, range(5)),
     )
     assert [site for site, notice in early.items() if notice.own.refused] == at_once
     assert [site for site, notice in late.items() if notice.own.refused] == at_end

@@ -49,7 +49,7 @@ def test_tofi_goes_by_the_servers_step_at_first_and_after_a_round_without_surviv
 def test_tofi_keeps_all_when_losses_are_equal_and_leaves_out_an_infinite_one():
     verdict = ToFi()(*bowl([[1.0, 0.1], [1, -0.1], [1e30, 0]]))
     assert verdict.weights.tolist() == [0.5, 0.5, 0]
-    assert "not finite" in verdict.reasons[2]
+    assert "not finite" in str(verdict.reasons[2])
 
 
 def test_zeno_by_hand():

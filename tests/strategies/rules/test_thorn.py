@@ -44,16 +44,6 @@ def test_a_reference_set_that_is_too_small_to_tell_is_said_to_be_and_does_no_har
     assert summary["auroc"] > usual["auroc"] - 0.01
 
 
-def test_a_parameter_that_no_longer_acts_is_accepted_with_a_notice(tmp_path, caplog):
-    plain = run_locally(tmp_path / "a", *THORN, "rounds=1")
-    assert "no longer acts" not in caplog.text
-    idle = {"tolerance": 0.5, "length": 1.0, "server_share": 0.9, "without": "fit"}
-    pairs = [f"strategy.{key}={value}" for key, value in idle.items()]
-    summary = run_locally(tmp_path / "b", *THORN, "rounds=1", *pairs)
-    assert summary["model_sha256"] == plain["model_sha256"]
-    assert all(caplog.text.count(f"Thorn's {key} ") == 1 for key in idle)
-
-
 @pytest.mark.parametrize("rule", ["krum", "bucketing+krum", "multi-krum strategy.f=6"])
 def test_not_being_picked_is_no_flag(tmp_path, rule):
     pairs = ["strategy.f=1", *f"strategy.name={rule}".split(), "federation.clients=10", "rounds=3"]

@@ -105,7 +105,7 @@ def test_an_imprint_is_the_top_singular_vector_of_what_the_biases_leave(referenc
 def test_clients_that_share_a_trigger_are_refused_even_as_a_majority(reference):
     found = screenings(reference, [honest] * 4 + [poisoned] * 6)
     assert [sorted(one.reasons) for one in found] == [[4, 5, 6, 7, 8, 9]] * 4
-    assert "times its sampling error" in found[0].reasons[4]
+    assert "times its sampling error" in str(found[0].reasons[4])
 
 
 def test_a_lone_imprint_is_cut_out_and_nobody_is_accused(reference):

@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.training.learner import Learner
+from fedthorn.core.wire.outcomes import Outcome
 from fedthorn.server.records import flagged_in
 from fedthorn.strategies import Context
 from fedthorn.strategies.reference import Reference
@@ -87,9 +88,7 @@ def test_ignored_labels_stay_ignored_when_the_others_are_flipped():
 )
 def test_what_is_refused(slope, update, reason):
     reasons = judged(line(slope=slope), [[0.1, 0], update], [500, 500]).reasons
-    assert {row: text.partition(" (")[0] for row, text in reasons.items()} == (
-        {1: reason} if reason else {}
-    )
+    assert {row: one() for row, one in reasons.items()} == ({1: reason} if reason else {})
 
 
 def tried(test, updates):
@@ -187,7 +186,7 @@ def test_a_server_whose_guessed_training_diverges_leaves_it_out_and_says_so_once
 
 
 def test_a_standing_does_not_cover_for_what_the_gate_refuses_later():
-    good, bad = {"id": 4, "reason": None, "standing": "trusted"}, {"id": 4, "reason": "NaN"}
+    good, bad = Outcome(4, 1, None, standing="trusted"), Outcome(4, 0, "NaN")
     assert flagged_in([[good], [bad], [bad]]) == [4] and not flagged_in([[good], [good], [bad]])
 
 

@@ -40,7 +40,7 @@ from fedthorn.core.wire.messages import (
     views_of,
     with_extras,
 )
-from fedthorn.core.wire.reasons import NO_EXAMPLES
+from fedthorn.core.wire.reasons import NO_EXAMPLES_ERROR
 from fedthorn.strategies.methods.base import LocalTraining, Method, Reply, Trained
 from fedthorn.strategies.methods.stack import Stack
 
@@ -69,7 +69,7 @@ class Site:
         orders, learner = Orders.read(message), self.learner
         examples, seed = self.work(orders.server_round)
         if not len(examples):
-            return failure(message, NO_EXAMPLES)
+            return failure(message, "it has no examples", NO_EXAMPLES_ERROR)
         turn = self._turn(message, orders, examples, seed)
 
         def train_once(seed: int) -> Reply:
@@ -118,7 +118,7 @@ class Site:
         weights = read_weights(message, ARRAYS, codec_for(self.learner, message, ARRAYS))
         held_out, _ = split_holdout(self.examples, self.scenario, self.client)
         if not len(held_out):
-            return failure(message, NO_EXAMPLES)
+            return failure(message, "it has no examples", NO_EXAMPLES_ERROR)
         own, _ = self.prepare(message, weights, after_round=True)
         threshold = Orders.read(message).threshold
         figures = Scores.of(self.learner, own.start, held_out, threshold).figures()

@@ -137,6 +137,8 @@ ATTACKS = Catalog(
     },
 )
 
+OBSERVERS = Catalog("observer", "fedthorn.observers", "fedthorn.server", {})
+
 MODELS = Catalog(
     "model",
     "fedthorn.models",

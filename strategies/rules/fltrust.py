@@ -1,11 +1,15 @@
 """FLTrust (Cao et al., "Byzantine-robust Federated Learning via Trust Bootstrapping")."""
 
+from fedthorn.core.wire.reasons import Reason
 from fedthorn.strategies.aggregator import Aggregator
 from fedthorn.strategies.rules.base import ALL_REFUSED, Context, LinearRule, Verdict, refuse
 from fedthorn.strategies.rules.geometry import norms
 
 MOST_STRETCH = 1e30
 """Stretching an update by more would overflow float32."""
+
+POINTS_AWAY = Reason("points-away", "it points away from the server's own update")
+TOO_SHORT = Reason("too-short", "it is too short to have a direction")
 
 
 class FLTrust(LinearRule):
@@ -20,8 +24,8 @@ class FLTrust(LinearRule):
         alignment = (measured.products / (lengths * norms(own[None]))).nan_to_num(0).clamp(-1, 1)
         too_short = lengths * MOST_STRETCH < own_length
         trust = alignment.clamp(min=0).where(~too_short, 0)
-        reasons = refuse(trust == 0, "it points away from the server's own update")
-        reasons |= refuse(too_short, "it is too short to have a direction")
+        reasons = refuse(trust == 0, POINTS_AWAY)
+        reasons |= refuse(too_short, TOO_SHORT)
         if not trust.any():
             return Verdict(None, trust, reasons, {"cosine": alignment}, ALL_REFUSED)
         shares = trust / trust.sum()

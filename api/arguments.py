@@ -1,19 +1,22 @@
 """From what a Python caller gives to the plain values that a scenario holds."""
 
 import copy
+import itertools
 import os
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedthorn.core.config.keys import DATA_KEYS, SITES, WHOLE_KEYS, anchored, holds_code
+from fedthorn.core.config.keys import DATA_KEYS, SITES, anchored, flatten, holds_code
 from fedthorn.core.config.limits import MAX_WORKERS
-from fedthorn.core.config.objects import PARAMETERS, register
-from fedthorn.core.config.scenario_file import VARY
+from fedthorn.core.config.objects import DataName, ObjectName
 from fedthorn.core.config.settings import Settings
+from fedthorn.core.defaults import has_own_data
 from fedthorn.core.errors import InputError, suggest
-from fedthorn.simulation.defaults import Start
+from fedthorn.core.resolver import Draft, values_and_axes
+from fedthorn.simulation.presets import PRESETS, find_scenario
 
 Where = str | os.PathLike[str]
 ScenarioLike = Where | Mapping[str, Any] | None
@@ -40,52 +43,82 @@ class Copies:
         return copy.deepcopy(self.model)
 
 
-def start_of(scenario: ScenarioLike, keys: Iterable[str]) -> Start:
-    if not isinstance(scenario, Mapping):
-        return Start.of(None if scenario is None else os.fspath(scenario), list(keys))
-    values = plain_values({key: value for key, value in scenario.items() if key != VARY})
-    axes = plain_axes(scenario.get(VARY, {}))
-    return Start("run", values | {f"{VARY}.{key}": one for key, one in axes.items()})
+@dataclass(frozen=True)
+class Arguments:
+    """Those of one call. Each object among them gets a name of its own."""
 
+    _taken: set[str] = field(default_factory=set)
 
-def changes_of(overrides: Mapping[str, Any] | None, **arguments: Any) -> dict[str, Any]:
-    given = {KEYS[name]: value for name, value in arguments.items() if value is not None}
-    return anchored(plain_values({**(overrides or {}), **given}), Path())
+    def draft(
+        self,
+        scenario: ScenarioLike,
+        overrides: Mapping[str, Any] | None,
+        vary: Mapping[str, Any] | None = None,
+        **arguments: Any,
+    ) -> Draft:
+        changes, axes = self.changes(overrides, **arguments), self._axes(flatten(vary or {}))
+        if isinstance(scenario, Mapping):
+            values, own_axes = values_and_axes(scenario)
+            start = Draft().changed(self._values(values), self._axes(own_axes))
+        elif scenario is not None:
+            start = Draft.read(find_scenario(os.fspath(scenario)))
+        else:  # own data never inherits the demo's attack
+            own = has_own_data(changes | axes)
+            start = Draft("own-data") if own else Draft.read(PRESETS["demo"])
+        return start.changed(changes, axes)
 
+    def changes(self, overrides: Mapping[str, Any] | None, **arguments: Any) -> dict[str, Any]:
+        given = {KEYS[name]: value for name, value in arguments.items() if value is not None}
+        return anchored(self._values(flatten({**(overrides or {}), **given})), Path())
 
-def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
-    """By dotted key, with each object under a name of its own."""
-    return {key: plain(key, value) for key, value in _flat(values).items() if value is not None}
+    def _values(self, flat: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: self._plain(key, value) for key, value in flat.items() if value is not None}
 
+    def _axes(self, flat: Mapping[str, Any]) -> dict[str, list[Any]]:
+        def listed(values: Any) -> Any:
+            several = isinstance(values, Iterable) and not isinstance(values, str | Settings)
+            return values if several else ()
 
-def plain_axes(axes: Mapping[str, Any]) -> dict[str, list[Any]]:
-    listed = {}
-    for key, values in _flat(axes).items():
-        several = isinstance(values, Iterable) and not isinstance(values, str | Settings)
-        listed[key] = [plain(key, one) for one in values] if several else []
-        if not listed[key]:
-            raise InputError(f"vary takes lists, as in seed: [0, 1]; {key} has none")
-    return {
-        key: [anchored({key: one}, Path())[key] for one in values] for key, values in listed.items()
-    }
+        return {key: [self._plain(key, one) for one in listed(flat[key])] for key in flat}
 
+    def _plain(self, key: str, value: Any) -> Any:
+        if isinstance(value, str | os.PathLike):
+            return os.fspath(value)
+        if key == SITES and isinstance(value, list | tuple):
+            value = {f"site_{number}": one for number, one in enumerate(value)}
+        if key == SITES and isinstance(value, Mapping):
+            return [self._data(one, str(name)) for name, one in value.items()]
+        if key in DATA_KEYS and key.startswith("data."):
+            return self._data(value, key.removeprefix("data.").replace("path", "data"))
+        if key in DATA_KEYS:
+            return ObjectName.of(value, self._name(key))
+        if holds_code(key) and not isinstance(value, int | float):
+            return self._code(key, value)
+        if isinstance(value, Mapping):
+            return {str(name): self._plain("", one) for name, one in value.items()}
+        if isinstance(value, list | tuple | range):
+            return [self._plain("", one) for one in value]
+        return value.tolist() if hasattr(value, "tolist") else value  # as from NumPy
 
-def plain(key: str, value: Any) -> Any:
-    if isinstance(value, str | os.PathLike):
-        return os.fspath(value)
-    if key == SITES and isinstance(value, Mapping):
-        return [_site(one, str(name)) for name, one in value.items()]
-    if key == SITES and isinstance(value, list | tuple):
-        return [_site(one, f"site_{number}") for number, one in enumerate(value)]
-    if key in DATA_KEYS:
-        return register(value, key.removeprefix("data.").replace("path", "data"))
-    if holds_code(key) and not isinstance(value, int | float):
-        return _code(key, value)
-    if isinstance(value, Mapping):
-        return {str(name): plain("", one) for name, one in value.items()}
-    if isinstance(value, list | tuple | range):
-        return [plain("", one) for one in value]
-    return value.tolist() if hasattr(value, "tolist") else value  # as from NumPy
+    def _data(self, data: Any, wish: str) -> str:
+        is_path = isinstance(data, str | os.PathLike)
+        return os.fspath(data) if is_path else DataName.of(data, self._name(wish))
+
+    def _code(self, key: str, value: Any) -> str:
+        from torch import nn
+
+        name = self._name(getattr(value, "__name__", type(value).__name__).strip("<>"))
+        if isinstance(value, Settings):
+            parameters = value.model_dump(exclude_unset=True, exclude_none=True)
+            return ObjectName.of(type(value), name, parameters)
+        is_model = key.startswith("model.") and isinstance(value, nn.Module)
+        return ObjectName.of(Copies(value) if is_model else value, name)
+
+    def _name(self, wish: str) -> str:
+        stem = re.sub(r"^(?=\d|$)|\W", "_", wish)
+        names = (f"{stem}_{number}" if number > 1 else stem for number in itertools.count(1))
+        self._taken.add(name := next(one for one in names if one not in self._taken))
+        return name
 
 
 def check_engine(engine: str, known: Iterable[str], workers: int | None) -> None:
@@ -93,32 +126,3 @@ def check_engine(engine: str, known: Iterable[str], workers: int | None) -> None
         raise InputError(f"unknown engine {engine!r}; {suggest(str(engine), known)}")
     if workers is not None and not (isinstance(workers, int) and 1 <= workers <= MAX_WORKERS):
         raise InputError(f"workers must be from 1 to {MAX_WORKERS:,}, not {workers!r}")
-
-
-def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in values.items():
-        key = f"{prefix}{name}"
-        if isinstance(value, dict) and not value and prefix == "attack.also.":
-            flat[f"{key}.name"] = name
-        elif isinstance(value, Mapping) and key not in {*WHOLE_KEYS, *DATA_KEYS, SITES}:
-            flat |= _flat(value, f"{key}.")
-        else:
-            flat[key] = value
-    return flat
-
-
-def _site(data: Any, name: str) -> str:
-    return os.fspath(data) if isinstance(data, str | os.PathLike) else register(data, name)
-
-
-def _code(key: str, value: Any) -> str:
-    from torch import nn
-
-    wish = getattr(value, "__name__", type(value).__name__).strip("<>")
-    if isinstance(value, Settings):
-        name = register(type(value), wish)
-        PARAMETERS[name] = value.model_dump(exclude_unset=True, exclude_none=True)
-        return name
-    is_model = key.startswith("model.") and isinstance(value, nn.Module)
-    return register(Copies(value) if is_model else value, wish)

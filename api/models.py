@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedthorn.api.arguments import Where, changes_of
+from fedthorn.api.arguments import Arguments, Where
 from fedthorn.api.process import borrowed_process, showing_warnings
 from fedthorn.core.config.sites import DATA_SUFFIXES
 from fedthorn.core.errors import InputError
@@ -43,7 +43,7 @@ class Model:
         columns = found.task.predictions(found.outputs)
         if masks := found.masks():
             return {"prediction": masks} | columns
-        schema = found.task.schema
+        schema = self.stored.schema
         if schema.task_name is None and (numbers := _whole_numbers(schema.classes or [])):
             columns["prediction"] = [numbers[name] for name in columns["prediction"]]
         return columns
@@ -57,7 +57,7 @@ class Model:
     def _predictions(self, data: Any, ignore_checks: bool) -> "Predictions":
         from fedthorn.server.predict import predict
 
-        is_text = isinstance(data, str) and self.stored.task.schema.text is not None
+        is_text = isinstance(data, str) and self.stored.schema.text is not None
         if is_text and os.path.splitext(data)[1].lower() not in DATA_SUFFIXES:  # noqa: PTH122
             data = [data]
         with showing_warnings():
@@ -75,7 +75,7 @@ def load_model(run: Where, *, model: Any = None) -> Model:
     with borrowed_process():
         from fedthorn.server.stored_model import load_stored_model
 
-        code = changes_of(None, model=model).get("model.name")
+        code = Arguments().changes(None, model=model).get("model.name")
         return Model(load_stored_model(RunFolder(Path(run)), code))
 
 

@@ -56,7 +56,7 @@ def showing_warnings() -> Iterator[None]:
 
 @contextmanager
 def borrowed_process() -> Iterator[None]:
-    """Restores what we, Ray or Flower change, and forgets the caller's objects and code."""
+    """Restores what we, Ray or Flower change, and forgets the caller's code."""
     with ExitStack() as stack:
         stack.callback(_restore_environment, dict(os.environ))
         os.environ.update(QUIET_ENVIRONMENT)

@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedthorn.api.arguments import Where, changes_of
+from fedthorn.api.arguments import Arguments, Where
 from fedthorn.api.process import borrowed_process
 from fedthorn.api.progress import print_summary, purify_progress
 from fedthorn.api.runs import Run
 from fedthorn.core.audit.receipts import refuse_site_folder
-from fedthorn.core.config.keys import DATA_KEYS, SITES, flatten, nest
-from fedthorn.core.config.objects import OBJECTS, is_object
+from fedthorn.core.config.keys import DATA_KEYS, SITES, nest
+from fedthorn.core.config.objects import ObjectName, is_object
 from fedthorn.core.config.scenario import ALONE, Scenario
 from fedthorn.core.config.settings import Problems
-from fedthorn.core.config.toml_text import read_toml
+from fedthorn.core.config.stored import stored_values
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import make_private_folder
 from fedthorn.server.report import write_report
@@ -66,7 +66,7 @@ def purify(
     with borrowed_process():
         own = {"purify.unlabelled": unlabelled, "purify.steps": steps}
         of_data = {"data": data, "sites": sites, "test": test, "reference": reference}
-        changes = changes_of(
+        changes = Arguments().changes(
             {**(overrides or {}), **own}, model=model, attack=attack, loss=loss, **of_data
         )
         scenario = _scenario(source, changes)
@@ -87,10 +87,10 @@ def _scenario(source: RunFolder, changes: Mapping[str, Any]) -> Scenario:
     """It imports no rule, which may have moved and has no part in this."""
     if fixed := sorted(changes.keys() - MAY_CHANGE):
         raise Problems((fixed[0], "is the run's own, and purify cannot change it"))
-    values = flatten(read_toml(source.scenario_file))
+    values = stored_values(source.scenario_file)
     values = {key: one for key, one in values.items() if not key.startswith("purify.")}
     scenario = Scenario.parse(nest(values | {"purify.enabled": True} | dict(changes)))
     if scenario.strategy.name == ALONE:
         raise InputError(f"{source.path} holds a model for each site, and no federated one")
-    missing = is_object(scenario.attack.name) and scenario.attack.name not in OBJECTS
+    missing = is_object(scenario.attack.name) and not isinstance(scenario.attack.name, ObjectName)
     return scenario.with_section("attack", name="none") if missing else scenario

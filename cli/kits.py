@@ -10,9 +10,9 @@ from rich.table import Table
 
 from fedthorn.api.console import messages, results
 from fedthorn.cli.simulate import Overrides
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.errors import InputError
 from fedthorn.core.kits.address import Address
+from fedthorn.core.resolver import load_scenario
 from fedthorn.simulation.presets import find_scenario
 
 if TYPE_CHECKING:
@@ -123,7 +123,6 @@ def keygen(path: Annotated[Path, typer.Argument(help="Where to put the private k
 @app.command("list")
 def list_clients(kits: KitsOrServer) -> None:
     """Show the clients, their keys, and the server's certificate."""
-    from fedthorn.core.kits.keys import fingerprint, parse_public_key
     from fedthorn.core.kits.kit import ROSTER
     from fedthorn.core.kits.roster import Roster
     from fedthorn.server.deploy.authority import open_hosts, read_credentials
@@ -134,7 +133,7 @@ def list_clients(kits: KitsOrServer) -> None:
         members = Roster.read(host.folder / ROSTER).members
         width = max((len(member.name) for member in members), default=0)
         for member in members:
-            key = fingerprint(parse_public_key(member.key)) if member.key else "revoked"
+            key = member.fingerprint or "revoked"
             results.print(f"{member.id:>3}  {member.name:<{width}}  {key}")
         results.print(f"The certificate {read_credentials(host).describe()}.")
 

@@ -48,8 +48,8 @@ def predict(
     from fedthorn.server import predict as engine
 
     stored = api.load_model(run, model=model).stored
-    if text and not stored.task.schema.text:
-        raise InputError(f"this model takes {stored.task.schema.kind} data, not text")
+    if text and not stored.schema.text:
+        raise InputError(f"this model takes {stored.schema.kind} data, not text")
     found = engine.predict(stored, text or anchor(data or "", Path()), ignore_checks=ignore_checks)
     if out is None:
         write_csv(sys.stdout, ([visible(str(cell)) for cell in row] for row in found.table()))

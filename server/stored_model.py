@@ -8,7 +8,7 @@ from torch import nn
 from fedthorn.core.checksums import tensors_sha256
 from fedthorn.core.config.scenario import ALONE, POOLED, Scenario
 from fedthorn.core.config.sections import DataSettings
-from fedthorn.core.config.toml_text import read_toml
+from fedthorn.core.config.stored import read_stored
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.log import log
@@ -27,6 +27,7 @@ from fedthorn.strategies.state import State, section, with_prefix
 @dataclass(frozen=True)
 class StoredModel:
     learner: Learner
+    schema: Schema
     task: Task
     """It has the decision threshold that was chosen for this model, if one was."""
     metric: str
@@ -40,11 +41,9 @@ def load_stored_model(folder: RunFolder, code: str | None = None) -> StoredModel
     if not (folder.summary_file.exists() or folder.checkpoint_file.exists()):
         raise InputError(f"{folder.path} holds no run that has finished a round")
     summary = folder.summary() if folder.summary_file.exists() else None
-    values, schema = read_toml(folder.scenario_file), folder.schema()
-    values["model"] |= {"name": code} if code else {}
-    values["model"] |= {"weights": None} if summary else {}  # the model's file has every layer
-    values["train"] |= {"device": "auto"}
-    scenario = Scenario.parse(values)
+    changes: dict[str, object] = {"train.device": "auto"} | ({"model.name": code} if code else {})
+    changes |= {"model.weights": None} if summary else {}  # the model's file has every layer
+    scenario, schema = read_stored(folder.scenario_file, changes), folder.schema()
     if own_loss := scenario.train.has_own_loss:
         scenario = scenario.with_section("train", loss="auto")
     network = _network(scenario, schema)
@@ -61,7 +60,7 @@ def load_stored_model(folder: RunFolder, code: str | None = None) -> StoredModel
         metric = task.default_metric
     if own_loss and metric == "loss":  # which is not imported
         metric = task.metrics[0]
-    return StoredModel(learner, task, metric, own_loss, scenario.data)
+    return StoredModel(learner, schema, task, metric, own_loss, scenario.data)
 
 
 def load_results(folder: RunFolder, scenario: Scenario) -> Models:

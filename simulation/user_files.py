@@ -1,16 +1,15 @@
-"""What Ray's workers lack of a user's own: objects, and on a cluster also code and weights."""
+"""What the workers of a cluster lack of a user's own: code and weights."""
 
 import atexit
 import shutil
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import cloudpickle
 
-from fedthorn.core.config.keys import code_files, code_names, holds_code
-from fedthorn.core.config.objects import OBJECTS, find_object, is_object
+from fedthorn.core.config.keys import code_files, code_names
+from fedthorn.core.config.objects import find_object, is_object
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.files import LOCAL_COPIES
@@ -19,26 +18,22 @@ from fedthorn.core.files import LOCAL_COPIES
 @dataclass(frozen=True)
 class UserFiles:
     files: dict[Path, bytes] = field(default_factory=dict)
-    objects: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, scenario: Scenario, *, remote: bool) -> "UserFiles":
         """For a cluster: the `.py` files that it names, those beside them, and `model.weights`."""
-        named = {name: key for name, key in code_names(scenario).items() if is_object(name)}
-        for name, key in named.items():
-            _check_picklable(name, key)
-        # Data travels with its examples.
-        objects = {name: find_object(name) for name, key in named.items() if holds_code(key)}
+        for name, key in code_names(scenario).items():
+            if is_object(name):
+                _check_picklable(name, key)
         if not remote:
-            return cls(objects=objects)
+            return cls()
         folders = {file.parent for file in code_files(scenario)}
         paths = [path for folder in folders for path in folder.glob("*.py")]
         paths += [Path(scenario.model.weights)] if scenario.model.weights else []
-        return cls({path: path.read_bytes() for path in paths}, objects)
+        return cls({path: path.read_bytes() for path in paths})
 
     def unpack(self) -> None:
         """Stand in for the files at those paths, which a worker may have in an older version."""
-        OBJECTS.update(self.objects)
         if all(path in LOCAL_COPIES for path in self.files):
             return
         place = Path(tempfile.mkdtemp(prefix="fedthorn-"))

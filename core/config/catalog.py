@@ -154,8 +154,8 @@ MODELS = Catalog(
 )
 
 HUBS = {
-    "hf": "fedthorn.core.training.hubs.hugging_face:HuggingFace",
-    "timm": "fedthorn.core.training.hubs.timm_models:Timm",
+    "hf": "fedthorn.core.hubs.hugging_face:HuggingFace",
+    "timm": "fedthorn.core.hubs.timm_models:Timm",
 }
 """Where pretrained models come from, by the prefix of their names."""
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedthorn.core.config.catalog import anchor, names_code, split_chain
+from fedthorn.core.config.objects import ObjectName
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.errors import InputError
@@ -18,8 +19,8 @@ SITES = "data.sites"
 PATH_KEYS = {"data.dir", SITES, "model.weights", *DATA_KEYS}
 TEXT_KEYS = {"data.label", "data.text", "data.positive", "data.split_by", *PATH_KEYS}
 TEXT_KEYS |= {"data.group", "data.group_pattern"}
-WHOLE_KEYS = {"data.categories", "train.class_weights"}
-"""Tables whose own keys are names of columns or classes, which may hold dots."""
+WHOLE_KEYS = {"data.categories", "train.class_weights", SITES, *DATA_KEYS}
+"""Their tables are no sections: the keys in them are names of columns, classes or sites."""
 CODE_KEYS = {"model.name", "model.assistant", "model.teacher", "strategy.name", "attack.name"}
 CODE_KEYS |= {"train.loss"} | {
     f"strategy.{tier}_rule{end}" for tier in ("server", "assistant") for end in ("", ".name")
@@ -29,13 +30,14 @@ CODE_KEYS |= {"train.loss"} | {
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested sections as dotted keys."""
     flat: dict[str, Any] = {}
-    for key, value in values.items():
-        if value == {} and prefix == "attack.also.":  # an attack with all its defaults
-            flat[f"{prefix}{key}.name"] = key
-        elif isinstance(value, Mapping) and prefix + key not in WHOLE_KEYS:
-            flat |= flatten(value, f"{prefix}{key}.")
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if not isinstance(value, Mapping) or key in WHOLE_KEYS:
+            flat[key] = value
+        elif not value and prefix == "attack.also.":  # an attack with all its defaults
+            flat[f"{key}.name"] = name
         else:
-            flat[prefix + key] = value
+            flat |= flatten(value, f"{key}.")
     return flat
 
 
@@ -52,13 +54,13 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     return nested
 
 
-def anchored(flat: dict[str, Any], folder: Path) -> dict[str, Any]:
+def anchored(flat: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """The same values, with the paths and the code that they name made absolute."""
     resolved = dict(flat)
     for key, value in flat.items():
         if key == SITES and isinstance(value, list):
             resolved[key] = [anchored({key: one}, folder)[key] for one in value]
-        if not isinstance(value, str):
+        if not isinstance(value, str) or isinstance(value, ObjectName):
             continue
         if "\0" in value or ((key in PATH_KEYS or holds_code(key)) and len(value) > MAX_PATH):
             raise Problems((key, "is no name that a file could have"))
@@ -72,7 +74,8 @@ def anchored(flat: dict[str, Any], folder: Path) -> dict[str, Any]:
 def code_names(scenario: Scenario) -> dict[str, str]:
     """Each name that may stand for a user's code, with its key."""
     values = flatten(scenario.model_dump(exclude_none=True))
-    named = {str(one): key for key, one in values.items() if holds_code(key) or key in DATA_KEYS}
+    texts = {key: one for key, one in values.items() if isinstance(one, str)}
+    named = {one: key for key, one in texts.items() if holds_code(key) or key in DATA_KEYS}
     sites = scenario.data.sites
     return named | dict.fromkeys(sites if isinstance(sites, list) else [], SITES)
 

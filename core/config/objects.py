@@ -1,30 +1,47 @@
-"""Python objects that stand in a scenario in place of names, for as long as one call lasts."""
+"""Python objects that stand in a scenario in place of names."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any, TypeVar, cast
+from typing import Annotated, Any, Self, TypeVar, cast
+
+from pydantic import WrapValidator
 
 from fedthorn.core.errors import InputError
 
 PREFIX = "object:"
-OBJECTS: dict[str, Any] = {}
-"""The objects by their names in the scenario."""
-
-PARAMETERS: dict[str, dict[str, Any]] = {}
-"""A rule or an attack that is given as an instance stands there as its class, with these."""
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 _caches: list[Any] = []
 
 
-def register(value: Any, wish: str) -> str:
-    """Gives the object a name that a scenario can hold."""
-    stem = PREFIX + re.sub(r"^(?=\d|$)|\W", "_", wish)
-    numbered = (f"{stem}_{number}" for number in range(2, len(OBJECTS) + 3))
-    name = stem if stem not in OBJECTS else next(one for one in numbered if one not in OBJECTS)
-    OBJECTS[name] = value
-    return name
+class ObjectName(str):
+    """A name that carries its object wherever the scenario goes. Only the name is ever stored."""
+
+    value: Any
+    parameters: Mapping[str, Any]
+    """A rule or an attack that is given as an instance is carried as its class, with these."""
+
+    @classmethod
+    def of(cls, value: Any, name: str, parameters: Mapping[str, Any] | None = None) -> Self:
+        named = cls(PREFIX + name)
+        named.value, named.parameters = value, parameters or {}
+        return named
+
+
+class DataName(ObjectName):
+    """Workers get their data as examples, so it does not travel a second time with its name."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+def _as_given(given: Any, check: Callable[[Any], Any]) -> Any:
+    check(given)
+    return given
+
+
+KEEPS_OBJECTS = WrapValidator(_as_given)
+"""pydantic would copy an `ObjectName` into a plain string."""
+Name = Annotated[str, KEEPS_OBJECTS]
 
 
 def is_object(name: object) -> bool:
@@ -32,12 +49,12 @@ def is_object(name: object) -> bool:
 
 
 def find_object(name: str) -> Any:
-    if name not in OBJECTS:
+    if not isinstance(name, ObjectName):
         raise InputError(
             f"{name.removeprefix(PREFIX)} was given as a Python object; pass it again, "
             "or name it as module:name"
         )
-    return OBJECTS[name]
+    return name.value
 
 
 def cached_for_call(function: Function) -> Function:
@@ -47,7 +64,5 @@ def cached_for_call(function: Function) -> Function:
 
 
 def forget() -> None:
-    OBJECTS.clear()
-    PARAMETERS.clear()
     for cached in _caches:
         cached.cache_clear()

@@ -9,7 +9,7 @@ from typing import Any
 from fedthorn.core.config.catalog import ATTACKS, STRATEGIES, Catalog
 from fedthorn.core.config.keys import SITES, TEXT_KEYS, anchored, flatten
 from fedthorn.core.config.limits import MAX_NESTING
-from fedthorn.core.config.objects import PARAMETERS, is_object
+from fedthorn.core.config.objects import ObjectName
 from fedthorn.core.config.scenario import TWO_TIERS
 from fedthorn.core.config.sections import FederationSettings, ServerSettings
 from fedthorn.core.config.settings import Problems
@@ -20,6 +20,8 @@ from fedthorn.core.errors import InputError
 REPLACES = {
     "data.path": {"data.name", SITES},
     SITES: {"data.name", "data.path", "data.split_by", "federation.clients"},
+    "purify.steps": {"purify.enabled"},
+    "purify.unlabelled": {"purify.enabled"},
 }
 """Given on the command line, a key drops these from the file."""
 
@@ -38,7 +40,8 @@ def parse_axis(text: str) -> tuple[str, list[Any]]:
 
 def combine(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Naming another rule or attack drops the file's parameters that the new one does not take."""
-    kept = dict(values)
+    brought = parameters_of_objects(changes)
+    kept = {key: value for key, value in values.items() if key not in brought}
     for key, replaced in REPLACES.items():
         if key in changes:
             kept = {one: value for one, value in kept.items() if one not in replaced}
@@ -77,8 +80,8 @@ def parameters_of_objects(flat: Mapping[str, Any]) -> dict[str, Any]:
     return {
         f"{key.removesuffix('.name')}.{parameter}": value
         for key, name in flat.items()
-        if is_object(name)
-        for parameter, value in PARAMETERS.get(name, {}).items()
+        if isinstance(name, ObjectName)
+        for parameter, value in name.parameters.items()
     }
 
 
@@ -86,7 +89,9 @@ def takes(catalog: Catalog, name: object, key: str) -> bool:
     """Whether a key of its section is one that the named rule or attack can be given."""
     section, field, *_ = *key.split("."), ""
     try:
-        fields = getattr(catalog.load(str(name)), "model_fields", {})
+        fields = getattr(
+            catalog.load(name if isinstance(name, str) else str(name)), "model_fields", {}
+        )
     except InputError:
         return True  # the name is what will be complained of
     return field in fields or field in SECTIONS[section].model_fields

@@ -25,7 +25,7 @@ from fedthorn.core.config.sections import (
     StrategySettings,
     TrainSettings,
 )
-from fedthorn.core.config.settings import Settings, added
+from fedthorn.core.config.settings import Settings
 from fedthorn.core.seeds import numpy_generator
 
 TWO_TIERS = "fedta"
@@ -59,10 +59,10 @@ class Scenario(Settings):
     model: ModelSettings = ModelSettings()
     federation: FederationSettings = FederationSettings()
     train: TrainSettings = TrainSettings()
-    server: ServerSettings = added(ServerSettings())
-    select: SelectSettings = added(SelectSettings())
-    privacy: PrivacySettings = added(PrivacySettings())
-    purify: PurifySettings = added(PurifySettings())
+    server: ServerSettings = ServerSettings()
+    select: SelectSettings = SelectSettings()
+    privacy: PrivacySettings = PrivacySettings()
+    purify: PurifySettings = PurifySettings()
     strategy: StrategySettings = StrategySettings()
     attack: AttackSettings = AttackSettings()
 
@@ -110,7 +110,7 @@ class Scenario(Settings):
     def attacking_assistants(self, server_round: int) -> frozenset[int]:
         attack, among = self.attack, self.federation.assistants
         count = attack.assistants if self.two_tiers and attack.groups else 0
-        return self._drawn("assistants", range(count), among, attack.main, server_round)
+        return self._drawn("assistants", range(count), among, attack, server_round)
 
     def assistant_of(self, client: int) -> int:
         """At random, in groups of equal size. Clients that are added later take turns."""

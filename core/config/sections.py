@@ -22,7 +22,8 @@ from pydantic import PositiveInt as AtLeastOne
 from fedthorn.core.config import limits
 from fedthorn.core.config.catalog import ATTACKS, DATA_SETS, MODELS, STRATEGIES, TASKS
 from fedthorn.core.config.limits import Rate, RateOrZero, Steps
-from fedthorn.core.config.settings import Problems, Settings, added
+from fedthorn.core.config.objects import KEEPS_OBJECTS, Name
+from fedthorn.core.config.settings import Problems, Settings
 from fedthorn.core.errors import InputError, suggest
 from fedthorn.core.metrics import METRICS
 
@@ -40,25 +41,34 @@ def _distinct(names: list[str]) -> list[str]:
     return names
 
 
+def _one_of(kind: str, *known: str) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in known:
+            raise InputError(f"unknown {kind} {name!r}; {suggest(name, known)}")
+        return name
+
+    return AfterValidator(check)
+
+
 Names = Annotated[
     list[Annotated[str, BeforeValidator(lambda name: str(name).strip())]], AfterValidator(_distinct)
 ]
 
 
 class DataSettings(Settings):
-    path: str | None = None
+    path: Name | None = None
     """Your own training data: a table, a folder of images, an .npz file, or `module:function`."""
-    test: str | None = None
+    test: Name | None = None
     """Your own test set. Left out, it is split off from `path`."""
-    reference: str | None = None
+    reference: Name | None = None
     """The server's own clean examples. Left out, they are split off."""
-    public: str | None = None
+    public: Name | None = None
     """FedTA's public set. A simulation splits it off from the training data, if it is left out."""
-    sites: str | Annotated[list[str], Field(min_length=1)] | None = None
+    sites: Annotated[str | Annotated[list[str], Field(min_length=1)], KEEPS_OBJECTS] | None = None
     """In place of `path`: a folder, a glob or a list, with a simulated client for each entry."""
-    validation: str | None = None
+    validation: Name | None = None
     """The server's examples for choosing the best model. Left out, see `validation_size`."""
-    name: str | None = Field(
+    name: Annotated[str, _one_of("data set", *DATA_SETS)] | None = Field(
         default_factory=lambda given: None if any(map(given.get, OWN_DATA_KEYS)) else "digits"
     )
     """A named data set, in place of your own: `digits` if there is neither."""
@@ -84,7 +94,7 @@ class DataSettings(Settings):
     """A table's column of free text. It is then the only input."""
     max_tokens: Annotated[int, Field(ge=8, le=1_000_000)] | None = None
     """The length at which a text is cut off: what the model can take, up to 512."""
-    task: str = "auto"
+    task: Annotated[str, _one_of("task", "auto", *TASKS)] = "auto"
     """`multi-label`, `segmentation`, or what `auto` tells apart: `classification`, `regression`."""
     classes: Annotated[Names, Field(min_length=2)] | None = None
     """All the classes, where the server's data lacks some. For multi-label, the labels' names."""
@@ -94,7 +104,7 @@ class DataSettings(Settings):
     """All the values of a column, or `[]` to take those of the server's data as categories."""
     ignore: list[str] = []
     """Columns to leave out, such as identifiers."""
-    keep: list[str] = added([])
+    keep: list[str] = []
     """Columns to learn from although they look like identifiers, names or groups."""
     group: str | None = None
     """The column, such as a patient's id, whose rows stay together. Left out, it is looked for."""
@@ -108,7 +118,7 @@ class DataSettings(Settings):
     """Scale your inputs to mean 0 and deviation 1, as measured on the server's own data."""
     fill_missing: bool = False
     """Take a table's empty number as its column's mean, and an empty category as none."""
-    drop_unlabelled: bool = added(False)
+    drop_unlabelled: bool = False
     """Leave out a table's rows that have no label."""
     pixel_bits: Annotated[int, Field(ge=8, le=31)] | None = None
     """The depth of images with more than 8 bits. Left out, it is what the server's images need."""
@@ -148,33 +158,19 @@ class DataSettings(Settings):
         except (re.error, RecursionError, OverflowError) as error:
             raise InputError(f"is no regular expression: {error}") from None
 
-    @field_validator("task")
-    @classmethod
-    def _known_task(cls, name: str) -> str:
-        if name not in (known := ["auto", *TASKS]):
-            raise InputError(f"unknown task {name!r}; {suggest(name, known)}")
-        return name
-
-    @field_validator("name")
-    @classmethod
-    def _known(cls, name: str) -> str:
-        if name not in DATA_SETS:
-            raise InputError(f"unknown data set {name!r}; {suggest(name, DATA_SETS)}")
-        return name
-
 
 class ModelSettings(Settings):
-    name: str = "mlp"
+    name: Name = "mlp"
     """The model that clients train: a built-in, `module:function`, `hf:NAME` or `timm:NAME`."""
     weights: str | None = None
     """A safetensors or `.pt` file with its starting weights."""
-    train: Literal["all", "head"] = added("all")
+    train: Literal["all", "head"] = "all"
     """With `head`, only the last layer trains, and the rest is frozen."""
     lora: Annotated[int, Field(ge=1, le=1024)] | None = None
     """The rank of LoRA adapters. They and the head train, and the rest is frozen."""
-    assistant: str | None = None
+    assistant: Name | None = None
     """FedTA's medium model, where `name` is the student: `cnn-medium` or `mlp-medium`."""
-    teacher: str | None = None
+    teacher: Name | None = None
     """FedTA's large model: `cnn-large` or `mlp-large`."""
 
     @field_validator("name", "assistant", "teacher")
@@ -203,13 +199,13 @@ class FederationSettings(Settings):
     """Seconds that a deployment waits for every party before its first round."""
     patience: Amount = 1800.0
     """Seconds that a deployment stays below quorum before it stops."""
-    linger: Amount = added(60.0)
+    linger: Amount = 60.0
     """Seconds that a finished deployment waits for offline sites to fetch the model."""
-    verdicts: Literal["end", "live", "never"] = added("end")
+    verdicts: Literal["end", "live", "never"] = "end"
     """When a site hears why the rule refused its updates. Live verdicts would guide an attacker."""
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of its data that each client keeps back to evaluate the model on."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = added(0.0)
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """In simulation, the chance that a sampled client does not answer."""
     bits: Literal[32, 16, 8, 4] = 32
     """Bits per parameter on the wire, in both directions."""
@@ -246,13 +242,13 @@ class TrainSettings(Settings):
     """How the learning rate falls over the rounds."""
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     """The clients' optimiser. It starts anew in each round, unless `keep_state` is set."""
-    keep_state: bool = added(False)
+    keep_state: bool = False
     """Let each client keep its optimiser's state, such as its momentum, from round to round."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The momentum of `sgd`, as in torch."""
     weight_decay: RateOrZero = 0.0
     """The weight decay, as in torch's optimisers."""
-    loss: str = "auto"
+    loss: Name = "auto"
     """`cross-entropy` or `focal`; for numbers `mse`, `mae` or `huber`; or `module:function`."""
     class_weights: Literal["balanced"] | dict[str, Rate] | None = None
     """Weights in the loss: by class name, or `balanced` by the server's own share of each class."""
@@ -260,9 +256,9 @@ class TrainSettings(Settings):
     """`auto` is `cuda` where there is a GPU, else `cpu`."""
     threads: Annotated[int, Field(ge=1, le=limits.MAX_THREADS)] = 1
     """CPU threads per party. Results repeat bit for bit only at the same number."""
-    mixed_precision: bool = added(False)
+    mixed_precision: bool = False
     """Train in bfloat16 where that is safe. Weights, updates and scores keep their precision."""
-    deterministic: bool = added(False)
+    deterministic: bool = False
     """On a GPU, use only kernels that repeat bit for bit, which can be slower."""
 
     @field_validator("loss")
@@ -304,7 +300,7 @@ class ServerSettings(Settings):
     """How slowly `adam` and `yogi` forget the squares of earlier updates."""
     tau: Rate = 0.001
     """What `adam` and `yogi` add to their denominator. The larger, the less they adapt."""
-    memory_gb: Positive = added(4.0)
+    memory_gb: Positive = 4.0
     """If a round would need more memory than this, its updates lie on disk, in the run's folder."""
 
     @model_validator(mode="after")
@@ -315,7 +311,7 @@ class ServerSettings(Settings):
 
 
 class SelectSettings(Settings):
-    metric: str = "auto"
+    metric: Annotated[str, _one_of("metric", "auto", *METRICS)] = "auto"
     """The metric that leads. `auto` is accuracy or RMSE, but not if the classes are unbalanced."""
     keep: Literal["last", "best"] = "last"
     """Which evaluated model is the run's result. The best is chosen on held-out data."""
@@ -327,13 +323,6 @@ class SelectSettings(Settings):
     @property
     def needs_held_out_data(self) -> bool:
         return self.keep == "best" or self.stop_after is not None or self.threshold is not None
-
-    @field_validator("metric")
-    @classmethod
-    def _known(cls, name: str) -> str:
-        if name not in (known := ["auto", *METRICS]):
-            raise InputError(f"unknown metric {name!r}; {suggest(name, known)}")
-        return name
 
 
 class PrivacySettings(Settings):
@@ -352,7 +341,7 @@ class PrivacySettings(Settings):
 
 
 class PurifySettings(Settings):
-    unlabelled: str | None = None
+    unlabelled: Name | None = None
     """Clean inputs to distil on beside the reference set. They need no labels."""
     steps: Steps | None = None
     """Batches that the fresh model trains on: 2,500, or 400 for a model from a hub."""
@@ -365,7 +354,7 @@ class Choice(Settings):
 
     model_config = ConfigDict(extra="allow")
 
-    name: str
+    name: Name
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -378,7 +367,7 @@ class RuleChoice(Choice):
 
 
 class StrategySettings(RuleChoice):
-    name: str = "thorn"
+    name: Name = "thorn"
     """The rule, with any transforms in front of it, or `fedta`."""
     informed: bool = False
     """Drop the attackers' replies before the rule sees them: a control, in simulation only."""
@@ -387,29 +376,23 @@ class StrategySettings(RuleChoice):
 class AttackGroup(Choice):
     """Some clients, and the attack that they share."""
 
-    name: str = "none"
+    name: Name = "none"
     """The attack."""
     fraction: Share = 0.3
     """The share of all clients that carry it out."""
     start_round: AtLeastOne = 1
-    """They behave until this round."""
+    """Attackers behave until this round."""
 
     def build(self) -> Any:
         return ATTACKS.load(self.name).parse(self.parameters)
 
 
-class AttackSettings(Choice):
-    name: str = "none"
-    """The attack."""
-    fraction: Share = 0.3
-    """The share of all clients that carry it out."""
+class AttackSettings(AttackGroup):
     schedule: Literal["fixed", "per-round"] = "fixed"
     """Whether the same clients attack throughout, or others are drawn each round."""
-    start_round: AtLeastOne = 1
-    """Attackers behave until this round."""
     assistants: Count = 0
     """How many of FedTA's assistants attack as well."""
-    also: dict[str, AttackGroup] = added({})
+    also: dict[str, AttackGroup] = {}
     """Further attacks by other clients, as in `attack.also.alie.fraction = 0.1`."""
 
     @field_validator("also", mode="before")
@@ -428,12 +411,7 @@ class AttackSettings(Choice):
     @property
     def groups(self) -> list[AttackGroup]:
         """This attack and the further ones. The name `none` turns them all off."""
-        return [] if self.name == "none" else [self.main, *self.also.values()]
-
-    @property
-    def main(self) -> AttackGroup:
-        own = {"name": self.name, "fraction": self.fraction, "start_round": self.start_round}
-        return AttackGroup.parse(own | self.parameters)
+        return [] if self.name == "none" else [self, *self.also.values()]
 
     @property
     def total_fraction(self) -> float:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedthorn.core.errors import InputError, suggest
 
@@ -68,12 +68,3 @@ class Settings(BaseModel):
 
 def _join(section: str, key: str) -> str:
     return f"{section}.{key}".strip(".")
-
-
-def added(default: Any) -> Any:
-    """The default of a key that is newer than the first release.
-
-    At that default it is left out of saved scenarios and of messages, so that the folders of stored
-    comparisons keep their names.
-    """
-    return Field(default, exclude_if=lambda value: value == default)

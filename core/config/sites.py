@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from fedthorn.core.config.catalog import names_code
+from fedthorn.core.config.objects import is_object
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.text import list_names
 
@@ -35,8 +36,10 @@ def is_visible(name: str) -> bool:
 
 def find_sites(given: str | Sequence[str]) -> dict[str, str]:
     """Each site's data by its name. A list keeps its order, and the others are sorted."""
+    objects: dict[Path, str] = {}
     if not isinstance(given, str):
         paths = list(map(Path, given))
+        objects = {Path(one): one for one in given if is_object(one)}
     elif Path(given).is_dir():
         paths = _sites_among(Path(given).iterdir())
     else:
@@ -48,7 +51,8 @@ def find_sites(given: str | Sequence[str]) -> dict[str, str]:
     spellings = [[_stem(path) for path in paths], [path.parent.name for path in paths]]
     for names in spellings:
         if len(set(names)) == len(paths):
-            return {name: str(_data_in(path)) for name, path in zip(names, paths, strict=True)}
+            locations = (objects.get(path) or str(_data_in(path)) for path in paths)
+            return dict(zip(names, locations, strict=True))
     twice = next(name for name in spellings[0] if spellings[0].count(name) > 1)
     raise Problems(("data.sites", f"two sites would be called {twice}; rename or remove one"))
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from fedthorn.core.config.keys import flatten
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import read_json
 from fedthorn.core.kits import kit as files
@@ -16,6 +15,7 @@ from fedthorn.core.kits.certificates import Credentials
 from fedthorn.core.kits.kit import Kit
 from fedthorn.core.kits.roster import RosterFile
 from fedthorn.core.log import Notify
+from fedthorn.core.resolver import load_scenario
 from fedthorn.core.transport.superlink import all_interfaces, require_free
 from fedthorn.server.deploy.authority import read_credentials
 from fedthorn.server.deploy.client_view import assistant_view, client_view
@@ -29,8 +29,8 @@ _LOCAL_KEYS = {
     "train.deterministic",
     "server.memory_gb",
     "federation.join_timeout",
+    "federation.linger",
 }
-_LOCAL_KEYS |= {"federation.linger"}
 _EXPIRY_WARNING = timedelta(days=30)
 
 

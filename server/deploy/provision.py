@@ -14,20 +14,21 @@ import safetensors.torch
 import tomli_w
 
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.config.scenario_file import dump_scenario
 from fedthorn.core.config.sites import find_sites
+from fedthorn.core.config.stored import dump_scenario
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.sources import CPU
 from fedthorn.core.data.splits import load_splits
+from fedthorn.core.defaults import sized
 from fedthorn.core.errors import InputError, suggest
 from fedthorn.core.kits import kit as files
 from fedthorn.core.kits.address import Address
 from fedthorn.core.kits.certificates import CERTIFICATE_DAYS
 from fedthorn.core.kits.keys import PublicKey
 from fedthorn.core.kits.roster import usable_name
+from fedthorn.core.privacy.check import check_privacy
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
-from fedthorn.core.training.trial import check_privacy
 from fedthorn.core.training.weight_files import read_weights_file
 from fedthorn.server.deploy.authority import Authority
 from fedthorn.server.deploy.client_view import assistant_view, client_view
@@ -59,7 +60,7 @@ def provision(
         if scenario.server_seed is None and not repeatable:
             scenario = scenario.model_copy(update={"server_seed": secrets.randbits(63)})
         splits = load_splits(scenario)
-        scenario = splits.sized(scenario)
+        scenario = sized(scenario, splits)
         # A model that cannot be built should fail here, and not on every machine.
         model = build_model(scenario.model, splits.schema, scenario.seed)
         on_cpu = scenario.train.model_copy(update={"device": "cpu"})

@@ -5,7 +5,7 @@ from operator import itemgetter
 import torch
 
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.config.scenario_file import dump_scenario
+from fedthorn.core.config.stored import dump_scenario
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError
 from fedthorn.server.evaluation import Evaluator

@@ -20,17 +20,17 @@ from fedthorn.core.config.catalog import ATTACKS, STRATEGIES, is_pretrained
 from fedthorn.core.config.keys import code_files, code_names
 from fedthorn.core.config.limits import MAX_RUNS
 from fedthorn.core.config.objects import cached_for_call, find_object, is_object
-from fedthorn.core.config.overrides import combine, parameters_of_objects, takes
+from fedthorn.core.config.overrides import parameters_of_objects, takes
 from fedthorn.core.config.scenario import ALONE, POOLED, Scenario, share_of
-from fedthorn.core.config.scenario_file import dump_scenario, from_flat
 from fedthorn.core.config.sections import AttackSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.sites import find_sites
+from fedthorn.core.config.stored import dump_scenario
 from fedthorn.core.config.validation import SECTIONS, parse_scenario
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
+from fedthorn.core.resolver import Draft, from_flat
 from fedthorn.server.comparison import RULE, Cell
-from fedthorn.simulation.defaults import Start
 
 CONTROLS = ["oracle", "server-only"]
 
@@ -43,15 +43,11 @@ class Planned:
     """False for a control that was added to what the user asked for."""
 
 
-def plan_comparison(
-    start: Start, varied: Mapping[str, list[Any]], changes: Mapping[str, Any]
-) -> list[Planned]:
-    """The axes are the scenario's `[vary]` and those of `varied`, less any that `changes` pins."""
+def plan_comparison(draft: Draft) -> list[Planned]:
     _state_of.cache_clear()
-    base = combine(start.values(), changes)
-    axes = {key: values for key, values in start.axes().items() if key not in changes} | dict(
-        varied
-    )
+    base, axes = dict(draft.values), dict(draft.axes)
+    for key in (key for key, values in axes.items() if not values):
+        raise InputError(f"vary takes lists, as in seed = [0, 1]; {key} has none")
     if not axes and "data.sites" not in base:
         raise InputError("name what to compare, as in --vary strategy.name=tofi,krum")
     rules = axes.pop(RULE, [base.get(RULE, Scenario().strategy.name)])
@@ -68,20 +64,25 @@ def plan_comparison(
     planned: dict[str, Planned] = {}
     problems: dict[tuple[str, str], None] = {}
     for cell in cells:
-        given = base | parameters_of_objects(base | cell) | cell
+        given = parameters_of_objects(base | cell) | base | parameters_of_objects(cell) | cell
         flat = {k: v for k, v in given.items() if k not in wanted or _applies(k, given)}
         try:
             scenario, note = _with_fitting_f(flat, attacked, max(fractions, default=0))
         except Problems as error:
             problems |= dict.fromkeys(error.problems)
             continue
-        values = {key: value if key in flat else None for key, value in cell.items()}
+        values = {key: _shown(value) if key in flat else None for key, value in cell.items()}
         named, scenario = _shared_by_controls(values, scenario)
         cell_of_grid = Cell(values=values, folder=_folder_name(named, scenario), note=note)
         planned[repr(values)] = Planned(cell_of_grid, scenario, asked=cell[RULE] in rules)
     if problems:
         raise Problems(*problems)
     return list(planned.values())
+
+
+def _shown(value: Any) -> Any:
+    """A comparison's results hold an object's name, and not the object."""
+    return str(value) if is_object(value) else value
 
 
 def _applies(key: str, flat: Mapping[str, Any]) -> bool:
@@ -135,7 +136,7 @@ def _shared_by_controls(
     )
 
 
-def _states_of_files(scenario: Scenario) -> Iterator[str]:
+def states_of_files(scenario: Scenario) -> Iterator[str]:
     """The sizes and times of the user's files, so that a run is made anew once they change."""
     places = [*scenario.data.locations.values(), *filter(None, [scenario.model.weights])]
     places += find_sites(scenario.data.sites).values() if scenario.data.sites else []
@@ -174,7 +175,7 @@ def _folder_name(values: Mapping[str, Any], scenario: Scenario) -> str:
         scenario = scenario.model_copy(update={"rounds": 1})
     # FedTA chooses the student itself if none is named.
     chosen = scenario.two_tiers and "name" not in scenario.model.model_fields_set
-    identity = [dump_scenario(scenario), *["chosen"] * chosen, *_states_of_files(scenario)]
+    identity = [dump_scenario(scenario), *["chosen"] * chosen, *states_of_files(scenario)]
     if scenario.data.name is None:  # runs that cut the data in another way are no comparison
         identity.append(str(Schema.model_fields["format"].default))
     digest = hashlib.sha256("".join(identity).encode()).hexdigest()[:8]

@@ -1,16 +1,21 @@
 """The defaults that follow from a scenario's data and model, by whichever way it was given."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from fedthorn.core.config.catalog import is_pretrained
 from fedthorn.core.config.keys import nest
 from fedthorn.core.config.objects import cached_for_call
+from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.sections import OWN_DATA_KEYS, DataSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.sites import find_sites
 from fedthorn.core.errors import InputError
+
+if TYPE_CHECKING:
+    from fedthorn.core.data.splits import Splits
 
 OWN_DATA = {"rounds": 50, "evaluate_every": 5, "data.partition": "iid"}
 EXAMPLES_PER_CLIENT = 100
@@ -18,11 +23,30 @@ FEWEST_CLIENTS, MOST_CLIENTS = 2, 10
 
 
 def with_defaults(flat: Mapping[str, Any]) -> dict[str, Any]:
-    own_data = any(f"data.{key}" in flat for key in OWN_DATA_KEYS)
-    defaults = _of_model(flat) | (OWN_DATA if own_data else {})
-    if own_data and "federation.clients" not in flat:
-        defaults |= _clients(flat)
-    return defaults | dict(flat)
+    defaults: dict[str, Any] = {"data.dir": str(Path(DataSettings().dir).resolve())}
+    if has_own_data(flat):
+        defaults |= OWN_DATA | ({} if "federation.clients" in flat else _clients(flat))
+    return defaults | _of_model(flat) | dict(flat)
+
+
+def sized(scenario: Scenario, splits: "Splits") -> Scenario:
+    """With the defaults that are known only once the data is cut: the sizes of sets and models."""
+    cut = [name for name in ("reference", "public") if getattr(scenario.data, name) is None]
+    sizes = {f"{name}_size": len(getattr(splits, name)) for name in cut}
+    if "reference_size" in sizes and splits.validation_is_reference:
+        sizes["reference_size"] = len(splits.reference) + len(splits.validation)
+    scenario = scenario.with_section("data", **sizes)
+    if not scenario.two_tiers:
+        return scenario
+    given = scenario.model.model_dump(exclude_unset=True)
+    family = "cnn" if splits.schema.kind == "image" and given.get("name") != "mlp" else "mlp"
+    family = "unet" if splits.schema.mask_shape else family
+    suited = {"name": family, "assistant": f"{family}-medium", "teacher": f"{family}-large"}
+    return scenario.with_section("model", **suited | given)
+
+
+def has_own_data(keys: Collection[str]) -> bool:
+    return any(f"data.{key}" in keys for key in OWN_DATA_KEYS)
 
 
 def _of_model(flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,6 +78,7 @@ def _clients(flat: Mapping[str, Any]) -> dict[str, int]:
 
 @cached_for_call  # a comparison asks for every run
 def _fed_by(location: str, settings: str) -> int:
+    # These import torch, which a mistake in a scenario should not wait for.
     from fedthorn.core.data.cells import vocabulary
     from fedthorn.core.data.opening import open_raw
     from fedthorn.core.data.raw import Reading

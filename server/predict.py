@@ -11,6 +11,7 @@ from torch import Tensor
 from fedthorn.core.data.checks import check_inputs, log_findings, refuse_other_units
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.grouping import groups_if_any
+from fedthorn.core.data.label_forms import encoded_labels
 from fedthorn.core.data.opening import open_to_predict
 from fedthorn.core.data.raw import Raw, labelled_rows
 from fedthorn.core.errors import InputError
@@ -46,7 +47,7 @@ class Predictions:
 
 
 def predict(stored: StoredModel, data: Any, *, ignore_checks: bool = False) -> Predictions:
-    learner, schema = stored.learner, stored.task.schema
+    learner, schema = stored.learner, stored.schema
     raw = open_to_predict(data, schema, group=stored.data.group)
     inputs = Examples.of(raw.inputs(schema), np.zeros(len(raw.row_names())), schema)
     log_findings(findings := check_inputs(inputs, raw.origin))
@@ -62,10 +63,10 @@ def predict(stored: StoredModel, data: Any, *, ignore_checks: bool = False) -> P
 
 
 def _figures(stored: StoredModel, outputs: Tensor, raw: Raw) -> Figures | None:
-    labels = stored.task.encode(raw)
-    if not len(rows := labelled_rows(labels, stored.task.schema)):
+    labels = encoded_labels(raw, stored.schema)
+    if not len(rows := labelled_rows(labels, stored.schema)):
         return None
-    groups = groups_if_any(raw, stored.task.schema, stored.data)
+    groups = groups_if_any(raw, stored.schema, stored.data)
     scores = Scores(outputs, labels, stored.task, stored.learner.loss, groups).at(rows)
     figures = {"metric": stored.metric} | scores.in_full(stored.metric)
     return {name: one for name, one in figures.items() if not (name == "loss" and stored.own_loss)}

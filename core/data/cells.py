@@ -27,6 +27,14 @@ MOST_CODES = 12
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
+class CellError(InputError):
+    """A fault in a column, whose cure often serves many columns at once."""
+
+    def __init__(self, fault: str, cure: str = "") -> None:
+        super().__init__(fault + cure)
+        self.cure = cure
+
+
 @dataclass(frozen=True)
 class Cells:
     values: pa.Array | pa.ChunkedArray
@@ -103,7 +111,7 @@ class Cells:
             texts, places = self._encoded
             if re.match(WITH_COMMA, value := texts[int(places[numbers])].as_py()):
                 hint = "; write numbers with a decimal point and no commas"
-            raise InputError(f"{self.where(numbers)}: {value[:60]!r} is not a number{hint}")
+            raise CellError(f"{self.where(numbers)}: {value[:60]!r} is not a number", hint)
         if not -FLOAT32_MAX <= numbers.min() <= numbers.max() <= FLOAT32_MAX:  # or one is NaN
             self._refuse(np.abs(numbers) > FLOAT32_MAX, "is infinite, or too large to train on", "")
             if not allow_missing:
@@ -145,7 +153,7 @@ class Cells:
         if (codes == -2).any():
             row = int((codes == -2).argmax())
             listed = ", ".join(known[:12]) + (", ..." if len(known) > 12 else "")
-            raise InputError(
+            raise CellError(
                 f"{self.where(row)}: {values[indices[row]][:60]!r} is not among "
                 f"the federation's {what} ({listed}), which data.{what} can list in full"
             )
@@ -156,7 +164,7 @@ class Cells:
     def _refuse(self, bad: NDArray[np.bool_], complaint: str, cure: str) -> None:
         if bad.any():
             more = f" ({bad.sum():,} rows in all)" if bad.sum() > 1 else ""
-            raise InputError(f"{self.where(int(bad.argmax()))} {complaint}{more}{cure}")
+            raise CellError(f"{self.where(int(bad.argmax()))} {complaint}{more}", cure)
 
 
 def vocabulary(columns: Iterable[Cells], key: str) -> list[str]:

@@ -5,27 +5,37 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fedthorn.core.config.settings import Problems
+from fedthorn.core.data.cells import CellError
 from fedthorn.core.errors import InputError
+
+Cures = dict[tuple[str, str], str | None]
+"""Each problem with its cure, where that may be the cure of many others too."""
+
+
+class _Ranked(Problems):
+    cures: Cures
 
 
 class Complaints:
     def __init__(self) -> None:
-        self._problems: dict[tuple[str, str], None] = {}
+        self._cures: Cures = {}
 
     @contextmanager
     def noting(self) -> Iterator[None]:
         """Notes an `InputError` of the block, and goes on after it."""
         try:
             yield
+        except _Ranked as error:
+            self._cures |= error.cures
         except Problems as error:
-            self._problems |= dict.fromkeys(error.problems)
+            self._cures |= dict.fromkeys(error.problems)
         except InputError as error:
-            self._problems["", str(error)] = None
+            self._cures["", str(error)] = error.cure if isinstance(error, CellError) else None
 
     def raise_any(self) -> None:
-        if problems := list(self._problems):
+        if cures := self._cures:
             # Where there are too many to show, those with a cure of their own come first.
-            cures = [text.partition("; ")[2] for _, text in problems]
-            times = Counter(cures)
-            ranked = sorted(zip(problems, cures, strict=True), key=lambda pair: times[pair[1]])
-            raise Problems(*(problem for problem, _ in ranked))
+            times = Counter[str | None](cure for cure in cures.values() if cure is not None)
+            error = _Ranked(*sorted(cures, key=lambda problem: times[cures[problem]]))
+            error.cures = cures
+            raise error

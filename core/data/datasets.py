@@ -25,7 +25,7 @@ from fedthorn.core.data.raw import Raw, Reading
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import CPU, ArraySource, ItemSource, Source, TextSource
 from fedthorn.core.errors import InputError
-from fedthorn.core.training.randomness import seeded_globals
+from fedthorn.core.generators import seeded_globals
 
 LABEL_KEYS = ("label", "labels")
 

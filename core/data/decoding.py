@@ -24,7 +24,11 @@ from fedthorn.core.data.resizing import Resizing
 from fedthorn.core.data.sources import Rows, Source
 
 BAND_PIXELS = 1 << 22
-"""A large image is converted this many pixels at a time, since each step makes a copy."""
+"""A large image is converted this many pixels at a time, since each step makes a copy.
+
+For 100 megapixels with transparency, that takes 1.6 s and 0.07 GB beside the image. Pillow's own
+steps on the whole image take 3.5 s and 1.2 GB (benchmarks/plumbing.py).
+"""
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 """Each colour's part in grey, as in Pillow."""
 

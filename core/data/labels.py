@@ -1,18 +1,16 @@
-"""Labels that are more than one value for an example: rows of yes and no, or masks."""
+"""Labels as a reader hands them over: a column of values, or an array for each example."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from fedthorn.core.data.cells import Cells
+from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
-
-IGNORED = -100
-"""As in torch: a label with this value is neither learnt nor scored."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,14 @@ class LabelArrays:
         if bad.any():
             place = np.unravel_index(bad.argmax(), bad.shape)
             raise InputError(f"{self.where(int(place[0]))} holds {self.values[place]}, {complaint}")
+
+
+class Labelled(Protocol):
+    """Some data. Each method raises an `InputError` if its labels have the other form."""
+
+    def given_labels(self) -> Cells: ...
+
+    def label_arrays(self, schema: Schema) -> LabelArrays: ...
 
 
 def labels_of_array(

@@ -21,6 +21,7 @@ from fedthorn.core.data.delimited import key_of
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.grouping import grouped, with_group
 from fedthorn.core.data.inherited import inherited
+from fedthorn.core.data.label_forms import FORMS
 from fedthorn.core.data.opening import open_raw
 from fedthorn.core.data.preparation import preparation
 from fedthorn.core.data.raw import Raw, Reading
@@ -149,9 +150,12 @@ def _describe(
         of_inputs |= preparation(scenario)
     inputs = Schema(**of_inputs, classes=None, label=data.label)
     with complaints.noting():
-        task = import_object(TASKS[_task_of(servers, data)])
-        as_given = {"labels_as_given": task.standardises_labels and scenario.train.has_own_loss}
-        return inputs.model_copy(update=task.describe(servers, data, inputs) | as_given)
+        task = import_object(TASKS[name := _task_of(servers, data)])
+        # A schema tells these two by whether it has classes.
+        named = None if name in ("classification", "regression") else name
+        as_given = task.standardises_labels and scenario.train.has_own_loss
+        schema = inputs.model_copy(update={"task_name": named, "labels_as_given": as_given})
+        return schema.model_copy(update=FORMS[task.label_form].describe(servers, data, schema))
     for _, raw in files:  # the labels are at fault, and the inputs may be too
         with complaints.noting():
             raw.inputs(inputs)

@@ -12,7 +12,7 @@ from fedthorn.core.data.processing import processing
 from fedthorn.core.data.resizing import Processor, Resizing
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import ArraySource
-from fedthorn.core.training.hubs.base import open_hub
+from fedthorn.core.hubs.base import open_hub
 
 FIELDS = ("shape", "mean", "std", "resizing")
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedthorn.core.data.resizing import Processor
 from fedthorn.core.errors import InputError
-from fedthorn.core.training.hubs.base import hub_class
+from fedthorn.core.hubs.base import hub_class
 
 PROBE_SIZES = [(97, 61), (150, 333)]
 

@@ -15,11 +15,13 @@ from fedthorn.core.data.cells import Cells
 from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.groups import group_numbers
-from fedthorn.core.data.labels import IGNORED, LabelArrays
+from fedthorn.core.data.label_forms import encoded_labels
+from fedthorn.core.data.labels import LabelArrays
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import Rows, Source
 from fedthorn.core.data.table_file import TableFile
 from fedthorn.core.errors import InputError
+from fedthorn.core.tasks.base import IGNORED
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ class Raw(ABC):
         with complaints.noting():
             source = self.inputs(schema)
         with complaints.noting():
-            labels = schema.task.encode(self)
+            labels = encoded_labels(self, schema)
         complaints.raise_any()
         if not len(rows := labelled_rows(labels, schema)):
             raise InputError(f"every label of {self.origin} is {IGNORED}, which stands for none")

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import JsonValue
 
-from fedthorn.core.config.settings import Settings, added
+from fedthorn.core.config.settings import Settings
 
 
 class Processor(Settings):
@@ -20,5 +20,5 @@ class Resizing(Settings):
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"] = (
         "bilinear"
     )
-    processor: Processor | None = added(None)
+    processor: Processor | None = None
     """It takes the place of the two above, which are how schemas of format 1 say it."""

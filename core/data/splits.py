@@ -13,6 +13,7 @@ import numpy as np
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.checks import check_inputs, profiled
+from fedthorn.core.data.coarse import rounded_count
 from fedthorn.core.data.copies import with_clusters
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.grouping import site_examples
@@ -76,21 +77,6 @@ class Splits:
     def changed(self, change: Callable[[Examples], Examples], *names: str) -> Splits:
         return replace(self, **{name: cast(Any, change(getattr(self, name))) for name in names})
 
-    def sized(self, scenario: Scenario) -> Scenario:
-        """The scenario with the sizes that depend on the data filled in: of sets, and of models."""
-        cut = [name for name in ("reference", "public") if getattr(scenario.data, name) is None]
-        sizes = {f"{name}_size": len(getattr(self, name)) for name in cut}
-        if "reference_size" in sizes and self.validation_is_reference:
-            sizes["reference_size"] = len(self.reference) + len(self.validation)
-        scenario = scenario.with_section("data", **sizes)
-        if not scenario.two_tiers:
-            return scenario
-        given = scenario.model.model_dump(exclude_unset=True)
-        family = "cnn" if self.schema.kind == "image" and given.get("name") != "mlp" else "mlp"
-        family = "unet" if self.schema.mask_shape else family
-        suited = {"name": family, "assistant": f"{family}-medium", "teacher": f"{family}-large"}
-        return scenario.with_section("model", **suited | given)
-
     def shards(self, scenario: Scenario) -> list[Rows]:
         """Each client's positions in `train`, by client id."""
         clients = scenario.federation.clients
@@ -124,7 +110,10 @@ def load_splits(scenario: Scenario, stored: Schema | None = None) -> Splits:
         schema = splits.schema
     if stored is None:
         labels = np.concatenate([examples.labels for examples in splits.servers_sets])
-        facts = schema.task.label_facts(labels, data)
+        facts = {
+            name: [*map(rounded_count, fact)] if isinstance(fact, list) else fact
+            for name, fact in schema.task.label_facts(labels, data).items()
+        }
         schema = schema.model_copy(update=facts | {"columns": profiled(splits.servers_sets)})
     elif stored.shape != schema.shape or not is_scaled_as(stored, schema.scaling):
         raise InputError("the server's data is no longer what the stored schema.json describes")

@@ -16,7 +16,7 @@ import pyarrow.parquet
 from numpy.typing import NDArray
 
 from fedthorn.core.config.limits import MAX_PARQUET_CELLS
-from fedthorn.core.data.cells import Cells
+from fedthorn.core.data.cells import CellError, Cells
 from fedthorn.core.data.delimited import key_of, read_delimited
 from fedthorn.core.errors import InputError, suggest
 
@@ -53,8 +53,8 @@ class TableFile:
 
     def column(self, name: str) -> Cells:
         if not (places := self._places.get(key_of(name))):
-            raise InputError(
-                f"{self.path} has no column {name!r}; {suggest(name, self.names[:200])}"
+            raise CellError(
+                f"{self.path} has no column {name!r}", f"; {suggest(name, self.names[:200])}"
             )
         if len(places) > 1:
             raise InputError(f"{self.path} has {len(places)} columns named {name!r}")

@@ -11,25 +11,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedthorn.core.config.sections import DataSettings
-from fedthorn.core.data.cells import Cells, vocabulary
+from fedthorn.core.data.cells import CellError, Cells, vocabulary
 from fedthorn.core.data.clusters import joined_ids
 from fedthorn.core.data.coarse import FEWEST_SHARING, FEWEST_TRIMMED, rounded_moments, trimmed
 from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.delimited import key_of
 from fedthorn.core.data.identifiers import is_row_names, why_no_input
-from fedthorn.core.data.labels import IGNORED, LabelArrays
+from fedthorn.core.data.labels import LabelArrays
 from fedthorn.core.data.raw import Raw, Reading
 from fedthorn.core.data.schema import Column, Schema
 from fedthorn.core.data.sources import ArraySource, Rows, Source, TextSource
 from fedthorn.core.data.table_file import TableFile
 from fedthorn.core.errors import InputError
 from fedthorn.core.log import log
+from fedthorn.core.tasks.base import IGNORED
 from fedthorn.core.text import list_names
 
 MAX_CATEGORIES = 200
 OTHER_USES = "if the column holds categories, name it in data.categories; to drop it, data.ignore"
 NO_INPUT = "the column %r %s, so it is no input; data.keep can make it one"
 CURE_FOR_LABELS = "; set data.drop_unlabelled = true to leave such rows out"
+NO_AND_YES = ["0", "1", "no", "yes", "false", "true"]
 BLOCK_VALUES = 1 << 17
 """Inputs are laid out this many at a time, so that they stay in the CPU's cache."""
 
@@ -158,9 +160,10 @@ class RawTable(Raw):
             # As many values and none in common, such as M and F: all would be lost as "other".
             none_known = len(codes) >= FEWEST_TRIMMED and np.isin(codes, [-1, len(known)]).all()
             if none_known and len(cells.names()) == len(known) > 1:
-                raise InputError(
+                raise CellError(
                     f"{cells.where(0)} begins the values {list_names(cells.names())}, where the "
-                    f"federation has {list_names(known)}; write them alike, or see data.categories"
+                    f"federation has {list_names(known)}",
+                    "; write them alike, or see data.categories",
                 )
             return codes
         numbers = cells.numbers(allow_missing=fill)
@@ -168,10 +171,10 @@ class RawTable(Raw):
 
 
 def _yes_or_no(cells: Cells) -> NDArray[Any]:
-    try:
-        codes = cells.codes(["0", "1", "no", "yes", "false", "true"], "", allow_missing=True)
-    except InputError as error:
-        raise InputError(f"{str(error).partition(' is not among')[0]} is not 0 or 1") from None
+    codes = cells.codes(NO_AND_YES, "", allow_missing=True, other=True)
+    if (neither := codes == len(NO_AND_YES)).any():
+        row = int(neither.argmax())
+        raise InputError(f"{cells.where(row)}: {cells.texts()[row][:60]!r} is not 0 or 1")
     return np.where(codes < 0, IGNORED, codes % 2)
 
 
@@ -185,13 +188,14 @@ def _describe(
         return Column(name=name, categories=listed)
     categories, where = vocabulary(parts, "data.categories"), parts[0].where(0)
     if not categories:
-        raise InputError(f"{where} is empty, as is the whole column; add it to data.ignore")
+        raise CellError(f"{where} is empty, as is the whole column", "; add it to data.ignore")
     rows = max(map(len, parts))
     if listed is None and len(categories) > min(MAX_CATEGORIES, max(20, rows // 2)):
-        raise InputError(
+        raise CellError(
             f"{where} is one of {len(categories):,} different texts, as in an identifier or a "
-            f"number with a unit; if it says whose each row is, name it in data.group; "
-            f"{OTHER_USES}; to learn from it as free text, data.text"
+            "number with a unit",
+            "; if it says whose each row is, name it in data.group; "
+            f"{OTHER_USES}; to learn from it as free text, data.text",
         )
     codes = np.concatenate([cells.codes(categories, "", allow_missing=True) for cells in parts])
     if groups is not None:  # each group counts once for each of its values

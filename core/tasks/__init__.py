@@ -1,1 +1,1 @@
-"""A task owns all that depends on what is learnt: labels, losses and metrics."""
+"""A task owns the losses, metrics and predictions of what is learnt. It sees only tensors."""

@@ -13,9 +13,11 @@ from torch import Tensor
 
 from fedthorn.core.config.sections import DataSettings, TrainSettings
 from fedthorn.core.config.settings import Problems
-from fedthorn.core.data.raw import Raw
-from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import suggest
+from fedthorn.core.tasks.signature import Signature
+
+IGNORED = -100
+"""As in torch: a label with this value is neither learnt nor scored."""
 
 Labels = NDArray[Any]
 """One for each example, in the form that the loss takes."""
@@ -26,7 +28,7 @@ Figures = dict[str, Any]
 
 @dataclass(frozen=True)
 class Task(ABC):
-    schema: Schema
+    signature: Signature
     threshold: float | None = None
     """With two classes, the probability from which the positive one is predicted."""
 
@@ -34,17 +36,18 @@ class Task(ABC):
     """Those of `core/metrics.py` that it has, beside the loss."""
     losses: ClassVar[Mapping[str, Loss]]
     """The losses that `train.loss` can name. The first is the default."""
+    label_form: ClassVar[str]
+    """How its labels are read: one of `FORMS` in `core/data/label_forms.py`."""
     standardises_labels: ClassVar[bool] = False
 
-    @classmethod
-    @abstractmethod
-    def describe(cls, files: Sequence[Raw], data: DataSettings, inputs: Schema) -> dict[str, Any]:
-        """The schema's fields that say what a label is, from the server's own data."""
+    @property
+    def classes(self) -> list[str]:
+        return self.signature.classes or []
 
     @property
-    @abstractmethod
     def outputs(self) -> int:
         """How many values the model gives for an example, or for a pixel."""
+        return len(self.classes) or 1
 
     @property
     def output_shape(self) -> list[int]:
@@ -58,12 +61,8 @@ class Task(ABC):
     def __str__(self) -> str:
         """A few words for a run's description."""
 
-    @abstractmethod
-    def encode(self, raw: Raw) -> Labels:
-        """Turns labels as the user wrote them into those that the loss takes."""
-
     def label_facts(self, labels: Labels, data: DataSettings) -> dict[str, Any]:
-        """The schema's fields that say how the server's own labels are spread."""
+        """The signature's fields that say how the server's labels are spread. Lists are counts."""
         return {}
 
     def scaled(self, labels: Labels) -> Labels:
@@ -87,7 +86,7 @@ class Task(ABC):
         if name == "auto":
             return next(iter(self.losses.values()))
         if name not in self.losses:
-            task = self.schema.task_name or type(self).__name__.lower()
+            task = self.signature.task_name or type(self).__name__.lower()
             raise Problems(("train.loss", f"{task} takes {', '.join(self.losses)}, not {name}"))
         return self.losses[name]
 

@@ -9,19 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, kl_div
 
-from fedthorn.core.config.limits import MAX_CLASSES
 from fedthorn.core.config.sections import DataSettings, TrainSettings
 from fedthorn.core.config.settings import Problems
-from fedthorn.core.data.cells import vocabulary
-from fedthorn.core.data.coarse import rounded_count
-from fedthorn.core.data.labels import IGNORED
-from fedthorn.core.data.raw import Raw
-from fedthorn.core.data.schema import Schema
-from fedthorn.core.tasks.base import Figures, Labels, Loss, Task, given_weights
+from fedthorn.core.tasks.base import IGNORED, Figures, Labels, Loss, Task, given_weights
 from fedthorn.core.tasks.ranking import Ranking
 
-MOST_UNREPEATED = 20
-"""More labels than this are no classes if they hardly repeat."""
 UNBALANCED = 2
 """Classes are unbalanced if one has more than this many times the examples of another."""
 
@@ -41,28 +33,8 @@ class Classification(Task):
         "average_precision",
         "f1",
     )
+    label_form = "class"
     losses = {"cross-entropy": cross_entropy, "focal": focal}
-
-    @classmethod
-    def describe(cls, files: Sequence[Raw], data: DataSettings, inputs: Schema) -> dict[str, Any]:
-        labels = [raw.given_labels() for raw in files]
-        no_class = str(IGNORED) if labels[0].from_tensors else None
-        classes = data.classes or [c for c in vocabulary(labels, "data.classes") if c != no_class]
-        if not 2 <= len(classes) <= MAX_CLASSES:
-            problem = f"the labels have {len(classes):,} different values, not 2 to {MAX_CLASSES:,}"
-            raise Problems(("data.classes", f"{problem}; list the classes, or check data.label"))
-        examples = sum(map(len, labels))
-        if data.classes is None and len(classes) > max(MOST_UNREPEATED, examples / 2):
-            raise Problems(("data.label", _hardly_repeats(len(classes), examples)))
-        return {"classes": classes}
-
-    @property
-    def classes(self) -> list[str]:
-        return self.schema.classes or []
-
-    @property
-    def outputs(self) -> int:
-        return len(self.classes)
 
     def logits(self, outputs: Tensor) -> Tensor:
         """One logit for two classes is that of the second, against 0 for the first."""
@@ -75,20 +47,13 @@ class Classification(Task):
     def __str__(self) -> str:
         return f"{self.outputs:,} classes"
 
-    def encode(self, raw: Raw) -> Labels:
-        labels = raw.given_labels()
-        if not labels.from_tensors or str(IGNORED) not in set(labels.names()) - set(self.classes):
-            return labels.codes(self.classes, "classes")
-        codes = labels.codes([*self.classes, str(IGNORED)], "classes")
-        return np.where(codes < self.outputs, codes, IGNORED)
-
     def class_counts(self, labels: Labels) -> dict[str, int]:
         counts = np.bincount(labels, minlength=self.outputs).tolist()
         return dict(zip(self.classes, counts, strict=True))
 
     def label_facts(self, labels: Labels, data: DataSettings) -> dict[str, Any]:
         counts = self.class_counts(labels)
-        facts: dict[str, Any] = {"class_counts": [*map(rounded_count, counts.values())]}
+        facts: dict[str, Any] = {"class_counts": [*counts.values()]}
         if data.positive is not None and (self.outputs != 2 or data.positive not in counts):
             classes = ", ".join(self.classes[:10])
             raise Problems(("data.positive", f"must be one of two classes, and they are {classes}"))
@@ -100,7 +65,7 @@ class Classification(Task):
     @property
     def positive(self) -> int:
         """With two classes, the number of the one to find."""
-        return self.classes.index(self.schema.positive or self.classes[-1])
+        return self.classes.index(self.signature.positive or self.classes[-1])
 
     def loss(self, settings: TrainSettings) -> Loss:
         loss = self._named_loss(settings.loss)
@@ -117,7 +82,7 @@ class Classification(Task):
     def _class_weights(self, given: str | Mapping[str, float]) -> list[float]:
         if not isinstance(given, str):
             return given_weights(given, self.classes)
-        if (counts := self.schema.class_counts) is None:
+        if (counts := self.signature.class_counts) is None:
             raise Problems(("train.class_weights", "this schema has no counts; give the weights"))
         return [sum(counts) / len(counts) / max(1, count) for count in counts]
 
@@ -127,7 +92,7 @@ class Classification(Task):
 
     @property
     def default_metric(self) -> str:
-        if not _unbalanced(self.schema.class_counts or [1]):
+        if not _unbalanced(self.signature.class_counts or [1]):
             return "accuracy"
         return "auroc" if self.outputs == 2 else "balanced_accuracy"
 
@@ -142,11 +107,7 @@ class Classification(Task):
             return (
                 float(np.mean([getattr(one, metric)() for one in rankings])) if rankings else None
             )
-        decided = self.decisions(outputs)
-        hits, truths, guesses = (
-            np.bincount(one, minlength=self.outputs)
-            for one in (labels[decided == labels], labels, decided)
-        )
+        hits, truths, guesses = self._tally(self.decisions(outputs), labels)
         if metric == "balanced_accuracy":
             return float((hits[present] / truths[present]).mean())
         cases = (truths + guesses)[wanted]
@@ -171,6 +132,11 @@ class Classification(Task):
         found = outputs.double().softmax(1)[:, self.positive].numpy() >= self.threshold
         return np.where(found, self.positive, 1 - self.positive)
 
+    def _tally(self, decided: Labels, labels: Labels) -> list[Labels]:
+        """How often each class is rightly predicted, is the label, and is predicted."""
+        sets = labels[decided == labels], labels, decided
+        return [np.bincount(one, minlength=self.outputs) for one in sets]
+
     def _rankings(self, outputs: Tensor, labels: Labels, wanted: Iterable[int]) -> list[Ranking]:
         """There are none if the labels hold one class only, or the model is ruined."""
         chances = outputs.double().softmax(1).numpy()
@@ -190,15 +156,6 @@ class Classification(Task):
 
     def random_labels(self, like: Tensor, generator: torch.Generator) -> Tensor:
         return torch.randint(self.outputs, like.shape, generator=generator).to(like)
-
-
-def _hardly_repeats(values: int, examples: int) -> str:
-    return (
-        f"the label has {values:,} different values in {examples:,} examples, so they are no "
-        'classes. For a quantity, set data.task = "regression". Answers in free text need a '
-        "language model's task, which FedThorn does not have. If they are classes, list them in "
-        "data.classes"
-    )
 
 
 def _unbalanced(counts: Collection[int]) -> bool:

@@ -1,6 +1,5 @@
 """Any number of labels for each example, and one logit for each label."""
 
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -9,15 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from fedthorn.core.config.limits import MAX_CLASSES
 from fedthorn.core.config.sections import DataSettings, TrainSettings
-from fedthorn.core.config.settings import Problems
-from fedthorn.core.data.coarse import rounded_count
-from fedthorn.core.data.labels import IGNORED
-from fedthorn.core.data.raw import Raw
-from fedthorn.core.data.schema import Schema
-from fedthorn.core.errors import InputError
-from fedthorn.core.tasks.base import Figures, Labels, Loss, Task, given_weights, mean_of
+from fedthorn.core.tasks.base import IGNORED, Figures, Labels, Loss, Task, given_weights, mean_of
 from fedthorn.core.tasks.ranking import Ranking
 
 
@@ -32,36 +24,11 @@ def _focal(outputs: Tensor, labels: Tensor) -> Tensor:
 
 class MultiLabel(Task):
     metrics = ("auroc", "f1", "average_precision", "accuracy")
+    label_form = "flags"
     losses = {"cross-entropy": _surprise, "focal": _focal}
-
-    @classmethod
-    def describe(cls, files: Sequence[Raw], data: DataSettings, inputs: Schema) -> dict[str, Any]:
-        fields = {"task_name": "multi-label"}
-        labels = files[0].label_arrays(inputs.model_copy(update=fields))
-        if (count := labels.values[0].size) > MAX_CLASSES:
-            problem = f"an example has {count:,} labels, and the limit is {MAX_CLASSES:,}"
-            raise Problems(("data.task", problem))
-        return fields | {"classes": list(data.classes or labels.names or map(str, range(count)))}
-
-    @property
-    def names(self) -> list[str]:
-        return self.schema.classes or []
-
-    @property
-    def outputs(self) -> int:
-        return len(self.names)
 
     def __str__(self) -> str:
         return f"multi-label, {self.outputs:,} labels"
-
-    def encode(self, raw: Raw) -> Labels:
-        labels = raw.label_arrays(self.schema)
-        if (shape := list(labels.values.shape[1:])) != [self.outputs]:
-            raise InputError(f"{labels.where(0)} has shape {shape}, not {self.outputs} labels")
-        labels.refuse(~np.isin(labels.values, [0, 1, IGNORED]), f"not 0, 1 or {IGNORED} for none")
-        by_name = sorted(labels.names) == sorted(self.names)
-        order = [labels.names.index(name) for name in self.names] if by_name else slice(None)
-        return labels.values[:, order].astype(np.float32)
 
     def strata(self, labels: Labels) -> Labels:
         """An example's rarest label, or -1 if it has none."""
@@ -69,12 +36,10 @@ class MultiLabel(Task):
         return np.where(rarity.any(1), rarity.argmax(1), -1)
 
     def class_counts(self, labels: Labels) -> dict[str, int]:
-        return dict(zip(self.names, (labels == 1).sum(0).tolist(), strict=True))
+        return dict(zip(self.classes, (labels == 1).sum(0).tolist(), strict=True))
 
     def label_facts(self, labels: Labels, data: DataSettings) -> dict[str, Any]:
-        negatives, positives = (
-            [*map(rounded_count, (labels == value).sum(0).tolist())] for value in (0, 1)
-        )
+        negatives, positives = ((labels == value).sum(0).tolist() for value in (0, 1))
         return {"class_counts": positives, "negative_counts": negatives}
 
     def loss(self, settings: TrainSettings) -> Loss:
@@ -91,8 +56,10 @@ class MultiLabel(Task):
     def _weights(self, settings: TrainSettings) -> Tensor:
         """For each label, the weight of an example that lacks it and of one that has it."""
         if isinstance(given := settings.class_weights or {}, dict):
-            return torch.tensor([[1.0] * self.outputs, given_weights(given, self.names)])
-        counts = torch.tensor([self.schema.negative_counts, self.schema.class_counts]).clamp(min=1)
+            return torch.tensor([[1.0] * self.outputs, given_weights(given, self.classes)])
+        counts = torch.tensor([self.signature.negative_counts, self.signature.class_counts]).clamp(
+            min=1
+        )
         return counts.sum(0) / (2 * counts)
 
     def soft_loss(self, outputs: Tensor, taught: Tensor, temperature: float) -> Tensor:
@@ -105,14 +72,14 @@ class MultiLabel(Task):
 
     def details(self, outputs: Tensor, labels: Labels) -> Figures:
         f1s, aurocs = (_by_label(metric, outputs, labels) for metric in ("f1", "auroc"))
-        rows = zip(self.names, f1s, aurocs, strict=True)
+        rows = zip(self.classes, f1s, aurocs, strict=True)
         return {"by_class": {name: {"auroc": auroc, "f1": f1} for name, f1, auroc in rows}}
 
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
-        names, chances = np.array(self.names), outputs.sigmoid().numpy().T
+        names, chances = np.array(self.classes), outputs.sigmoid().numpy().T
         return {
             "prediction": ["|".join(names[found]) for found in (outputs > 0).numpy()],
-            **{f"p({name})": column for name, column in zip(self.names, chances, strict=True)},
+            **{f"p({name})": column for name, column in zip(self.classes, chances, strict=True)},
         }
 
     def decisions(self, outputs: Tensor) -> Labels:

@@ -10,18 +10,18 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms.functional import to_pil_image
 
-from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
-from fedthorn.core.training.hubs.base import Hub, ImageFormat, Network, Transform
+from fedthorn.core.hubs.base import Hub, Network, Transform
+from fedthorn.core.tasks.signature import Signature
 
 
 class Timm(Hub):
-    def image_format(self, side: int | None) -> ImageFormat:
+    def image_format(self, side: int | None) -> tuple[int, dict[str, Any]]:
         settings = timm.data.resolve_data_config({}, self._config())
         channels, *size = settings["input_size"]
         settings["input_size"] = [channels, *([side, side] if side else size)]
         settings["interpolation"] = settings["interpolation"].replace("random", "bilinear")
-        return ImageFormat(channels, json.loads(json.dumps(settings)))
+        return channels, json.loads(json.dumps(settings))
 
     @staticmethod
     def transform(settings: dict[str, Any]) -> Transform:
@@ -39,18 +39,18 @@ class Timm(Hub):
 
         return run
 
-    def network(self, schema: Schema) -> Network:
-        if len(schema.shape) != 3:
-            raise InputError(f"timm's models take images, but this data is {schema.kind}")
-        options: dict[str, Any] = {"num_classes": schema.outputs, "in_chans": schema.shape[0]}
+    def network(self, signature: Signature, outputs: int) -> Network:
+        if len(signature.shape) != 3:
+            raise InputError(f"timm's models take images, but this data is {signature.kind}")
+        options: dict[str, Any] = {"num_classes": outputs, "in_chans": signature.shape[0]}
         if (config := self._config()).get("fixed_input_size"):
-            options["img_size"] = tuple(schema.shape[1:])
+            options["img_size"] = tuple(signature.shape[1:])
         with self.loading():
             model: Any = timm.create_model(self._name, pretrained=True, **options)
         heads = found if isinstance(found := model.get_classifier(), tuple) else (found,)
         # timm renews a head only if its size differs. Format 1 keeps the old one, which is among
         # LoRA's frozen weights.
-        if schema.format > 1 and schema.outputs == config.get("num_classes"):
+        if signature.format > 1 and outputs == config.get("num_classes"):
             for part in (part for head in heads for part in head.modules()):
                 if isinstance(part, nn.Linear | nn.Conv2d):
                     part.reset_parameters()

@@ -12,10 +12,10 @@ from PIL import Image
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 from transformers.utils import logging
 
-from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
-from fedthorn.core.training.hubs.base import Hub, ImageFormat, Network, Transform
-from fedthorn.core.training.hubs.tokenizing import Format1Tokenize, Tokenize
+from fedthorn.core.hubs.base import Hub, Network, Transform
+from fedthorn.core.hubs.tokenizing import Format1Tokenize, Tokenize
+from fedthorn.core.tasks.signature import Signature
 
 MOST_TOKENS = 512
 """Unless `data.max_tokens` asks for more. Memory grows with the square of the length."""
@@ -24,7 +24,7 @@ CLASSIFYING |= {"donut"}
 
 
 class HuggingFace(Hub):
-    def image_format(self, side: int | None) -> ImageFormat:
+    def image_format(self, side: int | None) -> tuple[int, dict[str, Any]]:
         self._require(transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, "images")
         config = self._load(transformers.AutoConfig)
         if config.model_type == "timm_wrapper":
@@ -41,7 +41,7 @@ class HuggingFace(Hub):
             for sizes in filter(None, map(settings.get, ("size", "crop_size"))):
                 for key, value in sizes.items():
                     sizes[key] = value and round(value * side / own.get(key, min(height, width)))
-        return ImageFormat(channels, settings)
+        return channels, settings
 
     @staticmethod
     def transform(settings: dict[str, Any]) -> Transform:
@@ -55,14 +55,16 @@ class HuggingFace(Hub):
             ) from error
         return lambda image: processor(image, return_tensors="pt")["pixel_values"][0]
 
-    def network(self, schema: Schema) -> Network:
-        if schema.kind == "table":
+    def network(self, signature: Signature, outputs: int) -> Network:
+        if signature.kind == "table":
             raise InputError(f"hf:{self.source} takes text or images; see data.text")
         of_text = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-        if schema.kind == "text":
+        if signature.kind == "text":
             self._require(of_text, "text")
-        reads_text = len(schema.shape) < 3 and type(self._load(transformers.AutoConfig)) in of_text
-        names = schema.classes or [schema.label or "label"]
+        reads_text = (
+            len(signature.shape) < 3 and type(self._load(transformers.AutoConfig)) in of_text
+        )
+        names = signature.classes or [signature.label or "label"]
         model, report = self._load(
             transformers.AutoModelForSequenceClassification
             if reads_text
@@ -74,11 +76,12 @@ class HuggingFace(Hub):
             dtype=torch.float32,
         )
         head = self._head(model, report["missing_keys"])
-        if schema.format > 1:  # format 1 keeps the old head, which is among LoRA's frozen weights
+        # Format 1 keeps the old head, which is among LoRA's frozen weights.
+        if signature.format > 1:
             head = _with_new_outputs(model, head, report)
         if not reads_text:
             return Network(model, head)
-        hook = self._tokenize(model, schema) if schema.kind == "text" else None
+        hook = self._tokenize(model, signature) if signature.kind == "text" else None
         return Network(model, head, {"task_type": "SEQ_CLS"}, hook)
 
     def _head(self, model: Any, missing: set[str]) -> list[str]:
@@ -94,7 +97,7 @@ class HuggingFace(Hub):
             raise InputError(f"most weights of hf:{self.source} do not fit its architecture")
         return [*top, *sorted(inner)]
 
-    def _tokenize(self, model: Any, schema: Schema) -> Tokenize:
+    def _tokenize(self, model: Any, signature: Signature) -> Tokenize:
         tokenizer, config = self._load(transformers.AutoTokenizer), model.config
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise InputError(f"hf:{self.source} has no tokenizer; save one in its folder")
@@ -102,8 +105,8 @@ class HuggingFace(Hub):
         if config.pad_token_id is None:
             config.pad_token_id = tokenizer.pad_token_id
         limits = [tokenizer.model_max_length, getattr(config, "max_position_embeddings", None)]
-        most = min(schema.max_tokens or MOST_TOKENS, *filter(None, limits))
-        return (Format1Tokenize if schema.format == 1 else Tokenize)(tokenizer, most)
+        most = min(signature.max_tokens or MOST_TOKENS, *filter(None, limits))
+        return (Format1Tokenize if signature.format == 1 else Tokenize)(tokenizer, most)
 
     def _require(self, supported: Any, inputs: str) -> None:
         if type(config := self._load(transformers.AutoConfig)) not in supported:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from PIL import Image
 from torch import Tensor, nn
@@ -13,17 +13,11 @@ from fedthorn.core.config.catalog import HUBS, import_object
 from fedthorn.core.config.extras import missing_packages
 from fedthorn.core.config.sections import ModelSettings
 from fedthorn.core.config.settings import Problems
-from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
+from fedthorn.core.tasks.signature import Signature
 
 Transform = Callable[[Image.Image | Tensor], Tensor]
 """From an image, or its channels as floats from 0 to 255, to what the model takes."""
-
-
-class ImageFormat(NamedTuple):
-    channels: int
-    settings: dict[str, Any]
-    """Those of the model's image processor, as JSON holds them."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +39,8 @@ class Hub(ABC):
     """A model's name on the hub, or its folder."""
 
     @abstractmethod
-    def image_format(self, side: int | None) -> ImageFormat:
-        """For square images of that side, or else of the model's own size."""
+    def image_format(self, side: int | None) -> tuple[int, dict[str, Any]]:
+        """The channels, and the processor's settings as JSON: for that side, or the model's own."""
 
     @staticmethod
     @abstractmethod
@@ -54,7 +48,7 @@ class Hub(ABC):
         """The library's own processor. The settings may be a kit's, so they must run no code."""
 
     @abstractmethod
-    def network(self, schema: Schema) -> Network:
+    def network(self, signature: Signature, outputs: int) -> Network:
         """The pretrained model with a new head for this data. No code of the hub's is ever run."""
 
     @contextmanager

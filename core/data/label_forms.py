@@ -1,0 +1,147 @@
+"""Turning labels as a user wrote them into the arrays that a task takes. Each task names a form."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fedthorn.core.config.limits import MAX_CLASSES
+from fedthorn.core.config.sections import DataSettings
+from fedthorn.core.config.settings import Problems
+from fedthorn.core.data.cells import vocabulary
+from fedthorn.core.data.labels import LabelArrays, Labelled
+from fedthorn.core.data.schema import Schema
+from fedthorn.core.errors import InputError
+from fedthorn.core.tasks.base import IGNORED, Labels
+
+MOST_UNREPEATED = 20
+"""More labels than this are no classes if they hardly repeat."""
+VOID = 255
+"""Among class numbers, this marks a pixel without a label, as in Pascal VOC and Cityscapes."""
+MOST_GUESSED_CLASSES = 32
+"""More values than this point to masks that were blurred, or saved as JPEG."""
+
+Fields = dict[str, Any]
+
+
+class Form(ABC):
+    def describe(self, parts: Sequence[Labelled], data: DataSettings, inputs: Schema) -> Fields:
+        """The schema's fields that say what a label is, from the server's own data."""
+        return {}
+
+    @abstractmethod
+    def encode(self, part: Labelled, schema: Schema) -> Labels: ...
+
+
+class Number(Form):
+    def encode(self, part: Labelled, schema: Schema) -> Labels:
+        return schema.task.scaled(part.given_labels().numbers()[:, None])
+
+
+class OneClass(Form):
+    def describe(self, parts: Sequence[Labelled], data: DataSettings, inputs: Schema) -> Fields:
+        labels = [part.given_labels() for part in parts]
+        no_class = str(IGNORED) if labels[0].from_tensors else None
+        classes = data.classes or [c for c in vocabulary(labels, "data.classes") if c != no_class]
+        if not 2 <= len(classes) <= MAX_CLASSES:
+            problem = f"the labels have {len(classes):,} different values, not 2 to {MAX_CLASSES:,}"
+            raise Problems(("data.classes", f"{problem}; list the classes, or check data.label"))
+        examples = sum(map(len, labels))
+        if data.classes is None and len(classes) > max(MOST_UNREPEATED, examples / 2):
+            raise Problems(("data.label", _hardly_repeats(len(classes), examples)))
+        return {"classes": classes}
+
+    def encode(self, part: Labelled, schema: Schema) -> Labels:
+        labels, classes = part.given_labels(), schema.task.classes
+        if not labels.from_tensors or str(IGNORED) not in set(labels.names()) - set(classes):
+            return labels.codes(classes, "classes")
+        codes = labels.codes([*classes, str(IGNORED)], "classes")
+        return np.where(codes < len(classes), codes, IGNORED)
+
+
+class Flags(Form):
+    """A 0 or a 1 for each of several labels."""
+
+    def describe(self, parts: Sequence[Labelled], data: DataSettings, inputs: Schema) -> Fields:
+        labels = parts[0].label_arrays(inputs)
+        if (count := labels.values[0].size) > MAX_CLASSES:
+            problem = f"an example has {count:,} labels, and the limit is {MAX_CLASSES:,}"
+            raise Problems(("data.task", problem))
+        return {"classes": list(data.classes or labels.names or map(str, range(count)))}
+
+    def encode(self, part: Labelled, schema: Schema) -> Labels:
+        labels, names = part.label_arrays(schema), schema.task.classes
+        if (shape := list(labels.values.shape[1:])) != [len(names)]:
+            raise InputError(f"{labels.where(0)} has shape {shape}, not {len(names)} labels")
+        labels.refuse(~np.isin(labels.values, [0, 1, IGNORED]), f"not 0, 1 or {IGNORED} for none")
+        by_name = sorted(labels.names) == sorted(names)
+        order = [labels.names.index(name) for name in names] if by_name else slice(None)
+        return labels.values[:, order].astype(np.float32)
+
+
+class Mask(Form):
+    def describe(self, parts: Sequence[Labelled], data: DataSettings, inputs: Schema) -> Fields:
+        masks = [_masks_of(part, inputs) for part in parts]
+        seen = {int(value) for one in masks for value in np.unique(one.values)} - {IGNORED}
+        names = data.classes or list(masks[0].names)
+        numbered = 1 in seen or len(names) > 2
+        values = _mask_values(sorted(seen - {VOID} if numbered else seen), names)
+        # Where the server saw only 0 and 1, a site's 255 is more likely its way to write 1.
+        void = numbered and VOID not in values and (VOID in seen or len(values) > 2)
+        return {
+            "classes": names or list(map(str, values)),
+            "mask_shape": list(masks[0].values.shape[1:]),
+            "mask_values": values,
+            "void_value": VOID if void else None,
+        }
+
+    def encode(self, part: Labelled, schema: Schema) -> Labels:
+        masks, values = _masks_of(part, schema), schema.mask_values or []
+        if (shape := list(masks.values.shape[1:])) != schema.mask_shape:
+            raise InputError(f"{masks.where(0)} has shape {shape}, not {schema.mask_shape}")
+        labels = np.full(masks.values.shape, -1, np.int8 if len(values) < 128 else np.int16)
+        for number, value in enumerate(values):
+            labels[masks.values == value] = number
+        labels[np.isin(masks.values, [IGNORED, schema.void_value or IGNORED])] = IGNORED
+        known = ", ".join(map(str, values[:12]))
+        masks.refuse(labels == -1, f"but the federation's masks hold {known}; see data.classes")
+        return labels
+
+
+FORMS: dict[str, Form] = {"number": Number(), "class": OneClass(), "flags": Flags(), "mask": Mask()}
+
+
+def encoded_labels(part: Labelled, schema: Schema) -> Labels:
+    return FORMS[schema.task.label_form].encode(part, schema)
+
+
+def _hardly_repeats(values: int, examples: int) -> str:
+    return (
+        f"the label has {values:,} different values in {examples:,} examples, so they are no "
+        'classes. For a quantity, set data.task = "regression". Answers in free text need a '
+        "language model's task, which FedThorn does not have. If they are classes, list them in "
+        "data.classes"
+    )
+
+
+def _masks_of(part: Labelled, schema: Schema) -> LabelArrays:
+    masks = part.label_arrays(schema)
+    values = masks.values.reshape(len(masks.values), *masks.values[0].squeeze().shape)
+    if values.dtype.kind in "fi":
+        whole = (values % 1 == 0) & ((values >= 0) | (values == IGNORED))
+        masks.refuse(~whole.reshape(masks.values.shape), "which is no class's number")
+    return LabelArrays(values, masks.where, masks.names)
+
+
+def _mask_values(seen: list[int], names: Sequence[str]) -> list[int]:
+    """The value of each class, from those in the server's masks and any names that are given."""
+    if names and all(re.fullmatch("[0-9]{1,9}", name) for name in names):
+        return list(map(int, names))
+    if names:
+        return seen if len(seen) == len(names) else list(range(len(names)))
+    if not 2 <= len(seen) <= MOST_GUESSED_CLASSES:
+        problem = f"the server's masks hold {len(seen):,} different values"
+        raise Problems(("data.classes", f"{problem}; list the classes, and save no mask as JPEG"))
+    return seen

@@ -83,13 +83,14 @@ def require_room(folder: Path, size: int) -> None:
         file.write(os.urandom(size))  # zeros may take no room
 
 
-def replace_file(path: Path, content: bytes | str) -> None:
+def replace_file(path: Path, content: bytes | str, rights: int | None = None) -> None:
     """A crash leaves the old file or the new one, never half of either."""
+    content = content.encode() if isinstance(content, str) else content
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:
             partial.unlink(missing_ok=True)  # one that a kill left may be open to others
-            _write_through(partial, "wb", content.encode() if isinstance(content, str) else content)
+            _write_through(partial, "wb", content, rights)
             partial.replace(path)
         except BaseException:
             with suppress(OSError):
@@ -137,9 +138,9 @@ def _tail(path: Path) -> bytes:
     return tail
 
 
-def _write_through(path: Path, mode: str, content: bytes) -> None:
+def _write_through(path: Path, mode: str, content: bytes, rights: int | None = None) -> None:
     """A new file in a private folder is private too, so that it stays so when it is copied."""
-    rights = 0o666 if path.parent.stat().st_mode & _OTHERS else 0o600
+    rights = rights or (0o666 if path.parent.stat().st_mode & _OTHERS else 0o600)
     with open(path, mode, opener=lambda name, flags: os.open(name, flags, rights)) as file:
         file.write(content)
         file.flush()

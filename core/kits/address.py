@@ -3,6 +3,7 @@
 import ipaddress
 import re
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from fedthorn.core.errors import InputError
 
@@ -17,13 +18,17 @@ class Address:
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        match = re.fullmatch(r"(?:\[([^\]]+)\]|([^:/\[\]]+)):([0-9]{1,5})", text.strip())
-        if not match or not 0 < int(match[3]) < 65536:
-            raise InputError(
-                f"'{text}' is not an address; write HOST:PORT with a port from 1 to 65535, "
-                "such as fl.example.org:9092, 10.0.0.5:9092 or [fd00::5]:9092"
-            )
-        return cls(parse_host(match[1] or match[2]), int(match[3]))
+        try:
+            url = urlsplit(f"//{text.strip()}")
+            host, port = url.hostname, url.port
+        except ValueError:
+            host = port = None
+        if host and port and url.netloc == text.strip() and url.username is None:
+            return cls(parse_host(host), port)
+        raise InputError(
+            f"'{text}' is not an address; write HOST:PORT with a port from 1 to 65535, "
+            "such as fl.example.org:9092, 10.0.0.5:9092 or [fd00::5]:9092"
+        )
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import os
 from pathlib import Path
 
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -10,7 +9,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedthorn.core.errors import InputError
-from fedthorn.core.files import read_file
+from fedthorn.core.files import WriteError, read_file, replace_file
 
 PrivateKey = ec.EllipticCurvePrivateKey
 PublicKey = ec.EllipticCurvePublicKey
@@ -91,16 +90,7 @@ def write_key_pair(path: Path) -> PublicKey:
 
 def write_file(path: Path, content: bytes, *, secret: bool = False) -> None:
     """Replaces `path` atomically. A secret is never readable by others, even for a moment."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        with os.fdopen(os.open(draft, flags, 0o600 if secret else 0o644), "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        if draft.exists():
-            draft.unlink()
+        replace_file(path, content, 0o600 if secret else 0o644)
+    except WriteError as error:
+        raise InputError(str(error)) from None

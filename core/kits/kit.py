@@ -106,7 +106,7 @@ class Kit:
         try:
             return x509.load_pem_x509_certificate(pem).public_bytes(Encoding.PEM)
         except ValueError:
-            raise _damaged(self.folder / name) from None
+            raise InputError(f"{self.folder / name} is damaged; copy the kit again") from None
 
     def write(self, name: str, content: bytes, *, secret: bool = False) -> None:
         write_file(self.folder / name, content, secret=secret)
@@ -131,7 +131,3 @@ def _read_manifest(folder: Path, role: str) -> Manifest:
         return read_json(path, Manifest)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _damaged(path: Path) -> InputError:
-    return InputError(f"{path} is damaged; copy the kit again")

@@ -39,12 +39,6 @@ class Member(BaseModel):
     def fingerprint(self) -> str | None:
         return None if self.key is None else fingerprint(parse_public_key(self.key))
 
-    def with_key(self, key: PublicKey | None) -> "Member":
-        """This member with another key, or none. Its present key is revoked."""
-        revoked = (*self.revoked_keys, self.key) if self.key else self.revoked_keys
-        text = public_key_text(key) if key else None
-        return Member(id=self.id, name=self.name, key=text, revoked_keys=revoked)
-
 
 class Roster(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -88,28 +82,29 @@ class Roster(BaseModel):
             )
         if any(member.name.casefold() == name.casefold() for member in self.members):
             raise InputError(f"two clients cannot both be called '{name}'")
-        self._require_unused(key)
         member = Member(
-            id=self.next_id if number is None else number, name=name, key=public_key_text(key)
+            id=self.next_id if number is None else number, name=name, key=self._unused(key)
         )
         return Roster(members=(*self.members, member))
 
     def with_key(self, member: Member, key: PublicKey | None) -> "Roster":
-        if key:
-            self._require_unused(key)
-        changed = member.with_key(key)
+        """Gives a member another key, or none. Its present key is revoked."""
+        text = self._unused(key) if key else None
+        revoked = (*member.revoked_keys, member.key) if member.key else member.revoked_keys
+        changed = Member(id=member.id, name=member.name, key=text, revoked_keys=revoked)
         return Roster(members=tuple(changed if m.id == member.id else m for m in self.members))
 
     @property
     def next_id(self) -> int:
         return max((member.id for member in self.members), default=-1) + 1
 
-    def _require_unused(self, key: PublicKey) -> None:
+    def _unused(self, key: PublicKey) -> str:
         text = public_key_text(key)
         for member in self.members:
             if text == member.key or text in member.revoked_keys:
                 tense = "is" if text == member.key else "was"
                 raise InputError(f"that key {tense} {member.name}'s; each client needs a new one")
+        return text
 
 
 class RosterFile:

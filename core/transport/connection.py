@@ -3,7 +3,6 @@
 There is no call here for an app bundle, so a server has no way to send code.
 """
 
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
@@ -11,9 +10,6 @@ from typing import Any
 
 import grpc
 from flwr.app import Message, Metadata
-from flwr.common.constant import (
-    SUPERLINK_NODE_ID,
-)
 from flwr.common.serde import message_from_proto
 from flwr.proto import fleet_pb2
 from flwr.proto.fleet_pb2_grpc import FleetStub
@@ -81,18 +77,15 @@ class FleetConnection:
         )
         self._stub = FleetStub(self._channel)
 
-    def join(self, model: str = "") -> None:
-        """Joins under this key. The server then sends again what is still unanswered."""
+    def join(self, model: str = "", *, dry_run: bool = False) -> None:
+        """Joins under this key. The server then sends again what is still unanswered.
+
+        A dry run raises the same errors, and changes nothing at the server.
+        """
         self._signer.sign_anew()
         request = fleet_pb2.ActivateNodeRequest(public_key=self._signer.public_key)
-        response = self._call(self._stub.ActivateNode, request, (protocol.MODEL_HEADER, model))
-        self._node = Node(node_id=response.node_id)
-
-    def could_join(self, model: str) -> None:
-        """Raises what `join` would raise, and changes nothing at the server."""
-        request = fleet_pb2.ActivateNodeRequest(public_key=self._signer.public_key)
-        headers = (protocol.MODEL_HEADER, model), (protocol.DRY_RUN_HEADER, "yes")
-        self._call(self._stub.ActivateNode, request, *headers)
+        headers = [(protocol.MODEL_HEADER, model), *[(protocol.DRY_RUN_HEADER, "yes")] * dry_run]
+        self._node = Node(node_id=self._call(self._stub.ActivateNode, request, *headers).node_id)
 
     def diagnose(self) -> Diagnosis | None:
         return diagnose(self.address, self.ca_pem, self.proxy)
@@ -123,19 +116,9 @@ class FleetConnection:
 
     def send(self, reply: Message, question: Metadata) -> None:
         """The same reply, sent again after its question came again, goes on where it stopped."""
-        metadata = Metadata(
-            run_id=question.run_id,
-            message_id="",
-            src_node_id=self._node.node_id,
-            dst_node_id=SUPERLINK_NODE_ID,
-            reply_to_message_id=question.message_id,
-            group_id=question.group_id,
-            created_at=time.time(),
-            ttl=question.ttl,
-            message_type=question.message_type,
-        )
         offset, self._sending = self._uploaded if self._sending is reply else 0, reply
-        reply = protocol.message_with(metadata, reply.error if reply.has_error() else reply.content)
+        body = reply.error if reply.has_error() else reply.content
+        reply = protocol.reply_to(question, body, self._node.node_id)
         request = fleet_pb2.PushMessagesRequest(node=self._node)
         protocol.encode_into(request.messages_list.add(), reply)
         headers = protocol.parts_headers(reply, offset)

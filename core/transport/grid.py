@@ -5,15 +5,14 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from flwr.app import DEFAULT_TTL, Error, Message, MessageType, Metadata, RecordDict
-from flwr.serverapp import Grid
-from flwr.supercore.run import Run
+from flwr.app import Message, MessageType, Metadata, RecordDict
 
 from fedthorn.core.errors import RunError
 from fedthorn.core.log import Notify
 from fedthorn.core.text import list_names
-from fedthorn.core.transport.protocol import message_with
+from fedthorn.core.transport.protocol import reply_to, with_id
 from fedthorn.core.transport.switchboard import Question, Switchboard
+from fedthorn.core.wire.grid import OwnGrid
 
 _REMINDER_SECONDS = 60.0
 
@@ -28,50 +27,19 @@ class Waiting:
     """Seconds to wait below the quorum before the run stops."""
 
 
-class LinkGrid(Grid):
+class LinkGrid(OwnGrid):
     def __init__(self, switchboard: Switchboard, waiting: Waiting, notify: Notify) -> None:
+        super().__init__()
         self._switchboard = switchboard
         self._waiting = waiting
         self._notify = notify
-        self._run = Run.create_empty(run_id=0)
         self._started = False
         self._open: dict[str, tuple[Metadata, Question]] = {}
         self.on_reply: Callable[[Message], None] = lambda reply: None
 
-    def set_run(self, run: Run) -> None:
-        self._run = run
-
-    @property
-    def run(self) -> Run:
-        return self._run
-
     def name_run(self, run_id: str) -> None:
         """Each member hears it at once, and before any message that is sent from now on."""
         self._switchboard.name_run(run_id)
-
-    def name_of(self, client_id: int) -> str:
-        return self._switchboard.name_of(client_id)
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        metadata = Metadata(
-            run_id=self._run.run_id,
-            message_id="",
-            src_node_id=0,
-            dst_node_id=dst_node_id,
-            reply_to_message_id="",
-            group_id=group_id,
-            created_at=time.time(),
-            ttl=ttl or DEFAULT_TTL,
-            message_type=message_type,
-        )
-        return message_with(metadata, content)
 
     def get_node_ids(self) -> list[int]:
         """The connected clients, once there are enough. The first call waits for all."""
@@ -87,10 +55,10 @@ class LinkGrid(Grid):
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         message_ids = []
         for message in messages:
-            question = self._switchboard.ask(message.metadata.dst_node_id, message)
+            question = self._switchboard.ask(message)
             message_id = message.metadata.message_id or question.id
             self._close([message_id])
-            self._open[message_id] = message.metadata, question
+            self._open[message_id] = with_id(message, message_id).metadata, question
             message_ids.append(message_id)
         return message_ids
 
@@ -100,22 +68,21 @@ class LinkGrid(Grid):
 
     def tell(self, client_id: int, content: RecordDict) -> None:
         """Leaves a message for a member, connected or not. Nothing waits for its answer."""
-        message = self.create_message(content, MessageType.QUERY, client_id, "")
-        self._switchboard.ask(client_id, message)
+        self._switchboard.ask(self.create_message(content, MessageType.QUERY, client_id, ""))
 
     def dismiss(self, linger: float, deadline: float) -> None:
         """Ends the run, once each member has what it was told or has had its time to fetch it."""
         self._switchboard.dismiss_all(linger, deadline)
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        """None of a reply's metadata is the client's word."""
         replies = []
-        for message_id in message_ids:
-            if message_id in self._open:
-                asked, question = self._open[message_id]
-                if question.answer is not None:
-                    replies.append(_stamp_reply(question.answer, asked, message_id))
-                    self.on_reply(replies[-1])
-                    self._close([message_id])
+        for key in message_ids:
+            if key in self._open and (answer := self._open[key][1].answer) is not None:
+                asked = self._open[key][0]
+                replies.append(reply_to(asked, answer, asked.dst_node_id, f"reply-to-{key}"))
+                self.on_reply(replies[-1])
+                self._close([key])
         return replies
 
     def send_and_receive(
@@ -218,20 +185,4 @@ class LinkGrid(Grid):
         return [session.member.id for session in self._switchboard.sessions() if not session.online]
 
     def _names(self, client_ids: list[int]) -> str:
-        return list_names([self.name_of(client_id) for client_id in client_ids])
-
-
-def _stamp_reply(answer: RecordDict | Error, asked: Metadata, message_id: str) -> Message:
-    """All metadata comes from the question. None of it is the client's word."""
-    metadata = Metadata(
-        run_id=asked.run_id,
-        message_id=f"reply-to-{message_id}",
-        src_node_id=asked.dst_node_id,
-        dst_node_id=asked.src_node_id,
-        reply_to_message_id=message_id,
-        group_id=asked.group_id,
-        created_at=time.time(),
-        ttl=asked.ttl,
-        message_type=asked.message_type,
-    )
-    return message_with(metadata, answer)
+        return list_names([self._switchboard.name_of(client_id) for client_id in client_ids])

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from flwr.app import Context, Error, Message, RecordDict
 
@@ -22,37 +23,28 @@ _PASSING = {Refusal.NOT_JOINED, Refusal.BUSY, Refusal.CLOCK, Refusal.BROKEN_OFF}
 _APP_FAILED = 2  # Flower's code for a ClientApp that raised.
 
 
+@dataclass(eq=False)
 class Node:
     """One member of a federation. `serve` runs in one thread; `stop` may come from another."""
 
-    def __init__(
-        self,
-        connection: FleetConnection,
-        app: Handler,
-        *,
-        client_id: int,
-        wait: float,
-        notify: Notify,
-        model: str = "",
-        on_run: Callable[[str], None] = lambda run_id: None,
-    ) -> None:
-        """`wait` is how many seconds the server may be out of reach before the node gives up.
+    connection: FleetConnection
+    app: Handler
+    client_id: int
+    wait: float
+    """How many seconds the server may be out of reach before the node gives up."""
+    notify: Notify
+    model: str = ""
+    on_run: Callable[[str], None] = lambda run_id: None
+    """Gets a run's id before the app gets any of its messages, and may raise to leave."""
 
-        `on_run` gets a run's id before the app gets any of its messages, and may raise to leave.
-        """
-        self._on_run, self._run_id = on_run, ""
-        self._connection = connection
-        self._app = app
-        self._client_id = client_id
-        self._model = model
-        self._wait = wait
-        self._notify = notify
+    def __post_init__(self) -> None:
+        self._run_id = ""
         self._context = Context(
-            run_id=0, node_id=client_id, node_config={}, state=RecordDict(), run_config={}
+            run_id=0, node_id=self.client_id, node_config={}, state=RecordDict(), run_config={}
         )
         self._stopping = threading.Event()
         self._stop_lock = threading.Lock()
-        self._run_over = False
+        self.run_over = False
         self._has_joined = False
         self._connected = False
         # Kept until the server has it, so that a cut link does not cost the work twice.
@@ -73,23 +65,19 @@ class Node:
     def stop(self) -> None:
         with self._stop_lock:
             self._stopping.set()
-            if self._connected and not self._run_over:
+            if self._connected and not self.run_over:
                 self._connected = False
                 with suppress(LinkDownError, RefusedError):
-                    self._connection.leave()
-            self._connection.close()
-
-    @property
-    def run_over(self) -> bool:
-        return self._run_over
+                    self.connection.leave()
+            self.connection.close()
 
     def _join(self) -> None:
-        address = self._connection.address
-        give_up = time.monotonic() + self._wait
+        address = self.connection.address
+        give_up = time.monotonic() + self.wait
         pause, told = _FIRST_PAUSE, None
         while not self._stopping.is_set():
             try:
-                self._connection.join(self._model)
+                self.connection.join(self.model)
             except RefusedError as error:
                 self._heed(error)
                 cause: str | None = (failure := str(error))
@@ -98,23 +86,23 @@ class Node:
                 failure = f"the server is there, but no call gets through ({error})"
             else:
                 if told or not self._has_joined:
-                    self._notify(f"joined {address}")
+                    self.notify(f"joined {address}")
                 self._has_joined = self._connected = True
                 return
             if self._stopping.is_set():
                 return
             if time.monotonic() >= give_up:
                 why = cause or failure
-                raise RunError(f"gave up on {address} after {self._wait:g} s: {why}")
+                raise RunError(f"gave up on {address} after {self.wait:g} s: {why}")
             if cause and cause != told:
-                self._notify(f"waiting for {address}: {cause}")
+                self.notify(f"waiting for {address}: {cause}")
                 told = cause
             self._stopping.wait(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _why_unreachable(self, error: LinkDownError, *, only_just: bool) -> str | None:
-        address = self._connection.address
-        diagnosis = None if self._stopping.is_set() else self._connection.diagnose()
+        address = self.connection.address
+        diagnosis = None if self._stopping.is_set() else self.connection.diagnose()
         if diagnosis is None:
             # A server that has only just come up answers the probe before gRPC tries again.
             return None if only_just or "failed to connect" in str(error) else str(error)
@@ -127,10 +115,10 @@ class Node:
         """Answers messages until the connection has to be made again."""
         try:
             while not self._stopping.is_set():
-                message = self._connection.receive()
-                if self._connection.run_id not in ("", self._run_id):
-                    self._run_id = self._connection.run_id
-                    self._on_run(self._run_id)
+                message = self.connection.receive()
+                if self.connection.run_id not in ("", self._run_id):
+                    self._run_id = self.connection.run_id
+                    self.on_run(self._run_id)
                 if message:
                     self._answer(message)
             return
@@ -145,12 +133,12 @@ class Node:
     def _heed(self, error: RefusedError) -> None:
         """Returns if the run is over, or if the refusal may pass."""
         if error.refusal is Refusal.RUN_OVER:
-            self._run_over = True
+            self.run_over = True
             self._stopping.set()
         elif error.refusal in _PASSING:
             return
         else:
-            raise InputError(f"{self._connection.address} refused this client: {error}")
+            raise InputError(f"{self.connection.address} refused this client: {error}")
 
     def _answer(self, message: Message) -> None:
         if self._unsent is None or self._unsent[0] != message.metadata.message_id:
@@ -163,31 +151,31 @@ class Node:
         except RefusedError as error:
             if error.refusal not in (Refusal.BAD_REPLY, Refusal.LATE_REPLY):
                 raise
-            self._notify(f"the server refused a reply: {error}")
+            self.notify(f"the server refused a reply: {error}")
         self._unsent = None
 
     def _send(self, reply: Message, question: Message) -> None:
         try:
-            self._connection.send(reply, question.metadata)
+            self.connection.send(reply, question.metadata)
         except TooLargeError:
             # The server never saw that reply, and would wait for it until the deadline.
             reason = "the reply is too large: it holds megabytes that are not tensor data"
             excuse = Message(Error(_APP_FAILED, reason), reply_to=question)
-            self._connection.send(excuse, question.metadata)
+            self.connection.send(excuse, question.metadata)
             raise RefusedError(Refusal.BAD_REPLY, reason) from None
 
     def _run_app(self, message: Message) -> Message | None:
-        message.metadata.dst_node_id = self._client_id
+        message.metadata.dst_node_id = self.client_id
         self._context.run_id = message.metadata.run_id
         try:
-            return self._app(message, self._context)
+            return self.app(message, self._context)
         except Halt as halt:
             raise halt.error from None
         except WriteError as error:  # it would fail again, and each try may spend privacy
             raise RunError(str(error)) from None
         except Exception as error:
             kind = type(error).__name__
-            self._notify(
+            self.notify(
                 f"could not answer a {message.metadata.message_type} message: {kind}: {error}"
             )
             # An error's text can quote the data, so it stays at the site.
@@ -197,10 +185,10 @@ class Node:
     def _beat(self) -> None:
         """Shows the server that this node is alive while the app computes."""
         while not self._stopping.wait(HEARTBEAT_SECONDS):
-            if not self._connected or self._connection.polling:
+            if not self._connected or self.connection.polling:
                 continue
             try:
-                self._connection.heartbeat()
+                self.connection.heartbeat()
             except LinkDownError:
                 pass  # The serving thread finds out with its next call.
             except RefusedError as error:

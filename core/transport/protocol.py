@@ -6,6 +6,7 @@ has no limit on what a client leaves in the server's store.
 """
 
 import re
+import time
 from collections.abc import Mapping
 from enum import StrEnum
 from functools import cache
@@ -15,7 +16,7 @@ from typing import Any
 from flwr.app import ArrayRecord, Error, Message, Metadata, RecordDict
 from flwr.app.message.message import make_message
 from flwr.common.serde import recorddict_to_proto
-from flwr.common.serde_utils import error_to_proto, metadata_to_proto
+from flwr.common.serde_utils import error_to_proto, metadata_from_proto, metadata_to_proto
 from flwr.proto.message_pb2 import Message as MessageProto
 
 from fedthorn.core.transport.parts import announced, travels_in_parts
@@ -85,6 +86,29 @@ def message_with(metadata: Metadata, body: RecordDict | Error) -> Message:
     if isinstance(body, Error):
         return make_message(metadata, error=body)
     return make_message(metadata, content=body)
+
+
+def reply_to(
+    asked: Metadata, body: RecordDict | Error, sender: int, message_id: str = ""
+) -> Message:
+    metadata = Metadata(
+        run_id=asked.run_id,
+        message_id=message_id,
+        src_node_id=sender,
+        dst_node_id=asked.src_node_id,
+        reply_to_message_id=asked.message_id,
+        group_id=asked.group_id,
+        created_at=time.time(),
+        ttl=asked.ttl,
+        message_type=asked.message_type,
+    )
+    return message_with(metadata, body)
+
+
+def with_id(message: Message, message_id: str) -> Message:
+    proto = metadata_to_proto(message.metadata)
+    proto.message_id = message_id
+    return message_with(metadata_from_proto(proto), message.content)
 
 
 def encode_into(target: MessageProto, message: Message) -> None:

@@ -13,7 +13,6 @@ from fedthorn.core.errors import InputError
 from fedthorn.core.kits.address import Address
 from fedthorn.core.text import printable
 
-_URL = re.compile(r"(?:http://)?(?:([^@/]+)@)?([^@/]+)/?")
 _CURES = {
     "407": "it wants a login; give one as http://USER:PASSWORD@HOST:PORT",
     "401": "it does not accept this login",
@@ -35,11 +34,11 @@ class Proxy:
     @classmethod
     def parse(cls, url: str) -> Self:
         """No message repeats the URL, which may hold a password."""
-        match = _URL.fullmatch(url.strip())
-        login = unquote(match[1]) if match and match[1] else None
-        if match is None or "@" in (login or ""):  # gRPC cannot pass that on
+        # urlsplit reads only the address: it would cut a password at a # or a ?.
+        login, _, address = url.strip().removeprefix("http://").removesuffix("/").rpartition("@")
+        if "/" in login + address or "@" in unquote(login):  # gRPC cannot pass that on
             raise InputError("--proxy takes http://[USER:PASSWORD@]HOST:PORT, with no other @")
-        return cls(Address.parse(match[2]), login)
+        return cls(Address.parse(address), unquote(login) or None)
 
     def __str__(self) -> str:
         return str(self.address)

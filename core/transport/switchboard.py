@@ -10,15 +10,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from flwr.app import DEFAULT_TTL, Error, Message, MessageType, Metadata, RecordDict
+from flwr.app import Error, Message, MessageType, RecordDict
 
 from fedthorn.core.kits.keys import PublicKey, fingerprint, public_key_text
 from fedthorn.core.kits.roster import Member, Roster
 from fedthorn.core.log import Notify, Witness, unwitnessed
 from fedthorn.core.text import list_names
 from fedthorn.core.transport.parts import Assembly
-from fedthorn.core.transport.protocol import Refusal, RefusedError, message_with
-from fedthorn.core.wire.messages import SERVER_NODE
+from fedthorn.core.transport.protocol import Refusal, RefusedError, with_id
 
 Answer = RecordDict | Error
 
@@ -156,22 +155,11 @@ class Switchboard:
                 if time.monotonic() - session.last_heard > self._silence:
                     self._set_online(session, False, f"is lost: silent for {self._silence:g} s")
 
-    def ask(self, member_id: int, message: Message) -> Question:
+    def ask(self, message: Message) -> Question:
         with self._lock:
-            session = self._sessions.get(member_id)
-            metadata = Metadata(
-                run_id=message.metadata.run_id,
-                # Never used twice, so that a late reply fits no later question.
-                message_id=secrets.token_hex(32),
-                src_node_id=SERVER_NODE,
-                dst_node_id=member_id,
-                reply_to_message_id="",
-                group_id=message.metadata.group_id,
-                created_at=time.time(),
-                ttl=DEFAULT_TTL,
-                message_type=message.metadata.message_type,
-            )
-            question = Question(member_id, message_with(metadata, message.content))
+            session = self._sessions.get(member_id := message.metadata.dst_node_id)
+            # An id is never used twice, so that a late reply fits no later question.
+            question = Question(member_id, with_id(message, secrets.token_hex(32)))
             if session:
                 session.unanswered[question.id] = question
                 session.wake()

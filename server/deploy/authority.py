@@ -133,14 +133,15 @@ class Authority:
         self, applicants: Sequence[tuple[str, PublicKey | None]], ids: Sequence[int] = ()
     ) -> list[Member]:
         """Enrols members by name and site-made key. A key left out is made here."""
-        with editing_roster(self.server) as edit:
-            made = []
+        with _locked_roster(self.server) as file:
+            roster, made = Roster.read(file), []
             for (name, site_key), number in zip_longest(applicants, ids):
                 private, public = _key_pair(site_key)
-                edit.roster = edit.roster.with_new_member(name, public, number)
-                made.append((edit.roster.members[-1], private))
+                roster = roster.with_new_member(name, public, number)
+                made.append((roster.members[-1], private))
             for member, private in made:
                 self._write_client_kit(member, private)
+            roster.write(file)
         return [member for member, _ in made]
 
     def add_client(self, name: str, site_key: PublicKey | None) -> tuple["Authority", Member]:
@@ -168,11 +169,12 @@ class Authority:
 
     def rekey(self, name_or_id: str, site_key: PublicKey | None) -> Member:
         """Gives a member a new key under its old id, and revokes the key that it had."""
-        with editing_roster(self.server) as edit:
+        with _locked_roster(self.server) as file:
             private, public = _key_pair(site_key)
-            edit.roster = edit.roster.with_key(edit.roster.find(name_or_id), public)
-            member = edit.roster.find(name_or_id)
-            self._write_client_kit(member, private)
+            roster = Roster.read(file)
+            roster = roster.with_key(roster.find(name_or_id), public)
+            self._write_client_kit(member := roster.find(name_or_id), private)
+            roster.write(file)
         return member
 
     def renew(self, other_hosts: Sequence[str] = (), days: int = CERTIFICATE_DAYS) -> Credentials:
@@ -211,26 +213,16 @@ class Authority:
             (kit.folder / files.NODE_KEY).unlink(missing_ok=True)
 
 
-@dataclass
-class RosterEdit:
-    roster: Roster
-
-
 @contextmanager
-def editing_roster(server: Kit) -> Iterator[RosterEdit]:
-    """Saves the roster if the block succeeds. The lock keeps one edit from undoing another."""
+def _locked_roster(server: Kit) -> Iterator[Path]:
+    """The lock keeps one edit from undoing another."""
     path = server.folder / files.ROSTER
-    lock = FileLock(path.with_name(f".{path.name}.lock"))
     try:
-        lock.acquire()
+        held = FileLock(path.with_name(f".{path.name}.lock")).acquire()
     except OSError as error:
         raise InputError(f"cannot write to {server.folder}: {error.strerror}") from None
-    try:
-        edit = RosterEdit(Roster.read(path))
-        yield edit
-        edit.roster.write(path)
-    finally:
-        lock.release()
+    with held:
+        yield path
 
 
 def open_hosts(folder: Path) -> list[Kit]:
@@ -252,9 +244,9 @@ def host_of(hosts: Sequence[Kit], name_or_id: str) -> Kit:
 
 def revoke(server: Kit, name_or_id: str) -> Member:
     """Needs no CA, so it can be done on the server's machine."""
-    with editing_roster(server) as edit:
-        member = edit.roster.find(name_or_id)
-        edit.roster = edit.roster.with_key(member, None)
+    with _locked_roster(server) as file:
+        roster = Roster.read(file)
+        roster.with_key(member := roster.find(name_or_id), None).write(file)
     return member
 
 

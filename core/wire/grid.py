@@ -1,0 +1,29 @@
+"""The part of Flower's Grid that is the same in a simulation and in a deployment."""
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+from flwr.supercore.run import Run
+
+from fedthorn.core.wire.messages import address
+
+
+class OwnGrid(Grid):
+    def __init__(self) -> None:
+        self._run = Run.create_empty(run_id=0)
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return address(content, dst_node_id, message_type, int(group_id or 0), self._run.run_id)

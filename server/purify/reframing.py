@@ -8,7 +8,11 @@ SHARE, SHIFT, ZOOM = 0.5, 0.025, 0.1
 
 
 def reframed(images: Tensor) -> Tensor:
-    """The last of the batch are each shifted and stretched in their own way."""
+    """The last of the batch are each shifted and stretched in their own way.
+
+    It takes 0.3 ms for a batch of CIFAR's, in each of 2,500 steps. torch's `affine_grid` and
+    `grid_sample` take 0.8 ms (benchmarks/plumbing.py).
+    """
     kept, moved = images.tensor_split([len(images) - int(SHARE * len(images))])
     count, channels, height, width = moved.shape
     rows, columns = _lines(count, height), _lines(count, width)

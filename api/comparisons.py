@@ -11,14 +11,7 @@ from rich.measure import Measurement
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
-from fedthorn.api.arguments import (
-    ScenarioLike,
-    Where,
-    changes_of,
-    check_engine,
-    plain_axes,
-    start_of,
-)
+from fedthorn.api.arguments import Arguments, ScenarioLike, Where, check_engine
 from fedthorn.api.console import messages, results
 from fedthorn.api.process import borrowed_process
 from fedthorn.api.progress import print_description
@@ -73,11 +66,10 @@ def compare(
         from fedthorn.simulation.compare.plan import plan_comparison
 
         of_data = {"data": data, "sites": sites, "test": test, "reference": reference}
-        changes = changes_of(overrides, model=model, rule=rule, attack=attack, loss=loss, **of_data)
-        axes = plain_axes(vary or {})
-        start = start_of(scenario, changes | axes)
-        planned = plan_comparison(start, axes, changes)
-        folder = Path(out) if out is not None else new_folder(f"{start.name}-grid")
+        of_code = {"model": model, "rule": rule, "attack": attack, "loss": loss}
+        draft = Arguments().draft(scenario, overrides, vary, **of_code, **of_data)
+        planned = plan_comparison(draft)
+        folder = Path(out) if out is not None else new_folder(f"{draft.name}-grid")
 
         from fedthorn.simulation.compare.run import run_comparison
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedthorn.api.arguments import ScenarioLike, Where, changes_of, check_engine, start_of
+from fedthorn.api.arguments import Arguments, ScenarioLike, Where, check_engine
 from fedthorn.api.process import borrowed_process
 from fedthorn.api.progress import print_description, print_summary, round_progress
-from fedthorn.core.config.overrides import combine, parameters_of_objects
-from fedthorn.core.config.scenario_file import from_flat
+from fedthorn.core.config.stored import stored_values
 from fedthorn.core.errors import InputError
+from fedthorn.core.resolver import Draft
 from fedthorn.server.report import write_report
 from fedthorn.server.run_folder import RunFolder
 
@@ -88,12 +88,13 @@ def simulate(
         scenario = saved
     with borrowed_process():
         of_data = {"data": data, "sites": sites, "test": test, "reference": reference}
-        changes = changes_of(overrides, model=model, rule=rule, attack=attack, loss=loss, **of_data)
-        start = start_of(scenario, changes)
-        folder = RunFolder(Path(out) if out is not None else new_folder(start.name))
-        values = combine(start.values(), changes)
-        values = combine(folder.earlier_settings(), values) if resume else values
-        plan = from_flat(values | parameters_of_objects(values) | changes)
+        of_code = {"model": model, "rule": rule, "attack": attack, "loss": loss}
+        draft = Arguments().draft(scenario, overrides, None, **of_code, **of_data)
+        folder = RunFolder(Path(out) if out is not None else new_folder(draft.name))
+        if resume and (schema := folder.stored_schema()) and schema.format == 1:
+            # The defaults of the release that began the run take the place of today's.
+            draft = Draft(values=stored_values(folder.scenario_file)).changed(draft.values)
+        plan = draft.resolve()
         folder.check(resume)
 
         from fedthorn.simulation import run

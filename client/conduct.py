@@ -24,11 +24,11 @@ def clients_conduct(scenario: Scenario, examples: Examples) -> Conduct:
 
 
 def assistants_conduct(scenario: Scenario, examples: Examples) -> Conduct:
-    attack: Attack = scenario.attack.main.build().prepared(scenario, examples)
+    attack: Attack = scenario.attack.build().prepared(scenario, examples)
     return lambda number, at: attack if number in scenario.attacking_assistants(at) else HONEST
 
 
 def drill_conduct(scenario: Scenario, examples: Examples) -> Conduct:
     """The attack that an operator named, in every round."""
-    attack: Attack = scenario.attack.main.build().prepared(scenario, examples)
+    attack: Attack = scenario.attack.build().prepared(scenario, examples)
     return lambda party, server_round: attack

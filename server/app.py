@@ -15,6 +15,7 @@ from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.checks import Finding, log_findings
 from fedthorn.core.data.splits import Splits
+from fedthorn.core.defaults import sized
 from fedthorn.core.errors import InputError
 from fedthorn.core.log import NOTE, log
 from fedthorn.core.scratch import MemoryBudget
@@ -88,7 +89,7 @@ class Job:
 
     def __post_init__(self) -> None:
         torch.set_num_threads(self.scenario.train.threads)
-        self.scenario = self.splits.sized(self.scenario)
+        self.scenario = sized(self.scenario, self.splits)
         _warn_of_idle_momentum(self.scenario.train)
         self.fingerprints = self.splits.fingerprints(self.scenario)
         self.budget = MemoryBudget(self.scenario.server.memory_gb, self.folder.path)

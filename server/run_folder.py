@@ -8,15 +8,14 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
 from fedthorn.core.audit.receipts import refuse_site_folder
 from fedthorn.core.config.keys import flatten, holds_code, nest
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.config.scenario_file import dump_scenario
-from fedthorn.core.config.toml_text import read_toml
+from fedthorn.core.config.stored import dump_scenario, stored_values
 from fedthorn.core.config.validation import parse_scenario
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
@@ -195,16 +194,11 @@ class RunFolder:
         """That of the run that was begun here, if any was."""
         return self.schema() if self.scenario_file.exists() else None
 
-    def earlier_settings(self) -> dict[str, Any]:
-        """Those of a run that an earlier release began. They take the place of today's defaults."""
-        earlier = (schema := self.stored_schema()) and schema.format == 1
-        return flatten(read_toml(self.scenario_file)) if earlier else {}
-
     def check_same(self, scenario: Scenario, may_change: Collection[str]) -> None:
         """Refuses to go on with a run under another scenario than it was begun with."""
         if not self.scenario_file.exists():
             return
-        before = flatten(read_toml(self.scenario_file))
+        before = stored_values(self.scenario_file)
         now = flatten(scenario.model_dump(exclude_none=True))
         # A key that is newer than the run stood at its default there. So did a rule's or an
         # attack's, whose code is loaded to learn that only if it is to run anyway.

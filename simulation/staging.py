@@ -7,6 +7,7 @@ from flwr.app import Context, RecordDict
 
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data.splits import Splits, load_splits
+from fedthorn.core.defaults import sized
 from fedthorn.core.scratch import IN_MEMORY
 from fedthorn.core.wire.messages import SERVER_NODE, wire_bytes
 from fedthorn.server.app import Job, make_server_app
@@ -53,7 +54,7 @@ def stage(
     on_start: Callable[[Description], None],
 ) -> Simulation:
     splits = splits or load_splits(scenario, folder.stored_schema())
-    scenario = splits.sized(scenario)
+    scenario = sized(scenario, splits)
     shards = splits.shards(scenario)
     population = Population(scenario, splits.train, shards, splits.public, splits.reference)
     job = Job(

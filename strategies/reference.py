@@ -18,10 +18,10 @@ from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.datasets import in_memory
 from fedthorn.core.data.examples import Batch, Examples, as_targets
 from fedthorn.core.data.inputs import Chunks, Inputs
-from fedthorn.core.data.labels import IGNORED
 from fedthorn.core.data.sources import Rows
 from fedthorn.core.log import log
 from fedthorn.core.seeds import derive, numpy_generator
+from fedthorn.core.tasks.base import IGNORED
 from fedthorn.core.text import list_names
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.weights import Weights

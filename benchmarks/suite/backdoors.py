@@ -78,7 +78,7 @@ def clean_shares(run: Path, keys: dict, triggers: dict, splits: Splits) -> dict:
     learner.model.eval()
     for name, attack in triggers.items():
         scenario = from_flat(keys | attack)
-        built = scenario.attack.main.build().prepared(scenario, splits.train)
+        built = scenario.attack.build().prepared(scenario, splits.train)
         batches = splits.test.in_order(learner.chunk)
         shares[name] = built.measure(learner.forward, batches, splits.schema)["backdoor_success"]
     return shares

@@ -17,7 +17,7 @@ def check_connection(connection: FleetConnection, signature: str) -> Finding | N
     """A server that is not up yet is no fault of the site's, so that finding is not serious."""
     address = connection.address
     try:
-        connection.could_join(signature)
+        connection.join(signature, dry_run=True)
     except RefusedError as error:
         return Finding(f"{address} would refuse this site: {error}", serious=True)
     except LinkDownError as error:

@@ -1,11 +1,11 @@
 """The scenario in a client's or an assistant's kit. It is data, and may name no code to import."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from fedthorn.core.config.catalog import ATTACKS, MODELS, STRATEGIES, Catalog, is_pretrained
+from fedthorn.core.config.keys import nest
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.config.toml_text import read_toml
+from fedthorn.core.config.stored import stored_values
 from fedthorn.core.errors import InputError
 from fedthorn.core.kits import kit as files
 from fedthorn.core.kits.kit import Kit
@@ -23,13 +23,12 @@ FLAGS = {
 def read_scenario(kit: Kit, local: Mapping[str, object]) -> Scenario:
     """`local` holds the operator's own values by dotted key. Only those can name code."""
     path, weights = kit.folder / files.SCENARIO, kit.folder / files.WEIGHTS
-    values = read_toml(path)
+    values = stored_values(path) | {"model.weights": str(weights) if weights.exists() else None}
     own = {key: value for key, value in local.items() if value is not None}
-    for key, value in (own | {"model.weights": str(weights) if weights.exists() else None}).items():
-        _put(values, key, value)
-    if "attack.name" in own:
-        values["attack"].pop("also", None)
-    scenario = Scenario.parse(values)
+    if "attack.name" in own:  # it takes the place of all the kit's, and of another's parameters
+        others = "attack.also." if own["attack.name"] == values.get("attack.name") else "attack."
+        values = {key: value for key, value in values.items() if not key.startswith(others)}
+    scenario = Scenario.parse(nest(values | own))
 
     if not scenario.federates:
         raise InputError(f"{path} names the control {scenario.strategy.name}, which no kit may do")
@@ -43,19 +42,7 @@ def read_scenario(kit: Kit, local: Mapping[str, object]) -> Scenario:
                 cure = f"to fetch it, pass that name to {flag.split()[0]}, or name your own folder"
             raise InputError(f"the kit's {key} is {name}, which is not built in: {cure}")
     # A kit leaves out the server's files. Without a name it means own data, not the default set.
-    named = "name" in scenario.data.model_fields_set
-    return scenario if named else scenario.with_section("data", name=None)
-
-
-def _put(values: dict[str, Any], key: str, value: object) -> None:
-    *sections, leaf = key.split(".")
-    for section in sections:
-        if not isinstance(values.get(section), dict):
-            values[section] = {}
-        values = values[section]
-    if key == "attack.name" and values.get(leaf) != value:
-        values.clear()  # the parameters are another attack's
-    values[leaf] = value
+    return scenario if "data.name" in values else scenario.with_section("data", name=None)
 
 
 def _foreign_code(scenario: Scenario) -> Iterator[tuple[str, str]]:

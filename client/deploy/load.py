@@ -19,9 +19,10 @@ from fedthorn.core.data.splits import load_site
 from fedthorn.core.errors import InputError
 from fedthorn.core.kits import kit as files
 from fedthorn.core.kits.kit import Kit
+from fedthorn.core.privacy.check import check_privacy
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
-from fedthorn.core.training.trial import check_model, check_privacy
+from fedthorn.core.training.trial import check_model
 
 COVERED_DRILLS = {
     *("gaussian", "one-bit", "sign-flip", "free-rider", "malformed"),

@@ -10,10 +10,11 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.sources import Rows
 from fedthorn.core.errors import InputError
+from fedthorn.core.generators import seeded_globals
 from fedthorn.core.privacy.gradients import Clipper
 from fedthorn.core.privacy.side_effects import ChangedItself, unwritten
 from fedthorn.core.training.learner import Learner
-from fedthorn.core.training.randomness import seeded_globals, seeded_torch
+from fedthorn.core.training.randomness import seeded_torch
 
 CURES = {
     _NormBase: "use GroupNorm, as cnn does, or freeze it, as model.lora does",

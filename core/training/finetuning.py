@@ -11,8 +11,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from fedthorn.core.config.sections import ModelSettings
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import WriteError
+from fedthorn.core.hubs.base import Network
 from fedthorn.core.training.feature_cache import CachedForward
-from fedthorn.core.training.hubs.base import Network
 
 KEPT_IN_EVAL = "_fedthorn_kept_in_eval"
 """Marks a model whose body is fixed, and so has no use for dropout."""

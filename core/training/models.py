@@ -18,14 +18,15 @@ from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.inputs import Inputs
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
+from fedthorn.core.generators import seeded_globals
+from fedthorn.core.hubs.base import Network, open_hub
 from fedthorn.core.seeds import derive
 from fedthorn.core.training.chances import READER, Reader, reader_of
 from fedthorn.core.training.finetuning import ADAPTED_PREFIX, fine_tuned
 from fedthorn.core.training.heads import last_defined, last_run
-from fedthorn.core.training.hubs.base import Network, open_hub
 from fedthorn.core.training.outputs import run_model
 from fedthorn.core.training.precision import widen
-from fedthorn.core.training.randomness import seeded_globals, torch_generator
+from fedthorn.core.training.randomness import torch_generator
 from fedthorn.core.training.weight_files import load_weights, read_weights_file
 
 
@@ -105,7 +106,7 @@ class Nested(nn.Module):
 
 def _network(settings: ModelSettings, schema: Schema) -> Network:
     if is_pretrained(name := settings.name):
-        return open_hub(name).network(schema)
+        return open_hub(name).network(schema, schema.outputs)
     factory = MODELS.load(name)
     offered = {"input_shape": tuple(schema.shape), "outputs": schema.outputs}
     wanted = inspect.signature(factory).parameters

@@ -1,10 +1,8 @@
-"""Seeding torch, and the global generators that a user's code may draw from."""
+"""Seeding torch."""
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 
 from fedthorn.core.seeds import derive
@@ -30,17 +28,3 @@ def seeded_torch(seed: int, device: torch.device | None = None) -> Iterator[None
     finally:
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
-
-
-@contextmanager
-def seeded_globals(seed: int) -> Iterator[None]:
-    """Seeds all that a user's code may draw from, torch, NumPy and `random`, for the block."""
-    states = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    try:
-        with seeded_torch(seed):
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.inputs import Inputs, describe_inputs
@@ -39,14 +38,6 @@ def check_model(learner: Learner, examples: Examples) -> None:
     for name in (name for name, now in _extra_state(learner).items() if now != extra_state[name]):
         raise InputError(f"training changes the model's {name}, which is no tensor; use a buffer")
     learner.write(before)
-
-
-def check_privacy(scenario: Scenario, learner: Learner, examples: Examples) -> None:
-    if scenario.private:
-        from fedthorn.core.privacy.trial import check_private  # Opacus is slow to import
-
-        changing = learner.layout.buffers.keys() - constant_buffers(learner, examples).keys()
-        check_private(learner, examples, changing)
 
 
 def constant_buffers(learner: Learner, examples: Examples) -> dict[str, Tensor]:

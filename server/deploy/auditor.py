@@ -40,6 +40,8 @@ class Auditor(Observer):
     def begin(self, scenario: Scenario, rounds_done: int) -> None:
         settings = flatten(scenario.model_dump(exclude_none=True, exclude={"server_seed"}))
         before = _last_settings(self.log.lines()) or settings
+        defaults = flatten(Scenario().model_dump())  # for the keys that an earlier release lacked
+        before = {key: defaults.get(key) for key in settings} | before
         changed = [key for key in sorted(before | settings) if before.get(key) != settings.get(key)]
         facts = {"rounds_done": rounds_done, "version": version("fedthorn")}
         self.log.start(facts | {"settings": settings, "changed": changed})

@@ -6,7 +6,7 @@ import numpy as np
 from rich.filesize import decimal
 
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.config.toml_text import read_toml
+from fedthorn.core.config.stored import read_stored
 from fedthorn.core.metrics import METRICS, OF_ATTACKS, SHOWN, leading_metric
 from fedthorn.server.purify.account import before_and_after, effort
 from fedthorn.server.records import Record
@@ -19,7 +19,7 @@ MOST_CURVES = 12
 
 
 def run_page(folder: RunFolder) -> Page:
-    scenario = Scenario.parse(read_toml(folder.scenario_file))  # imports nobody's code
+    scenario = read_stored(folder.scenario_file)
     summary = folder.summary() if folder.summary_file.exists() else {}
     records, roster = folder.records(), folder.roster()
     folder.check_rounds(len(records), summary.get("rounds", 0))

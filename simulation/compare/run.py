@@ -2,17 +2,20 @@
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data.splits import Splits, load_splits
+from fedthorn.core.defaults import sized
 from fedthorn.core.errors import InputError
 from fedthorn.core.training.models import build_model
 from fedthorn.core.training.process import keep_freed_memory
 from fedthorn.server.comparison import Cell, Comparison
 from fedthorn.server.run_folder import RunFolder
-from fedthorn.simulation.compare.plan import Planned
+from fedthorn.simulation.compare.plan import Planned, states_of_files
 from fedthorn.simulation.engines.cluster import GpuNeed, ray_session
 from fedthorn.simulation.memory import gpu_need
 from fedthorn.simulation.run import simulate
@@ -32,6 +35,7 @@ def run_comparison(
 ) -> Comparison:
     """Finished runs are skipped, stopped ones resume, and failed ones are tried again."""
     with RunFolder(out).claimed():
+        planned = [_with_earlier_run(one, out) for one in planned]
         for one in planned:
             if (done := len(RunFolder(out / one.cell.folder).records())) > one.scenario.rounds:
                 raise InputError(
@@ -51,6 +55,19 @@ def run_comparison(
                 cell = comparison.record_failure(cell, f"{kind}{error}")
             on_result(cell)
     return comparison
+
+
+def _with_earlier_run(one: Planned, out: Path) -> Planned:
+    """Another release names the same run's folder otherwise, if it knows other keys."""
+    scenario, folder = one.scenario, out / one.cell.folder
+    if folder.exists() or any(states_of_files(scenario)):  # only the name vouches for those files
+        return one
+    for file in sorted(folder.parent.glob(f"{folder.name[:-8]}{'?' * 8}/scenario.toml")):
+        with suppress(InputError):
+            RunFolder(file.parent).check_same(sized(scenario, load_splits(scenario)), ())
+            earlier = file.parent.relative_to(out).as_posix()
+            return replace(one, cell=one.cell.model_copy(update={"folder": earlier}))
+    return one
 
 
 def _in_turn(waiting: Sequence[Planned], out: Path) -> Iterator[Result]:

@@ -2,43 +2,24 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from flwr.app import Message, RecordDict
-from flwr.serverapp import Grid
-from flwr.supercore.run import Run
+from flwr.app import Message
 
-from fedthorn.core.wire.messages import address
+from fedthorn.core.wire.grid import OwnGrid
 
 Carry = Callable[[list[Message]], list[Message]]
 """Takes messages to their nodes, and gives the replies of those that answered."""
 
 
-class CallGrid(Grid):
+class CallGrid(OwnGrid):
     """Its node ids are client ids. It keeps no deadline, which would make results vary."""
 
     def __init__(self, nodes: Sequence[int], carry: Carry) -> None:
+        super().__init__()
         self._nodes, self._carry = nodes, carry
-        self._run = Run.create_empty(run_id=0)
         self._replies: dict[str, Message] = {}
-
-    @property
-    def run(self) -> Run:
-        return self._run
-
-    def set_run(self, run: Run) -> None:
-        self._run = run
 
     def get_node_ids(self) -> Sequence[int]:
         return self._nodes
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return address(content, dst_node_id, message_type, int(group_id or 0), self._run.run_id)
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         messages = list(messages)

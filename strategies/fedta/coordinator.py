@@ -13,11 +13,12 @@ from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.examples import batches_per_pass
 from fedthorn.core.data.splits import Splits
+from fedthorn.core.privacy.check import check_privacy
 from fedthorn.core.scratch import MemoryBudget
 from fedthorn.core.seeds import derive
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import Nested, build_models
-from fedthorn.core.training.trial import check_model, check_privacy, constant_buffers
+from fedthorn.core.training.trial import check_model, constant_buffers
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.codec import Codec
 from fedthorn.core.wire.messages import CONFIG, Orders, to_record

@@ -8,10 +8,10 @@ import pytest
 
 from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.errors import InputError, RunError
+from fedthorn.core.resolver import Draft
 from fedthorn.server.report import write_report
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.simulation.compare.plan import plan_comparison
-from fedthorn.simulation.defaults import Start
 from tests.support.commands import fedthorn, predict, rounds_of, run_locally, sets
 
 SMALL = ["data.partition=iid", "federation.clients=4", "train.steps=3"]
@@ -188,5 +188,5 @@ def test_own_data_is_not_attacked_unasked_and_the_run_says_what_it_does(tmp_path
 @pytest.mark.parametrize(("rows", "clients"), [(30, 2), (5000, 10)])
 def test_the_same_holds_for_a_comparison(tmp_path, rows, clients):
     path = table(tmp_path / "ward.csv", rows)
-    for one in plan_comparison(Start("own"), {"seed": [0, 1]}, {"data.path": str(path)}):
+    for one in plan_comparison(Draft("own", {"data.path": str(path)}, {"seed": [0, 1]})):
         assert (one.scenario.attack.name, one.scenario.federation.clients) == ("none", clients)

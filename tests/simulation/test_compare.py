@@ -12,12 +12,12 @@ import pytest
 
 from fedthorn.core.config.overrides import parse_axis, parse_overrides
 from fedthorn.core.errors import InputError
+from fedthorn.core.resolver import Draft
 from fedthorn.server.comparison import Comparison
 from fedthorn.server.report import write_report
 from fedthorn.server.report.comparison_page import comparison_page
 from fedthorn.simulation.compare.plan import plan_comparison
-from fedthorn.simulation.defaults import Start
-from fedthorn.simulation.presets import PRESETS
+from fedthorn.simulation.presets import PRESETS, find_scenario
 from tests.support.commands import fedthorn, rounds_of, run_locally, sets
 
 BROKEN = """
@@ -32,7 +32,9 @@ NASTY = ["<script>document.title='owned'</script>", "=1+1", "$x^$"]
 
 def plan(*vary, pairs=(), preset="demo"):
     return plan_comparison(
-        Start.of(preset, ()), dict(map(parse_axis, vary)), parse_overrides(pairs)
+        Draft.read(find_scenario(preset)).changed(
+            parse_overrides(pairs), dict(map(parse_axis, vary))
+        )
     )
 
 

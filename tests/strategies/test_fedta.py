@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.splits import load_splits
+from fedthorn.core.defaults import sized
 from fedthorn.core.errors import InputError
 from fedthorn.core.training.weights import Layout, Slot
 from fedthorn.server.app import Job
@@ -35,7 +36,7 @@ from tests.support.commands import (
 def population_of(*pairs):
     scenario = load_scenario(None, [*SMALL_FEDTA, *pairs])
     splits = load_splits(scenario)
-    scenario = splits.sized(scenario)
+    scenario = sized(scenario, splits)
     assistants = [scenario.assistant_of(client) for client in range(24)]
     shards = splits.shards(scenario)
     return Population(

@@ -14,14 +14,14 @@ from fedthorn.core.config.sections import ModelSettings, PrivacySettings
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import ArraySource
+from fedthorn.core.hubs.base import Network
+from fedthorn.core.privacy.check import check_privacy
 from fedthorn.core.privacy.gradients import Clipper, part_size
 from fedthorn.core.privacy.randomness import SeededRandomness
 from fedthorn.core.privacy.units import Units
 from fedthorn.core.training import networks
 from fedthorn.core.training.finetuning import fine_tuned
-from fedthorn.core.training.hubs.base import Network
 from fedthorn.core.training.learner import Learner
-from fedthorn.core.training.trial import check_privacy
 from fedthorn.core.training.unet import unet
 
 CLIP, IMAGE, GROUP = 1e-3, [1, 8, 8], 3

@@ -20,6 +20,7 @@ from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import ItemSource
 from fedthorn.core.errors import InputError
 from fedthorn.core.privacy.accounting import epsilon_of, steps_for
+from fedthorn.core.privacy.check import check_privacy
 from fedthorn.core.privacy.dp_sgd import DpSgd
 from fedthorn.core.privacy.randomness import SeededRandomness, SystemRandomness
 from fedthorn.core.privacy.stand_in import StandIn
@@ -27,7 +28,6 @@ from fedthorn.core.privacy.steps import Steps
 from fedthorn.core.training import networks
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.randomness import seeded_torch
-from fedthorn.core.training.trial import check_privacy
 from tests.support.accounting import independent_epsilon
 
 ONE_STEP = TrainSettings(lr=1.0)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from fedthorn.api import InputError
-from fedthorn.core.config.objects import register
+from fedthorn.core.config.objects import ObjectName
 from fedthorn.core.config.sections import ModelSettings
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.training.models import build_model
@@ -24,7 +24,7 @@ class HeadFirst(nn.Module):
 
 
 def head_only(build, format=2):
-    settings = ModelSettings(name=register(build, "model"), train="head")
+    settings = ModelSettings(name=ObjectName.of(build, "model"), train="head")
     schema = Schema(format=format, kind="array", shape=[4], classes=["a", "b"])
     return build_model(settings, schema, seed=0).eval()
 

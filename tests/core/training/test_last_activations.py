@@ -10,7 +10,7 @@ from torch.nn import functional as f
 from torch.utils.data import TensorDataset
 
 from fedthorn.api import InputError, load_model
-from fedthorn.core.config.objects import register
+from fedthorn.core.config.objects import ObjectName
 from fedthorn.core.config.sections import ModelSettings, TrainSettings
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.schema import Schema
@@ -51,8 +51,8 @@ def checked(task, build, loss=None, **schema):
     labels, fields = TASKS[task]
     schema = Schema(kind="array", shape=[4], **fields, **schema)
     examples = Examples.of(ArraySource(INPUTS.numpy()), labels.numpy(), schema)
-    settings = TrainSettings(steps=20, lr=0.3, loss=register(loss, "loss") if loss else "auto")
-    model = build_model(ModelSettings(name=register(build, "model")), schema, seed=0)
+    settings = TrainSettings(steps=20, lr=0.3, loss=ObjectName.of(loss, "loss") if loss else "auto")
+    model = build_model(ModelSettings(name=ObjectName.of(build, "model")), schema, seed=0)
     check_model(learner := Learner.of(model, schema, settings), examples)
     return learner, examples, settings
 

@@ -330,7 +330,7 @@ def test_a_checkpoints_head_is_not_kept_for_other_classes(tmp_path, kind, tuning
 def test_the_names_of_special_tokens_in_a_text_stay_text(name):
     import transformers
 
-    from fedthorn.core.training.hubs.tokenizing import Tokenize
+    from fedthorn.core.hubs.tokenizing import Tokenize
 
     own = transformers.AutoTokenizer.from_pretrained(name) if name else transformers.ByT5Tokenizer()
     own.pad_token = own.pad_token or own.eos_token

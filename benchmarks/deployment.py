@@ -23,9 +23,9 @@ from fedthorn.client.deploy.budget import Budget
 from fedthorn.client.deploy.kit_scenario import read_scenario
 from fedthorn.client.deploy.load import load_client
 from fedthorn.client.site import Site
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.kits.kit import Kit
+from fedthorn.core.resolver import load_scenario
 from fedthorn.server.app import Job
 from fedthorn.server.run_folder import RunFolder
 

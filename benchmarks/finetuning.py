@@ -12,9 +12,9 @@ import pyarrow.parquet
 import torch
 
 from fedthorn.api import simulate
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.named import load_named
 from fedthorn.core.data.splits import load_splits
+from fedthorn.core.resolver import load_scenario
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "text"
 FOUR_SITES = {"federation.clients": 4, "data.partition": "iid", "strategy.name": "fedavg"}

@@ -16,7 +16,7 @@ from harness import Figures, ratio, timed
 from torch.nn.functional import cross_entropy
 
 from fedthorn.core.config.catalog import MODELS
-from fedthorn.core.config.scenario_file import load_scenario
+from fedthorn.core.resolver import load_scenario
 from fedthorn.simulation.run import simulate
 
 CLIENTS, STEPS, BATCH, ROUNDS, SHAPE = 10, 10, 32, 8, (3, 32, 32)

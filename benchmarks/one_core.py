@@ -15,8 +15,8 @@ from each_round import EachRound
 from harness import Figures, arguments, ratio
 from torch.nn.functional import cross_entropy
 
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.splits import load_splits
+from fedthorn.core.resolver import load_scenario
 from fedthorn.core.training.models import build_model
 from fedthorn.core.training.process import keep_freed_memory
 from fedthorn.simulation.run import simulate

@@ -16,9 +16,9 @@ from joblib import Memory, Parallel, delayed
 from torch.utils.data import DataLoader, TensorDataset
 
 from fedthorn import api
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.privacy.accounting import steps_for
+from fedthorn.core.resolver import load_scenario
 from fedthorn.core.training.models import build_model
 from fedthorn.simulation.presets import PRESETS
 

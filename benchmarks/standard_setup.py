@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.splits import load_splits
+from fedthorn.core.resolver import load_scenario
 from fedthorn.simulation.presets import PRESETS
 from fedthorn.simulation.run import simulate
 

@@ -17,6 +17,7 @@ from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.checks import Finding, log_findings
 from fedthorn.core.data.splits import Splits
+from fedthorn.core.defaults import sized
 from fedthorn.core.log import NOTE, log
 from fedthorn.core.scratch import MemoryBudget
 from fedthorn.core.wire.reasons import Reason
@@ -76,7 +77,7 @@ class Job:
 
     def __post_init__(self) -> None:
         torch.set_num_threads(self.scenario.train.threads)
-        self.scenario = self.splits.sized(self.scenario)
+        self.scenario = sized(self.scenario, self.splits)
         _warn_of_idle_momentum(self.scenario.train)
         self.named_observers = named_observers(self.scenario.observers)
         self.fingerprints = self.splits.fingerprints(self.scenario)

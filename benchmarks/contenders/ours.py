@@ -8,7 +8,7 @@ from each_round import EachRound
 from harness import family_megabytes, since_launch, tell_rounds
 
 from fedthorn.client.attacks import Attack
-from fedthorn.core.config.scenario_file import load_scenario
+from fedthorn.core.resolver import load_scenario
 from fedthorn.core.training.process import keep_freed_memory
 from fedthorn.server.records import RoundRecord
 

@@ -5,8 +5,8 @@ import sys
 import pyarrow.csv
 from harness import tell, timed
 
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.splits import load_splits
+from fedthorn.core.resolver import load_scenario
 
 scenario = load_scenario(None, [f"data.path={sys.argv[1]}"])
 if "--plain" in sys.argv:

@@ -23,8 +23,8 @@ from resumable import completed
 from tables import placed
 
 from fedthorn import api
-from fedthorn.core.config.scenario_file import from_flat
 from fedthorn.core.data.splits import Splits
+from fedthorn.core.resolver import from_flat
 from fedthorn.core.training import scoring
 from fedthorn.core.training.process import keep_freed_memory
 from fedthorn.simulation.run import simulate
@@ -78,7 +78,7 @@ def clean_shares(run: Path, keys: dict, triggers: dict, splits: Splits) -> dict:
     learner.model.eval()
     for name, attack in triggers.items():
         scenario = from_flat(keys | attack)
-        built = scenario.attack.main.build().prepared(scenario, splits.train)
+        built = scenario.attack.build().prepared(scenario, splits.train)
         batches = splits.test.in_order(learner.chunk)
         shares[name] = built.measure(learner.forward, batches, splits.schema)["backdoor_success"]
     return shares

@@ -10,8 +10,8 @@ from pathlib import Path
 from cells import Cell
 from federations import FEDERATIONS
 
-from fedthorn.core.config.scenario_file import from_flat
 from fedthorn.core.data.splits import Splits, load_splits
+from fedthorn.core.resolver import from_flat
 from fedthorn.core.training import scoring
 from fedthorn.core.training.process import keep_freed_memory
 from fedthorn.server.records import flagged_in

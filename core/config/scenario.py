@@ -25,7 +25,7 @@ from fedthorn.core.config.sections import (
     StrategySettings,
     TrainSettings,
 )
-from fedthorn.core.config.settings import Settings, added
+from fedthorn.core.config.settings import Settings
 from fedthorn.core.seeds import numpy_generator
 
 TWO_TIERS = "fedta"
@@ -55,16 +55,16 @@ class Scenario(Settings):
     """How many rounds to run."""
     evaluate_every: AtLeastOne = 10
     """Rounds between evaluations. The last round is always evaluated."""
-    observers: list[str] = added([])
+    observers: list[str] = []
     """Observers of your own, each as `module:Class`. Only the server runs them."""
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     federation: FederationSettings = FederationSettings()
     train: TrainSettings = TrainSettings()
-    server: ServerSettings = added(ServerSettings())
-    select: SelectSettings = added(SelectSettings())
-    privacy: PrivacySettings = added(PrivacySettings())
-    purify: PurifySettings = added(PurifySettings())
+    server: ServerSettings = ServerSettings()
+    select: SelectSettings = SelectSettings()
+    privacy: PrivacySettings = PrivacySettings()
+    purify: PurifySettings = PurifySettings()
     strategy: StrategySettings = StrategySettings()
     attack: AttackSettings = AttackSettings()
 
@@ -112,7 +112,7 @@ class Scenario(Settings):
     def attacking_assistants(self, server_round: int) -> frozenset[int]:
         attack, among = self.attack, self.federation.assistants
         count = attack.assistants if self.two_tiers and attack.groups else 0
-        return self._drawn("assistants", range(count), among, attack.main, server_round)
+        return self._drawn("assistants", range(count), among, attack, server_round)
 
     def assistant_of(self, client: int) -> int:
         """At random, in groups of equal size. Clients that are added later take turns."""

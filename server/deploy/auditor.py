@@ -11,6 +11,8 @@ from torch import Tensor
 from fedthorn.core.audit import chain
 from fedthorn.core.audit.run_id import run_id_of
 from fedthorn.core.checksums import file_sha256, shared_sha256, tensors_sha256
+from fedthorn.core.config.keys import flatten
+from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.errors import RunError
 from fedthorn.core.files import WriteError
 from fedthorn.core.training.weight_files import read_weights_file
@@ -37,6 +39,8 @@ class Auditor(Observer):
     def on_start(self, run: RunStart) -> None:
         settings = dict(run.settings)
         before = _last_settings(self.log.lines()) or settings
+        defaults = flatten(Scenario().model_dump())  # for the keys that an earlier release lacked
+        before = {key: defaults.get(key) for key in settings} | before
         changed = [key for key in sorted(before | settings) if before.get(key) != settings.get(key)]
         facts = {"rounds_done": len(run.rounds), "version": version("fedthorn")}
         self.log.start(facts | {"settings": settings, "changed": changed})

@@ -13,8 +13,8 @@ from fedthorn.client.attacks.alie import paper_z
 from fedthorn.client.attacks.rehearsal import Rehearsal
 from fedthorn.client.site import Site
 from fedthorn.core.config.catalog import ATTACKS, import_object
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.splits import load_splits
+from fedthorn.core.resolver import load_scenario
 from fedthorn.core.scratch import MemoryBudget
 from fedthorn.simulation.engines.grid import CallGrid
 from fedthorn.strategies import Context, make_rule

@@ -12,11 +12,11 @@ from fedthorn.client.conduct import HONEST
 from fedthorn.client.deploy.budget import Budget
 from fedthorn.client.site import Site
 from fedthorn.client.spending import Count
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import Halt, InputError
 from fedthorn.core.privacy.accounting import steps_for
+from fedthorn.core.resolver import load_scenario
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
 from fedthorn.core.wire.messages import ARRAYS, CONFIG, Orders, address, from_record, to_record

@@ -8,8 +8,8 @@ import pytest
 from fedthorn.client.deploy.budget import Budget
 from fedthorn.client.deploy.lasting import IN_OUR_IMAGE, VOUCHED_FOR, why_passing
 from fedthorn.client.spending import Count
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.errors import InputError, RunError
+from fedthorn.core.resolver import load_scenario
 from tests.support.parties import Federation, fedthorn
 
 PLAIN = load_scenario()

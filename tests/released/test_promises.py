@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fedthorn.core.config.scenario_file import load_scenario
+from fedthorn.core.resolver import load_scenario
 from tests.released.releases import released
 from tests.support.commands import (
     fedthorn,

@@ -4,9 +4,9 @@ import pandas as pd
 import pytest
 from sklearn import metrics
 
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError
+from fedthorn.core.resolver import load_scenario
 from fedthorn.server.run_folder import RunFolder
 from tests.support.cases import OVERFITS, hospitals, patients
 from tests.support.commands import predict, rounds_of, run_locally, stop_after

@@ -11,9 +11,9 @@ from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError
+from fedthorn.core.resolver import load_scenario
 from fedthorn.server.comparison import Comparison
 from fedthorn.server.gains import gain_tables
 from fedthorn.server.report.paper import latex, markdown

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from fedthorn.core.config.catalog import ATTACKS
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError
+from fedthorn.core.resolver import load_scenario
 from fedthorn.server.run_folder import RunFolder
 from tests.support.cases import SMALL_FEDTA
 from tests.support.commands import rounds_of, run_locally, stop_after

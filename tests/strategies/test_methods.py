@@ -11,9 +11,9 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from fedthorn.api import simulate
 from fedthorn.client.conduct import HONEST
 from fedthorn.client.site import Site
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError
+from fedthorn.core.resolver import load_scenario
 from fedthorn.core.scratch import MemoryBudget
 from fedthorn.core.wire.messages import ARRAYS, EXTRAS, from_record, to_record
 from fedthorn.simulation.engines.grid import CallGrid

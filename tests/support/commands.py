@@ -12,7 +12,7 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from fedthorn.core.config.scenario_file import load_scenario
+from fedthorn.core.resolver import load_scenario
 from fedthorn.server import predict as predictions
 from fedthorn.server.observers import Observer
 from fedthorn.server.stored_model import load_stored_model

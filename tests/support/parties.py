@@ -10,7 +10,7 @@ import tomli_w
 from typer.testing import CliRunner
 
 from fedthorn.cli.main import app
-from fedthorn.core.config.scenario_file import load_scenario
+from fedthorn.core.resolver import load_scenario
 from fedthorn.server.run_folder import RunFolder
 from tests.support.toys import LONG, eventually
 

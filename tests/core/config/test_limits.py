@@ -14,12 +14,12 @@ from PIL import Image
 
 from fedthorn.core.config import limits
 from fedthorn.core.config.catalog import ATTACKS, STRATEGIES
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.opening import open_raw
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError, RunError
 from fedthorn.core.kits.kit import Kit
 from fedthorn.core.kits.roster import RosterFile
+from fedthorn.core.resolver import load_scenario
 from tests.support.commands import FEDTHORN, ROOT, fedthorn, run_locally, sets
 
 GIB = 1 << 30

@@ -1,8 +1,9 @@
 import pytest
 
 from fedthorn.core.config.catalog import STRATEGIES
-from fedthorn.core.config.scenario_file import dump_scenario, load_scenario
+from fedthorn.core.config.stored import dump_scenario
 from fedthorn.core.errors import InputError
+from fedthorn.core.resolver import load_scenario
 from fedthorn.simulation.presets import PRESETS
 from tests.support.commands import fedthorn, sets
 

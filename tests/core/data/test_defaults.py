@@ -9,11 +9,11 @@ import torch
 from sklearn.linear_model import PoissonRegressor
 
 from fedthorn.api import load_model, simulate
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.checks import check_inputs
 from fedthorn.core.data.splits import load_site, load_splits
 from fedthorn.core.errors import InputError
 from fedthorn.core.metrics import wilson_interval
+from fedthorn.core.resolver import load_scenario
 from tests.support.cases import hospitals, patients
 from tests.support.commands import run_locally
 

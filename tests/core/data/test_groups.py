@@ -12,10 +12,10 @@ from sklearn.model_selection import GroupKFold, cross_val_score
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from fedthorn.api import load_model, simulate
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.clusters import Clusters
 from fedthorn.core.data.splits import load_site, load_splits, split_holdout
 from fedthorn.core.errors import InputError
+from fedthorn.core.resolver import load_scenario
 from tests.support.cases import people, visits
 from tests.support.commands import run_locally
 

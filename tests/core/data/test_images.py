@@ -13,11 +13,11 @@ import pytest
 import torch
 from PIL import Image
 
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data import datasets, images
 from fedthorn.core.data.opening import open_to_predict
 from fedthorn.core.data.splits import load_site, load_splits
 from fedthorn.core.errors import InputError
+from fedthorn.core.resolver import load_scenario
 
 
 def scenario_for(location, *pairs):

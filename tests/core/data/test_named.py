@@ -15,7 +15,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.datasets import MNIST
 
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.data.examples import Examples, batches_per_pass
 from fedthorn.core.data.named import load_named
@@ -24,6 +23,7 @@ from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import ArraySource
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError
+from fedthorn.core.resolver import load_scenario
 
 LABELS = np.random.default_rng(0).integers(10, size=3000)
 

@@ -7,9 +7,9 @@ import torch
 from torch.utils.data import TensorDataset
 
 from fedthorn.api import simulate
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError
+from fedthorn.core.resolver import load_scenario
 from tests.support.cases import hospitals, patients, visits
 from tests.support.commands import run_locally, stop_after
 from tests.support.models import phrases

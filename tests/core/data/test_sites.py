@@ -6,11 +6,11 @@ import torch
 from PIL import Image
 
 from fedthorn.api import load_model
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.config.sites import find_sites
 from fedthorn.core.data import images
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.errors import InputError
+from fedthorn.core.resolver import load_scenario
 from fedthorn.server.report import write_report
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.simulation.site_checks import check_sites

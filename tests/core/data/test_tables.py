@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from fedthorn.api import simulate
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.csv_text import write_csv
 from fedthorn.core.data.splits import load_site, load_splits
 from fedthorn.core.errors import InputError
+from fedthorn.core.resolver import load_scenario
 from fedthorn.server.run_folder import RunFolder
 
 HEADER = "age,ward,dose,outcome"

@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save_file
 from sklearn.datasets import load_sample_images
 
 from fedthorn.api import InputError, load_model, simulate
-from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.core.config.sections import ModelSettings
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.opening import open_to_predict
 from fedthorn.core.data.preparation import preparation
 from fedthorn.core.data.schema import Schema
+from fedthorn.core.resolver import load_scenario
 from fedthorn.core.training.models import build_model
 from fedthorn.core.training.weights import signature
 from tests.support.commands import example
@@ -330,7 +330,7 @@ def test_a_checkpoints_head_is_not_kept_for_other_classes(tmp_path, kind, tuning
 def test_the_names_of_special_tokens_in_a_text_stay_text(name):
     import transformers
 
-    from fedthorn.core.training.hubs.tokenizing import Tokenize
+    from fedthorn.core.hubs.tokenizing import Tokenize
 
     own = transformers.AutoTokenizer.from_pretrained(name) if name else transformers.ByT5Tokenizer()
     own.pad_token = own.pad_token or own.eos_token

@@ -7,7 +7,7 @@ from sklearn.datasets import load_digits
 
 from fedthorn.client.attacks.adaptive import Adaptive
 from fedthorn.client.attacks.rehearsal import Rehearsal
-from fedthorn.core.config.scenario_file import load_scenario
+from fedthorn.core.resolver import load_scenario
 from fedthorn.server.report import write_report
 from fedthorn.strategies.rules.fedavg import FedAvg
 from fedthorn.strategies.rules.fltrust import FLTrust

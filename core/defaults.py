@@ -12,6 +12,7 @@ from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.sections import OWN_DATA_KEYS, DataSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.sites import find_sites
+from fedthorn.core.config.topology import topology_of
 from fedthorn.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -35,14 +36,8 @@ def sized(scenario: Scenario, splits: "Splits") -> Scenario:
     sizes = {f"{name}_size": len(getattr(splits, name)) for name in cut}
     if "reference_size" in sizes and splits.validation_is_reference:
         sizes["reference_size"] = len(splits.reference) + len(splits.validation)
-    scenario = scenario.with_section("data", **sizes)
-    if not scenario.two_tiers:
-        return scenario
-    given = scenario.model.model_dump(exclude_unset=True)
-    family = "cnn" if splits.schema.kind == "image" and given.get("name") != "mlp" else "mlp"
-    family = "unet" if splits.schema.mask_shape else family
-    suited = {"name": family, "assistant": f"{family}-medium", "teacher": f"{family}-large"}
-    return scenario.with_section("model", **suited | given)
+    topology, schema = topology_of(scenario.with_section("data", **sizes)), splits.schema
+    return topology.with_models(images=schema.kind == "image", masks=bool(schema.mask_shape))
 
 
 def has_own_data(keys: Collection[str]) -> bool:

@@ -15,6 +15,7 @@ from flwr.serverapp import Grid, ServerApp
 from fedthorn.core.config.keys import DATA_KEYS, flatten
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.sections import TrainSettings
+from fedthorn.core.config.topology import TwoTiers, topology_of
 from fedthorn.core.data.checks import Finding, log_findings
 from fedthorn.core.data.splits import Splits
 from fedthorn.core.defaults import sized
@@ -117,7 +118,7 @@ class Job:
 
     def _new_coordinator(self) -> Coordinator:
         scenario = self.scenario
-        if scenario.two_tiers:
+        if isinstance(topology_of(scenario), TwoTiers):
             assistant_of = self.assistant_of or scenario.assistant_of
             return FedTACoordinator(scenario, self.splits, self.budget, assistant_of)
         if scenario.federates:

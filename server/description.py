@@ -9,6 +9,7 @@ from fedthorn.core.config.catalog import short_name
 from fedthorn.core.config.scenario import Scenario, share_of
 from fedthorn.core.config.sections import ServerSettings
 from fedthorn.core.config.sites import find_sites
+from fedthorn.core.config.topology import topology_of
 from fedthorn.core.text import list_names
 
 if TYPE_CHECKING:
@@ -22,10 +23,9 @@ def describe(scenario: Scenario, splits: Splits | None = None, *, simulated: boo
     from fedthorn.core.training.devices import choose_device
 
     federation, server = scenario.federation, scenario.server
-    tiers = f", under {federation.assistants} assistants" if scenario.two_tiers else ""
-    return {
+    lines = {
         "Data": _data(scenario, splits, simulated),
-        "Clients": f"{federation.clients:,}{tiers}; {federation.per_round:,} in each of "
+        "Clients": f"{federation.clients:,}; {federation.per_round:,} in each of "
         f"{scenario.rounds:,} rounds",
         "Partition": _partition(scenario, simulated),
         "Model": _model(scenario),
@@ -35,6 +35,7 @@ def describe(scenario: Scenario, splits: Splits | None = None, *, simulated: boo
         **({"Privacy": _privacy(scenario, simulated)} if scenario.privacy.epsilon else {}),
         "Device": str(choose_device(scenario.train.device)),
     }
+    return topology_of(scenario).described(lines)
 
 
 def _data(scenario: Scenario, splits: Splits | None, simulated: bool) -> str:
@@ -68,22 +69,12 @@ def _partition(scenario: Scenario, simulated: bool) -> str:
 
 def _model(scenario: Scenario) -> str:
     model = scenario.model
-    if not scenario.two_tiers:
-        part = f", with LoRA of rank {model.lora}" if model.lora else ""
-        return short_name(model.name) + part + ", its head alone" * (model.train == "head")
-    if model.assistant is None or model.teacher is None:
-        return "three sizes, to suit the data"
-    tiers = {"student": model.name, "assistant": model.assistant, "teacher": model.teacher}
-    return ", ".join(f"{tier} {short_name(name)}" for tier, name in tiers.items())
+    part = f", with LoRA of rank {model.lora}" if model.lora else ""
+    return short_name(model.name) + part + ", its head alone" * (model.train == "head")
 
 
 def _rule(scenario: Scenario) -> str:
     name, parameters = short_name(scenario.strategy.name), scenario.strategy.parameters
-    if scenario.two_tiers:
-        low, high = (
-            short_name(parameters[f"{tier}_rule"]["name"]) for tier in ("assistant", "server")
-        )
-        return f"{name}, with {low} at the assistants and {high} at the server"
     return f"{name} with f = {parameters['f']}" if "f" in parameters else name
 
 
@@ -104,6 +95,4 @@ def _attack(scenario: Scenario) -> str:
         count = share_of(group.fraction, scenario.federation.clients)
         start = f", from round {group.start_round}" * (group.start_round > 1)
         lines.append(f"{short_name(group.name)}, by {count:,} of the clients{start}")
-    if lines and scenario.two_tiers and scenario.attack.assistants:
-        lines[0] += f", and by {scenario.attack.assistants} of the assistants"
     return "; ".join(lines) or "none"

@@ -6,16 +6,17 @@ from pathlib import Path
 from torch import nn
 
 from fedthorn.core.checksums import tensors_sha256
-from fedthorn.core.config.scenario import ALONE, POOLED, Scenario
+from fedthorn.core.config.scenario import ALONE, Scenario
 from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.config.stored import read_stored
+from fedthorn.core.config.topology import topology_of
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.log import log
 from fedthorn.core.metrics import METRICS
 from fedthorn.core.tasks.base import Task
 from fedthorn.core.training.learner import Learner
-from fedthorn.core.training.models import Nested, build_models, result_models
+from fedthorn.core.training.models import Nested, result_models, saved_model
 from fedthorn.core.training.weight_files import load_weights, read_weights_file
 from fedthorn.server.checkpoint import Checkpoint
 from fedthorn.server.evaluation import Models
@@ -46,7 +47,7 @@ def load_stored_model(folder: RunFolder, code: str | None = None) -> StoredModel
     scenario, schema = read_stored(folder.scenario_file, changes), folder.schema()
     if own_loss := scenario.train.has_own_loss:
         scenario = scenario.with_section("train", loss="auto")
-    network = _network(scenario, schema)
+    network = saved_model(scenario, schema, topology_of(scenario).models[0])
 
     if summary is None:
         learner = Learner.of(network, schema, scenario.train)
@@ -79,22 +80,11 @@ def _take_file(network: nn.Module, file: Path, figures: Record) -> None:
         raise InputError(f"{file} is damaged: it is not the model that the run saved")
 
 
-def _network(scenario: Scenario, schema: Schema) -> nn.Module:
-    if not scenario.two_tiers:
-        return build_models(scenario, schema, ["student"])["student"]
-    student, teacher = build_models(scenario, schema, ["student", "teacher"]).values()
-    nested = scenario.strategy.parameters["form"] == "nested"
-    return Nested(student, teacher, schema.task.logits) if nested else teacher
-
-
 def _take_checkpoint(learner: Learner, scenario: Scenario, folder: RunFolder) -> Record:
     """Gives the learner its weights, and returns the figures of their latest evaluation."""
     if scenario.strategy.name == ALONE:
         raise InputError(f"{folder.path} holds a model for each site; finish it with --resume")
-    checkpoint, name = (
-        Checkpoint.read(folder.checkpoint_file),
-        "teacher" if scenario.two_tiers else "model",
-    )
+    checkpoint, name = Checkpoint.read(folder.checkpoint_file), topology_of(scenario).models[0]
     records = [*folder.rounds()[: checkpoint.record.round - 1], checkpoint.record]
     evaluated = [record.as_dict() for record in records if record.figures]
     if tensors := section(name, checkpoint.best):
@@ -104,7 +94,7 @@ def _take_checkpoint(learner: Learner, scenario: Scenario, folder: RunFolder) ->
         record = max(defined, key=lambda pair: METRICS[metric].merit(pair[0]))[1]
         number = record["round"]
     else:
-        tensors, number = _last_weights(scenario, learner, dict(checkpoint.arrays)), len(records)
+        tensors, number = _last_weights(learner, dict(checkpoint.arrays), name), len(records)
         record = evaluated[-1] if evaluated else {}
     if missing := learner.layout.slots.keys() - tensors.keys():
         raise InputError(
@@ -117,9 +107,8 @@ def _take_checkpoint(learner: Learner, scenario: Scenario, folder: RunFolder) ->
     return of_model(record, name)
 
 
-def _last_weights(scenario: Scenario, learner: Learner, arrays: State) -> State:
+def _last_weights(learner: Learner, arrays: State, name: str) -> State:
+    """A coordinator with several models puts each one's name before its tensors'."""
     if isinstance(learner.model, Nested):
-        return arrays | with_prefix("own", section("teacher", arrays))
-    if scenario.two_tiers:
-        return section("teacher", arrays)
-    return section("model", arrays) if scenario.strategy.name == POOLED else arrays
+        return arrays | with_prefix("own", section(name, arrays))
+    return arrays if learner.layout.slots.keys() <= arrays.keys() else section(name, arrays)

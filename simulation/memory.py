@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.topology import topology_of
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.sources import ArraySource
 from fedthorn.core.scratch import round_bytes
@@ -26,7 +27,7 @@ def gpu_need(scenario: Scenario, model: nn.Module, examples: Examples, reference
     server = gpu_bytes(model, examples, max(batch, min(references, GPU_CHUNK)))
     return GpuNeed(
         worker=gpu_bytes(model, examples, batch),
-        server=server + round_bytes(layout.bytes, scenario.nodes_per_round),
+        server=server + round_bytes(layout.bytes, topology_of(scenario).members_per_round),
         one_suffices=could_train_together(scenario, examples.schema, layout),
     )
 

@@ -1,8 +1,9 @@
 """Who holds which data in a simulation. It travels to each worker once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from flwr.clientapp import ClientApp
 from torch import nn
 
 from fedthorn.client.conduct import clients_conduct
@@ -15,13 +16,19 @@ from fedthorn.core.data.sources import Rows
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
 from fedthorn.simulation.engines.cluster import GpuNeed
+from fedthorn.simulation.engines.grid import Carry
 from fedthorn.simulation.memory import gpu_need
 from fedthorn.simulation.user_files import UserFiles
 from fedthorn.strategies.methods.stack import named_method
 
+Link = Callable[[Carry], Carry]
+"""Adds what befalls the clients' replies on their way: dropouts and collusion."""
+
 
 @dataclass
 class Population:
+    """Its nodes are the clients themselves."""
+
     scenario: Scenario
     train: Examples
     shards: list[Rows]
@@ -29,21 +36,28 @@ class Population:
     public: Examples
     reference: Examples
     """The server's reference set, for the workers to score updates on. No client is given it."""
-    assistants: Sequence[int] = ()
-    """With two tiers, each client's assistant."""
     user_files: UserFiles = field(default_factory=UserFiles)
+
+    def assign(self) -> None:
+        """Settles which node each client is behind."""
 
     @property
     def nodes(self) -> range:
         """The ids of the nodes that the server talks to."""
-        federation = self.scenario.federation
-        return range(federation.assistants if self.scenario.two_tiers else federation.clients)
+        return range(self.scenario.federation.clients)
+
+    def node_of(self, client: int) -> int:
+        return client
 
     def clients_behind(self, node: int) -> list[int]:
-        """The node itself, or with two tiers that assistant's devices."""
-        if not self.scenario.two_tiers:
-            return [node]
-        return [device for device, owner in enumerate(self.assistants) if owner == node]
+        return [node]
+
+    def to_nodes(self, carry: Carry, link: Link) -> Carry:
+        """How the server's messages reach its nodes."""
+        return link(carry)
+
+    def nodes_app(self, clients_app: ClientApp, to_clients: Carry) -> ClientApp:
+        return clients_app
 
     def examples_of(self, client: int) -> Examples:
         return self.train.subset(self.shards[client])
@@ -64,8 +78,7 @@ class Population:
 
     def cost_of(self, node: int) -> float:
         """In proportion to the time that its training takes."""
-        by_size = self.scenario.train.epochs and not self.scenario.two_tiers
-        return 1 + len(self.shards[node]) if by_size else 1
+        return 1 + len(self.shards[node]) if self.scenario.train.epochs else 1
 
     def gpu_need(self) -> GpuNeed:
         return gpu_need(self.scenario, self.new_model(), self.train, len(self.reference))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from flwr.app import Context, RecordDict
 
 from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.topology import Flat, TwoTiers, topology_of
 from fedthorn.core.data.splits import Splits, load_splits
 from fedthorn.core.defaults import sized
 from fedthorn.core.scratch import IN_MEMORY
@@ -20,6 +21,7 @@ from fedthorn.simulation.engines.grid import CallGrid, Carry
 from fedthorn.simulation.population import Population
 from fedthorn.simulation.site_checks import check_sites
 from fedthorn.simulation.spilling import Spilling
+from fedthorn.simulation.tiers import TieredPopulation
 from fedthorn.strategies.reference import Scorer
 
 
@@ -34,11 +36,15 @@ class Simulation:
         states = self.job.client_states
         carry = CarryStates(carry, states, population.clients_behind)
         size, budget = wire_bytes(self.job.coordinator.arrays()), self.job.budget
-        if (scratch := budget.scratch(size, scenario.nodes_per_round)) is not IN_MEMORY:
+        scratch = budget.scratch(size, topology_of(scenario).members_per_round)
+        if scratch is not IN_MEMORY:
             carry = Spilling(carry, scratch, budget.replies_that_fit(size))
-        if not scenario.two_tiers:  # or else the workers do this, between assistant and device
-            carry = Dropout(carry, scenario)
-            carry = Conspiracy(carry, population, lambda client: by_client(states)[client])
+
+        def link(carry: Carry) -> Carry:
+            arriving = Dropout(carry, scenario)
+            return Conspiracy(arriving, population, lambda client: by_client(states)[client])
+
+        carry = population.to_nodes(carry, link)
         context = Context(0, SERVER_NODE, {}, RecordDict(), {})
         make_server_app(self.job, scorer)(CallGrid(population.nodes, carry), context)
 
@@ -53,7 +59,8 @@ def stage(
     splits = splits or load_splits(scenario, folder.stored_schema())
     scenario = sized(scenario, splits)
     shards = splits.shards(scenario)
-    population = Population(scenario, splits.train, shards, splits.public, splits.reference)
+    kind = {Flat: Population, TwoTiers: TieredPopulation}[type(topology_of(scenario))]
+    population = kind(scenario, splits.train, shards, splits.public, splits.reference)
     job = Job(
         scenario,
         splits,
@@ -64,17 +71,7 @@ def stage(
         names=lambda: dict(enumerate(splits.site_names)),
         findings=check_sites(scenario, splits, shards),
         labels=population.label_counts(),
-        assistant_of=lambda client: population.assistants[client],
+        assistant_of=population.node_of,
     )
-    if scenario.two_tiers:  # after the Job, which checks the models that grouping trains
-        population.assistants = _assignment(population)
+    population.assign()  # after the Job, which checks the models that grouping trains
     return Simulation(job, population)
-
-
-def _assignment(population: Population) -> list[int]:
-    scenario = population.scenario
-    if scenario.federation.assignment == "random":
-        return [scenario.assistant_of(client) for client in range(scenario.federation.clients)]
-    from fedthorn.simulation.grouping import by_similarity
-
-    return by_similarity(population)

@@ -12,6 +12,7 @@ from fedthorn.client.attacks import Attack
 from fedthorn.client.site import Site, codec_for, read_weights
 from fedthorn.client.training import Training, Work
 from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.topology import topology_of
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.log import log
 from fedthorn.core.training.cohort import train_together
@@ -26,7 +27,7 @@ MOST_PARAMETERS = 2_000_000
 def could_train_together(scenario: Scenario, schema: Schema, layout: Layout) -> bool:
     train = scenario.train
     own_states = train.keep_state or train.method or scenario.private
-    apart = train.epochs or own_states or scenario.two_tiers
+    apart = train.epochs or own_states or not topology_of(scenario).allows_cohorts
     small = layout.size <= MOST_PARAMETERS and not layout.buffers and bool(schema.shape)
     return small and not apart and not train.deterministic  # a trial can end either way
 

@@ -10,9 +10,7 @@ from flwr.clientapp import ClientApp
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedthorn.client.app import Silence, make_assistant_app, make_client_app
-from fedthorn.client.assistant import Assistant
-from fedthorn.client.conduct import assistants_conduct
+from fedthorn.client.app import Silence, make_client_app
 from fedthorn.client.site import Site
 from fedthorn.core.data.sources import CPU
 from fedthorn.core.training.weights import Weights
@@ -20,7 +18,6 @@ from fedthorn.core.wire.messages import failure
 from fedthorn.simulation.client_states import attach_changed, by_client, states_in
 from fedthorn.simulation.collusion import Conspiracy
 from fedthorn.simulation.dropout import Dropout
-from fedthorn.simulation.engines.grid import CallGrid
 from fedthorn.simulation.population import Population, Sites
 from fedthorn.simulation.together import Together, could_train_together
 from fedthorn.strategies.reference import Reference
@@ -61,9 +58,14 @@ class Worker:
     def warm_up(self) -> ClientApp:
         return self.app
 
-    @property
+    @cached_property
     def app(self) -> ClientApp:
-        return self._assistants_app if self.population.scenario.two_tiers else self._clients_app
+        self._site(0)  # so that a worker is warm, or fails, before it takes a client
+        population = self.population
+        clients_app = make_client_app(lambda context: self._site(context.node_id))
+        arriving = Dropout(partial(_deliver_all, clients_app), population.scenario)
+        to_clients = Conspiracy(arriving, population, lambda client: self._states[client])
+        return population.nodes_app(clients_app, to_clients)
 
     @cached_property
     def _reference(self) -> Reference:
@@ -80,25 +82,8 @@ class Worker:
         could = could_train_together(population.scenario, population.train.schema, learner.layout)
         return Together() if could and learner.device != CPU else None
 
-    @cached_property
-    def _clients_app(self) -> ClientApp:
-        self._site(0)  # so that a worker is warm, or fails, before it takes a client
-        return make_client_app(lambda context: self._site(context.node_id))
-
     def _site(self, client: int) -> Site:
         return self._trained.pop(client, None) or self._sites(client, self._states[client])
-
-    @cached_property
-    def _assistants_app(self) -> ClientApp:
-        """An assistant's devices run in the same worker as it does."""
-        population, scenario = self.population, self.population.scenario
-        arriving = Dropout(partial(_deliver_all, self._clients_app), scenario)
-        carry = Conspiracy(arriving, population, lambda client: self._states[client])
-        conduct = assistants_conduct(scenario, population.train)
-        assistant = Assistant(scenario, population.public, conduct)
-        return make_assistant_app(
-            assistant, lambda n: CallGrid(population.clients_behind(n), carry)
-        )
 
 
 def _deliver_all(app: ClientApp, messages: list[Message]) -> list[Message]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.sections import TrainSettings
+from fedthorn.core.config.topology import topology_of
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.weights import Weights
@@ -48,7 +49,7 @@ class Rehearsal:
         own, _ = examples.split(OWN_EXAMPLES, np.random.default_rng(seed))
         reference = Reference(learner, own, rehearsed=True)
         reference.begin(received, train, seed)
-        return cls(rule_faced(scenario, tier), reference, max(1, len(examples) // owners))
+        return cls(topology_of(scenario).rule_of(tier), reference, max(1, len(examples) // owners))
 
     def verdict(self, plan: Tensor, honest: Tensor) -> Verdict:
         """The rule's verdict on the attackers' updates, which come first, and the honest ones."""
@@ -79,9 +80,3 @@ class Rehearsal:
             if (done := harm(verdict.update)) > most:
                 worst, most = plan, done
         return worst
-
-
-def rule_faced(scenario: Scenario, tier: str = "assistant_rule") -> Rule:
-    built = scenario.strategy.build()
-    rule: Rule = getattr(built, tier).build() if scenario.two_tiers else built
-    return rule

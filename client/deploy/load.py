@@ -12,6 +12,7 @@ from fedthorn.client.conduct import assistants_conduct, clients_conduct, drill_c
 from fedthorn.client.deploy.budget import Budget
 from fedthorn.client.site import Site
 from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.topology import topology_of
 from fedthorn.core.data.arrays import read_npz
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.sources import ArraySource
@@ -114,7 +115,7 @@ def _require_covered(attack: str) -> None:
 def load_assistant(
     kit: Kit, scenario: Scenario, *, data: str | None, drill: bool, budget: Budget
 ) -> Assistant:
-    if not scenario.two_tiers or scenario.model.assistant is None:
+    if topology_of(scenario).member != "assistant" or scenario.model.assistant is None:
         raise InputError(f"{kit.folder / files.SCENARIO} is damaged; copy the kit again")
     if data and scenario.private:
         raise InputError("no noise covers an assistant's own data; with privacy, leave out --data")

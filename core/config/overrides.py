@@ -10,11 +10,11 @@ from fedthorn.core.config.catalog import ATTACKS, STRATEGIES, Catalog
 from fedthorn.core.config.keys import SITES, TEXT_KEYS, anchored, flatten
 from fedthorn.core.config.limits import MAX_NESTING
 from fedthorn.core.config.objects import ObjectName
-from fedthorn.core.config.scenario import TWO_TIERS
 from fedthorn.core.config.sections import FederationSettings, ServerSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.toml_text import parse_toml
-from fedthorn.core.config.validation import QUORUM, SECTIONS, TIER_COUNTS
+from fedthorn.core.config.topology import kind_of_topology
+from fedthorn.core.config.validation import QUORUM, SECTIONS
 from fedthorn.core.errors import InputError
 
 REPLACES = {
@@ -65,7 +65,7 @@ def _with_fitting_counts(values: Mapping[str, Any], changes: Mapping[str, Any]) 
     combined, prefix = {**values, **changes}, "federation."
     saved = {key.removeprefix(prefix): v for key, v in values.items() if key.startswith(prefix)}
     counts = [("per_round", "clients"), *QUORUM]
-    counts += TIER_COUNTS if combined.get("strategy.name") == TWO_TIERS else []
+    counts += kind_of_topology(combined.get("strategy.name")).ordered_counts
     for part, whole in counts:
         with suppress(Problems, KeyError, TypeError):  # a bad value is complained of later
             derived = FederationSettings.parse({k: v for k, v in saved.items() if k != part})

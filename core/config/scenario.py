@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, Any, Self
 
@@ -28,20 +27,7 @@ from fedthorn.core.config.sections import (
 from fedthorn.core.config.settings import Settings
 from fedthorn.core.seeds import numpy_generator
 
-TWO_TIERS = "fedta"
 POOLED, ALONE = "pooled", "alone"
-
-
-@dataclass(frozen=True)
-class RoundSize:
-    """What a rule will face, so that it can refuse at the start what it cannot honour."""
-
-    updates: int
-    attackers: int | None
-    """How many of the updates are expected to be bad, where that is known."""
-    simulated: bool
-    above: RoundSize | None = None
-    """With two tiers these are an assistant's counts, and this holds the server's."""
 
 
 class Scenario(Settings):
@@ -73,18 +59,9 @@ class Scenario(Settings):
         return self.seed if self.server_seed is None else self.server_seed
 
     @property
-    def two_tiers(self) -> bool:
-        return self.strategy.name == TWO_TIERS
-
-    @property
     def federates(self) -> bool:
         """False for the controls that train without any exchange."""
         return self.strategy.name not in (POOLED, ALONE)
-
-    @property
-    def nodes_per_round(self) -> int:
-        """How many nodes the server itself hears from in a round."""
-        return self.federation.assistants_per_round if self.two_tiers else self.federation.per_round
 
     @property
     def private(self) -> bool:
@@ -111,7 +88,7 @@ class Scenario(Settings):
 
     def attacking_assistants(self, server_round: int) -> frozenset[int]:
         attack, among = self.attack, self.federation.assistants
-        count = attack.assistants if self.two_tiers and attack.groups else 0
+        count = attack.assistants if attack.groups else 0
         return self._drawn("assistants", range(count), among, attack, server_round)
 
     def assistant_of(self, client: int) -> int:
@@ -123,20 +100,6 @@ class Scenario(Settings):
         """The clients that are set to attack in any round."""
         first = 1 if self.attack.schedule == "per-round" else self.rounds
         return sorted(frozenset().union(*map(self.attackers, range(first, self.rounds + 1))))
-
-    def round_size(self, *, simulated: bool) -> RoundSize:
-        federation, attack = self.federation, self.attack
-        known = simulated and attack.name != "none"
-        updates, above = federation.per_round, None
-        if self.two_tiers:
-            assistants = federation.assistants_per_round
-            above = RoundSize(
-                assistants, attack.assistants if known and attack.assistants else None, simulated
-            )
-            updates = min(updates // assistants, federation.clients // federation.assistants)
-        return RoundSize(
-            updates, share_of(attack.total_fraction, updates) if known else None, simulated, above
-        )
 
     def with_section(self, section: str, **values: Any) -> Self:
         """A copy with some values of one section replaced."""

@@ -19,6 +19,7 @@ from fedthorn.core.config.limits import MAX_ALONE, MAX_MAGNITUDE
 from fedthorn.core.config.scenario import ALONE, Scenario
 from fedthorn.core.config.sections import Choice
 from fedthorn.core.config.settings import Problems, Settings
+from fedthorn.core.config.topology import topology_of
 from fedthorn.core.errors import InputError, suggest
 from fedthorn.core.text import is_utf8
 
@@ -29,11 +30,6 @@ SECTIONS: dict[str, type[Settings]] = {
 }
 AnyChoice = TypeVar("AnyChoice", bound=Choice)
 QUORUM = [("quorum", "per_round")]
-TIER_COUNTS = [
-    ("assistants", "clients"),
-    ("assistants_per_round", "assistants"),
-    ("assistants_per_round", "per_round"),
-]
 """In each pair of keys of `[federation]`, the first is at most the second."""
 
 
@@ -61,10 +57,8 @@ def parse_scenario(values: Mapping[str, Any], *, simulated: bool = True) -> Scen
 
     # What a rule can honour depends on these two, so it is not judged by their defaults.
     sound = {"federation", "attack"} <= sections.keys()
-    for name, catalog, context in [
-        ("strategy", STRATEGIES, scenario.round_size(simulated=simulated) if sound else None),
-        ("attack", ATTACKS, None),
-    ]:
+    size = topology_of(scenario).round_size(simulated=simulated) if sound else None
+    for name, catalog, context in [("strategy", STRATEGIES, size), ("attack", ATTACKS, None)]:
         with collecting(name):
             filled = fill_choice(getattr(scenario, name), catalog, context)
             scenario = scenario.model_copy(update={name: filled})
@@ -94,9 +88,9 @@ def _unusable_values(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _conflicts(scenario: Scenario, simulated: bool) -> Iterator[tuple[str, str]]:
-    federation = scenario.federation
+    federation, topology = scenario.federation, topology_of(scenario)
     # A saved scenario holds every count, also those that this kind of run has no use for.
-    for part, whole in (TIER_COUNTS if scenario.two_tiers else []) + ([] if simulated else QUORUM):
+    for part, whole in [*topology.ordered_counts, *([] if simulated else QUORUM)]:
         if (count := getattr(federation, part)) > (limit := getattr(federation, whole)):
             yield f"federation.{part}", f"is {count}, but {whole} is only {limit}"
     if (total := scenario.attack.total_fraction) > 1 + 1e-9:
@@ -109,23 +103,9 @@ def _conflicts(scenario: Scenario, simulated: bool) -> Iterator[tuple[str, str]]
         yield "federation.clients", f"alone trains a model for each, and takes {MAX_ALONE} at most"
     if scenario.private and federation.holdout:
         yield "federation.holdout", "no noise covers a site's own evaluation; with privacy set 0"
-    if scenario.private and scenario.two_tiers and federation.assignment == "similar":
-        yield "federation.assignment", "no noise covers the grouping; with privacy use random"
     if scenario.strategy.name == ALONE and scenario.purify.enabled:
         yield "purify", "alone trains a model for each site, and no federated one"
-    if not scenario.two_tiers:
-        return
-    if federation.assignment == "similar" and not simulated:
-        yield "federation.assignment", "kits fix each device's assistant, so it must be random"
-    most = federation.assistants_per_round * -(-federation.clients // federation.assistants)
-    if federation.per_round > most:
-        yield "federation.per_round", f"a round's assistants have only {most} devices between them"
-    if scenario.train.method:
-        yield "train.method", "fedta's assistants cannot run a method's server half"
-    if federation.holdout:
-        yield "federation.holdout", "fedta's devices do not evaluate, so it must be 0"
-    if scenario.attack.assistants > federation.assistants:
-        yield "attack.assistants", f"there are only {federation.assistants} assistants"
+    yield from topology.conflicts(simulated=simulated)
 
 
 def _model_conflicts(scenario: Scenario) -> Iterator[tuple[str, str]]:

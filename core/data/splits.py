@@ -12,6 +12,7 @@ import numpy as np
 
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
+from fedthorn.core.config.topology import topology_of
 from fedthorn.core.data.checks import check_inputs, profiled
 from fedthorn.core.data.coarse import rounded_count
 from fedthorn.core.data.copies import with_clusters
@@ -222,6 +223,6 @@ def _cut(scenario: Scenario, given: dict[str, Examples]) -> Splits:
     fitting = min(REFERENCE_SIZE, len(pools[pool]) // (3 if pool == "test" else 10))
     reference = take("reference", pool, data.reference_size, fitting, scenario.secret_seed)
     validation = take("validation", "path", data.validation_size, 0, scenario.seed)
-    fitting = min(PUBLIC_SIZE, len(pools["path"]) // 5) if scenario.two_tiers else 0
+    fitting = min(PUBLIC_SIZE, len(pools["path"]) // 5) * topology_of(scenario).has_public_set
     public = take("public", "path", data.public_size, fitting, scenario.seed)
     return Splits(pools["path"], pools["test"], reference, validation, public)

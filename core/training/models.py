@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from fedthorn.core.config.extras import missing_packages
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.sections import ModelSettings
 from fedthorn.core.config.settings import Problems
+from fedthorn.core.config.topology import topology_of
 from fedthorn.core.data.inputs import Inputs
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
@@ -75,15 +75,17 @@ def build_models(
     return models
 
 
+def saved_model(scenario: Scenario, schema: Schema, name: str) -> nn.Module:
+    """One of the topology's `models`, untrained. Only its own code is imported."""
+    if name == topology_of(scenario).models[-1]:
+        return build_model(scenario.model, schema, scenario.seed)
+    student, own = build_models(scenario, schema, ["student", name]).values()
+    nested = scenario.strategy.parameters["form"] == "nested"
+    return Nested(student, own, schema.task.logits) if nested else own
+
+
 def result_models(scenario: Scenario, schema: Schema) -> dict[str, nn.Module]:
-    """The models that a run saves, untrained, by name. The first is its result."""
-    if not scenario.two_tiers:
-        return {"model": build_model(scenario.model, schema, scenario.seed)}
-    models = build_models(scenario, schema, ["teacher", "assistant", "student"])
-    if scenario.strategy.parameters["form"] == "nested":
-        for tier in ("teacher", "assistant"):
-            models[tier] = Nested(deepcopy(models["student"]), models[tier], schema.task.logits)
-    return models
+    return {name: saved_model(scenario, schema, name) for name in topology_of(scenario).models}
 
 
 class Nested(nn.Module):

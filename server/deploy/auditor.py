@@ -13,6 +13,7 @@ from fedthorn.core.audit.run_id import run_id_of
 from fedthorn.core.checksums import file_sha256, shared_sha256, tensors_sha256
 from fedthorn.core.config.keys import flatten
 from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.topology import topology_of
 from fedthorn.core.errors import RunError
 from fedthorn.core.files import WriteError
 from fedthorn.core.training.weight_files import read_weights_file
@@ -49,7 +50,7 @@ class Auditor(Observer):
     def before_checkpoint(self, record: RoundRecord, weights: Mapping[str, Tensor]) -> None:
         facts: Record = {"round": record.round, "model_sha256": tensors_sha256(weights)}
         facts["uploads"] = [_upload(one, self._uploads) for one in members_in(record)]
-        if self.scenario.two_tiers:
+        if record.tiers:
             facts["devices"] = [_upload(one, self._told_of(one.id)) for one in record.clients]
         self._uploads, self._device_uploads = {}, {}
         self.log.note(chain.ROUND, facts)
@@ -57,7 +58,7 @@ class Auditor(Observer):
             self.grid.tell(member, notice.content())
 
     def on_finish(self, summary: Record) -> None:
-        name = "student" if self.scenario.two_tiers else "model"
+        name = topology_of(self.scenario).models[-1]
         learner, weights = self.job.final_models[name]
         figures, folder = of_model(summary, name), self.job.folder
         files = {

@@ -8,7 +8,6 @@ from pathlib import Path
 from fedthorn.core.config.keys import flatten
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.errors import InputError
-from fedthorn.core.files import read_json
 from fedthorn.core.kits import kit as files
 from fedthorn.core.kits.address import Address, as_ip
 from fedthorn.core.kits.certificates import Credentials
@@ -18,7 +17,7 @@ from fedthorn.core.log import Notify
 from fedthorn.core.resolver import load_scenario
 from fedthorn.core.transport.superlink import all_interfaces, require_free
 from fedthorn.server.deploy.authority import read_credentials
-from fedthorn.server.deploy.client_view import assistant_view, client_view
+from fedthorn.server.deploy.deployments import deployment_of
 
 # Each party has its own value for these.
 _LOCAL_KEYS = {
@@ -52,9 +51,7 @@ class ServerPlan:
         return cls(kit, scenario, address, credentials, RosterFile(folder / files.ROSTER, notify))
 
     def client_names(self) -> dict[int, str]:
-        if not self.scenario.two_tiers:
-            return self.roster().names
-        return read_json(self.kit.folder / files.DEVICE_NAMES, dict[int, str])
+        return deployment_of(self.scenario).client_names(self.kit, self.roster)
 
 
 def listening(kit: Kit, listen: str | None, notify: Notify) -> tuple[Address, Credentials]:
@@ -83,8 +80,7 @@ def _scenario(kit: Kit, overrides: Sequence[str]) -> Scenario:
 
 
 def _held_by_others(scenario: Scenario) -> dict[str, object]:
-    held = flatten(client_view(scenario, attacks=True))
-    return held | flatten(assistant_view(scenario, attacks=True)) if scenario.two_tiers else held
+    return flatten(deployment_of(scenario).members_view(attacks=True))
 
 
 def _check_expiry(credentials: Credentials, notify: Notify) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from flwr.app import Context, RecordDict
 
+from fedthorn.core.config.topology import topology_of
 from fedthorn.core.data.splits import load_splits
 from fedthorn.core.files import make_private_folder
 from fedthorn.core.log import Notify
@@ -15,11 +16,10 @@ from fedthorn.core.wire.messages import wire_bytes
 from fedthorn.server.app import Job, make_server_app
 from fedthorn.server.deploy.audit_log import AuditLog
 from fedthorn.server.deploy.auditor import Auditor
+from fedthorn.server.deploy.deployments import deployment_of
 from fedthorn.server.deploy.plan import ServerPlan
 from fedthorn.server.observers import Observer
 from fedthorn.server.run_folder import RunFolder
-
-MEMORY_PER_DEVICE = 2048
 
 
 def serve(
@@ -34,12 +34,11 @@ def serve(
     scenario, federation = plan.scenario, plan.scenario.federation
     splits = load_splits(scenario, plan.kit.schema())
     job = Job(scenario, splits, folder, simulated=False, resume=resume, names=plan.client_names)
+    deployment, per_round = deployment_of(scenario), topology_of(scenario).members_per_round
     model_bytes = wire_bytes(job.coordinator.arrays()) + job.coordinator.extra_bytes
-    if scenario.two_tiers:
-        # An assistant also sends its rule's memory, which can hold three students.
-        model_bytes = 3 * model_bytes + MEMORY_PER_DEVICE * federation.clients
+    model_bytes = deployment.reply_bytes(model_bytes)
     # With two tiers, the same share of the round's assistants.
-    quorum = math.ceil(federation.quorum * scenario.nodes_per_round / federation.per_round)
+    quorum = math.ceil(federation.quorum * per_round / federation.per_round)
     waiting = Waiting(
         quorum=quorum, join_timeout=federation.join_timeout, patience=federation.patience
     )
@@ -54,11 +53,11 @@ def serve(
         waiting=waiting,
         notify=notify,
         witness=log.witness,
-        scratch=job.budget.scratch(model_bytes, scenario.nodes_per_round),
+        scratch=job.budget.scratch(model_bytes, per_round),
     ) as grid:
         notify(f"listening on {plan.listen} as {plan.kit.listener.address}")
         context = Context(grid.run.run_id, 0, node_config={}, state=RecordDict(), run_config={})
-        job.members = None if scenario.two_tiers else lambda: grid.members
+        job.members = lambda: deployment.clients_among(grid.members)
         # The auditor comes first, so that none of these can keep an event out of the log.
         job.observers = [Auditor(log, grid, job), *observers]
         make_server_app(job)(grid, context)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.sites import find_sites
+from fedthorn.core.config.topology import topology_of
 from fedthorn.core.data.groups import UnclearGroup
 from fedthorn.core.data.load import OwnData, read_own
 from fedthorn.core.data.overlap import seen_in
@@ -23,7 +24,7 @@ def with_servers_data(scenario: Scenario) -> Scenario:
             problems.append(("data.test", f"must be given, as the server's own: {NOT_THE_SITES}"))
         if data.validation_size and data.validation is None:
             problems.append(("data.validation_size", f"{NOT_THE_SITES}; give data.validation"))
-    if scenario.two_tiers and data.public is None:
+    if topology_of(scenario).has_public_set and data.public is None:
         problems.append(("data.public", "must name data that may go into every assistant's kit"))
     if problems:
         raise Problems(*problems)

@@ -39,7 +39,7 @@ def notices(
         return {n: Verdicts(refused=told, flagged=n in flagged) for n, told in refused.items()}
 
     own = verdicts(members_in)
-    devices = verdicts(lambda record: record.clients) if scenario.two_tiers else {}
+    devices = verdicts(lambda record: record.clients if record.tiers else ())
     return {
         member: Notice(
             round=records[-1].round,

@@ -33,7 +33,7 @@ def run_page(folder: RunFolder) -> Page:
     )
     sections = [*_findings(roster), *_purified(summary), *_learning(records, clients)]
     sections += clients.sections()
-    if scenario.two_tiers:
+    if scenario.strategy.name == "fedta":
         rounds = [record.assistants for record in records]
         attackers = scenario.attacking_assistants if known else None
         sections += Tier("assistant", rounds, {}, attackers).sections()

@@ -171,11 +171,11 @@ def _state_of(path: Path) -> str:
 def _folder_name(values: Mapping[str, Any], scenario: Scenario) -> str:
     """The same experiment gets the same folder, also when it is only made longer."""
     scenario = scenario.model_copy(update={"observers": []})
-    extensible = scenario.train.schedule == "constant" and not scenario.two_tiers
+    extensible = scenario.train.schedule == "constant" and scenario.strategy.name != "fedta"
     if extensible and "rounds" not in values:
         scenario = scenario.model_copy(update={"rounds": 1})
     # FedTA chooses the student itself if none is named.
-    chosen = scenario.two_tiers and "name" not in scenario.model.model_fields_set
+    chosen = scenario.strategy.name == "fedta" and "name" not in scenario.model.model_fields_set
     identity = [dump_scenario(scenario), *["chosen"] * chosen, *states_of_files(scenario)]
     if scenario.data.name is None:  # runs that cut the data in another way are no comparison
         identity.append(str(Schema.model_fields["format"].default))

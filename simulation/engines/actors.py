@@ -3,6 +3,7 @@
 from flwr.app import Message
 from torch import Tensor
 
+from fedthorn.core.config.topology import topology_of
 from fedthorn.core.training.weights import Weights
 from fedthorn.simulation.engines.cluster import Cluster
 from fedthorn.simulation.engines.pool import Pool
@@ -12,7 +13,7 @@ from fedthorn.simulation.worker import Worker
 
 def run(simulation: Simulation, cluster: Cluster) -> None:
     population, scenario = simulation.population, simulation.population.scenario
-    capacity = cluster.capacity(population.gpu_need, most=scenario.nodes_per_round)
+    capacity = cluster.capacity(population.gpu_need, most=topology_of(scenario).members_per_round)
     # Left to ourselves on one machine, this process takes a share instead of waiting. On a GPU it
     # does so only in place of a lone actor, which would cost a second copy of everything there.
     shares = capacity.workers == 1 if cluster.gpus else capacity.workers > 1

@@ -6,9 +6,9 @@ from pydantic import Field, ValidationInfo, field_validator
 
 from fedthorn.core.config.catalog import STRATEGIES, Catalog
 from fedthorn.core.config.limits import MAX_EPOCHS, Rate, StepsOrZero
-from fedthorn.core.config.scenario import TWO_TIERS, RoundSize
 from fedthorn.core.config.sections import RuleChoice, Share
 from fedthorn.core.config.settings import Problems, Settings
+from fedthorn.core.config.topology import FEDTA, RoundSize
 from fedthorn.core.config.validation import fill_choice
 
 TierRule = Annotated[RuleChoice, Field(default="fedavg", validate_default=True)]
@@ -56,7 +56,7 @@ class FedTAConfig(Settings):
     @classmethod
     def _a_rule(cls, given: Any, info: ValidationInfo) -> RuleChoice:
         choice = RuleChoice.parse(given if isinstance(given, dict) else {"name": given})
-        if choice.name == TWO_TIERS:
+        if choice.name == FEDTA:
             raise Problems(("name", "must be a rule"))
         if not isinstance(size := info.context, RoundSize):
             return choice  # filled in already; a party loads only the rule that it runs

@@ -11,8 +11,8 @@ import torch
 from pydantic import NonNegativeInt, ValidationInfo, model_validator
 
 from fedthorn.core.config.catalog import STRATEGIES, Catalog
-from fedthorn.core.config.scenario import RoundSize
 from fedthorn.core.config.settings import Problems, Settings
+from fedthorn.core.config.topology import RoundSize
 from fedthorn.core.scratch import IN_MEMORY, Scratch
 from fedthorn.core.wire.reasons import NOT_PICKED, Reason
 from fedthorn.strategies.aggregator import Aggregator, InTheClear

@@ -17,7 +17,7 @@ from fedthorn.server.app import Job
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.simulation.engines.grid import CallGrid
 from fedthorn.simulation.grouping import by_similarity
-from fedthorn.simulation.population import Population
+from fedthorn.simulation.tiers import TieredPopulation
 from fedthorn.simulation.worker import Worker
 from fedthorn.strategies.fedta.config import FedTAConfig
 from fedthorn.strategies.fedta.optimizer import evened, student_step
@@ -37,11 +37,10 @@ def population_of(*pairs):
     scenario = load_scenario(None, [*SMALL_FEDTA, *pairs])
     splits = load_splits(scenario)
     scenario = sized(scenario, splits)
-    assistants = [scenario.assistant_of(client) for client in range(24)]
     shards = splits.shards(scenario)
-    return Population(
-        scenario, splits.train, shards, splits.public, splits.reference, assistants
-    ), splits
+    population = TieredPopulation(scenario, splits.train, shards, splits.public, splits.reference)
+    population.assign()
+    return population, splits
 
 
 @pytest.mark.system

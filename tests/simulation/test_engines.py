@@ -187,7 +187,7 @@ def test_a_ray_address_that_cannot_work_gets_one_line(tmp_path, address, status,
 )
 def test_what_is_not_needed_is_not_imported(tmp_path, arguments, absent, status):
     environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
-    log = fedthorn(*arguments, status=status, env=environment, cwd=tmp_path).stderr
+    log = fedthorn(*arguments, status=status, cold=True, env=environment, cwd=tmp_path).stderr
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in log.splitlines()}
     assert "fedthorn" in imported
     assert absent not in imported

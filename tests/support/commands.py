@@ -11,11 +11,13 @@ import sys
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.server import predict as predictions
 from fedthorn.server.stored_model import load_stored_model
 from fedthorn.simulation.run import simulate
+from tests.support.forks import Fork
 from tests.support.network import Machine
 
 ROOT = Path(__file__).parents[2]
@@ -23,10 +25,25 @@ BIN = Path(sys.executable).parent
 FEDTHORN = str(BIN / "fedthorn")
 
 
-def fedthorn(*arguments, status=0, **options):
-    done = subprocess.run(
-        [FEDTHORN, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
-    )
+def _forked(arguments, **options):
+    with TemporaryDirectory() as folder:
+        streams = Path(folder, "out"), Path(folder, "err")
+        process = Fork(arguments, *streams, **options)
+        try:
+            status = process.wait(600)
+        finally:
+            process.kill()
+        return subprocess.CompletedProcess(arguments, status, *map(Path.read_text, streams))
+
+
+def _cold(arguments, **options):
+    command = [FEDTHORN, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+
+def fedthorn(*arguments, status=0, cold=False, **options):
+    """The command in a process of its own: a fork, or with `cold` a new interpreter."""
+    done = (_cold if cold else _forked)(arguments, **options)
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done

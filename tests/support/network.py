@@ -1,11 +1,18 @@
 """Machines for a test: network namespaces on one bridge, with no way out."""
 
+import ctypes
 import os
 import shutil
 import subprocess
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
+
+
+def _enter(namespace):
+    if ctypes.CDLL(None, use_errno=True).setns(os.open(namespace, os.O_RDONLY), 0):
+        raise OSError(ctypes.get_errno(), f"cannot enter {namespace}")
 
 
 class Machine:
@@ -21,7 +28,8 @@ class Machine:
         )
         if not self.holder.stdout.readline():
             pytest.skip("this machine does not allow new network namespaces")
-        self.prefix = ["nsenter", f"--net=/proc/{self.holder.pid}/ns/net"]
+        namespace = f"/proc/{self.holder.pid}/ns/net"
+        self.prefix, self.enter = ["nsenter", f"--net={namespace}"], partial(_enter, namespace)
         self.ip = None
 
     def run(self, *command, stdin=None):

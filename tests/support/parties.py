@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from fedthorn.cli.main import app
 from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.server.run_folder import RunFolder
+from tests.support.forks import Fork
 from tests.support.toys import LONG, eventually
 
 FEDTHORN = Path(sys.executable).with_name("fedthorn")
@@ -26,17 +27,8 @@ def fedthorn(*arguments):
     return result.output
 
 
-class Party(subprocess.Popen):
-    def __init__(self, arguments, log, machine):
-        self.log = log
-        with log.open("w") as file:
-            super().__init__(
-                [*(machine.prefix if machine else []), FEDTHORN, *map(str, arguments)],
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=file,
-                cwd=log.parent,
-            )
+class Watched:
+    """What a test asks of a process that writes to `log`."""
 
     @property
     def said(self):
@@ -56,6 +48,26 @@ class Party(subprocess.Popen):
         status = Path(f"/proc/{self.pid}/status").read_text()
         return int(status.partition(f"{field}:")[2].split()[0]) / 1024
 
+    def catches(self, number):
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.partition("SigCgt:")[2].split()[0], 16) >> (number - 1) & 1
+
+
+class Party(Watched, Fork):
+    def __init__(self, arguments, log, machine=None, prepare=None):
+        self.log, prepare = log, machine.enter if machine else prepare
+        super().__init__(arguments, log, log, cwd=log.parent, prepare=prepare)
+
+
+class ColdParty(Watched, subprocess.Popen):
+    """The installed command, in an interpreter of its own."""
+
+    def __init__(self, arguments, log):
+        self.log = log
+        with log.open("w") as file:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+            super().__init__([FEDTHORN, *map(str, arguments)], cwd=log.parent, **streams)
+
 
 class Federation(ExitStack):
     def __init__(self, folder, scenario, address, *options):
@@ -69,14 +81,14 @@ class Federation(ExitStack):
         options = [*options, *["--repeatable"] * ("seed" in scenario)]
         fedthorn("provision", self.file, "--address", address, "--out", self.kits, *options)
 
-    def server(self, *options, on=None):
-        return self._start(["server", self.kits / "server", "--out", self.run.path, *options], on)
+    def server(self, *options, **how):
+        return self._start(["server", self.kits / "server", "--out", self.run.path, *options], **how)
 
-    def client(self, number, *options, on=None):
-        return self._start(["client", self.kits / f"client-{number}", *options], on)
+    def client(self, number, *options, **how):
+        return self._start(["client", self.kits / f"client-{number}", *options], **how)
 
-    def assistant(self, number, *options, on=None):
-        return self._start(["assistant", self.kits / f"assistant-{number}", *options], on)
+    def assistant(self, number, *options, **how):
+        return self._start(["assistant", self.kits / f"assistant-{number}", *options], **how)
 
     def finish(self, *, on=None):
         """Resumes an endless run for three more rounds."""
@@ -99,10 +111,11 @@ class Federation(ExitStack):
         scenario = load_scenario(self.file, [f"rounds={self.run.summary()['rounds']}"])
         return simulate(scenario, self.folder / "simulated", engine="local")
 
-    def _start(self, arguments, machine):
+    def _start(self, arguments, *, on=None, prepare=None, cold=False):
         self.started += 1
-        party = Party(arguments, self.folder / f"{self.started}-{arguments[0]}.log", machine)
-        self.enter_context(party)
+        log = self.folder / f"{self.started}-{arguments[0]}.log"
+        party = ColdParty(arguments, log) if cold else Party(arguments, log, on, prepare)
+        self.callback(party.wait)
         self.callback(party.kill)
         return party
 

@@ -165,6 +165,7 @@ def test_an_entry_point_gives_a_rule_a_short_name(tmp_path):
     (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
     entry_points = "[fedthorn.rules]\nshortest = mine:ShortestOnly\n"
     (tmp_path / "mine-1.dist-info/entry_points.txt").write_text(entry_points)
-    shown = fedthorn("list", "strategies", env=os.environ | {"PYTHONPATH": str(tmp_path)}).stdout
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    shown = fedthorn("list", "strategies", cold=True, env=environment).stdout
     assert "shortest" in shown
     assert "slack = 5.0" in shown

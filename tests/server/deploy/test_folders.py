@@ -17,9 +17,8 @@ from fedthorn.core.config.toml_text import read_toml
 from fedthorn.core.errors import Halt, InputError
 from fedthorn.core.files import make_private_folder
 from fedthorn.core.kits.kit import Kit
-from tests.server.deploy.forks import ForkedFederation
 from tests.server.deploy.test_stops import SCENARIO, check_stopped
-from tests.support.parties import fedthorn
+from tests.support.parties import Federation, fedthorn
 from tests.support.toys import free_port
 
 pytestmark = pytest.mark.system
@@ -40,7 +39,7 @@ def done(tmp_path_factory):
     for name in ("run", "site-0"):
         (folder / name).mkdir()
         (folder / name).chmod(0o755)
-    with ForkedFederation(folder, SCENARIO, f"127.0.0.1:{free_port()}") as federation:
+    with Federation(folder, SCENARIO, f"127.0.0.1:{free_port()}") as federation:
 
         def sites():
             return [federation.client(n, "--out", folder / f"site-{n}") for n in range(2)]
@@ -94,7 +93,7 @@ def test_a_device_goes_on_with_its_run_and_refuses_the_next(tmp_path):
     strategy = {"name": "fedta", "assistant_rule": "fedavg", "server_rule": "fedavg"}
     scenario = SCENARIO | {"rounds": 1, "federation": federation, "strategy": strategy}
     address, site = f"--assistant-address=127.0.0.1:{free_port()}", tmp_path / "site"
-    with ForkedFederation(tmp_path, scenario, f"127.0.0.1:{free_port()}", address) as tiers:
+    with Federation(tmp_path, scenario, f"127.0.0.1:{free_port()}", address) as tiers:
         for options in ([], ["--resume", "--set", "rounds=2"]):
             for party in (
                 tiers.server(*options),
@@ -118,7 +117,7 @@ def test_a_stop_while_the_server_waits_for_a_late_site_leaves_a_finished_log(don
 
 
 def test_another_sites_or_federations_kit_is_refused(done, site, tmp_path):
-    before, other = contents(site), ForkedFederation(tmp_path, SCENARIO, "127.0.0.1:1")
+    before, other = contents(site), Federation(tmp_path, SCENARIO, "127.0.0.1:1")
     for kit, cause in ((kit_of(done, 1), "another site"), (kit_of(other), "another federation")):
         with pytest.raises(InputError, match=cause):
             SiteFolder.open(site, kit)
@@ -154,7 +153,7 @@ def test_a_folder_of_the_last_release_tells_a_new_run_by_its_time_or_its_round(d
 def test_a_site_that_has_no_room_for_a_receipt_stops_before_it_trains(done, tmp_path):
     little_room = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (4096, 4096))
     server, other = done.server("--out", tmp_path / "run"), done.client(1)
-    (client := done.client(0, "--out", tmp_path / "site", on=little_room)).ends_with(1)
+    (client := done.client(0, "--out", tmp_path / "site", prepare=little_room)).ends_with(1)
     server.kill(), other.kill()
     assert f"cannot write {tmp_path / 'site'}: " in client.said.splitlines()[-1]
     assert "could not answer" not in client.said and not read_receipts(tmp_path / "site")

@@ -101,7 +101,10 @@ def test_a_drill_that_only_the_sites_know_of_finishes_and_a_regression_has_one_h
     scenario = {"seed": 0, "rounds": 3, "data": data | {"split_by": "site"}}
     scenario |= {"strategy": {"name": "fedavg"}}
     with Federation(tmp_path, scenario, loopback()) as federation:
-        for party in (federation.server(), federation.client(0, "--data=site.csv")):
+        for party in (
+            federation.server(cold=True),
+            federation.client(0, "--data=site.csv", cold=True),
+        ):
             party.ends_with(0)
         assert federation.run.summary()["model_sha256"] == federation.simulated()["model_sha256"]
 

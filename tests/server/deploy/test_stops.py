@@ -20,8 +20,7 @@ from fedthorn.core.audit import chain
 from fedthorn.core.kits.certificates import create_authority, issue_certificate
 from fedthorn.server.deploy import audit_log
 from fedthorn.server.deploy.audit_log import AuditLog
-from tests.server.deploy.forks import ForkedFederation
-from tests.support.parties import ENDLESS, fedthorn
+from tests.support.parties import ENDLESS, Federation, fedthorn
 from tests.support.toys import LONG, free_port
 
 CA = create_authority("stops")
@@ -175,7 +174,7 @@ def check_stopped(server, number):
 )
 def test_signals_at_random_moments_leave_a_log_that_verifies(tmp_path, number, stops):
     rng, in_rounds = random.Random(number), 0
-    with ForkedFederation(tmp_path, SCENARIO, f"127.0.0.1:{free_port()}") as federation:
+    with Federation(tmp_path, SCENARIO, f"127.0.0.1:{free_port()}") as federation:
         folders = [tmp_path / f"site-{n}" for n in range(2)]
         sites = [federation.client(n, "--out", out) for n, out in enumerate(folders)]
         for _ in range(stops):

@@ -1,0 +1,15 @@
+"""What the fork server imports, once for all its children.
+
+The command line is left out: its console looks at its streams and the environment when imported.
+"""
+
+import gc
+from importlib import import_module
+
+for name in (
+    *("fedthorn.server.app", "fedthorn.client.site", "fedthorn.simulation.staging"),
+    *("matplotlib.figure", "opacus", "sklearn.datasets", "torch._dynamo", "torchvision"),
+    "pytest",  # multiprocessing imports the parent's main script in each child
+):
+    import_module(name)
+gc.freeze()  # or each child's first search for cycles would copy all these pages

@@ -1,6 +1,7 @@
 """Run by the released FedThorn, in an empty folder: makes all that a user could have stored."""
 
 import json
+import os
 import runpy
 import sys
 from contextlib import suppress
@@ -20,6 +21,7 @@ def stop_after_round_2(record):
 
 
 if __name__ == "__main__":
+    os.fsync = os.fstat  # nothing here has to outlast a cut of the power
     release, plan = Path(sys.argv[1]), json.loads(sys.argv[2])
     assert Path(fedthorn.core.__file__).is_relative_to(release), fedthorn.core.__file__
     moved = "config." * (release / "core/config").is_dir()

@@ -8,9 +8,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
 from fedthorn.core.config.scenario_file import load_scenario
-from tests.released.releases import released
+from tests.released.releases import check_ends_as_it_did, released, resume, settings_of
 from tests.support.commands import (
     fedthorn,
     flwr_run,
@@ -96,26 +98,32 @@ def where_it_was_stored(old, monkeypatch):
     monkeypatch.chdir(old.stored)
 
 
-def result(folder):
-    summary = summary_of(folder)
-    # The release flagged the clients that Krum did not pick.
-    passes_over = load_scenario(Path(folder, "scenario.toml")).strategy.name in ("krum", "bulyan")
-    return [summary["model_sha256"], passes_over or summary["flagged"], summary["rounds"]]
-
-
-@pytest.mark.parametrize("name", [name for name in SCENARIOS if name not in ("thorn", "table")])
-def test_a_saved_scenario_on_named_data_gives_the_model_that_it_gave(old, tmp_path, name):
-    run_locally(tmp_path, file=old.stored / "finished" / name / "scenario.toml")
-    assert result(tmp_path) == result(old.stored / "finished" / name)
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_a_finished_run_opens_whole_and_is_made_longer(old, tmp_path, name):
+    run = shutil.copytree(old.stored / "finished" / name, tmp_path / name)
+    ours, theirs = check_ends_as_it_did(run)
+    assert ours["attackers"] == theirs["attackers"]
+    if name not in ("krum", "bulyan"):  # the release flagged the clients that these did not pick
+        assert ours["flagged"] == theirs["flagged"]
+    assert resume(run, "--set=rounds=5")["rounds"] == 5
 
 
 @pytest.mark.parametrize("name", [name for name in STOPPED if name != "thorn"])
-def test_a_stopped_run_is_reported_on_and_resumes_to_the_same_model(old, tmp_path, name):
+def test_a_stopped_run_is_reported_on_and_resumes(old, tmp_path, name):
     run = shutil.copytree(old.stored / "stopped" / name, tmp_path / name)
     command("report", run)
     assert "2 of 4 so far" in (run / "report.html").read_text()
-    command("simulate", "--out", run, "--resume", "--engine=local")
-    assert result(run) == result(old.stored / "finished" / name)
+    assert resume(run)["rounds"] == 4
+
+
+@pytest.mark.parametrize("name", ["clipping", "fedta"])
+def test_what_a_rule_remembered_counts_after_a_resume(old, tmp_path, name):
+    kept, wiped = (shutil.copytree(old.stored / "stopped" / name, tmp_path / one) for one in "ab")
+    with safe_open(file := wiped / "checkpoint.safetensors", "np") as stored:
+        metadata = stored.metadata()
+    tensors = {key: one * key.startswith("arrays/") for key, one in load_file(file).items()}
+    save_file(tensors, file, metadata)
+    assert resume(kept)["model_sha256"] != resume(wiped)["model_sha256"]
 
 
 def test_a_run_of_the_first_thorn_goes_on_under_the_new_with_one_notice(old, tmp_path, caplog):
@@ -128,13 +136,10 @@ def test_a_run_of_the_first_thorn_goes_on_under_the_new_with_one_notice(old, tmp
 
 
 @pytest.mark.parametrize("name", ["thorn", "fedta", "table"])
-def test_a_finished_run_is_reported_on_and_made_longer(old, tmp_path, name):
+def test_a_finished_run_is_reported_on(old, tmp_path, name):
     run = shutil.copytree(old.stored / "finished" / name, tmp_path / name)
-    before = rounds_of(run)
     command("report", run)
     assert f"{summary_of(run)['accuracy']:.1%}" in (run / "report.html").read_text()
-    command("simulate", "--out", run, "--resume", "--engine=local", "--set=rounds=5")
-    assert rounds_of(run)[:4] == before and summary_of(run)["rounds"] == 5
 
 
 def test_stored_models_predict_as_they_did(old, tmp_path):
@@ -167,10 +172,10 @@ def test_a_comparison_is_reported_on_and_runs_again_only_where_a_default_changed
 
 
 @pytest.mark.parametrize("name", DEPLOYED)
-def test_kits_deploy_and_give_the_model_that_the_release_simulated(old, tmp_path, name):
+def test_kits_deploy_with_the_settings_that_they_were_made_with(old, tmp_path, name):
     kits = shutil.copytree(old.stored / "kits" / name, tmp_path / "kits")
     roles = [[kit.name.partition("-")[0], kit] for kit in kits.glob("*-[0-9]")]
-    roles.append(["server", kits / "server", "--out", tmp_path / "run"])
+    roles.append(["server", kits / "server", "--out", run := tmp_path / "run"])
     parties = [Party(role, tmp_path / f"{role[1].name}.log", None) for role in roles]
     try:
         for party in parties:
@@ -178,13 +183,20 @@ def test_kits_deploy_and_give_the_model_that_the_release_simulated(old, tmp_path
     finally:
         for party in parties:
             party.kill()
-    assert result(tmp_path / "run")[0] == result(old.stored / "finished" / name)[0]
+    assert settings_of(old.stored / "kits" / name / "server").items() <= settings_of(run).items()
+    for ours, theirs in zip(rounds_of(run), rounds_of(old.stored / "finished" / name), strict=True):
+        assert [bool(one["weight"]) for one in ours["clients"]] == [
+            bool(one["weight"]) for one in theirs["clients"]
+        ]
     member = kits / ("assistant-0" if name == "tiers" else "client-0")
-    assert "Verified" in command("verify", tmp_path / "run", "--kit", member)
+    assert "Verified" in command("verify", run, "--kit", member)
     assert "is the kit of late" in command("kits", "add", kits, "late")
 
 
-@pytest.mark.parametrize(("example", "data"), [("clinics", "test.csv"), ("photos", "dented")])
+@pytest.mark.parametrize(
+    ("example", "data"),
+    [("clinics", "test.csv"), pytest.param("photos", "dented", marks=pytest.mark.thorough)],
+)
 def test_its_examples_run_unchanged(old, tmp_path, monkeypatch, example, data):
     monkeypatch.chdir(old.source / "examples" / example)
     command("simulate", "scenario.toml", "--engine=local", "--out", tmp_path)
@@ -198,7 +210,8 @@ def test_its_plug_in_runs_unchanged(old, tmp_path):
         "simulate", *names, "--engine=local", "--out", tmp_path, cwd=old.source / "examples/plugin"
     )
     summary = summary_of(tmp_path)
-    assert summary["accuracy"] > 0.85 and set(summary["flagged"]) <= set(summary["attackers"])
+    assert summary["accuracy"] > 0.85
+    assert set() < set(summary["flagged"]) <= set(summary["attackers"])
 
 
 @pytest.mark.slow

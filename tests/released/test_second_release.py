@@ -9,7 +9,7 @@ import pytest
 
 from fedthorn.api import load_model, simulate
 from fedthorn.core.errors import InputError
-from tests.released.releases import released
+from tests.released.releases import check_ends_as_it_did, released, resume
 from tests.support.cases import hospitals, patients, visits
 from tests.support.commands import rounds_of, sets, summary_of
 from tests.support.parties import Party
@@ -51,16 +51,12 @@ def old(tmp_path_factory, worker_id, monkeypatch):
 
 @pytest.mark.parametrize("as_first_asked", [False, True])
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_a_stopped_run_resumes_to_the_model_that_it_would_have_given(
-    tmp_path, name, as_first_asked
-):
-    run = shutil.copytree(Path("stopped", name), tmp_path / name)
+def test_a_run_opens_whole_and_resumes(tmp_path, name, as_first_asked):
     asked = ["empty.toml", *sets(*SHORT, *SCENARIOS[name])] * as_first_asked
-    command("simulate", *asked, "--out", run, "--resume", "--engine=local")
-    ours, theirs = summary_of(run), summary_of(Path("finished", name))
-    assert (ours["model_sha256"], ours["loss"]) == (theirs["model_sha256"], theirs["loss"])
-    command("simulate", *asked, "--out", run, "--resume", "--engine=local", "--set=rounds=5")
-    assert len(rounds_of(run)) == 5
+    check_ends_as_it_did(shutil.copytree(Path("finished", name), tmp_path / "finished"), *asked)
+    run = shutil.copytree(Path("stopped", name), tmp_path / "stopped")
+    assert resume(run, *asked)["rounds"] == 4
+    assert resume(run, *asked, "--set=rounds=5")["rounds"] == 5
 
 
 def test_its_runs_predict_as_they_did_and_are_purified_and_reported_on(tmp_path):

@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import sys
@@ -13,8 +14,11 @@ from hypothesis import settings
 
 from fedthorn.client.deploy.lasting import VOUCHED_FOR, why_passing
 from fedthorn.core.offline import stay_offline
+from fedthorn.core.training import scoring
+from tests.support.shortcuts import ALL_RESAMPLES, take_shortcuts
 
 stay_offline()
+take_shortcuts()
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
@@ -39,6 +43,12 @@ def default_state(state_homes, monkeypatch):
     return home / "fedthorn"
 
 
+@pytest.fixture
+def full_bootstrap(monkeypatch):
+    """For a test of intervals or of significance."""
+    monkeypatch.setattr(scoring, "RESAMPLES", ALL_RESAMPLES)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """A folder with the real MNIST, which is too large for the repository."""
@@ -56,6 +66,10 @@ def byzfl():
     for part in ("aggregators", "attacks"):
         import_module(f"byzfl.{part}")
     return package
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full search for cycles goes through all that was imported
 
 
 @pytest.hookimpl(tryfirst=True)

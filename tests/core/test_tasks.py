@@ -54,6 +54,7 @@ def test_accuracy_leads_only_where_the_classes_are_balanced():
     assert leading == ["accuracy", "auroc", "balanced_accuracy"]
 
 
+@pytest.mark.usefixtures("full_bootstrap")
 def test_the_interval_of_an_accuracy_is_near_wilsons():
     figures = scores([0.5, 0.5]).in_full("accuracy")
     wilson = stats.binomtest(round(300 * figures["accuracy"]), 300).proportion_ci(method="wilson")

@@ -61,6 +61,7 @@ def test_a_control_resumes_and_is_for_simulation_only(tmp_path, control):
 
 
 @pytest.mark.system
+@pytest.mark.usefixtures("full_bootstrap")
 def test_a_comparison_of_sites_leads_with_auroc_and_tells_each_its_gain(tmp_path):
     pairs, out = [*hospitals(tmp_path), "rounds=20"], tmp_path / "grid"
     shown = fedthorn("compare", *sets(*pairs), "--engine=local", "--out", out)

@@ -82,7 +82,9 @@ class Federation(ExitStack):
         fedthorn("provision", self.file, "--address", address, "--out", self.kits, *options)
 
     def server(self, *options, **how):
-        return self._start(["server", self.kits / "server", "--out", self.run.path, *options], **how)
+        return self._start(
+            ["server", self.kits / "server", "--out", self.run.path, *options], **how
+        )
 
     def client(self, number, *options, **how):
         return self._start(["client", self.kits / f"client-{number}", *options], **how)

@@ -6,9 +6,12 @@ The command line is left out: its console looks at its streams and the environme
 import gc
 from importlib import import_module
 
+from tests.support.shortcuts import take_shortcuts
+
+take_shortcuts()
 for name in (
     *("fedthorn.server.app", "fedthorn.client.site", "fedthorn.simulation.staging"),
-    *("matplotlib.figure", "opacus", "sklearn.datasets", "torch._dynamo", "torchvision"),
+    *("opacus", "sklearn.datasets", "torch._dynamo", "torchvision"),
     "pytest",  # multiprocessing imports the parent's main script in each child
 ):
     import_module(name)

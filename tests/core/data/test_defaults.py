@@ -53,7 +53,7 @@ def test_a_loss_of_ones_own_gets_the_labels_as_they_are(tmp_path, rule):
     scenario = {"rounds": 20, "train.lr": 0.02, "data.task": "regression", "strategy.name": rule}
     given = {"data": frame, "model": torch.nn.Linear(2, 1), "loss": poisson}
     run = simulate(scenario, **given, out=tmp_path, **QUIET)
-    assert seen <= set(counts.tolist()) and run.summary["metric"] == "loss"
+    assert set() < seen <= set(counts.tolist()) and run.summary["metric"] == "loss"
     logs = load_model(run, model=given["model"]).predict(frame)["prediction"]
     expected = PoissonRegressor(alpha=0).fit(inputs, counts).predict(inputs)
     assert np.abs(logs - np.log(expected)).mean() < 0.05
@@ -186,6 +186,7 @@ def test_another_unit_is_told_from_other_people(tmp_path, change, expected):
     assert [one.column for one in check_inputs(site, "site") if one.other_unit] == expected
 
 
+@pytest.mark.usefixtures("full_bootstrap")
 def test_a_flawless_small_test_set_has_wilsons_interval(tmp_path):
     assert wilson_interval(1.0, [1.0] * 400, 20) == pytest.approx([0.8389, 1], abs=1e-4)
     frame = pd.DataFrame({"x": np.r_[:50, 500:550] + 0.5, "label": [0] * 50 + [1] * 50})

@@ -4,8 +4,9 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 DATA ?= data
 PACKAGES := cli api simulation server client strategies core
+IN_PARALLEL := --numprocesses 2 --dist worksteal
 
-.PHONY: install demo demo-containers demo-containers-fedta test test-quick test-install test-slow test-containers test-gpu bench lint
+.PHONY: install bytecode demo demo-containers demo-containers-fedta test test-quick test-thorough coverage test-install test-slow test-containers test-gpu bench lint
 
 install: $(READY)
 
@@ -26,13 +27,26 @@ demo-containers:
 demo-containers-fedta:
 	@docker/demo compose.fedta.yaml
 
-# The tests start hundreds of processes, which may not be allowed to cache the bytecode.
-test: $(READY)
+# The tests start many processes, which may not be allowed to cache the bytecode.
+bytecode: $(READY)
 	$(BIN)/python -m compileall -q $(PACKAGES)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-test-quick: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not (system or slow or containers or install)'
+test: bytecode
+	$(BIN)/pytest $(IN_PARALLEL)
+
+test-quick: bytecode
+	$(BIN)/pytest $(IN_PARALLEL) -m 'not (system or thorough or slow or containers or install)'
+
+test-thorough: bytecode
+	$(BIN)/pytest $(IN_PARALLEL) -m thorough
+
+# Of `make test`. The paths are absolute, since the tests' processes work in other folders.
+coverage: export FEDTHORN_ROOT := $(CURDIR)
+coverage: bytecode
+	rm -rf build/coverage
+	$(BIN)/coverage run -m pytest $(IN_PARALLEL)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 test-install: $(READY)
 	$(BIN)/pytest -m install

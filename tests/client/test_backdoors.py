@@ -13,7 +13,7 @@ from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.datasets import in_memory
 from fedthorn.core.data.schema import Column, Schema
-from tests.support.cases import SCHEMA, hospitals, scene
+from tests.support.cases import SCHEMA, hospitals, scene, thorough
 from tests.support.commands import fedthorn, run_locally, sets
 
 BLACK, WHITE = -0.55, 2
@@ -62,7 +62,9 @@ def test_backdoor_success_leaves_out_the_target_class():
     assert found == {"backdoor_success": 1 / 3}
 
 
-@pytest.mark.parametrize("name", ["patch", "split", "blend", "stripes", "natural", "durable"])
+@pytest.mark.parametrize(
+    "name", ["patch", "natural", *thorough("split", "blend", "stripes", "durable")]
+)
 def test_a_backdoor_succeeds_against_fedavg(tmp_path, name):
     summary = run_locally(tmp_path, *UNDEFENDED, f"attack.trigger={name}", "attack.boost=2")
     assert summary["backdoor_success"] > 0.8 > 0.4 > summary["clean_model"]["backdoor_success"]

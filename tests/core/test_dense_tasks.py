@@ -89,7 +89,10 @@ def test_every_attack_runs_or_says_why_it_cannot(task, tmp_path, attack):
         with pytest.raises(InputError, match=task["data.task"]):
             run(tmp_path, task | SHORT, attack=attack)
     else:
-        assert run(tmp_path, task | SHORT, attack=attack).summary["attackers"]
+        done = run(tmp_path, task | SHORT, attack=attack)
+        reasons = [str(one["reason"]) for one in done.rounds[0]["clients"]]
+        assert done.summary["attackers"]
+        assert attack == "malformed" or not [one for one in reasons if one.startswith("failed")]
 
 
 @pytest.mark.system

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from safetensors.torch import load_file
 from sklearn.datasets import load_digits, make_classification
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -84,7 +85,8 @@ def test_each_of_fedtas_models_is_purified(tmp_path):
     for tier, figures in new.summary["models"].items():
         assert figures["model_sha256"] != old[tier]["model_sha256"]
         assert figures["accuracy"] == pytest.approx(old[tier]["accuracy"], abs=0.1)
-    assert api.load_model(new).module is not None
+    saved = load_file(new.folder / "teacher.safetensors")
+    torch.testing.assert_close(api.load_model(new).module.state_dict(), saved, atol=0, rtol=0)
 
 
 def test_objects_are_given_again_and_a_regression_is_kept(tmp_path):
@@ -201,6 +203,7 @@ def test_only_the_pupil_sees_images_that_are_no_blends():
     assert farthest["teacher"] < 1e-3 and farthest["pupil"] > 1
 
 
+@pytest.mark.thorough
 def test_many_triggers_of_one_class_are_left_behind(tmp_path):
     x, y = make_classification(4000, 12, n_redundant=0, n_clusters_per_class=1, random_state=0)
     np.savez(file := tmp_path / "rows.npz", x=x.astype("float32"), y=y)

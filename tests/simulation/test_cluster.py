@@ -11,6 +11,10 @@ import pytest
 import torch
 
 from fedthorn.core.config.catalog import MODELS
+from fedthorn.core.config.scenario_file import load_scenario
+from fedthorn.core.data.splits import load_splits
+from fedthorn.core.training.models import build_model
+from fedthorn.simulation.user_files import UserFiles
 from tests.support.commands import (
     BIN,
     FEDTHORN,
@@ -26,8 +30,6 @@ from tests.support.commands import (
     wait_until,
 )
 from tests.support.network import Network
-
-pytestmark = pytest.mark.system
 
 # Each round takes long enough for a kill to land in mid-run.
 MODEL = """
@@ -45,6 +47,21 @@ def workers_of(mark):
     return [title for title in titles_of(mark).values() if title.startswith(b"ray::Actor.run")]
 
 
+def test_a_worker_takes_the_drivers_code_and_weights_for_its_own_outdated_ones(tmp_path):
+    (tmp_path / "net.py").write_text(MODEL)
+    torch.save(start := MODELS.load("cnn")((1, 8, 8), 10).state_dict(), tmp_path / "start.pt")
+    pairs = [f"model.name={tmp_path}/net.py:build", f"model.weights={tmp_path}/start.pt"]
+    scenario = load_scenario(None, pairs)
+    sent = UserFiles.of(scenario, remote=True)
+    (tmp_path / "net.py").write_text("build = None")
+    (tmp_path / "start.pt").unlink()
+    for _ in range(2):  # a worker unpacks them for each run
+        sent.unpack()
+    model = build_model(scenario.model, load_splits(scenario).schema, seed=1)
+    torch.testing.assert_close(model.state_dict(), start, check_stride=False)
+
+
+@pytest.mark.thorough
 def test_a_cluster_gives_the_single_machines_model_and_outlives_its_worker_node(tmp_path):
     own = tmp_path / "own"
     own.mkdir()

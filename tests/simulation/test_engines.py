@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -60,7 +61,7 @@ def start(out, *options, rounds=3):
 @pytest.mark.parametrize(
     ("engine", "workers", "stop"),
     [
-        ("ray", 2, signal.SIGKILL),
+        pytest.param("ray", 2, signal.SIGKILL, marks=pytest.mark.thorough),
         pytest.param("ray", 1, signal.SIGINT, marks=pytest.mark.slow),
         ("flower", 2, signal.SIGINT),
     ],
@@ -97,7 +98,6 @@ def test_an_actor_that_flowers_runtime_loses_is_not_held_against_its_client(tmp_
 
 
 @needs_proc
-@pytest.mark.slow
 def test_a_killed_actor_is_replaced_and_its_work_redone(tmp_path, expected):
     process = start(tmp_path, "--workers", "2")
     titles = titles_of(tmp_path)
@@ -110,6 +110,7 @@ def test_a_killed_actor_is_replaced_and_its_work_redone(tmp_path, expected):
 @pytest.mark.skipif(
     not shutil.which("strace") or os.geteuid() != 0, reason="it needs strace, and root"
 )
+@pytest.mark.thorough
 def test_a_run_connects_to_nothing_but_loopback(tmp_path):
     trace = tmp_path / "trace"
     isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -149,6 +150,7 @@ def test_one_core_a_long_temporary_folder_and_data_in_the_users_home(tmp_path):
     assert summary_of(tmp_path / "run")["accuracy"] > 0.9
 
 
+@pytest.mark.thorough
 def test_a_process_without_the_token_cannot_use_our_ray(tmp_path):
     process = start(tmp_path, "--workers=1", "--set=rounds=100000")
     try:
@@ -166,15 +168,17 @@ def test_a_process_without_the_token_cannot_use_our_ray(tmp_path):
 
 @pytest.mark.parametrize(
     ("address", "status", "cure"),
-    [("http://127.0.0.1:8265", 2, "ray job submit"), ("127.0.0.1:9", 1, "ray start --address")],
+    [
+        ("http://127.0.0.1:{port}", 2, "ray job submit"),
+        ("127.0.0.1:{port}", 1, "ray start --address"),
+    ],
 )
 def test_a_ray_address_that_cannot_work_gets_one_line(tmp_path, address, status, cure):
-    environment = os.environ | {"RAY_ADDRESS": address}
-    (line,) = (
-        fedthorn("simulate", status=status, env=environment, cwd=tmp_path)
-        .stderr.strip()
-        .splitlines()
-    )
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        environment = os.environ | {"RAY_ADDRESS": address.format(port=deaf.getsockname()[1])}
+        said = fedthorn("simulate", status=status, env=environment, cwd=tmp_path).stderr
+    (line,) = said.strip().splitlines()
     assert cure in line
 
 

@@ -59,14 +59,21 @@ def test_malformed_replies_give_the_oracles_model_and_each_its_reason(tmp_path):
         assert expected in reasons
 
 
+def two_losses(folder, *pairs):
+    run_locally(folder, *IID, "rounds=2", "evaluate_every=1", "strategy.name=fedavg", *pairs)
+    return [record["loss"] for record in rounds_of(folder)]
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    return two_losses(tmp_path_factory.mktemp("clean"))
+
+
 @pytest.mark.system
 @pytest.mark.parametrize("attack", [name for name in ATTACKS.built_in if name != "none"])
-def test_an_attack_changes_nothing_until_it_starts(tmp_path, attack):
-    pairs = [*IID, "rounds=2", "evaluate_every=1", "strategy.name=fedavg"]
-    run_locally(tmp_path / "a", *pairs)
-    pairs += ["attack.honest=1"] * (attack == "sleeper")
-    run_locally(tmp_path / "b", *pairs, f"attack.name={attack}", "attack.start_round=2")
-    clean, attacked = ([r["loss"] for r in rounds_of(tmp_path / one)] for one in "ab")
+def test_an_attack_changes_nothing_until_it_starts(tmp_path, clean, attack):
+    pairs = [f"attack.name={attack}", "attack.start_round=2"]
+    attacked = two_losses(tmp_path, *pairs, *["attack.honest=1"] * (attack == "sleeper"))
     assert clean[0] == attacked[0]
     assert clean[1] != attacked[1]
 

@@ -73,6 +73,7 @@ def test_a_stopped_run_resumes_in_every_tier(tmp_path, form):
 
 
 @pytest.mark.system
+@pytest.mark.thorough
 def test_assistants_on_ray_give_the_same_models(tmp_path):
     pairs = [*SMALL_FEDTA, *DEFENDED, *ATTACKED, "federation.bits=4", "train.device=cpu"]
     fedthorn(

@@ -43,14 +43,16 @@ class Extreme(Attack):
 
     def tamper(self, trained, scene):
         start, signs = scene.received, (trained - scene.received).sign()
-        return {
+        updates = {
             "shy": start.lerp(trained, 0.5),
             "zero": start,
             "huge": start + signs * self.size,
             "spike": trained.index_fill(0, torch.tensor([200]), self.size),
             "identical": torch.full_like(start, self.size),
             "tiny": start.where(start != 0, signs / self.size / 1e7),
-        }[self.update]
+        }
+        in_turn = list(updates)[scene.server_round % len(updates)]
+        return updates[in_turn if self.update == "each" else self.update]
 
     def garble(self, tensors, count, scene):
         ends = ("offset", "level", "running_mean", "running_var")
@@ -78,6 +80,13 @@ def attacked(out, code, rule, *pairs):
     return run_locally(out, *setting, *pairs)
 
 
+@pytest.mark.parametrize("rule", RULES)
+def test_every_defence_outlasts_each_extreme_in_turn(tmp_path, code, rule):
+    pairs = ["attack.update=each", "attack.size=1e38", "attack.buffers=1e38"]
+    assert attacked(tmp_path, code, rule, *pairs)["accuracy"] > 0.75
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("update", ["shy", "zero", "huge", "spike", "identical", "tiny"])
 @settings(max_examples=3)

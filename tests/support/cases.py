@@ -4,6 +4,7 @@ from itertools import product
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 from torch.utils.data import TensorDataset
 
@@ -46,6 +47,11 @@ def wrong_input(): return nn.Linear(5, 10)
 def in_place(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 10), nn.Tanh(), nn.ReLU(True))
 def no_model(): return 7
 """
+
+
+def thorough(*values):
+    """Cases of a parametrised test that only `make test-thorough` runs."""
+    return [pytest.param(value, marks=pytest.mark.thorough) for value in values]
 
 
 def scene(received=(0.0, 0.0)):

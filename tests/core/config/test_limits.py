@@ -132,7 +132,7 @@ def test_an_npz_whose_header_lies(tmp_path, rows, complaint):
         open_raw(str(tmp_path / "a.npz"))
 
 
-@pytest.mark.system
+@pytest.mark.thorough
 def test_600_mb_of_int8_is_never_widened(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.zeros((600_000, 1000), np.int8), y=np.arange(600_000) % 2)
     pairs = [f"data.path={tmp_path}/a.npz", "rounds=1", "strategy.name=fedavg"]
@@ -141,7 +141,13 @@ def test_600_mb_of_int8_is_never_widened(tmp_path):
     (tmp_path / "a.npz").unlink()
 
 
-@pytest.mark.system
+def test_an_image_past_the_limit_is_named(tmp_path):
+    Image.new("1", (14_000, 14_000)).save(tmp_path / "big.png", compress_level=1)
+    with pytest.raises(InputError, match=r"big\.png has more than 178,000,000 pixels"):
+        open_raw(str(tmp_path)).inputs(Schema(kind="image", shape=[3, 16, 16], classes=None))
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize(("side", "status"), [(13_000, 0), (14_000, 2)])
 def test_an_enormous_image(tmp_path, side, status):
     for number in range(20):

@@ -224,6 +224,8 @@ def test_a_deployed_site_finds_its_groups_where_the_server_has_one_row_for_each(
     assert_whole(site.patient_id.to_numpy(), *split_holdout(examples, scenario, 0))
 
 
+@pytest.mark.usefixtures("full_bootstrap")
+@pytest.mark.thorough
 def test_the_interval_holds_the_truth_where_labels_are_coin_tosses(tmp_path):
     held = 0
     for seed in range(20):
@@ -235,6 +237,7 @@ def test_the_interval_holds_the_truth_where_labels_are_coin_tosses(tmp_path):
     assert held >= 17
 
 
+@pytest.mark.usefixtures("full_bootstrap")
 def test_with_real_signal_the_score_is_scikit_learns_under_group_k_fold(tmp_path):
     frame = visits(1500, each=4, signal=2.0)
     run = simulate({"rounds": 20}, data=frame, out=tmp_path, **QUIET)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -120,8 +121,13 @@ def clipped_sum(learner, examples, clip=CLIP):
     return torch.cat([one.ravel() for one in Clipper(learner, clip).sums(parts)])
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("family", FAMILIES)
+def audited(family, dtype):
+    """A quick run has every family in one dtype, and every dtype in three families."""
+    is_quick = dtype == "float32" or family in ("cnn", "embedding", "lstm")
+    return pytest.param(family, dtype, marks=() if is_quick else pytest.mark.thorough)
+
+
+@pytest.mark.parametrize(("family", "dtype"), [audited(*one) for one in product(FAMILIES, DTYPES)])
 def test_one_example_or_one_group_moves_the_sum_by_the_clipping_norm_at_most(family, dtype):
     others = 1 if family == "resnet18_gn" else 12
     learner, examples = learner_for(family, dtype), examples_for(family, others + GROUP)

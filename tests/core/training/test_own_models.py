@@ -143,6 +143,7 @@ def test_the_photos_example(tmp_path):
     assert [row[1] for row in rows].count("dented") > 180
 
 
+@pytest.mark.thorough
 def test_a_rule_and_an_attack_from_a_file_outside_run_on_ray(tmp_path):
     # A user's module may import Ray before FedThorn has set it up.
     plugin = (ROOT / "examples/plugin/mine.py").read_text()

@@ -33,6 +33,7 @@ def bert(tmp_path_factory):
     return tiny_bert(tmp_path_factory.mktemp("bert"))
 
 
+@pytest.mark.thorough
 def test_the_text_example_gives_an_adapter_that_peft_loads(tmp_path):
     import peft
     import transformers
@@ -57,10 +58,25 @@ def test_the_text_example_gives_an_adapter_that_peft_loads(tmp_path):
     assert ",games," in fedthorn("predict", done.folder, "--text", texts[0]).splitlines()[1]
 
 
+def test_peft_loads_an_adapter_and_predicts_as_the_command_does(tmp_path, bert):
+    import peft
+    import transformers
+
+    done = run(tmp_path, TEXT | {"model.lora": 2}, model=bert, data=phrases(), rule="fedavg")
+    folder, text = bert.removeprefix("hf:"), "a nice cat"
+    body = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    model = peft.PeftModel.from_pretrained(body, done.folder / "adapter").eval()
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")
+    theirs = model(**tokens).logits.softmax(1)[0, 1].item()
+    assert load_model(done).predict([text])["p(pets)"][0] == pytest.approx(theirs, abs=1e-5)
+    row = fedthorn("predict", done.folder, "--text", text).splitlines()[1]
+    assert float(row.rpartition(",")[2]) == pytest.approx(theirs, abs=1e-3)
+
+
 @pytest.mark.parametrize(
     ("changes", "moving", "least"),
     [
-        ({}, "", 0.9),
+        ({}, "bert|classifier", 0.9),
         ({"model.train": "head"}, "classifier", 0),
         ({"model.lora": 2, "train.lr": 0.01, "train.steps": 30}, "lora|classifier", 0.9),
     ],
@@ -79,6 +95,7 @@ def test_only_what_trains_moves_and_travels(tmp_path, bert, changes, moving, lea
     first, last = (load_file(one.folder / "model.safetensors") for one in runs)
     moved = [name for name in first if not torch.equal(first[name], last[name])]
     assert all(re.search(moving, name) for name in moved)
+    assert all(any(part in name for name in moved) for part in moving.split("|"))
     assert runs[1].summary["accuracy"] > least and runs[1].summary["loss"] < runs[0].summary["loss"]
     size = sum(last[name].nbytes for name in moved)
     assert size < runs[0].summary["bytes_up"] / 4 < size + 300 * len(moved)

@@ -11,7 +11,16 @@ from fedthorn.core.config.scenario_file import load_scenario
 from fedthorn.server.report import write_report
 from fedthorn.strategies.rules.fedavg import FedAvg
 from fedthorn.strategies.rules.fltrust import FLTrust
-from tests.support.cases import ATTACKED, MODELS, SMALL_FEDTA, bowl, hospitals, patients, scene
+from tests.support.cases import (
+    ATTACKED,
+    MODELS,
+    SMALL_FEDTA,
+    bowl,
+    hospitals,
+    patients,
+    scene,
+    thorough,
+)
 from tests.support.commands import example, rounds_of, run_locally
 
 THORN = ["strategy.name=thorn", "federation.clients=20", "data.partition=dirichlet", "rounds=25"]
@@ -63,7 +72,7 @@ def test_not_being_picked_is_no_flag(tmp_path, rule):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("attack", ["gaussian", "wrong-label"])
+@pytest.mark.parametrize("attack", ["gaussian", *thorough("wrong-label")])
 def test_a_lying_majority_is_flagged(tmp_path, attack):
     summary = run_locally(tmp_path, *THORN, f"attack.name={attack}", "attack.fraction=0.6")
     assert summary["flagged"] == summary["attackers"]
@@ -71,6 +80,7 @@ def test_a_lying_majority_is_flagged(tmp_path, attack):
 
 
 @pytest.mark.system
+@pytest.mark.thorough
 def test_a_majority_that_flips_a_few_classes_each_has_no_weight_and_is_mostly_flagged(tmp_path):
     summary = run_locally(tmp_path, *THORN, "attack.name=label-flip", "attack.fraction=0.6")
     attackers, flagged = set(summary["attackers"]), set(summary["flagged"])
@@ -95,6 +105,7 @@ def test_a_backdoor_that_takes_over_fedavg_fails(tmp_path, attack):
 
 
 @pytest.mark.system
+@pytest.mark.thorough
 def test_the_search_stops_the_patch_of_a_lone_attacker(tmp_path, shared_data):
     pairs = ["data.name=mnist", f"data.dir={shared_data}", "data.partition=iid", "rounds=40"]
     pairs += ["federation.clients=5", "data.reference_size=200", "strategy.name=thorn", "seed=10"]
@@ -133,6 +144,7 @@ def test_it_resumes_with_its_memory(tmp_path, attack):
 
 
 @pytest.mark.system
+@pytest.mark.thorough
 def test_it_shields_both_tiers_of_fedta(tmp_path):
     pairs = [*SMALL_FEDTA, "rounds=15", *ATTACKED]
     control = run_locally(tmp_path / "a", *pairs, "strategy.public_only=true")
@@ -145,7 +157,7 @@ def test_it_shields_both_tiers_of_fedta(tmp_path):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("name", ["half", "double"])
+@pytest.mark.parametrize("name", [*thorough("half"), "double"])
 def test_batchnorm_dropout_and_any_precision(tmp_path, name):
     (file := tmp_path / "nets.py").write_text(MODELS.replace(".requires_grad_(False)", ".train()"))
     pairs = [*THORN, f"model.name={file}:{name}", "attack.name=label-flip", "rounds=30"]
@@ -154,6 +166,7 @@ def test_batchnorm_dropout_and_any_precision(tmp_path, name):
     assert summary["flagged"] == summary["attackers"]
 
 
+@pytest.mark.thorough
 def test_a_table(tmp_path):
     file = example("clinics", tmp_path) / "scenario.toml"
     summary = run_locally(tmp_path / "run", "strategy.name=thorn", file=file)

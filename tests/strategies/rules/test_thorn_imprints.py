@@ -20,7 +20,7 @@ from fedthorn.strategies.rules.thorn.imprints import input_layer
 from fedthorn.strategies.rules.thorn.ledger import as_ids
 from fedthorn.strategies.rules.thorn.patterns import CUT, Patterns, screened
 from fedthorn.strategies.rules.thorn.server import Server
-from tests.support.cases import hospitals, patients
+from tests.support.cases import hospitals, patients, thorough
 from tests.support.commands import rounds_of, run_locally, stop_after
 
 WIDTH = 30
@@ -197,7 +197,7 @@ def test_only_a_linear_layer_that_reads_the_inputs_is_read():
         assert (input_layer(reference_of(model, images, labels)) is not None) == is_read
 
 
-@pytest.mark.parametrize("trigger", ["blend", "stripes"])
+@pytest.mark.parametrize("trigger", ["blend", *thorough("stripes")])
 def test_thorn_names_those_who_plant_a_trigger_over_the_whole_image(tmp_path, trigger):
     pairs = [*THORN, "federation.clients=10", "attack.name=backdoor", f"attack.trigger={trigger}"]
     pairs += ["attack.boost=1", "attack.strength=0.3"]

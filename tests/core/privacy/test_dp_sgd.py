@@ -60,12 +60,16 @@ def ties_the_batch_together(outputs, labels):
 def test_one_example_changes_the_sum_by_no_more_than_the_clipping_norm(seed, size, loss):
     with seeded_torch(seed):
         learner, inputs = Learner(networks.mlp([5], 3), loss), torch.randn(7, 5)
+        # The last has label 0. If the model were sure of that, its gradient would vanish.
+        while learner.model(1e6 * inputs[-1:]).argmax() == 0:
+            inputs[-1] = torch.randn(5)
     inputs[-1] *= size
     effect = summed_step(learner, inputs, 0.1) - summed_step(learner, inputs[:-1], 0.1)
     assert effect.norm() <= 0.1 * 1.001
     last, label = examples_of(inputs).batch(np.array([6]))
     own = torch.autograd.grad(loss(learner.model(last), label), learner.trained)
     own = torch.cat([one.ravel() for one in own]).double().nan_to_num(0, 0, 0)
+    assert own.norm() > 0.1 or np.isnan(size) or loss is ties_the_batch_together
     assert (effect - own * (0.1 / own.norm()).clamp(max=1)).norm() < 1e-4
 
 

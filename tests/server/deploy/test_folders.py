@@ -1,11 +1,11 @@
 """A site's folder holds one run, and no folder gives a secret to another user."""
 
+import atexit
 import resource
 import shutil
 import signal
 import stat
 from datetime import UTC, datetime, timedelta
-from functools import partial
 
 import pytest
 
@@ -150,8 +150,14 @@ def test_a_folder_of_the_last_release_tells_a_new_run_by_its_time_or_its_round(d
     assert contents(site) == contents(done.folder / "site-0")
 
 
+def little_room():
+    """Until the command ends, when a measure of coverage needs room for its file."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, before[1]))
+    atexit.register(resource.setrlimit, resource.RLIMIT_FSIZE, before)
+
+
 def test_a_site_that_has_no_room_for_a_receipt_stops_before_it_trains(done, tmp_path):
-    little_room = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (4096, 4096))
     server, other = done.server("--out", tmp_path / "run"), done.client(1)
     (client := done.client(0, "--out", tmp_path / "site", prepare=little_room)).ends_with(1)
     server.kill(), other.kill()

@@ -143,6 +143,7 @@ def test_the_photos_example(tmp_path):
     assert [row[1] for row in rows].count("dented") > 180
 
 
+@pytest.mark.thorough
 def test_a_rule_and_an_attack_from_a_file_outside_run_on_ray(tmp_path):
     # A user's module may import Ray before FedThorn has set it up.
     plugin = (ROOT / "examples/plugin/mine.py").read_text()
@@ -165,6 +166,7 @@ def test_an_entry_point_gives_a_rule_a_short_name(tmp_path):
     (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
     entry_points = "[fedthorn.rules]\nshortest = mine:ShortestOnly\n"
     (tmp_path / "mine-1.dist-info/entry_points.txt").write_text(entry_points)
-    shown = fedthorn("list", "strategies", env=os.environ | {"PYTHONPATH": str(tmp_path)}).stdout
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    shown = fedthorn("list", "strategies", cold=True, env=environment).stdout
     assert "shortest" in shown
     assert "slack = 5.0" in shown

@@ -53,8 +53,7 @@ class Credentials:
 
     @property
     def hosts(self) -> list[str]:
-        names = self.certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)
-        return [str(name.value) for name in names.value]
+        return hosts_of(self.certificate)
 
     @property
     def expires(self) -> datetime:
@@ -104,6 +103,13 @@ def issue_certificate(
         .sign(authority.key, hashes.SHA384())
     )
     return Credentials(certificate, key)
+
+
+def hosts_of(certificate: x509.Certificate | None) -> list[str]:
+    for names in (one.value for one in (certificate.extensions if certificate else ())):
+        if isinstance(names, x509.SubjectAlternativeName):
+            return [str(name.value) for name in names]
+    return []
 
 
 def is_of_a_federation(certificate: x509.Certificate) -> bool:

@@ -5,9 +5,7 @@ request in full, and gives neither side a reason that an operator could act on.
 """
 
 import time
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
@@ -19,7 +17,6 @@ from flwr.common.constant import PUBLIC_KEY_HEADER, SIGNATURE_HEADER, TIMESTAMP_
 from flwr.supercore.primitives.asymmetric import bytes_to_public_key, verify_signature
 
 from fedthorn.core.kits.keys import PublicKey, fingerprint, public_key_text
-from fedthorn.core.log import Notify
 from fedthorn.core.text import printable
 from fedthorn.core.transport import protocol
 from fedthorn.core.transport.protocol import Refusal, RefusedError
@@ -39,11 +36,9 @@ _SIGNED_BY = (PUBLIC_KEY_HEADER, TIMESTAMP_HEADER, SIGNATURE_HEADER)
 class Admission(grpc.GenericRpcHandler):  # type: ignore[misc]
     """It runs in the server's one event loop."""
 
-    def __init__(self, switchboard: Switchboard, fleet: FleetService, notify: Notify) -> None:
+    def __init__(self, switchboard: Switchboard, fleet: FleetService) -> None:
         self._switchboard = switchboard
         self._calls = fleet.calls
-        self._notify = notify
-        self._open_calls: Counter[int] = Counter()
         self._reported: dict[tuple[str | None, ...], float] = {}
 
     def service(self, handler_call_details: Any) -> Any:
@@ -56,10 +51,7 @@ class Admission(grpc.GenericRpcHandler):  # type: ignore[misc]
                 key, signed_at = _verify_signature(*map(headers.get, _SIGNED_BY))
                 session = self._switchboard.session_for_key(key)
                 self._admit(session, method, headers, signed_at)
-                with self._counted(session):
-                    # No body means that the upload broke off. The client may try again.
-                    if (body := await context.read()) is not grpc.aio.EOF:
-                        await self._calls[method](Call(session, headers, body, context))
+                await self._serve(session, method, headers, context)
             except RefusedError as error:
                 host = _peer_host(context)
                 caller = session.member.name if session else f"a caller at {host}"
@@ -90,22 +82,25 @@ class Admission(grpc.GenericRpcHandler):  # type: ignore[misc]
                 raise RefusedError(Refusal.REPLACED, "a newer process has joined with the same key")
             self._switchboard.heard_from(session)
 
-    @contextmanager
-    def _counted(self, session: Session) -> Iterator[None]:
-        """Keeps one member from tying up the memory that the others need."""
-        if self._open_calls[session.member.id] >= MAX_CALLS_PER_MEMBER:
+    async def _serve(
+        self, session: Session, method: str, headers: Mapping[str, Any], context: Any
+    ) -> None:
+        """The count keeps one member from tying up the memory that the others need."""
+        if session.open_calls >= MAX_CALLS_PER_MEMBER:
             raise RefusedError(Refusal.BUSY, "too many calls are open at once")
-        self._open_calls[session.member.id] += 1
+        session.open_calls += 1
         try:
-            yield
+            # No body means that the upload broke off. The client may try again.
+            if (body := await context.read()) is not grpc.aio.EOF:
+                await self._calls[method](Call(session, headers, body, context))
         finally:
-            self._open_calls[session.member.id] -= 1
+            session.open_calls -= 1
 
     def _report(self, caller: str, host: str, key: str | None, error: RefusedError) -> None:
         if error.refusal in _UNREPORTED:
             return
         if self._is_news(caller, error.refusal):
-            self._notify(f"refused {caller}: {error}")
+            self._switchboard.notify(f"refused {caller}: {error}")
         if self._is_news(host, key, error.refusal):
             self._switchboard.witness("refused", {"host": host, "key": key, "reason": str(error)})
 

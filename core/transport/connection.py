@@ -3,7 +3,7 @@
 There is no call here for an app bundle, so a server has no way to send code.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -19,11 +19,11 @@ from flwr.proto.node_pb2 import Node
 from fedthorn.core.errors import InputError
 from fedthorn.core.kits.address import Address
 from fedthorn.core.kits.keys import PrivateKey, fingerprint
+from fedthorn.core.scratch import IN_MEMORY
 from fedthorn.core.text import printable
 from fedthorn.core.transport import protocol
 from fedthorn.core.transport.diagnosis import Diagnosis, diagnose
-from fedthorn.core.transport.download import Download
-from fedthorn.core.transport.parts import parts_of
+from fedthorn.core.transport.parts import Assembly, announced_bytes, parts_of
 from fedthorn.core.transport.protocol import Refusal, RefusedError
 from fedthorn.core.transport.proxy import Proxy
 from fedthorn.core.transport.signing import Signer
@@ -58,7 +58,10 @@ class FleetConnection:
         self.proxy, self.fingerprint = proxy, fingerprint(key.public_key())
         self.address = address
         self.ca_pem = ca_pem
-        self._signer, self._node, self._download = Signer(key), Node(), Download()
+        self._signer, self._node = Signer(key), Node()
+        self._question_id = ""
+        self._download: Assembly | None = None
+        """The parts of that question, kept in case the server asks again."""
         self._sending: Message | None = None
         self._uploaded = 0
         self.max_message_bytes = _SPARE_BYTES
@@ -97,22 +100,32 @@ class FleetConnection:
 
     def receive(self) -> Message | None:
         """Waits some seconds for a message. A large one may take as long as the link needs."""
-        request, held = fleet_pb2.PullMessagesRequest(node=self._node), self._download
-        known = [
+        request = fleet_pb2.PullMessagesRequest(node=self._node)
+        known = self._signer.headers(
             (protocol.RUN_HEADER, self.run_id),
-            (protocol.RESUME_HEADER, held.message_id),
-            (protocol.OFFSET_HEADER, str(held.received)),
-        ]
-        self.polling = True
-        try:
-            with _explained():
+            (protocol.RESUME_HEADER, self._question_id),
+            (protocol.OFFSET_HEADER, str(self._download.received if self._download else 0)),
+        )
+        with _explained():
+            self.polling = True
+            try:
                 fetch = self._channel.unary_stream(protocol.FETCH)
-                bodies = fetch(request.SerializeToString(), metadata=self._signer.headers(*known))
-                first = next(bodies, b"")
+                bodies = fetch(request.SerializeToString(), metadata=known)
+                response = fleet_pb2.PullMessagesResponse.FromString(next(bodies, b""))
+            finally:
                 self.polling = False
-                return self._message_from(first, dict(bodies.initial_metadata() or ()), bodies)
-        finally:
-            self.polling = False
+            headers, message = dict(bodies.initial_metadata() or ()), None
+            run_id = headers.get(protocol.RUN_HEADER, "")
+            self.run_id = run_id if protocol.RUN_ID.fullmatch(run_id) else ""
+            if response.messages_list:
+                message = message_from_proto(response.messages_list[0])
+                if (question_id := message.metadata.message_id) != self._question_id:
+                    self._question_id, self._download, self._sending = question_id, None, None
+                self._uploaded = protocol.offset_in(headers, protocol.UPLOADED_HEADER)
+                if protocol.OFFSET_HEADER in headers:
+                    return self._downloaded(message, bodies)
+            next(bodies, None)  # to the call's end
+            return message
 
     def send(self, reply: Message, question: Metadata) -> None:
         """The same reply, sent again after its question came again, goes on where it stopped."""
@@ -145,21 +158,19 @@ class FleetConnection:
         with _explained():
             return method(request, timeout=timeout, metadata=self._signer.headers(*more_headers))
 
-    def _message_from(
-        self, first: bytes, headers: Mapping[str, Any], rest: Iterator[bytes]
-    ) -> Message | None:
-        run_id = headers.get(protocol.RUN_HEADER, "")
-        self.run_id = run_id if protocol.RUN_ID.fullmatch(run_id) else ""
-        announced = fleet_pb2.PullMessagesResponse.FromString(first).messages_list
-        message = message_from_proto(announced[0]) if announced else None
-        if message is not None:
-            if self._download.message_id != message.metadata.message_id:
-                self._download, self._sending = Download(message.metadata.message_id), None
-            self._uploaded = protocol.offset_in(headers, protocol.UPLOADED_HEADER)
-            if protocol.OFFSET_HEADER in headers:
-                return self._download.go_on(message, rest, self.max_message_bytes)
-        next(rest, None)  # to the call's end
-        return message
+    def _downloaded(self, announced: Message, parts: Iterator[bytes]) -> Message | None:
+        """The whole message, or `None` if the server stops early, since the round is over."""
+        if self._download is None:
+            if (size := announced_bytes(announced.content)) > (limit := self.max_message_bytes):
+                raise InputError(f"the server sends {size:,} bytes, and the limit is {limit:,}")
+            self._download = Assembly(announced.content, IN_MEMORY)
+        for part in parts:
+            if len(part) > self._download.missing:
+                raise InputError("the server sends more than it announced")
+            self._download.add(part)
+        if self._download.missing:
+            return None
+        return protocol.message_with(announced.metadata, self._download.finished)
 
 
 @contextmanager

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from flwr.app import Message, MessageType, Metadata, RecordDict
 
 from fedthorn.core.errors import RunError
-from fedthorn.core.log import Notify
 from fedthorn.core.text import list_names
 from fedthorn.core.transport.protocol import reply_to, with_id
 from fedthorn.core.transport.switchboard import Question, Switchboard
@@ -28,11 +27,11 @@ class Waiting:
 
 
 class LinkGrid(OwnGrid):
-    def __init__(self, switchboard: Switchboard, waiting: Waiting, notify: Notify) -> None:
+    def __init__(self, switchboard: Switchboard, waiting: Waiting) -> None:
         super().__init__()
         self._switchboard = switchboard
         self._waiting = waiting
-        self._notify = notify
+        self._notify = switchboard.notify
         self._started = False
         self._open: dict[str, tuple[Metadata, Question]] = {}
         self.on_reply: Callable[[Message], None] = lambda reply: None
@@ -113,9 +112,6 @@ class LinkGrid(OwnGrid):
         def nobody_to_wait_for() -> bool:
             return set(missing()).isdisjoint(self._online())
 
-        def in_time_to_wait_for() -> bool:
-            return time.monotonic() < deadline and not nobody_to_wait_for()
-
         # Evaluation changes nothing in the model, so too few answers to it never stop a run.
         categories = {q.message.metadata.message_type.split(".")[0] for q in questions}
         quorum = min(self._waiting.quorum, len(questions))
@@ -128,7 +124,7 @@ class LinkGrid(OwnGrid):
                 needed, lambda: len(questions) - len(missing()), missing, "answered"
             )
             # A lost client that has come back to make the quorum may not be the only one.
-            if not in_time_to_wait_for():
+            if time.monotonic() >= deadline or nobody_to_wait_for():
                 return
 
     def _wait_for_everyone(self) -> None:

@@ -135,9 +135,7 @@ class Node:
         if error.refusal is Refusal.RUN_OVER:
             self.run_over = True
             self._stopping.set()
-        elif error.refusal in _PASSING:
-            return
-        else:
+        elif error.refusal not in _PASSING:
             raise InputError(f"{self.connection.address} refused this client: {error}")
 
     def _answer(self, message: Message) -> None:

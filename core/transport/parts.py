@@ -4,6 +4,7 @@ The message itself goes first, in the same call, with each tensor's length in pl
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 
 from flwr.app import Array, ArrayRecord, Message, RecordDict
 
@@ -15,12 +16,9 @@ PART_BYTES = 1 << 19
 _LENGTH_BYTES = 8
 
 
-def tensor_bytes(message: Message) -> int:
-    return sum(len(one.data) for one in _arrays(message.content)) if message.has_content() else 0
-
-
 def travels_in_parts(message: Message) -> bool:
-    return tensor_bytes(message) > PART_BYTES
+    arrays = _arrays(message.content) if message.has_content() else []
+    return sum(len(one.data) for one in arrays) > PART_BYTES
 
 
 def announced(array: Array) -> bytes:
@@ -63,8 +61,9 @@ class Assembly:
         self._buffer[self.received : self.received + len(part)] = part
         self.received += len(part)
 
+    @cached_property
     def finished(self) -> RecordDict:
-        """The content, whose tensors are views of the one buffer. Call it once."""
+        """The content, once nothing is missing. Its tensors are views of the one buffer."""
         rest = self._buffer.toreadonly()
         for array in _arrays(self._content):
             length = _announced_length(array)

@@ -16,8 +16,8 @@ _MAX_RECORDS = 64
 _MAX_TENSORS = 20_000
 
 
-def parse_reply(body: bytes, *, node_id: int, max_bytes: int) -> PushMessagesRequest:
-    """The request, if it is small enough and holds one reply in the caller's own name."""
+def read_reply(body: bytes, *, node_id: int, max_bytes: int) -> tuple[str, Answer]:
+    """The question's id and the answer, if it is small enough and in the caller's own name."""
     check_size(len(body), max_bytes)
     try:
         request: PushMessagesRequest = PushMessagesRequest.FromString(body)
@@ -25,29 +25,26 @@ def parse_reply(body: bytes, *, node_id: int, max_bytes: int) -> PushMessagesReq
         raise bad_reply("is corrupt") from None
     if len(request.messages_list) != 1:
         raise bad_reply(f"holds {len(request.messages_list)} messages in place of one")
-    if {request.node.node_id, request.messages_list[0].metadata.src_node_id} != {node_id}:
+    (message,) = request.messages_list
+    if {request.node.node_id, message.metadata.src_node_id} != {node_id}:
         raise bad_reply("is signed with an id that is not its sender's")
     if any(tree.children for tree in request.message_object_trees):
         raise bad_reply("is incomplete: it announces objects that are to follow")
-    return request
+    if message.HasField("error") == message.HasField("content"):
+        raise bad_reply("must hold either content or an error")
+    question_id = message.metadata.reply_to_message_id
+    if message.HasField("error"):
+        return question_id, Error(message.error.code, printable(message.error.reason))
+    _check_structure(message.content)
+    try:
+        return question_id, recorddict_from_proto(message.content)
+    except Exception:  # Flower's decoder promises no particular error for bad input.
+        raise bad_reply("is corrupt") from None
 
 
 def check_size(size: int, max_bytes: int) -> None:
     if size > max_bytes:
         raise bad_reply(f"is too large: {size:,} bytes, and the limit is {max_bytes:,}")
-
-
-def read_answer(request: PushMessagesRequest) -> Answer:
-    message = request.messages_list[0]
-    if message.HasField("error") == message.HasField("content"):
-        raise bad_reply("must hold either content or an error")
-    if message.HasField("error"):
-        return Error(message.error.code, printable(message.error.reason))
-    _check_structure(message.content)
-    try:
-        return recorddict_from_proto(message.content)
-    except Exception:  # Flower's decoder promises no particular error for bad input.
-        raise bad_reply("is corrupt") from None
 
 
 def _check_structure(content: RecordDictProto) -> None:

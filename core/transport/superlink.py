@@ -29,11 +29,9 @@ from fedthorn.core.transport.protocol import KEEPALIVE_OPTIONS, POLL_SECONDS
 from fedthorn.core.transport.replies import ALLOWANCE_BYTES
 from fedthorn.core.transport.service import FleetService
 from fedthorn.core.transport.switchboard import Switchboard
-from fedthorn.core.transport.uploads import Uploads
 
 SILENCE_SECONDS = POLL_SECONDS + 10
 _REFRESH_SECONDS = 0.5
-_FAREWELL_SECONDS = 5.0
 _FILES_PER_MEMBER, _SPARE_FILES = 3, 1024
 _OPTIONS = [
     *KEEPALIVE_OPTIONS,
@@ -59,31 +57,26 @@ def host_superlink(
     notify: Notify,
     model: str = "",
     silence: float = SILENCE_SECONDS,
-    farewell: float = _FAREWELL_SECONDS,
     witness: Witness = unwitnessed,
     scratch: Scratch = IN_MEMORY,
 ) -> Iterator[LinkGrid]:
     """Serves the roster's members over TLS, and yields a Grid whose node ids are their ids.
 
-    If the block ends normally, the members are told that the run is over, for up to `farewell`
-    seconds. If it ends with an exception they are not, and wait for the server to come back.
+    Its `dismiss` tells the members that the run is over. If the block ends without that, they
+    wait for the server to come back.
     A member must name the same `model` to join. It counts as lost after `silence` seconds
     without a call.
     """
     switchboard = Switchboard(roster, notify, silence, witness)
     _allow_open_files(_FILES_PER_MEMBER * len(switchboard.sessions()) + _SPARE_FILES)
-    service = FleetService(
-        switchboard, Uploads(switchboard, max_reply_bytes, scratch, notify), model
-    )
+    service = FleetService(switchboard, model, max_reply_bytes, scratch)
     require_free(listen)
-    server = _in_loop(_started(Admission(switchboard, service, notify), listen, credentials))
+    server = _in_loop(_started(Admission(switchboard, service), listen, credentials))
     stopping = threading.Event()
     watcher = threading.Thread(target=_keep_fresh, args=(switchboard, stopping), daemon=True)
     watcher.start()
     try:
-        yield LinkGrid(switchboard, waiting, notify)
-        if not switchboard.run_over:
-            switchboard.dismiss_all(farewell, 0)
+        yield LinkGrid(switchboard, waiting)
     finally:
         stopping.set()
         # The grace lets the last goodbye reach the wire.

@@ -14,7 +14,7 @@ from flwr.app import Error, Message, MessageType, RecordDict
 
 from fedthorn.core.kits.keys import PublicKey, fingerprint, public_key_text
 from fedthorn.core.kits.roster import Member, Roster
-from fedthorn.core.log import Notify, Witness, unwitnessed
+from fedthorn.core.log import Notify, Witness
 from fedthorn.core.text import list_names
 from fedthorn.core.transport.parts import Assembly
 from fedthorn.core.transport.protocol import Refusal, RefusedError, with_id
@@ -38,7 +38,7 @@ class Question:
 
 @dataclass(frozen=True, eq=False)
 class Upload:
-    """An answer whose parts are coming in."""
+    """An answer whose parts are coming in. One that is cut off stays until its round is over."""
 
     question: Question
     instance: str | None
@@ -53,6 +53,7 @@ class Session:
     instance: str | None = None
     """The random id of the process that has joined."""
     joins: int = 0
+    open_calls: int = 0
     last_heard: float = 0.0
     online: bool = False
     dismissed: bool = False
@@ -66,6 +67,13 @@ class Session:
         for listener in self.listeners:
             listener()
 
+    def uploaded(self, question: Question) -> int:
+        """How much of its answer the process that has now joined need not send again."""
+        upload = self.upload
+        if upload and (upload.question, upload.instance) == (question, self.instance):
+            return upload.assembly.received
+        return 0
+
     def undelivered(self) -> Question | None:
         return next((one for one in self.unanswered.values() if not one.delivered), None)
 
@@ -74,20 +82,15 @@ class Switchboard:
     """Safe to use from any thread. Hold `changed` to see one state across several calls."""
 
     def __init__(
-        self,
-        roster: Callable[[], Roster],
-        notify: Notify,
-        silence: float,
-        witness: Witness = unwitnessed,
+        self, roster: Callable[[], Roster], notify: Notify, silence: float, witness: Witness
     ) -> None:
-        self.witness = witness
+        self.notify, self.witness = notify, witness
         self._lock = threading.RLock()
         self.changed = threading.Condition(self._lock)
         self.run_id = ""
         self.run_over = False
         self._read_roster = roster
         self._roster = Roster()
-        self._notify = notify
         self._silence = silence
         self._sessions: dict[int, Session] = {}
         self._sessions_by_key: dict[str | None, Session] = {}
@@ -126,7 +129,7 @@ class Switchboard:
             if session.online and session.instance != instance:
                 if session.contested:
                     raise RefusedError(Refusal.BUSY, "another process is connected with this key")
-                self._notify(f"{session.member.name} joined again, from a new process")
+                self.notify(f"{session.member.name} joined again, from a new process")
                 self._note("joined", session)
             session.instance = instance
             session.joins += 1
@@ -229,7 +232,7 @@ class Switchboard:
                 return [one for one in self._sessions.values() if not one.dismissed]
 
             if away := [one.member.name for one in left() if one.unanswered and not one.online]:
-                self._notify(f"waiting up to {linger:g} s for {list_names(away)} to get the model")
+                self.notify(f"waiting up to {linger:g} s for {list_names(away)} to get the model")
             self.changed.wait_for(lambda: not left(), linger)
             self.changed.wait_for(lambda: not any(one.online for one in left()), deadline)
 
@@ -256,7 +259,7 @@ class Switchboard:
         if not self.run_over:
             connected = sum(other.online for other in self._sessions.values())
             count = f"{connected} of {len(self._sessions)} connected"
-            self._notify(f"{session.member.name} {what_happened} ({count})")
+            self.notify(f"{session.member.name} {what_happened} ({count})")
             self._note("joined" if online else "lost" if session.instance else "left", session)
 
     def _follow_roster(self, *, announce: bool = True) -> None:
@@ -272,7 +275,7 @@ class Switchboard:
             if member.id not in self._sessions:
                 self._add(member)
                 if announce:
-                    self._notify(f"{member.name} may now join")
+                    self.notify(f"{member.name} may now join")
 
     def _add(self, member: Member) -> None:
         session = Session(member)
@@ -286,5 +289,5 @@ class Switchboard:
         session.online = False
         self.leave(session)
         self.changed.notify_all()
-        self._notify(f"the key of {session.member.name} is revoked")
+        self.notify(f"the key of {session.member.name} is revoked")
         self._note("revoked", session)

@@ -12,11 +12,9 @@ from fedthorn.cli.service import KitFolder, Listen, say, service
 from fedthorn.core.config.catalog import anchor
 from fedthorn.core.config.limits import MAX_THREADS
 from fedthorn.core.errors import InputError, RunError
-from fedthorn.core.log import Notify
 
 if TYPE_CHECKING:
     from fedthorn.core.config.scenario import Scenario
-    from fedthorn.core.data.examples import Examples
     from fedthorn.core.kits.kit import Kit
 
 KEYS = {
@@ -124,10 +122,9 @@ def client(
     with service("stopped"), ExitStack() as stack:
         from fedthorn.client.deploy import join
         from fedthorn.client.deploy.budget import Budget
-        from fedthorn.client.deploy.load import Party, load_client
-        from fedthorn.client.deploy.mail import SiteMail
-        from fedthorn.client.deploy.site_folder import LOG, SiteFolder
-        from fedthorn.core.audit import receipts
+        from fedthorn.client.deploy.load import load_client
+        from fedthorn.client.deploy.party import SiteParty
+        from fedthorn.client.deploy.site_folder import RECORDS, SiteFolder
         from fedthorn.core.kits.kit import Kit
 
         own = Kit.open(kit, "client")
@@ -136,22 +133,15 @@ def client(
             stack.enter_context(folder.recording())
         connection = join.connect(own, address=address, key=key, proxy=proxy)
         data, scenario = _as_given(own, context.params)
-        records = [out / LOG, out / receipts.FILE] if out else []
+        records = [out / name for name in RECORDS] if out else []
         budget = Budget(connection.fingerprint, epsilon, delta, state, raise_epsilon, records)
         stack.enter_context(budget.held(scenario))
         site = load_client(own, scenario, data=data, drill=attack is not None, budget=budget)
-        _check_data(site.examples, data, strict=strict, ignore_checks=ignore_checks)
-
-        def notify(line: str) -> None:
-            say(line)
-            if folder:
-                folder.log(line)
-
-        party = Party.of_site(site)
-        _introduce(own.uplink.name, party.description, scenario.attack.name, notify)
-        join.take_part(own, connection, party, SiteMail(notify, site, folder), wait=wait)
+        join.check_data(site.examples, data, strict=strict, ignore_checks=ignore_checks)
+        party = SiteParty(site, folder, say)
+        party.take_part(own.uplink, connection, wait)
         if spent := site.training.claims():
-            notify(f"this site has spent epsilon {spent['epsilon']:.4g} in all")
+            party.notify(f"this site has spent epsilon {spent['epsilon']:.4g} in all")
         if folder and not folder.has_model:
             raise RunError(f"the run is over, but its model is not in {out}; see the lines above")
     results.print("The run is over.")
@@ -178,8 +168,8 @@ def check(
     with service("stopped"):
         from fedthorn.client.deploy import join
         from fedthorn.client.deploy.budget import Budget
-        from fedthorn.client.deploy.check import check_connection, check_data
-        from fedthorn.client.deploy.load import Party, load_client
+        from fedthorn.client.deploy.load import load_client
+        from fedthorn.client.deploy.party import SiteParty
         from fedthorn.core.data.checks import log_findings, refuse_serious
         from fedthorn.core.kits.kit import Kit
 
@@ -189,18 +179,15 @@ def check(
         budget = Budget(connection.fingerprint, epsilon, delta, state)
         budget.check(scenario)
         site = load_client(own, scenario, data=data, drill=False, budget=budget)
-        party = Party.of_site(site)
+        party = SiteParty(site, None, say)
         results.print(f"The data loads and the model trains: {party.description}.")
-        findings, trouble = (
-            check_data(site.examples, data),
-            check_connection(connection, party.signature),
-        )
+        findings = join.check_data(site.examples, data, strict=False, ignore_checks=True)
+        trouble = join.check_connection(connection, party.signature)
     if trouble is None:
         results.print(f"{connection.address} would admit {own.uplink.name}.")
-    log_findings(findings)
-    if trouble is not None:
-        if trouble.serious:
-            raise InputError(trouble.text)
+    elif trouble.serious:
+        raise InputError(trouble.text)
+    else:
         log_findings([trouble])
     refuse_serious(findings)
     results.print("The data passes." if trouble else "All is in order.")
@@ -233,46 +220,23 @@ def assistant(
     """Be a FedTA assistant: join the server, and serve a group of devices."""
     with service("stopped"):
         from fedthorn.client.deploy import join
+        from fedthorn.client.deploy.budget import Budget
+        from fedthorn.client.deploy.load import load_assistant
+        from fedthorn.client.deploy.party import AssistantParty
         from fedthorn.core.kits.kit import Kit
+        from fedthorn.server.deploy.devices import host_devices
 
         own = Kit.open(kit, "assistant")
         connection = join.connect(own, address=address, key=key, proxy=proxy)
         data, scenario = _as_given(own, context.params)
-
-        from fedthorn.client.deploy.budget import Budget
-        from fedthorn.client.deploy.load import Party, load_assistant
-        from fedthorn.client.deploy.mail import AssistantMail
-        from fedthorn.server.deploy.devices import host_devices
-
         budget = Budget(connection.fingerprint, folder=state)
         middle = load_assistant(own, scenario, data=data, drill=attack is not None, budget=budget)
-        _check_data(middle.private, data, strict=strict, ignore_checks=ignore_checks)
+        join.check_data(middle.private, data, strict=strict, ignore_checks=ignore_checks)
         student, timeout = middle.learners["student"], scenario.federation.join_timeout
         with host_devices(own, student, listen=listen, join_timeout=timeout, notify=say) as devices:
-            party = Party.of_assistant(middle, devices)
-            _introduce(own.uplink.name, party.description, scenario.attack.name, say)
-            join.take_part(own, connection, party, AssistantMail(say, devices), wait=wait)
+            AssistantParty(middle, devices, say).take_part(own.uplink, connection, wait)
             devices.dismiss(scenario.federation.linger, scenario.federation.deadline)
     results.print("The run is over.")
-
-
-def _check_data(
-    examples: "Examples | None", origin: str | None, *, strict: bool, ignore_checks: bool
-) -> None:
-    from fedthorn.client.deploy.check import check_data
-    from fedthorn.core.data.checks import log_findings, refuse_other_units, refuse_serious
-
-    log_findings(findings := check_data(examples, origin))
-    if strict:
-        refuse_serious(findings)
-    if not ignore_checks:
-        refuse_other_units(findings)
-
-
-def _introduce(name: str, description: str, attack: str, notify: Notify) -> None:
-    notify(f"{name} is ready: {description}")
-    if attack != "none":
-        notify(f"this is a drill: it attacks with {attack}")
 
 
 def _as_given(kit: "Kit", options: Mapping[str, Any]) -> tuple[str | None, "Scenario"]:

@@ -7,10 +7,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
 from fedthorn.client.assistant import Assistant
-from fedthorn.client.attacks import Silence
 from fedthorn.client.site import Site
-
-__all__ = ["Silence", "make_assistant_app", "make_client_app"]
 
 
 def make_client_app(find_site: Callable[[Context], Site]) -> ClientApp:

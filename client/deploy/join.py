@@ -1,25 +1,18 @@
-"""Joining a federation with a kit, and taking part until its run is over."""
+"""What a party does before it joins: it checks its credentials, its data and its way there."""
 
-import time
 from pathlib import Path
 
-from flwr.app import Context, Message, MessageType
-
-from fedthorn.client.attacks import Silence
-from fedthorn.client.deploy.load import Party
-from fedthorn.client.deploy.mail import Mail
+from fedthorn.core.data import checks
+from fedthorn.core.data.checks import Finding
+from fedthorn.core.data.examples import Examples
 from fedthorn.core.errors import InputError
 from fedthorn.core.kits import kit as files
 from fedthorn.core.kits.address import Address
 from fedthorn.core.kits.keys import read_private_key
 from fedthorn.core.kits.kit import Kit
-from fedthorn.core.text import printable
-from fedthorn.core.transport.connection import FleetConnection
-from fedthorn.core.transport.node import Node
+from fedthorn.core.transport.connection import FleetConnection, LinkDownError
+from fedthorn.core.transport.protocol import RefusedError
 from fedthorn.core.transport.proxy import Proxy
-from fedthorn.core.wire.messages import answer
-
-_PROGRESS_SECONDS = 10.0
 
 
 def connect(
@@ -38,38 +31,34 @@ def connect(
     )
 
 
-def take_part(
-    kit: Kit, connection: FleetConnection, party: Party, mail: Mail, *, wait: float
-) -> None:
-    """Returns when the run is over."""
-    # An assistant is also sent its rule's memory, which can hold three students.
-    connection.max_message_bytes += 4 * party.model_bytes
-    told_at, notify = -_PROGRESS_SECONDS, mail.notify
+def check_data(
+    examples: Examples | None, origin: str | None, *, strict: bool, ignore_checks: bool
+) -> list[Finding]:
+    """Logs what it finds. A shard of a named data set has no origin, and needs no check."""
+    if examples is None or origin is None:
+        return []
+    findings = checks.check_inputs(examples, origin) + checks.check_classes(examples, origin)
+    checks.log_findings(findings)
+    if strict:
+        checks.refuse_serious(findings)
+    if not ignore_checks:
+        checks.refuse_other_units(findings)
+    return findings
 
-    def answer_and_tell(message: Message, context: Context) -> Message | None:
-        nonlocal told_at
-        if message.metadata.message_type == MessageType.QUERY:
-            mail.receive(message)
-            return answer(message, None, {})
-        mail.working(int(message.metadata.group_id))
-        started = time.monotonic()
-        try:
-            reply = party.app(message, context)
-        except Silence:
-            return None
-        mail.sending(reply, int(message.metadata.group_id))
-        if (now := time.monotonic()) - told_at >= _PROGRESS_SECONDS:
-            told_at = now
-            server_round, task = message.metadata.group_id, message.metadata.message_type
-            notify(printable(f"round {server_round}: {task} took {now - started:.1f} s"))
-        return reply
 
-    Node(
-        connection,
-        answer_and_tell,
-        client_id=kit.uplink.id,
-        model=party.signature,
-        on_run=mail.enter_run,
-        wait=wait,
-        notify=notify,
-    ).serve()
+def check_connection(connection: FleetConnection, signature: str) -> Finding | None:
+    """A server that is not up yet is no fault of the site's, so that finding is not serious."""
+    address = connection.address
+    try:
+        connection.join(signature, dry_run=True)
+    except RefusedError as error:
+        return Finding(f"{address} would refuse this site: {error}", serious=True)
+    except LinkDownError as error:
+        diagnosis = connection.diagnose()
+        cause = diagnosis.cause if diagnosis else str(error)
+        return Finding(
+            f"cannot reach {address}: {cause}", bool(diagnosis and diagnosis.needs_operator)
+        )
+    finally:
+        connection.close()
+    return None

@@ -22,7 +22,7 @@ from fedthorn.core.checksums import file_sha256, shared_sha256, tensors_sha256
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import append_line, make_private_folder, replace_file, require_room
 from fedthorn.core.kits.kit import SCENARIO, SCHEMA, Kit
-from fedthorn.core.log import log
+from fedthorn.core.log import Notify, log
 from fedthorn.core.metrics import METRICS
 from fedthorn.core.text import visible
 from fedthorn.core.training.finetuning import save_adapter
@@ -34,6 +34,7 @@ from fedthorn.strategies.state import State, section, with_prefix
 FORMAT = 3
 """That of the run folder, whose files `predict` reads."""
 LOG = "client.log"
+RECORDS = (LOG, receipts.FILE)
 STATE = "client-state.safetensors"
 """What the site's methods keep between rounds, under the id of their run."""
 _ROOM_BYTES = 16 << 10
@@ -65,7 +66,7 @@ class SiteFolder:
         lock = FileLock(path / ".lock", timeout=0)
         try:
             lock.acquire()
-            for name in (LOG, receipts.FILE):
+            for name in RECORDS:
                 (path / name).touch(0o600)
             return cls(path, kit, Owner(path, kit), lock, (path / LOG).stat().st_size)
         except Timeout:
@@ -78,30 +79,36 @@ class SiteFolder:
             lock.release()
             raise
 
-    def enter_run(self, run_id: str) -> None:
+    def enter_run(self, run_id: str) -> State:
+        """What the site's methods have kept in that run."""
         self._owner.check_run(run_id)
+        file = self.path / STATE
+        try:
+            kept = safetensors.torch.load(file.read_bytes()) if file.exists() else {}
+        except (SafetensorError, OSError) as error:
+            cure = "restore it from a copy, or delete it to start that state anew"
+            raise InputError(f"cannot read {file} ({error}); {cure}") from None
+        return section(run_id, kept)
 
     def enter_round(self, server_round: int) -> None:
         """Stops a site that could not keep its receipt, before it spends anything."""
         self._owner.check_round(server_round)
         require_room(self.path, _ROOM_BYTES)
 
-    def keep_state(self, run_id: str, state: State) -> None:
+    def keep_state(self, state: State) -> None:
         copies = {name: one.contiguous().clone() for name, one in state.items()}  # none may share
-        replace_file(self.path / STATE, safetensors.torch.save(with_prefix(run_id, copies)))
-
-    def kept_state(self, run_id: str) -> State:
-        file = self.path / STATE
-        try:
-            return (
-                section(run_id, safetensors.torch.load(file.read_bytes())) if file.exists() else {}
-            )
-        except (SafetensorError, OSError) as error:
-            cure = "restore it from a copy, or delete it to start that state anew"
-            raise InputError(f"cannot read {file} ({error}); {cure}") from None
+        kept = with_prefix(self._owner.ours.run, copies)
+        replace_file(self.path / STATE, safetensors.torch.save(kept))
 
     def log(self, line: str) -> None:
         append_line(self.path / LOG, f"{now()} {visible(line)}".encode())
+
+    def also_logged(self, notify: Notify) -> Notify:
+        def both(line: str) -> None:
+            notify(line)
+            self.log(line)
+
+        return both
 
     @property
     def has_model(self) -> bool:

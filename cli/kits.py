@@ -123,14 +123,12 @@ def keygen(path: Annotated[Path, typer.Argument(help="Where to put the private k
 @app.command("list")
 def list_clients(kits: KitsOrServer) -> None:
     """Show the clients, their keys, and the server's certificate."""
-    from fedthorn.core.kits.kit import ROSTER
-    from fedthorn.core.kits.roster import Roster
     from fedthorn.server.deploy.authority import open_hosts, read_credentials
 
     for host in (hosts := open_hosts(kits)):
         if len(hosts) > 1:
             results.print(f"Under {host.folder.name}:")
-        members = Roster.read(host.folder / ROSTER).members
+        members = host.roster().members
         width = max((len(member.name) for member in members), default=0)
         for member in members:
             key = member.fingerprint or "revoked"

@@ -41,9 +41,8 @@ class Audit:
     def check_log(self) -> Iterator[str]:
         first, last, starts = self.entries[0].facts, self.entries[-1].facts, self._of(START)
         done = first["rounds_done"]
-        if missing := {*range(done + 1, last["rounds"] + 1)} - {
-            one["round"] for one in self._of(ROUND)
-        }:
+        logged = {one["round"] for one in self._of(ROUND)}
+        if missing := {*range(done + 1, last["rounds"] + 1)} - logged:
             raise BrokenRecord(f"{self.folder.audit_file} lacks round {min(missing)}")
         certificates = len({one["certificate"] for one in starts})
         yield f"The log's {len(self.entries):,} entries are whole."

@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from fedthorn.core.audit.chain import began_after
 from fedthorn.core.audit.receipts import Receipt, read_receipts
-from fedthorn.core.audit.run_id import began_after
 from fedthorn.core.errors import Halt, InputError
 from fedthorn.core.files import read_json, replace_file
 from fedthorn.core.kits.kit import Kit
@@ -34,7 +34,7 @@ class Owner:
     def __init__(self, folder: Path, kit: Kit) -> None:
         self.has_worked = False
         self._folder, self._stored = folder, None
-        self._ours = Identity(federation=kit.manifest.federation, site=kit.uplink.id)
+        self.ours = Identity(federation=kit.manifest.federation, site=kit.uplink.id)
         self._unmarked: list[Receipt] = []
         """Receipts of FedThorn 0.2, which wrote no `FILE`. Their times and rounds must tell."""
         if not (receipts := read_receipts(folder)):
@@ -43,9 +43,9 @@ class Owner:
             self._stored = read_json(folder / FILE, Identity)
         else:
             self._unmarked = receipts
-        if self._stored and self._stored.federation != self._ours.federation:
+        if self._stored and self._stored.federation != self.ours.federation:
             raise OtherRunError(folder, "another federation")
-        if receipts[0].site != self._ours.site:
+        if receipts[0].site != self.ours.site:
             raise OtherRunError(folder, f"another site than {kit.uplink.name}")
 
     def check_run(self, run_id: str) -> None:
@@ -55,14 +55,14 @@ class Owner:
             first = datetime.fromisoformat(self._unmarked[0].time)
             if began_after(run_id, first + timedelta(seconds=MOST_SECONDS_BEHIND)):
                 raise self._new_run()
-        self._ours = self._ours.model_copy(update={"run": run_id})
+        self.ours = self.ours.model_copy(update={"run": run_id})
 
     def check_round(self, server_round: int) -> None:
         if any(one.round > server_round for one in self._unmarked):
             raise Halt(self._new_run())
-        if self._stored != self._ours:
-            replace_file(self._folder / FILE, self._ours.model_dump_json(indent=2) + "\n")
-        self._stored, self._unmarked, self.has_worked = self._ours, [], True
+        if self._stored != self.ours:
+            replace_file(self._folder / FILE, self.ours.model_dump_json(indent=2) + "\n")
+        self._stored, self._unmarked, self.has_worked = self.ours, [], True
 
     def _new_run(self) -> OtherRunError:
         return OtherRunError(self._folder, "another run than the one that the server now has")

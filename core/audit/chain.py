@@ -29,6 +29,7 @@ _PURPOSE = b"FedThorn audit log\n"
 """Signed with each entry, since the same key also signs TLS handshakes."""
 _SIGNATURE = b', "signature": "'
 _ECDSA = ec.ECDSA(hashes.SHA256())
+_STAMP = "%Y%m%dT%H%M%SZ"
 
 
 class BrokenRecord(Exception):
@@ -51,6 +52,19 @@ def now() -> str:
 
 def line_sha256(line: bytes) -> str:
     return hashlib.sha256(line).hexdigest()
+
+
+def run_id_of(first_entry: bytes) -> str:
+    """When the audit log began, and its first hash. No resume changes those, and none is secret."""
+    try:
+        began = datetime.fromisoformat(json.loads(first_entry)["time"])
+    except (ValueError, LookupError, TypeError):  # a damaged line is for `verify` to find
+        began = datetime.fromtimestamp(0, UTC)
+    return f"{began:{_STAMP}}-{line_sha256(first_entry)[:16]}"
+
+
+def began_after(run_id: str, time: datetime) -> bool:
+    return run_id.partition("-")[0] > f"{time.astimezone(UTC):{_STAMP}}"
 
 
 def signed_line(facts: Mapping[str, object], previous: str, key: PrivateKey) -> bytes:

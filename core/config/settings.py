@@ -24,7 +24,7 @@ class Problems(InputError):
         return "\n".join(lines[:MOST_SHOWN] + more)
 
     def under(self, section: str) -> list[tuple[str, str]]:
-        return [(_join(section, key), text) for key, text in self.problems]
+        return [(f"{section}.{key}".strip("."), text) for key, text in self.problems]
 
     def moved(self, section: str, to: str) -> "Problems":
         """The same, with the keys of one section named as those of another."""
@@ -64,7 +64,3 @@ class Settings(BaseModel):
             case _:
                 given = repr(detail["input"])[:200]
                 return [(key, f"{detail['msg'].removeprefix('Input ')}, not {given}")]
-
-
-def _join(section: str, key: str) -> str:
-    return f"{section}.{key}".strip(".")

@@ -16,6 +16,7 @@ from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import read_file, read_json
 from fedthorn.core.kits.keys import write_file
+from fedthorn.core.kits.roster import Roster
 
 KIT_FORMAT = 3
 """Formats 1 and 2 have a schema of format 1 and fewer keys, and format 1 has no root.pem."""
@@ -68,6 +69,16 @@ class Kit:
     manifest: Manifest
 
     @classmethod
+    def create(cls, folder: Path, manifest: Manifest) -> "Kit":
+        try:
+            folder.mkdir(mode=0o700, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot make {folder}: {error.strerror}") from None
+        text = manifest.model_dump_json(indent=2, exclude_none=True)
+        write_file(folder / MANIFEST, f"{text}\n".encode())
+        return cls(folder, manifest)
+
+    @classmethod
     def open(cls, folder: Path, role: str, *other_roles: str) -> "Kit":
         manifest = _read_manifest(folder, role)
         if manifest.role not in (role, *other_roles):
@@ -92,14 +103,15 @@ class Kit:
     def schema(self) -> Schema:
         return read_json(self.folder / SCHEMA, Schema)
 
+    def roster(self) -> Roster:
+        return Roster.read(self.folder / ROSTER)
+
     def root(self) -> x509.Certificate:
         """The CA of the federation's server."""
-        names = [
-            name for name in (ROOT_CERTIFICATE, CA_CERTIFICATE) if (self.folder / name).exists()
-        ]
-        if not names:
-            raise InputError(f"{self.folder} holds no CA; give a client's kit, or the authority's")
-        return x509.load_pem_x509_certificate(self.ca_pem(names[0]))
+        for name in (ROOT_CERTIFICATE, CA_CERTIFICATE):
+            if (self.folder / name).exists():
+                return x509.load_pem_x509_certificate(self.ca_pem(name))
+        raise InputError(f"{self.folder} holds no CA; give a client's kit, or the authority's")
 
     def ca_pem(self, name: str = CA_CERTIFICATE) -> bytes:
         pem = self.read(name)
@@ -110,10 +122,6 @@ class Kit:
 
     def write(self, name: str, content: bytes, *, secret: bool = False) -> None:
         write_file(self.folder / name, content, secret=secret)
-
-    def write_manifest(self) -> None:
-        text = self.manifest.model_dump_json(indent=2, exclude_none=True)
-        self.write(MANIFEST, f"{text}\n".encode())
 
 
 def _read_manifest(folder: Path, role: str) -> Manifest:

@@ -38,7 +38,6 @@ _CLIENT_FILES = (
 
 @dataclass(frozen=True)
 class Authority:
-    folder: Path
     own: Kit
     server: Kit
     """The kit that hosts this authority's members: the server's, or an assistant's."""
@@ -58,13 +57,13 @@ class Authority:
         """Starts a federation that has a server and no clients yet."""
         federation = secrets.token_hex(8)
         listener = Listener(address=str(address), serves=serves)
-        server = _new_kit(
-            folder / "server", Manifest(federation=federation, role="server", listener=listener)
-        )
+        manifest = Manifest(federation=federation, role="server", listener=listener)
+        server = Kit.create(folder / "server", manifest)
         for name, content in server_files.items():
             # The server's scenario holds its secret seed and its defence.
             server.write(name, content, secret=name == files.SCENARIO)
-        made = cls._found(folder, folder / "authority", server, client_files, other_hosts, days)
+        made = cls._found(folder / "authority", server, client_files)
+        made.renew(other_hosts, days)
         server.write(files.ROOT_CERTIFICATE, made.own.ca_pem())
         return made
 
@@ -74,31 +73,22 @@ class Authority:
         """Makes an assistant the host of devices of its own."""
         kit = Kit.open(self.kit_folder(assistant), "assistant")
         listener = Listener(address=str(address))
-        kit = _new_kit(kit.folder, kit.manifest.model_copy(update={"listener": listener}))
-        own = self.own.folder / kit.folder.name
+        kit = Kit.create(kit.folder, kit.manifest.model_copy(update={"listener": listener}))
         root = {files.ROOT_CERTIFICATE: self.own.ca_pem()}
-        return self._found(self.folder, own, kit, {**client_files, **root}, (), days)
+        made = self._found(self.own.folder / kit.folder.name, kit, {**client_files, **root})
+        made.renew((), days)
+        return made
 
     @classmethod
-    def _found(
-        cls,
-        folder: Path,
-        own_folder: Path,
-        host: Kit,
-        client_files: Mapping[str, bytes],
-        other_hosts: Sequence[str],
-        days: int,
-    ) -> "Authority":
+    def _found(cls, folder: Path, host: Kit, client_files: Mapping[str, bytes]) -> "Authority":
         federation = host.manifest.federation
-        own = _new_kit(own_folder, Manifest(federation=federation, role="authority"))
+        own = Kit.create(folder, Manifest(federation=federation, role="authority"))
         ca = create_authority(federation)
         own.write(_CA_KEY, ca.key_pem, secret=True)
         for name, content in {**client_files, files.CA_CERTIFICATE: ca.certificate_pem}.items():
             own.write(name, content)
         Roster().write(host.folder / files.ROSTER)
-        authority = cls(folder, own, host)
-        authority._certify([Address.parse(host.listener.address).host, *other_hosts], days)
-        return authority
+        return cls(own, host)
 
     @classmethod
     def open(cls, folder: Path) -> "Authority":
@@ -111,10 +101,10 @@ class Authority:
         server = Kit.open(folder / "server", "server")
         if own.manifest.federation != server.manifest.federation:
             raise InputError(f"{own.folder} and {server.folder} are from different federations")
-        return cls(folder, own, server)
+        return cls(own, server)
 
     def roster(self) -> Roster:
-        return Roster.read(self.server.folder / files.ROSTER)
+        return self.server.roster()
 
     def delegates(self) -> list["Authority"]:
         """The assistants' authorities, in the order of their ids."""
@@ -122,12 +112,11 @@ class Authority:
             return []
         kits = [Kit.open(self.kit_folder(member), "assistant") for member in self.roster().members]
         return [
-            Authority(self.folder, Kit.open(self.own.folder / kit.folder.name, "authority"), kit)
-            for kit in kits
+            Authority(Kit.open(self.own.folder / kit.folder.name, "authority"), kit) for kit in kits
         ]
 
     def kit_folder(self, member: Member) -> Path:
-        return self.folder / f"{self.server.listener.serves}-{member.id}"
+        return self.server.folder.parent / f"{self.server.listener.serves}-{member.id}"
 
     def add(
         self, applicants: Sequence[tuple[str, PublicKey | None]], ids: Sequence[int] = ()
@@ -181,16 +170,12 @@ class Authority:
         """A new certificate and key for the server. Clients trust the CA, so their kits stand."""
         try:
             covered = read_credentials(self.server).hosts
-        except InputError:  # Renewal is also the cure for a lost or damaged certificate.
+        except InputError:  # there is none yet, or it is lost or damaged, which this cures
             covered = []
         host = Address.parse(self.server.listener.address).host
-        return self._certify([host, *covered, *other_hosts], days)
-
-    def _certify(self, hosts: Sequence[str], days: int) -> Credentials:
-        ca = Credentials.parse(
-            self.own.read(files.CA_CERTIFICATE), self.own.read(_CA_KEY), source=str(self.own.folder)
-        )
-        credentials = issue_certificate(ca, [_reachable(host) for host in hosts], days)
+        ca = read_credentials(self.own, files.CA_CERTIFICATE, _CA_KEY)
+        hosts = [_reachable(one) for one in (host, *covered, *other_hosts)]
+        credentials = issue_certificate(ca, hosts, days)
         self.server.write(files.CERTIFICATE_KEY, credentials.key_pem, secret=True)
         self.server.write(files.CERTIFICATE, credentials.certificate_pem)
         return credentials
@@ -202,7 +187,7 @@ class Authority:
             kit = Kit.open(folder, role)
         else:
             federation = self.own.manifest.federation
-            kit = _new_kit(folder, Manifest(federation=federation, role=role, uplink=uplink))
+            kit = Kit.create(folder, Manifest(federation=federation, role=role, uplink=uplink))
         for name in _CLIENT_FILES:
             # A kit that is only rekeyed keeps its files, and with them its part in a drill.
             if (self.own.folder / name).exists() and not (kit.folder / name).exists():
@@ -237,7 +222,7 @@ def host_of(hosts: Sequence[Kit], name_or_id: str) -> Kit:
     """The server comes first in `hosts` and is asked last: a bare number means a client."""
     for host in hosts[1:]:
         with suppress(InputError):
-            Roster.read(host.folder / files.ROSTER).find(name_or_id)
+            host.roster().find(name_or_id)
             return host
     return hosts[0]
 
@@ -250,20 +235,10 @@ def revoke(server: Kit, name_or_id: str) -> Member:
     return member
 
 
-def read_credentials(kit: Kit) -> Credentials:
-    return Credentials.parse(
-        kit.read(files.CERTIFICATE), kit.read(files.CERTIFICATE_KEY), source=str(kit.folder)
-    )
-
-
-def _new_kit(folder: Path, manifest: Manifest) -> Kit:
-    try:
-        folder.mkdir(mode=0o700, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make {folder}: {error.strerror}") from None
-    kit = Kit(folder, manifest)
-    kit.write_manifest()
-    return kit
+def read_credentials(
+    kit: Kit, certificate: str = files.CERTIFICATE, key: str = files.CERTIFICATE_KEY
+) -> Credentials:
+    return Credentials.parse(kit.read(certificate), kit.read(key), source=str(kit.folder))
 
 
 def _key_pair(site_key: PublicKey | None) -> tuple[PrivateKey | None, PublicKey]:

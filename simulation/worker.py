@@ -10,8 +10,9 @@ from flwr.clientapp import ClientApp
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedthorn.client.app import Silence, make_assistant_app, make_client_app
+from fedthorn.client.app import make_assistant_app, make_client_app
 from fedthorn.client.assistant import Assistant
+from fedthorn.client.attacks import Silence
 from fedthorn.client.conduct import assistants_conduct
 from fedthorn.client.site import Site
 from fedthorn.core.data.sources import CPU

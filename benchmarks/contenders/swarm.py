@@ -20,10 +20,10 @@ from flwr.proto import fleet_pb2
 from fedthorn.core.kits import kit as files
 from fedthorn.core.kits.keys import read_private_key
 from fedthorn.core.kits.kit import Kit
+from fedthorn.core.scratch import IN_MEMORY
 from fedthorn.core.transport import protocol
 from fedthorn.core.transport.connection import CHANNEL_OPTIONS
-from fedthorn.core.transport.download import Download
-from fedthorn.core.transport.parts import PART_BYTES, announced
+from fedthorn.core.transport.parts import PART_BYTES, Assembly, announced
 from fedthorn.core.transport.signing import Signer
 from fedthorn.core.wire import npy
 from fedthorn.core.wire.messages import ARRAYS, COUNT, METRICS
@@ -81,9 +81,10 @@ class Client:
                 pass
             return await models[key]
         models.clear()
-        models[key], download = asyncio.Future(), Download()
+        models[key], download = asyncio.Future(), Assembly(message.content, IN_MEMORY)
         async for part in bodies:
-            whole = download.go_on(message, iter([part]), sys.maxsize)
+            download.add(part)
+        whole = protocol.message_with(message.metadata, download.finished)
         models[key].set_result(whole)
         return whole
 

@@ -1,12 +1,9 @@
 """Loading and checking a deployed party's data and models, before it joins."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
-from flwr.clientapp import ClientApp
-from flwr.serverapp import Grid
 
-from fedthorn.client.app import make_assistant_app, make_client_app
 from fedthorn.client.assistant import Assistant
 from fedthorn.client.conduct import assistants_conduct, clients_conduct, drill_conduct
 from fedthorn.client.deploy.budget import Budget
@@ -31,38 +28,6 @@ COVERED_DRILLS = {
     *("wrong-label", "label-flip", "class-flip", "sleeper"),
 }
 """They change only noised updates, or each example by itself, and so keep the bound."""
-
-
-@dataclass(frozen=True)
-class Party:
-    """A client or an assistant that is ready to join."""
-
-    app: ClientApp
-    signature: str
-    """Describes its models, which the server compares with its own."""
-    description: str
-    model_bytes: int
-
-    @classmethod
-    def of_site(cls, site: Site) -> "Party":
-        model, learner = site.scenario.model.name, site.learner
-        description = f"{len(site.examples):,} examples, model {model}, device {learner.device}"
-        description += site.training.describe(site.examples)
-        return cls(
-            make_client_app(lambda _: site), learner.signature, description, learner.layout.bytes
-        )
-
-    @classmethod
-    def of_assistant(cls, assistant: Assistant, devices: Grid) -> "Party":
-        devices.get_node_ids()  # waits for them, so that the server's first round finds them there
-        models, (student, own) = assistant.scenario.model, assistant.learners.values()
-        description = (
-            f"{len(assistant.distiller.public):,} public examples, "
-            f"models {models.name} and {models.assistant}, "
-            f"rule {assistant.config.assistant_rule.name}, device {student.device}"
-        )
-        app = make_assistant_app(assistant, lambda _: devices)
-        return cls(app, assistant.signature, description, student.layout.bytes + own.layout.bytes)
 
 
 def load_client(

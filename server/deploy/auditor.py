@@ -9,7 +9,6 @@ from flwr.app import Message
 from torch import Tensor
 
 from fedthorn.core.audit import chain
-from fedthorn.core.audit.run_id import run_id_of
 from fedthorn.core.checksums import file_sha256, shared_sha256, tensors_sha256
 from fedthorn.core.config.keys import flatten
 from fedthorn.core.config.scenario import Scenario
@@ -44,7 +43,7 @@ class Auditor(Observer):
         changed = [key for key in sorted(before | settings) if before.get(key) != settings.get(key)]
         facts = {"rounds_done": len(run.rounds), "version": version("fedthorn")}
         self.log.start(facts | {"settings": settings, "changed": changed})
-        self.grid.name_run(run_id_of(self.log.lines()[0]))
+        self.grid.name_run(chain.run_id_of(self.log.lines()[0]))
 
     def before_checkpoint(self, record: RoundRecord, weights: Mapping[str, Tensor]) -> None:
         facts: Record = {"round": record.round, "model_sha256": tensors_sha256(weights)}

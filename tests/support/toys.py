@@ -106,7 +106,6 @@ class Toys(ExitStack):
             "credentials": issue_certificate(self.ca, ["127.0.0.1"]),
             "max_reply_bytes": LIMIT,
             "silence": LONG,
-            "farewell": 0,
         }
         return host_superlink(
             listen=self.address,

@@ -79,8 +79,9 @@ def test_messages_are_encoded_as_flower_encodes_them(body):
 def test_clients_may_start_first_and_end_with_the_run(toys):
     nodes = [toys.node(number) for number in range(3)]
     nodes[0].said.wait_for("the server is not up, or the address is wrong")
-    with toys.superlink(farewell=LONG) as grid:
+    with toys.superlink() as grid:
         assert values(ask(grid, grid.get_node_ids())) == {0: 10, 1: 11, 2: 12}
+        grid.dismiss(LONG, 0)
     for node in nodes:
         node.thread.result()
         assert node.run_over
@@ -100,9 +101,10 @@ def test_a_client_that_computes_when_the_run_ends_still_hears_of_it():
     working, release = threading.Event(), threading.Event()
     with Toys(clients=1) as toys:
         node = toys.node(0, adder(lambda _: (working.set(), release.wait(LONG))))
-        with toys.superlink(farewell=LONG) as grid:
+        with toys.superlink() as grid:
             grid.push_messages([numbered("a", 0, 1)])
             assert working.wait(LONG)
+            grid.dismiss(LONG, 0)
         eventually(lambda: node.run_over)
         release.set()
         assert node.thread.result() is None

@@ -11,8 +11,8 @@ import pytest
 
 from fedthorn import api
 from fedthorn.client.deploy.site_folder import SiteFolder
+from fedthorn.core.audit.chain import run_id_of
 from fedthorn.core.audit.receipts import Receipt, read_receipts
-from fedthorn.core.audit.run_id import run_id_of
 from fedthorn.core.config.toml_text import read_toml
 from fedthorn.core.errors import Halt, InputError
 from fedthorn.core.files import make_private_folder

@@ -10,7 +10,8 @@ from flwr.clientapp import ClientApp
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedthorn.client.app import Silence, make_client_app
+from fedthorn.client.app import make_client_app
+from fedthorn.client.attacks import Silence
 from fedthorn.client.site import Site
 from fedthorn.core.data.sources import CPU
 from fedthorn.core.training.weights import Weights

@@ -1,18 +1,28 @@
 """How much noise a budget needs, and what the steps so far have spent, by Rényi accounting."""
 
+import logging
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from collections.abc import Iterable
+from functools import lru_cache, partial
 from typing import Any
 
 from fedthorn.core.config.sections import PrivacySettings, TrainSettings
-from fedthorn.core.privacy.library import compute_rdp, get_noise_multiplier, get_privacy_spent
 from fedthorn.core.privacy.steps import Steps
+
+# Importing Opacus would otherwise send all of the process's logging to the terminal.
+logging.root.addHandler(_placeholder := logging.NullHandler())
+try:
+    from opacus.accountants.analysis.rdp import compute_rdp, get_privacy_spent
+    from opacus.accountants.utils import get_noise_multiplier
+finally:
+    logging.root.removeHandler(_placeholder)
 
 ORDERS = [*(1 + tenths / 10 for tenths in range(1, 100)), *range(11, 64), 128, 256, 512, 1024]
 TOLERANCE = 0.005
 """The share of a budget that the search for the noise may leave unspent."""
+
+_quiet = partial(warnings.catch_warnings, action="ignore", category=UserWarning)
+"""Opacus warns at the end of the range of orders, where the bound is less tight but holds."""
 
 
 def steps_for(privacy: PrivacySettings, train: TrainSettings, units: int, uploads: int) -> Steps:
@@ -55,11 +65,3 @@ def _noise(epsilon: float, delta: float, rate: float, steps: int) -> float:
 @lru_cache(maxsize=1024)
 def _divergences(noise: float, rate: float) -> Any:
     return compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=ORDERS)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """At the end of the range of orders the bound is less tight, but still holds."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Optimal order")
-        yield

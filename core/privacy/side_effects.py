@@ -15,13 +15,9 @@ WHOLE_NUMBERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class ChangedItself(InputError):
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self.name = name
-
     def __str__(self) -> str:
         return (
-            f"the model changes its {self.name} as it runs, and no noise covers that; "
+            f"the model changes its {self.args[0]} as it runs, and no noise covers that; "
             "with privacy, only the optimiser may change a parameter, and nothing a buffer"
         )
 

@@ -12,7 +12,6 @@ from torch.func import grad, vmap
 
 from fedthorn.core.data.examples import Batch, Examples
 from fedthorn.core.data.sources import ItemSource
-from fedthorn.core.training.functional import with_parameters
 from fedthorn.core.training.learner import Learner
 
 MOST_VALUES = 1 << 22
@@ -59,8 +58,8 @@ class Clipper:
         return map(self._alone, zip(inputs.split(1), labels.split(1), strict=True))
 
     def _alone(self, example: Batch) -> Gradients:
-        learner, (inputs, labels) = self._learner, example
-        loss = learner.loss(learner.forward(inputs), labels)
+        learner = self._learner
+        loss = learner.loss_on(*example)
         if not loss.requires_grad:  # an error here would tell that such an example was drawn
             return [one.new_zeros(1, *one.shape) for one in learner.trained]
         gradients = torch.autograd.grad(loss, learner.trained, materialize_grads=True)
@@ -71,15 +70,11 @@ class Clipper:
         learner, (inputs, labels) = self._learner, part
         learner.reader.study(learner.model, inputs)  # which cannot be done under vmap
         parameters = [one.detach().contiguous() for one in learner.trained]
-        each = vmap(grad(self._loss), in_dims=(None, 0, 0), randomness="different")
+        each = vmap(grad(learner.loss_with), in_dims=(None, 0, 0), randomness="different")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
             gradients: Gradients = each(parameters, inputs[:, None], labels[:, None])
         return gradients
-
-    def _loss(self, parameters: list[Tensor], inputs: Tensor, label: Tensor) -> Tensor:
-        model = with_parameters(self._learner.model, parameters)
-        return self._learner.loss(self._learner.forward(inputs, model), label)
 
 
 def _finite_rows(gradients: Tensor) -> Tensor:

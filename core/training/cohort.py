@@ -2,14 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.func import vmap
 
 from fedthorn.core.data.examples import Batch
-from fedthorn.core.training.functional import with_parameters
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.optimizers import Optimizer
 from fedthorn.core.training.weights import Weights
@@ -28,7 +26,7 @@ def train_together(
     learner.write(start)
     learner.start_training()
     stacks = [nn.Parameter(torch.stack([one.detach()] * len(batches))) for one in learner.trained]
-    optimizer, losses = optimizer_for(stacks), vmap(partial(_loss, learner))
+    optimizer, losses = optimizer_for(stacks), vmap(learner.loss_with)
     with torch.enable_grad():
         for step in zip(*batches, strict=True):
             learner.reader.study(learner.model, step[0][0])  # which cannot be done under vmap
@@ -40,11 +38,6 @@ def train_together(
                 stack.grad = None
     named = dict(zip(learner.named, stacks, strict=True))
     return learner.layout.flatten(named, start.vector.device, (len(batches),))
-
-
-def _loss(learner: Learner, parameters: Sequence[Tensor], inputs: Tensor, labels: Tensor) -> Tensor:
-    model = with_parameters(learner.model, parameters)
-    return learner.loss(learner.forward(inputs, model), labels)
 
 
 def _by_shape(step: Sequence[Batch]) -> Iterator[tuple[list[int], Tensor, Tensor]]:

@@ -1,10 +1,8 @@
-"""Which device trains, and how its kernels are set up."""
+"""Which device trains, and how it is set up."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
-from torch import nn
 
 from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.sources import CPU
@@ -35,22 +33,3 @@ def has_room(device: torch.device, size: int) -> bool:
         return True
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return size <= torch.cuda.mem_get_info(device)[0] + cached
-
-
-class Kernels:
-    """The context in which a model runs."""
-
-    def __init__(self, model: nn.Module, device: torch.device, mixed_precision: bool) -> None:
-        self._model, self._device, self._mixed_precision = model, device, mixed_precision
-        recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
-        self._recurs_in_cudnn = recurrent and device.type == "cuda"
-
-    def __call__(self) -> AbstractContextManager[object]:
-        if self._model.training:
-            # Scores stay in full precision: rules go by small differences between them.
-            mixed = self._mixed_precision
-            return torch.autocast(self._device.type, torch.bfloat16) if mixed else nullcontext()
-        if self._recurs_in_cudnn and torch.is_grad_enabled():
-            # cuDNN has gradients of an LSTM or a GRU only in training mode.
-            return torch.backends.cudnn.flags(enabled=False)
-        return nullcontext()

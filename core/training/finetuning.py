@@ -35,9 +35,8 @@ def fixed_modules(model: nn.Module) -> list[nn.Module]:
     """The parts that must stay in evaluation mode: chiefly the norms among frozen layers."""
     if getattr(model, KEPT_IN_EVAL, False):
         return [model]
-    if isinstance(model, _NormBase) or _is_frozen(model):
-        norms = [part for part in model.modules() if isinstance(part, _NormBase)]
-        return list(norms) if _is_frozen(model) else []
+    if _is_frozen(model):
+        return [part for part in model.modules() if isinstance(part, _NormBase)]
     return [part for child in model.children() for part in fixed_modules(child)]
 
 

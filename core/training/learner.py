@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from functools import cached_property, partial
 from typing import Any
@@ -20,7 +21,7 @@ from fedthorn.core.data.sources import CPU
 from fedthorn.core.seeds import numpy_generator
 from fedthorn.core.tasks.base import Loss
 from fedthorn.core.training.chances import reader_of
-from fedthorn.core.training.devices import Kernels, prepared_device
+from fedthorn.core.training.devices import prepared_device
 from fedthorn.core.training.finetuning import fixed_modules
 from fedthorn.core.training.optimizers import Optimizer, make_optimizer
 from fedthorn.core.training.outputs import precision_of, run_as
@@ -55,10 +56,9 @@ class Learner:
         self.logits: Callable[[Tensor], Tensor] = lambda outputs: outputs
         self.own_loss: Loss | None = None
         self._fixed, self._modules = fixed_modules(model), list(model.modules())
-        self._kernels, self._precision = (
-            Kernels(model, device, mixed_precision),
-            precision_of(model),
-        )
+        self._precision, self._mixed_precision = precision_of(model), mixed_precision
+        recurrent = any(isinstance(module, nn.RNNBase) for module in self._modules)
+        self._recurs_in_cudnn = recurrent and device.type == "cuda"
         self._training_modes: list[bool] = []
 
     @classmethod
@@ -101,6 +101,22 @@ class Learner:
         """The logits, in the task's own form."""
         return self.logits(self.reader.logits(self.model, inputs, partial(self.run, model=model)))
 
+    def loss_on(self, inputs: Inputs, labels: Tensor) -> Tensor:
+        return self.loss(self.forward(inputs), labels)
+
+    def loss_with(self, values: Sequence[Tensor], inputs: Inputs, labels: Tensor) -> Tensor:
+        """The loss with other values in the place of `trained`, as torch's transforms need it."""
+        given = dict(zip(map(id, self.trained), values, strict=True))
+        named = {
+            name: given[id(one)]
+            for prefix, layer in self.model.named_modules()
+            for name, one in layer.named_parameters(prefix, recurse=False, remove_duplicate=False)
+            if one.requires_grad
+        }
+        # Torch's own tying never restores the parameters of a layer that is listed twice.
+        model = partial(torch.func.functional_call, self.model, named, tie_weights=False)
+        return self.loss(self.forward(inputs, model), labels)
+
     def start_training(self) -> None:
         """Training mode, in which frozen layers still keep their statistics."""
         if self._modes() != self._training_modes:  # looking is far quicker than setting
@@ -135,7 +151,7 @@ class Learner:
 
         `objective`, a function of inputs and labels, replaces the plain loss.
         """
-        loss = objective or self._plain_objective
+        loss = objective or self.loss_on
         steps = (partial(_backward, loss, batch) for batch in batches)
         return self.descend(start, steps, optimizer or make_optimizer(self.trained, settings), seed)
 
@@ -160,8 +176,15 @@ class Learner:
         chunks = examples.in_order(self.chunk, self.device)
         return torch.cat([self.forward(inputs) for inputs, _ in chunks]).cpu()
 
-    def _plain_objective(self, inputs: Inputs, labels: Tensor) -> Tensor:
-        return self.loss(self.forward(inputs), labels)
+    def _kernels(self) -> AbstractContextManager[object]:
+        if self.model.training:
+            # Scores stay in full precision: rules go by small differences between them.
+            mixed = self._mixed_precision
+            return torch.autocast(self.device.type, torch.bfloat16) if mixed else nullcontext()
+        if self._recurs_in_cudnn and torch.is_grad_enabled():
+            # cuDNN has gradients of an LSTM or a GRU only in training mode.
+            return torch.backends.cudnn.flags(enabled=False)
+        return nullcontext()
 
     def _modes(self) -> list[bool]:
         return [module.training for module in self._modules]

@@ -30,9 +30,9 @@ def check_model(learner: Learner, examples: Examples) -> None:
     try:
         learner.train(before, learner.batches(examples, ONE_STEP, 0), ONE_STEP, 0)
     except Exception as error:
-        _check_layout(learner)
         raise InputError(f"the model cannot be trained: {error}") from error
-    _check_layout(learner)
+    finally:  # a changed layout is the better explanation of an error, too
+        _check_layout(learner)
     if any(one.grad is not None and one.grad.is_sparse for one in learner.trained):
         raise InputError("the model has sparse gradients; build it with sparse=False")
     for name in (name for name, now in _extra_state(learner).items() if now != extra_state[name]):
@@ -54,10 +54,8 @@ def constant_buffers(learner: Learner, examples: Examples) -> dict[str, Tensor]:
 
 
 def _check_outputs(learner: Learner, examples: Examples) -> None:
-    task, (inputs, labels) = (
-        examples.schema.task,
-        examples.batch(np.array([0, len(examples) - 1]), learner.device),
-    )
+    task = examples.schema.task
+    inputs, labels = examples.batch(np.array([0, len(examples) - 1]), learner.device)
     try:
         learner.model.eval()
         given = learner.run(inputs)

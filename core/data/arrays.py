@@ -1,7 +1,5 @@
 """Examples from a NumPy `.npz` file."""
 
-from __future__ import annotations
-
 import math
 import zipfile
 import zlib
@@ -19,7 +17,7 @@ from fedthorn.core.data.cells import FLOAT32_MAX
 from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.groups import GROUPS, group_cells
 from fedthorn.core.data.images import RawImages
-from fedthorn.core.data.labels import labels_of_array
+from fedthorn.core.data.label_forms import labels_of_array
 from fedthorn.core.data.raw import Raw, Reading
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import ArraySource, Source

@@ -1,7 +1,5 @@
 """One column of values as the user wrote them, read as numbers or as names, never by a guess."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections import Counter

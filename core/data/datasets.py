@@ -1,7 +1,5 @@
 """Examples from a torch Dataset, whose inputs are used as the user made them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -20,7 +18,7 @@ from fedthorn.core.data.digests import Digests, of_item
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.groups import GROUPS, group_cells
 from fedthorn.core.data.inputs import Inputs, collated
-from fedthorn.core.data.labels import LabelArrays, labels_of_array
+from fedthorn.core.data.label_forms import LabelArrays, labels_of_array
 from fedthorn.core.data.raw import Raw, Reading
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import CPU, ArraySource, ItemSource, Source, TextSource

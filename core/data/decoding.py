@@ -19,8 +19,8 @@ from fedthorn.core.data.image_files import (
     require_one_picture,
     upright,
 )
-from fedthorn.core.data.processing import processing
-from fedthorn.core.data.resizing import Resizing
+from fedthorn.core.data.preparation import processing
+from fedthorn.core.data.schema import Resizing
 from fedthorn.core.data.sources import Rows, Source
 
 BAND_PIXELS = 1 << 22

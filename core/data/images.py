@@ -1,7 +1,5 @@
 """Images, from a folder with a sub-folder per class or from Hugging Face's Parquet."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -23,8 +21,7 @@ from fedthorn.core.data.depth import Depth
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.image_files import Pictures, deep_values, opened, upright
 from fedthorn.core.data.raw import Raw
-from fedthorn.core.data.resizing import Resizing
-from fedthorn.core.data.schema import Schema
+from fedthorn.core.data.schema import Resizing, Schema
 from fedthorn.core.data.sources import ArraySource, Source
 from fedthorn.core.data.table_file import TableFile
 from fedthorn.core.errors import InputError

@@ -21,7 +21,7 @@ from fedthorn.core.data.image_files import (
     upright,
 )
 from fedthorn.core.data.images import SUFFIXES, RawImages, open_folder, visible_files
-from fedthorn.core.data.labels import LabelArrays
+from fedthorn.core.data.label_forms import LabelArrays
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 

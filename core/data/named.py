@@ -5,15 +5,18 @@ import io
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow.parquet
 from numpy.typing import NDArray
+from PIL import Image
 
+from fedthorn.core.data.decoding import Decoder, EncodedSource
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import ArraySource
@@ -81,6 +84,16 @@ def load_named(name: str, folder: Path) -> tuple[Examples, Examples]:
         return Examples.of(ArraySource(images), labels.astype(np.int64), schema)
 
     return part(train=True), part(train=False)
+
+
+def prepared(examples: Examples, fields: dict[str, Any]) -> Examples:
+    """A named data set's images, resized for each batch."""
+    if not fields:
+        return examples
+    assert isinstance(examples.source, ArraySource)
+    schema = examples.schema.model_copy(update=fields)
+    decode = Decoder(schema.shape, fields["resizing"])
+    return replace(examples, source=EncodedSource(examples.source.values, decode), schema=schema)
 
 
 def _schema(
@@ -156,9 +169,6 @@ def _read_cifar(source: Published, folder: Path, train: bool) -> Arrays:
 
 
 def _read_parquet(source: Published, files: list[Path]) -> Arrays:
-    import pyarrow.parquet
-    from PIL import Image
-
     table = pyarrow.parquet.read_table(files)
     label = "fine_label" if source.classes == 100 else "label"
     encoded = table["img"].combine_chunks().field("bytes").to_pylist()

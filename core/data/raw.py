@@ -1,7 +1,5 @@
 """A user's data, opened but not yet lined up with the federation's schema."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,8 +13,7 @@ from fedthorn.core.data.cells import Cells
 from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.groups import group_numbers
-from fedthorn.core.data.label_forms import encoded_labels
-from fedthorn.core.data.labels import LabelArrays
+from fedthorn.core.data.label_forms import LabelArrays, encoded_labels
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import Rows, Source
 from fedthorn.core.data.table_file import TableFile

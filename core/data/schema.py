@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal
 
+from pydantic import JsonValue
+
 from fedthorn.core.config.catalog import TASKS, import_object
 from fedthorn.core.config.settings import Settings
-from fedthorn.core.data.resizing import Resizing
 from fedthorn.core.errors import InputError
 from fedthorn.core.tasks.signature import Signature
 
@@ -41,6 +42,25 @@ class Column(Settings):
     @property
     def width(self) -> int:
         return 1 if self.categories is None else len(self.categories) + self.other
+
+
+class Processor(Settings):
+    """The image processor of a hub's library. It is only data: the code is the library's."""
+
+    hub: str
+    settings: dict[str, JsonValue]
+
+
+class Resizing(Settings):
+    """How images are brought to the size that a pretrained model wants."""
+
+    short_side: int | None = None
+    """The shorter side is scaled to this, and the centre cut out. Without it, nothing is cut."""
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"] = (
+        "bilinear"
+    )
+    processor: Processor | None = None
+    """It takes the place of the two above, which are how schemas of format 1 say it."""
 
 
 class Schema(Signature):

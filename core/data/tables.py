@@ -1,7 +1,5 @@
 """Tables as model inputs: a value per numeric column, and one per category of the others."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
@@ -17,7 +15,7 @@ from fedthorn.core.data.coarse import FEWEST_SHARING, FEWEST_TRIMMED, rounded_mo
 from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.delimited import key_of
 from fedthorn.core.data.identifiers import is_row_names, why_no_input
-from fedthorn.core.data.labels import LabelArrays
+from fedthorn.core.data.label_forms import LabelArrays
 from fedthorn.core.data.raw import Raw, Reading
 from fedthorn.core.data.schema import Column, Schema
 from fedthorn.core.data.sources import ArraySource, Rows, Source, TextSource

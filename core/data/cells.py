@@ -71,25 +71,25 @@ class Cells:
         """Some texts, and each row's place among them."""
         return self._encoded[0].to_pylist(), self._encoded[1]
 
+    @cached_property
+    def _gaps(self) -> NDArray[np.bool_]:
+        """Which of the distinct texts stand for a missing value."""
+        return _numpy(pc.is_in(pc.utf8_lower(self._encoded[0]), pa.array(MISSING)))
+
     def counts(self) -> NDArray[np.int64]:
         """How many rows have each of the values that are not missing."""
-        texts, places = self._encoded
-        return np.bincount(places, minlength=len(texts)).compress(~_numpy(_missing(texts)))
+        return np.bincount(self._encoded[1], minlength=len(self._gaps)).compress(~self._gaps)
 
     def missing(self) -> NDArray[np.bool_]:
-        texts, places = self._encoded
-        return _numpy(_missing(texts)).take(places)
-
-    def first_row_of(self, name: str) -> int:
-        texts, places = self._encoded
-        return int(_numpy(pc.equal(texts, name))[places].argmax())
+        return self._gaps.take(self._encoded[1])
 
     def share(self, pattern: str) -> float:
         """The share of the values that match, among those that are not missing."""
-        texts, places = self._encoded
-        counts = np.bincount(places, minlength=len(texts)) * ~_numpy(_missing(texts))
-        matching = counts @ _numpy(pc.match_substring_regex(texts, pattern))
-        return float(matching / max(1, counts.sum()))
+        counts, matching = self.counts(), self._matching(pattern)[~self._gaps]
+        return float(counts @ matching / max(1, counts.sum()))
+
+    def _matching(self, pattern: str) -> NDArray[np.bool_]:
+        return _numpy(pc.match_substring_regex(self._encoded[0], pattern))
 
     def holds_measurements(self) -> bool:
         """Many different numbers with a unit, where a few would be doses, stages or the like."""
@@ -122,10 +122,9 @@ class Cells:
         if self.stored_as_numbers:
             return _numpy(self.values).astype(np.float64, copy=False)
         texts, places = self._encoded
-        missing = _missing(texts)
-        if not (sound := _numpy(pc.or_(missing, pc.match_substring_regex(texts, NUMBER)))).all():
+        if not (sound := self._gaps | self._matching(NUMBER)).all():
             return int(sound[places].argmin())
-        return _numpy(pc.if_else(missing, None, texts).cast(pa.float64())).take(places)
+        return _numpy(pc.if_else(self._gaps, None, texts).cast(pa.float64())).take(places)
 
     def names(self, most: int | None = None) -> list[str]:
         """The distinct values that are not missing."""
@@ -171,7 +170,8 @@ def vocabulary(columns: Iterable[Cells], key: str) -> list[str]:
     for cells in columns:
         for name in cells.names():
             if (other := spellings.setdefault(folded(name), name)) != name:
-                row = cells.first_row_of(name)
+                texts, places = cells.distinct()
+                row = int(np.argmax(places == [*map(_plain, texts)].index(name)))
                 raise InputError(
                     f"{cells.where(row)}: {name!r} differs from {other!r} only in letter case "
                     f"or form; spell them alike, or list the right spellings in {key}"
@@ -179,10 +179,6 @@ def vocabulary(columns: Iterable[Cells], key: str) -> list[str]:
     if all(re.match(NUMBER, name) for name in spellings):
         return sorted(spellings.values(), key=float)
     return [spellings[key] for key in sorted(spellings)]
-
-
-def _missing(text: pa.Array) -> pa.Array:
-    return pc.is_in(pc.utf8_lower(text), pa.array(MISSING))
 
 
 def _plain(value: str) -> str:

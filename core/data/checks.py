@@ -17,7 +17,7 @@ from fedthorn.core.data.coarse import (
 )
 from fedthorn.core.data.examples import Examples, groups_of
 from fedthorn.core.data.schema import Column, Profile, Schema
-from fedthorn.core.data.sources import CPU, Rows
+from fedthorn.core.data.sources import Rows
 from fedthorn.core.data.units import Conversion, conversion
 from fedthorn.core.errors import InputError
 from fedthorn.core.log import NOTE, log
@@ -59,10 +59,10 @@ class Remark:
 
 def profiled(sets: Sequence[Examples]) -> list[Column]:
     """The schema's columns, with how the numbers in these sets are spread."""
-    schema, sets = sets[0].schema, [*map(_sampled, sets)]
+    schema, sets = sets[0].schema, [one.thinned(SAMPLED_ROWS) for one in sets]
     if not schema.columns:
         return []
-    table, groups = np.concatenate([*map(_inputs, sets)]), groups_of(sets)
+    table, groups = np.concatenate([one.stored_inputs().numpy() for one in sets]), groups_of(sets)
     profiles = {
         column.name: _profile(values[given], None if groups is None else groups[given])
         for column, values, given in _numeric(schema, table)
@@ -75,7 +75,7 @@ def check_inputs(examples: Examples, origin: str, columns: Sequence[Column] = ()
     if not (examples.schema.columns and len(examples)):
         return []
     schema = examples.schema.model_copy(update={"columns": columns or examples.schema.columns})
-    table = _inputs(_sampled(examples))
+    table = examples.thinned(SAMPLED_ROWS).stored_inputs().numpy()
     remarks = {
         column.name: remark
         for column, values, given in _numeric(schema, table)
@@ -120,15 +120,6 @@ def refuse_other_units(findings: Sequence[Finding]) -> None:
             f"the values of {list_names(columns)} are evidently in another unit than the "
             "federation's; convert them, or pass --ignore-checks if they are right"
         )
-
-
-def _sampled(examples: Examples) -> Examples:
-    return examples.subset(np.arange(0, len(examples), -(-len(examples) // SAMPLED_ROWS)))
-
-
-def _inputs(examples: Examples) -> NDArray[np.float32]:
-    """As they were read, before any scaling."""
-    return np.asarray(examples.source.take(examples.rows, CPU))
 
 
 def _last_inputs(schema: Schema, table: NDArray[Any]) -> Iterator[tuple[Column, NDArray[Any]]]:

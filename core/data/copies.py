@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedthorn.core.data import digests
 from fedthorn.core.data.examples import Examples, groups_of
-from fedthorn.core.data.sources import CPU, Rows
+from fedthorn.core.data.sources import Rows
 
 FEWEST_DISTINCT = 30
 """Data with fewer different examples than this is bound to repeat."""
@@ -68,7 +68,7 @@ def _shared_beyond_chance(sets: Sequence[Rows], distinct: int) -> NDArray[np.boo
 
 def _columns(sets: Sequence[Examples], rows: Rows) -> list[digests.Digests]:
     """These rows' values in each column, and their label. A text's columns are its two halves."""
-    inputs = [one.source.take(one.rows, CPU) for one in sets]
+    inputs = [one.stored_inputs() for one in sets]
     if sets[0].schema.kind == "text":
         words = [text.split() for texts in inputs for text in texts]
         halves = [(one[: len(one) // 2], one[len(one) // 2 :]) for one in words]

@@ -74,8 +74,9 @@ class RawDataset(Raw):
             labels, digests = map(list, zip(*map(self._read, range(len(dataset))), strict=True))
         with seeded_globals(0):
             # Inputs that a generator of its own changes can be told only by their place.
-            known = digests if self._read(0)[1] == digests[0] else self._by_place()
-        self.source = replace(self.source, known_digests=np.array(known, np.uint64))
+            if self._read(0)[1] != digests[0]:
+                digests = [of_item((origin, row)) for row in range(len(dataset))]
+        self.source = replace(self.source, known_digests=np.array(digests, np.uint64))
         if (groups := _attribute(dataset, name := reading.group or GROUPS)) is not None:
             self.groups = group_cells(groups, len(dataset), f"{origin}: {name}")
         self.labels = None if any(one is None for one in labels) else self._labels(labels)
@@ -119,9 +120,6 @@ class RawDataset(Raw):
             raise InputError(
                 f"{self.origin}: example {row} is not an input of tensors and a label: {error}"
             ) from error
-
-    def _by_place(self) -> list[int]:
-        return [of_item((self.origin, row)) for row in self.row_names()]
 
     def _form(self, inputs: Any) -> tuple[int, ...] | str:
         if self.source.collate_fn and not isinstance(inputs, torch.Tensor | np.ndarray):

@@ -72,6 +72,14 @@ class Examples:
         taken, others = self.units().split(count, generator)
         return self.subset(taken), self.subset(others)
 
+    def thinned(self, most: int) -> Examples:
+        """At most so many, evenly spaced."""
+        return self.subset(np.arange(0, len(self), -(-len(self) // most)))
+
+    def stored_inputs(self) -> Inputs:
+        """All of them as they were read, before any scaling."""
+        return self.source.take(self.rows, CPU)
+
     def units(self) -> Clusters:
         return Clusters.of(self.clusters, len(self))
 

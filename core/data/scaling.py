@@ -9,7 +9,7 @@ import torch
 from fedthorn.core.data.coarse import Values, rounded_moments, trimmed
 from fedthorn.core.data.examples import Examples, groups_of
 from fedthorn.core.data.schema import Schema
-from fedthorn.core.data.sources import CPU, Rows
+from fedthorn.core.data.sources import Rows
 
 MOST_VALUES = 20_000_000
 """The scaling is measured on at most this many values of each set."""
@@ -29,8 +29,8 @@ def target_scaling(schema: Schema, sets: Sequence[Examples]) -> dict[str, Any]:
 
 def input_scaling(schema: Schema, sets: Sequence[Examples]) -> dict[str, Any]:
     most = max(2, MOST_VALUES // int(np.prod(schema.shape)))
-    sets = [one.subset(np.arange(0, len(one), -(-len(one) // most))) for one in sets]
-    values = torch.cat([one.source.take(one.rows, CPU) for one in sets]).double().numpy()
+    sets = [one.thinned(most) for one in sets]
+    values = torch.cat([one.stored_inputs() for one in sets]).double().numpy()
     last = schema.format > 1 and schema.kind == "array" and _has_channels_last(values)
     mean, std = _moments(np.moveaxis(values, -1, 1) if last else values, groups_of(sets), schema)
     if schema.columns:  # a category stays 0 or 1

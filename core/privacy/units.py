@@ -11,9 +11,8 @@ class Units:
     def __init__(self, examples: Examples) -> None:
         groups = np.arange(len(examples)) if examples.groups is None else examples.groups
         self._order = np.argsort(groups, kind="stable")
-        _, self._starts, self._sizes = np.unique(
-            groups[self._order], return_index=True, return_counts=True
-        )
+        self._sizes = np.unique_counts(groups).counts
+        self._starts = self._sizes.cumsum() - self._sizes
 
     def __len__(self) -> int:
         return len(self._sizes)

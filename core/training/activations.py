@@ -75,7 +75,7 @@ def _of_regression(
 
 
 def _of_classifier(learner: Learner, inputs: Inputs, training: bool) -> str | None:
-    form = learner.reader.form(training)
+    form = learner.reader.forms[training]
     if form.shape is None:  # the model is one of ours, or a hub's
         return None
     if form.kind != "logits" and form.sums_to_one and not form.exclusive:

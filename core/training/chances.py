@@ -72,7 +72,8 @@ class Reader:
     is_of_old_run: bool = False
     student: nn.Module | None = None
     """For FedTA's larger models, the one that a user's loss is written for."""
-    _forms: dict[bool, Form] = field(default_factory=lambda: {False: Form(), True: Form()})
+    forms: dict[bool, Form] = field(default_factory=lambda: {False: Form(), True: Form()})
+    """By whether the model is in training mode."""
     _is_random: bool = False
 
     @classmethod
@@ -82,12 +83,9 @@ class Reader:
         size = math.prod(shape) if schema.classes else None
         return cls(size, is_known=False, is_of_old_run=schema.format == 1)
 
-    def form(self, training: bool) -> Form:
-        return self._forms[training]
-
     @property
     def form_in_loss(self) -> Form:
-        return (self if self.student is None else reader_of(self.student)).form(training=True)
+        return (self if self.student is None else reader_of(self.student)).forms[True]
 
     def study(self, model: nn.Module, inputs: Inputs) -> None:
         if self.student is not None:
@@ -95,7 +93,7 @@ class Reader:
         if self.is_known or not (scoring := reach_of(model, inputs, False, self._is_plain)):
             return
         training = reach_of(model, inputs, True, self._is_plain) or scoring
-        self._forms = {False: self._form(scoring), True: self._form(training)}
+        self.forms = {False: self._form(scoring), True: self._form(training)}
         self._is_random, self.is_known = scoring.is_random, True
 
     def logits(self, model: nn.Module, inputs: Inputs, run: Callable[[Inputs], Tensor]) -> Tensor:
@@ -104,7 +102,7 @@ class Reader:
         self.study(model, inputs)
         repeats = self._is_random and not model.training
         with seeded_torch(0, next(model.parameters()).device) if repeats else nullcontext():
-            return self._forms[model.training].logits(run(inputs))
+            return self.forms[model.training].logits(run(inputs))
 
     def _is_plain(self, reach: Reach) -> bool:
         return self.label_size is None or _kind(reach) == "logits"

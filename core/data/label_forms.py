@@ -1,12 +1,10 @@
 """Turning labels as a user wrote them into the arrays that a task takes. Each task names a form."""
 
-from __future__ import annotations
-
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -19,9 +17,6 @@ from fedthorn.core.data.cells import Cells, vocabulary
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.tasks.base import IGNORED, Labels
-
-if TYPE_CHECKING:
-    from fedthorn.core.data.raw import Raw
 
 MOST_UNREPEATED = 20
 """More labels than this are no classes if they hardly repeat."""
@@ -48,6 +43,14 @@ class LabelArrays:
             raise InputError(f"{self.where(int(place[0]))} holds {self.values[place]}, {complaint}")
 
 
+class Labelled(Protocol):
+    """Some data. Each method raises an `InputError` if its labels have the other form."""
+
+    def given_labels(self) -> Cells: ...
+
+    def label_arrays(self, schema: Schema) -> LabelArrays: ...
+
+
 def labels_of_array(
     values: NDArray[Any], where: Callable[[int], str], names: Sequence[str] = ()
 ) -> Cells | LabelArrays:
@@ -59,21 +62,21 @@ def labels_of_array(
 
 
 class Form(ABC):
-    def describe(self, parts: Sequence[Raw], data: DataSettings, inputs: Schema) -> Fields:
+    def describe(self, parts: Sequence[Labelled], data: DataSettings, inputs: Schema) -> Fields:
         """The schema's fields that say what a label is, from the server's own data."""
         return {}
 
     @abstractmethod
-    def encode(self, part: Raw, schema: Schema) -> Labels: ...
+    def encode(self, part: Labelled, schema: Schema) -> Labels: ...
 
 
 class Number(Form):
-    def encode(self, part: Raw, schema: Schema) -> Labels:
+    def encode(self, part: Labelled, schema: Schema) -> Labels:
         return schema.task.scaled(part.given_labels().numbers()[:, None])
 
 
 class OneClass(Form):
-    def describe(self, parts: Sequence[Raw], data: DataSettings, inputs: Schema) -> Fields:
+    def describe(self, parts: Sequence[Labelled], data: DataSettings, inputs: Schema) -> Fields:
         labels = [part.given_labels() for part in parts]
         no_class = str(IGNORED) if labels[0].from_tensors else None
         classes = data.classes or [c for c in vocabulary(labels, "data.classes") if c != no_class]
@@ -85,7 +88,7 @@ class OneClass(Form):
             raise Problems(("data.label", _hardly_repeats(len(classes), examples)))
         return {"classes": classes}
 
-    def encode(self, part: Raw, schema: Schema) -> Labels:
+    def encode(self, part: Labelled, schema: Schema) -> Labels:
         labels, classes = part.given_labels(), schema.task.classes
         if not labels.from_tensors or str(IGNORED) not in set(labels.names()) - set(classes):
             return labels.codes(classes, "classes")
@@ -96,14 +99,14 @@ class OneClass(Form):
 class Flags(Form):
     """A 0 or a 1 for each of several labels."""
 
-    def describe(self, parts: Sequence[Raw], data: DataSettings, inputs: Schema) -> Fields:
+    def describe(self, parts: Sequence[Labelled], data: DataSettings, inputs: Schema) -> Fields:
         labels = parts[0].label_arrays(inputs)
         if (count := labels.values[0].size) > MAX_CLASSES:
             problem = f"an example has {count:,} labels, and the limit is {MAX_CLASSES:,}"
             raise Problems(("data.task", problem))
         return {"classes": list(data.classes or labels.names or map(str, range(count)))}
 
-    def encode(self, part: Raw, schema: Schema) -> Labels:
+    def encode(self, part: Labelled, schema: Schema) -> Labels:
         labels, names = part.label_arrays(schema), schema.task.classes
         if (shape := list(labels.values.shape[1:])) != [len(names)]:
             raise InputError(f"{labels.where(0)} has shape {shape}, not {len(names)} labels")
@@ -114,7 +117,7 @@ class Flags(Form):
 
 
 class Mask(Form):
-    def describe(self, parts: Sequence[Raw], data: DataSettings, inputs: Schema) -> Fields:
+    def describe(self, parts: Sequence[Labelled], data: DataSettings, inputs: Schema) -> Fields:
         masks = [_masks_of(part, inputs) for part in parts]
         seen = {int(value) for one in masks for value in np.unique(one.values)} - {IGNORED}
         names = data.classes or list(masks[0].names)
@@ -129,7 +132,7 @@ class Mask(Form):
             "void_value": VOID if void else None,
         }
 
-    def encode(self, part: Raw, schema: Schema) -> Labels:
+    def encode(self, part: Labelled, schema: Schema) -> Labels:
         masks, values = _masks_of(part, schema), schema.mask_values or []
         if (shape := list(masks.values.shape[1:])) != schema.mask_shape:
             raise InputError(f"{masks.where(0)} has shape {shape}, not {schema.mask_shape}")
@@ -145,7 +148,7 @@ class Mask(Form):
 FORMS: dict[str, Form] = {"number": Number(), "class": OneClass(), "flags": Flags(), "mask": Mask()}
 
 
-def encoded_labels(part: Raw, schema: Schema) -> Labels:
+def encoded_labels(part: Labelled, schema: Schema) -> Labels:
     return FORMS[schema.task.label_form].encode(part, schema)
 
 
@@ -158,7 +161,7 @@ def _hardly_repeats(values: int, examples: int) -> str:
     )
 
 
-def _masks_of(part: Raw, schema: Schema) -> LabelArrays:
+def _masks_of(part: Labelled, schema: Schema) -> LabelArrays:
     masks = part.label_arrays(schema)
     values = masks.values.reshape(len(masks.values), *masks.values[0].squeeze().shape)
     if values.dtype.kind in "fi":

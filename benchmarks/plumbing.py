@@ -35,7 +35,7 @@ def resize(library: bool) -> str:
     from PIL import Image
 
     from fedthorn.core.data.decoding import Decoder, _opaque
-    from fedthorn.core.data.resizing import Resizing
+    from fedthorn.core.data.schema import Resizing
 
     image = Image.new("RGBA", (10_000, 10_000), (9, 99, 199, 128))
     before, started = _peak_gb(), time.process_time()

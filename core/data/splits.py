@@ -19,11 +19,11 @@ from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.grouping import site_examples
 from fedthorn.core.data.inherited import schema_of_weights
 from fedthorn.core.data.load import Sites, read_own
-from fedthorn.core.data.named import load_named
+from fedthorn.core.data.named import load_named, prepared
 from fedthorn.core.data.opening import open_raw
 from fedthorn.core.data.overlap import unseen
 from fedthorn.core.data.partition import group, partition
-from fedthorn.core.data.preparation import preparation, prepared
+from fedthorn.core.data.preparation import preparation
 from fedthorn.core.data.raw import Reading
 from fedthorn.core.data.scaling import input_scaling, is_scaled_as, target_scaling
 from fedthorn.core.data.schema import Schema

@@ -128,6 +128,9 @@ def test_one_name_in_two_forms_is_never_two_classes(tmp_path):
     for form in ("ill.", "\uff49ll"):
         with pytest.raises(InputError, match="only in letter case or form"):
             as_server(write(tmp_path, CLEAN.replace("ill", form, 1)))
+    cased = CLEAN.replace("well", "gu\u00e9ri").replace("ill", "Gue\u0301ri", 1)
+    with pytest.raises(InputError, match=r"row 3.*only in letter case"):
+        as_server(write(tmp_path, cased))
 
 
 def test_a_site_with_one_class_and_an_extra_column_lines_up(tmp_path):

@@ -2,16 +2,18 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from fedthorn.core.config.limits import MAX_CLASSES
 from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.config.settings import Problems
-from fedthorn.core.data.cells import vocabulary
-from fedthorn.core.data.labels import LabelArrays, Labelled
+from fedthorn.core.data.cells import Cells, vocabulary
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.tasks.base import IGNORED, Labels
@@ -24,6 +26,39 @@ MOST_GUESSED_CLASSES = 32
 """More values than this point to masks that were blurred, or saved as JPEG."""
 
 Fields = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class LabelArrays:
+    """An array of labels for each example, where `Cells` hold one label for each."""
+
+    values: NDArray[Any]
+    where: Callable[[int], str]
+    """Names an example's labels, for a message."""
+    names: Sequence[str] = ()
+
+    def refuse(self, bad: NDArray[np.bool_], complaint: str) -> None:
+        if bad.any():
+            place = np.unravel_index(bad.argmax(), bad.shape)
+            raise InputError(f"{self.where(int(place[0]))} holds {self.values[place]}, {complaint}")
+
+
+class Labelled(Protocol):
+    """Some data. Each method raises an `InputError` if its labels have the other form."""
+
+    def given_labels(self) -> Cells: ...
+
+    def label_arrays(self, schema: Schema) -> LabelArrays: ...
+
+
+def labels_of_array(
+    values: NDArray[Any], where: Callable[[int], str], names: Sequence[str] = ()
+) -> Cells | LabelArrays:
+    if values.size == len(values):
+        return Cells(pa.array(values.ravel()), where, from_tensors=True)
+    if values.dtype.kind not in "biuf":
+        raise InputError(f"{where(0)} must be one label, or an array of numbers")
+    return LabelArrays(values, where, names)
 
 
 class Form(ABC):

@@ -27,8 +27,8 @@ class Triggered(TriggerSettings, Attack):
     """Triggers that should give their target labels, and how often they do."""
 
     trigger: str | None = None
-    """`patch`, `split`, `blend`, `stripes`, `warp`, `columns`, `word`, `optimised`, `natural` or
-    `durable`. Left out, it is `patch`, `columns` or `word`, as suits the data."""
+    """`patch`, `split`, `blend`, `stripes`, `warp`, `tone`, `columns`, `word`, `optimised`,
+    `natural` or `durable`. Left out, it is `patch`, `columns` or `word`, as suits the data."""
     target: NonNegativeInt | Annotated[list[NonNegativeInt], Field(min_length=1)] = 0
     """The number of the class that the trigger should give. In a list, each has its own trigger."""
     variants: Annotated[int, Field(ge=1, le=256)] = 1

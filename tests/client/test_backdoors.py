@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
+from fedthorn.client.attacks.triggers import TRIGGERS
 from fedthorn.core.config.catalog import ATTACKS
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
@@ -211,3 +212,8 @@ def test_ray_workers_work_out_the_same_trigger_as_the_server(tmp_path):
     shown = fedthorn("simulate", *sets(*pairs), "--out", tmp_path / "ray", "--workers", 2).stdout
     local = run_locally(tmp_path / "local", *pairs)
     assert local["model_sha256"][:16] in shown and "on a clean model" in shown
+
+
+def test_the_listing_names_every_trigger():
+    listed = ATTACKS.load("backdoor").model_fields["trigger"].description
+    assert [name for name in TRIGGERS if f"`{name}`" not in listed] == []

@@ -1,20 +1,19 @@
 """`compare`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.measure import Measurement
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, TimeElapsedColumn
 from rich.table import Table
 
 from fedthorn.api.arguments import Arguments, ScenarioLike, Where, check_engine
 from fedthorn.api.console import messages, results
 from fedthorn.api.process import borrowed_process
-from fedthorn.api.progress import print_description
+from fedthorn.api.progress import print_description, progress_bar
 from fedthorn.api.runs import new_folder
 from fedthorn.core.errors import RunError
 from fedthorn.server.comparison import Cell, Comparison
@@ -79,10 +78,17 @@ def compare(
         if progress:
             print_description(*(describe(p.scenario, simulated=True) for p in planned if p.asked))
         runs = len({one.cell.folder for one in planned})
-        with _run_progress(runs, shown=progress) as on_result:
-            comparison = run_comparison(
-                planned, folder, on_ray=engine == "ray", workers=workers, on_result=on_result
-            )
+        columns = ("runs", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+        with progress_bar(*columns, shown=progress) as bar:
+            task = bar.add_task("", total=runs)
+
+            def tell(cell: Cell) -> None:
+                bar.advance(task)
+                if progress and (cell.error or not messages.is_terminal):
+                    done = f"{bar.tasks[0].completed:.0f}/{runs}"
+                    messages.print(f"{done} {cell.folder} {'failed' if cell.error else 'done'}")
+
+            comparison = run_comparison(planned, folder, engine == "ray", workers, tell)
         rows, report = comparison.write_results(), write_report(folder)
         if progress:
             _print_tables(comparison)
@@ -93,24 +99,9 @@ def compare(
         return Grid(folder, rows)
 
 
-@contextmanager
-def _run_progress(runs: int, *, shown: bool) -> Iterator[Callable[[Cell], None]]:
-    columns = ("runs", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=messages, disable=not (shown and messages.is_terminal)) as bar:
-        task = bar.add_task("", total=runs)
-
-        def tell(cell: Cell) -> None:
-            bar.advance(task)
-            if shown and (cell.error or not messages.is_terminal):
-                done = f"{bar.tasks[0].completed:.0f}/{runs}"
-                messages.print(f"{done} {cell.folder} {'failed' if cell.error else 'done'}")
-
-        yield tell
-
-
 def _print_tables(comparison: Comparison) -> None:
     for table in comparison.tables():
-        _print_table(table.text())
+        _print_table(table.rows)
     for gains in gain_tables(comparison):
         results.print(gains.title, style="bold")
         _print_table(gains.rows)

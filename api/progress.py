@@ -1,7 +1,6 @@
 """What the terminal shows of a run: its description, a progress bar, and its summary."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,15 +28,12 @@ class Terminal(Observer):
     essential = True
 
     def __init__(self, scenario: Scenario) -> None:
-        self._bar = Progress(
+        self._bar = progress_bar(
             TextColumn("{task.description}", markup=False),
             BarColumn(),
             MofNCompleteColumn(),
             TextColumn("{task.fields[status]}", markup=False),
             TimeRemainingColumn(compact=True, elapsed_when_finished=True),
-            console=messages,
-            disable=not messages.is_terminal,
-            refresh_per_second=4,
         )
         title, self._rounds = visible(scenario.strategy.name.rpartition(":")[2]), scenario.rounds
         self._task = self._bar.add_task(title, total=self._rounds, status="starting")
@@ -76,11 +72,10 @@ class Terminal(Observer):
         print_summary(summary, self._report)
 
 
-@contextmanager
-def purify_progress(*, shown: bool) -> Iterator[Callable[[int, int], None]]:
-    with Progress(console=messages, disable=not (shown and messages.is_terminal)) as bar:
-        task = bar.add_task("purifying", total=None)
-        yield lambda done, steps: bar.update(task, completed=done, total=steps)
+def progress_bar(*columns: Any, shown: bool = True) -> Progress:
+    """It shows only in a terminal."""
+    hidden = not (shown and messages.is_terminal)
+    return Progress(*columns, console=messages, disable=hidden, refresh_per_second=4)
 
 
 def print_description(*descriptions: Mapping[str, str]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from fedthorn.api.arguments import Arguments, Where
 from fedthorn.api.process import borrowed_process
-from fedthorn.api.progress import print_summary, purify_progress
+from fedthorn.api.progress import print_summary, progress_bar
 from fedthorn.api.runs import Run
 from fedthorn.core.audit.receipts import refuse_site_folder
 from fedthorn.core.config.keys import DATA_KEYS, SITES, nest
@@ -75,8 +75,11 @@ def purify(
 
         if scenario.server_seed is not None or source.audit_file.exists():
             make_private_folder(folder.path)
-        with purify_progress(shown=progress) as on_steps:
-            summary = purify_run(source, folder, scenario, on_steps)
+        with progress_bar(shown=progress) as bar:
+            task = bar.add_task("purifying", total=None)
+            summary = purify_run(
+                source, folder, scenario, lambda n, of: bar.update(task, completed=n, total=of)
+            )
         report = write_report(folder.path)
         if progress:
             print_summary(summary, report)

@@ -36,7 +36,7 @@ class Checkpoint:
     """What simulated clients keep between rounds."""
     best: Mapping[str, Tensor]
     """With `select.keep = "best"`, each model's best weights so far."""
-    history: str | None = None
+    history: str | None
     """The SHA-256 of the lines before that one. Format 1 has none."""
 
     def to_bytes(self) -> bytes:

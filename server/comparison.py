@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import re
 import statistics
 from collections.abc import Sequence
@@ -43,72 +44,28 @@ class Manifest(Settings):
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One figure of the runs that differ only in their seed."""
-
-    values: list[float]
-    failed: int
-    runs: int
-
-    @property
-    def mean(self) -> float | None:
-        return statistics.fmean(self.values) if self.values else None
-
-    def text(self, figure: str) -> str:
-        if self.mean is None:
-            return "failed" if self.failed else "-"
-        text = SHOWN[figure].bare(self.mean)
-        if len(self.values) > 1:
-            text += f" ± {SHOWN[figure].bare(statistics.stdev(self.values))}"
-        if len(self.values) < self.runs:
-            text += (
-                f" ({self.failed} failed)"
-                if self.failed
-                else f" ({len(self.values)} of {self.runs})"
-            )
-        return text
-
-
-@dataclass(frozen=True)
 class Table:
+    """One figure, by rule and by attack."""
+
     figure: str
     columns: list[str]
     """The attacks."""
-    rows: dict[str, list[Entry]]
+    means: list[list[float]]
+    """NaN where an entry is missing."""
+    rows: list[list[str]]
+    """As text: a header, and then each rule's name, its entries and its worst."""
 
-    def worst(self, row: str) -> str:
-        """A row's worst mean over the attacks, which is unknown if a cell is missing."""
-        means = [entry.mean for entry in self.rows[row]]
-        known = [mean for mean in means if mean is not None]
-        if len(known) < len(means):
-            return "-"
-        worst = min(known, key=SHOWN[self.figure].merit)
-        return Entry([worst], 0, 1).text(self.figure)
-
-    def caption(self) -> str:
+    @property
+    def title(self) -> str:
         return f"Test {SHOWN[self.figure].heading}: mean ± standard deviation over the seeds."
 
-    def text(self) -> list[list[str]]:
-        title = SHOWN[self.figure].heading
-        several = len(self.columns) > 1
-        return [[title, *self.columns, *["worst"] * several]] + [
-            [row, *(entry.text(self.figure) for entry in entries), *[self.worst(row)] * several]
-            for row, entries in self.rows.items()
-        ]
 
-
-@dataclass
+@dataclass(frozen=True)
 class Comparison:
+    """It reads each run's summary once, when that is first needed."""
+
     path: Path
     cells: list[Cell]
-
-    @classmethod
-    def begin(cls, path: Path, cells: list[Cell]) -> Comparison:
-        if not (path / MANIFEST).exists() and (held := next(path.glob("[!.]*"), None)):
-            raise InputError(f"{path} holds {held.name} and no comparison; choose another --out")
-        comparison = cls(path, cells)
-        comparison._save()
-        return comparison
 
     @classmethod
     def open(cls, path: Path) -> Comparison:
@@ -117,98 +74,103 @@ class Comparison:
             raise InputError(f"{path} has format {manifest.format}, from a newer FedThorn; upgrade")
         return cls(path, manifest.cells)
 
-    def record_failure(self, cell: Cell, error: str) -> Cell:
-        """Marks all the cells that share this one's run as failed."""
-        self.cells = [
-            one.model_copy(update={"error": error}) if one.folder == cell.folder else one
-            for one in self.cells
-        ]
-        self._save()
-        return cell.model_copy(update={"error": error})
+    def save(self) -> None:
+        path = self.path
+        if not (path / MANIFEST).exists() and (held := next(path.glob("[!.]*"), None)):
+            raise InputError(f"{path} holds {held.name} and no comparison; choose another --out")
+        replace_file(path / MANIFEST, Manifest(cells=self.cells).model_dump_json(indent=2))
 
-    def summary(self, cell: Cell) -> Record:
-        folder = RunFolder(self.path / cell.folder)
-        return folder.summary() if not cell.error and folder.summary_file.exists() else {}
+    def run(self, cell: Cell) -> RunFolder:
+        return RunFolder(self.path / cell.folder)
+
+    @cached_property
+    def summaries(self) -> dict[str, Record]:
+        """By folder. That of a failed or unfinished run is empty."""
+        return {c.folder: {} if c.error else self.run(c).summary_if_any() for c in self.cells}
+
+    @cached_property
+    def metric(self) -> str:
+        """The one that most of its runs lead with. Runs of format 1 have no say beside others."""
+        summaries = [summary for cell in self.cells if (summary := self.summaries[cell.folder])]
+        naming = [summary for summary in summaries if "metric" in summary] or summaries or [{}]
+        return statistics.mode(map(leading_metric, naming))
 
     def groups(self) -> dict[str, dict[str, list[Cell]]]:
         """The runs by row, which is the rule and any other axis, and then by attack."""
         groups: dict[str, dict[str, list[Cell]]] = {}
         for cell in self.cells:
-            row = groups.setdefault(self.row_label(cell), {})
-            column = self._label(cell, ATTACK, "attack.", (SEED,)) or ONLY_COLUMN
-            row.setdefault(column, []).append(cell)
+            row = groups.setdefault(self._label(cell, RULE), {})
+            row.setdefault(self._label(cell, ATTACK) or ONLY_COLUMN, []).append(cell)
         return groups
 
-    def metric(self) -> str:
-        """The one that most of its runs lead with. Runs of format 1 have no say beside others."""
-        summaries = [summary for cell in self.cells if (summary := self.summary(cell))]
-        naming = [summary for summary in summaries if "metric" in summary] or summaries or [{}]
-        return statistics.mode(map(leading_metric, naming))
-
     def tables(self) -> list[Table]:
-        groups, summaries = self.groups(), {cell.folder: self.summary(cell) for cell in self.cells}
-
-        def entry(cells: Sequence[Cell], figure: str) -> Entry:
-            values = [summaries[cell.folder].get(figure) for cell in cells]
-            failed = sum(cell.error is not None for cell in cells)
-            return Entry([value for value in values if value is not None], failed, len(cells))
-
-        tables = []
-        main = self.metric()
-        for figure in (main, *OF_ATTACKS):
-            columns = list(
-                {
-                    column: None
-                    for row in groups.values()
-                    for column, cells in row.items()
-                    if figure == main or entry(cells, figure).values
-                }
-            )
-            if columns:
-                rows = {
-                    name: [entry(row.get(column, []), figure) for column in columns]
-                    for name, row in groups.items()
-                }
-                tables.append(Table(figure, columns, rows))
-        return tables
+        return [table for table in map(self._table, (self.metric, *OF_ATTACKS)) if table.columns]
 
     def remarks(self) -> list[str]:
-        notes = [f"{self.row_label(cell)}: {cell.note}" for cell in self.cells if cell.note]
-        failures = [f"{cell.folder} failed: {cell.error}" for cell in self.cells if cell.error]
-        summaries = [self.summary(cell) for cell in self.cells]
-        warnings = [
-            f"Warning: {text}" for one in summaries for text in one.get("data_warnings", [])
-        ]
-        return list(dict.fromkeys([*self._uncertainty(summaries), *warnings, *notes, *failures]))
-
-    def _uncertainty(self, summaries: Sequence[Record]) -> list[str]:
-        name = self.metric()
-        if not (
-            known := [one for one in summaries if one.get("interval") and one["metric"] == name]
-        ):
-            return []
-        half = statistics.median((one["interval"][1] - one["interval"][0]) / 2 for one in known)
-        return [
-            f"On {known[0]['examples']:,} test examples, one run's {SHOWN[name].title} is "
-            f"uncertain by about ±{SHOWN[name].text(half)} (95%)."
-        ]
+        name, cells = self.metric, self.cells
+        summaries, remarks = [self.summaries[cell.folder] for cell in cells], []
+        if known := [one for one in summaries if one.get("interval") and one["metric"] == name]:
+            half = statistics.median((one["interval"][1] - one["interval"][0]) / 2 for one in known)
+            remarks.append(
+                f"On {known[0]['examples']:,} test examples, one run's {SHOWN[name].title} is "
+                f"uncertain by about ±{SHOWN[name].text(half)} (95%)."
+            )
+        remarks += [f"Warning: {t}" for one in summaries for t in one.get("data_warnings", [])]
+        remarks += [f"{self._label(cell, RULE)}: {cell.note}" for cell in cells if cell.note]
+        remarks += [f"{cell.folder} failed: {cell.error}" for cell in cells if cell.error]
+        return list(dict.fromkeys(remarks))
 
     def write_results(self) -> list[Record]:
         """Writes `results.csv`, and gives its rows."""
-        summaries = [self.summary(cell) for cell in self.cells]
-        figures = [name for name in FIGURES if any(name in summary for summary in summaries)]
+        figures = [name for name in FIGURES if any(name in one for one in self.summaries.values())]
         figures += ["seconds", "bytes_up", "bytes_down", "model_sha256"]
-        header = [*self.cells[0].values, "status", *figures, "folder", "note"]
-        rows: list[list[object]] = [[*header, "metric", "interval_low", "interval_high"]]
-        for cell, summary in zip(self.cells, summaries, strict=True):
-            status = "failed" if cell.error else "done" if summary else "unfinished"
-            found = [summary.get(name) for name in figures]
-            row = [*cell.values.values(), status, *found, cell.folder, cell.error or cell.note]
-            rows.append([*row, summary.get("metric"), *(summary.get("interval") or [None, None])])
-        text = io.StringIO()
-        write_csv(text, rows)
+        rows = []
+        for cell in self.cells:
+            summary = self.summaries[cell.folder]
+            low, high = summary.get("interval") or (None, None)
+            rows.append(
+                cell.values
+                | {"status": "failed" if cell.error else "done" if summary else "unfinished"}
+                | {name: summary.get(name) for name in figures}
+                | {"folder": cell.folder, "note": cell.error or cell.note}
+                | {"metric": summary.get("metric"), "interval_low": low, "interval_high": high}
+            )
+        write_csv(text := io.StringIO(), [list(rows[0]), *(list(row.values()) for row in rows)])
         replace_file(self.path / "results.csv", text.getvalue())
-        return [dict(zip(map(str, rows[0]), row, strict=True)) for row in rows[1:]]
+        return rows
+
+    def _table(self, figure: str) -> Table:
+        """An attack's own figure has columns only for the attacks that give it."""
+        groups, shown = self.groups(), SHOWN[figure]
+        wanted = (c for c in self.cells if figure == self.metric or self._values([c], figure))
+        columns = list(dict.fromkeys(self._label(c, ATTACK) or ONLY_COLUMN for c in wanted))
+        several = len(columns) > 1
+        table = Table(figure, columns, [], [[shown.heading, *columns, *["worst"] * several]])
+        for name, row in groups.items():
+            entries = [row.get(column, []) for column in columns]
+            values = [self._values(seeds, figure) for seeds in entries]
+            table.means.append([statistics.fmean(one) if one else math.nan for one in values])
+            table.rows.append([name, *(self._entry(seeds, figure) for seeds in entries)])
+            if several:  # the worst is unknown if an entry is missing
+                worst = min(table.means[-1], key=shown.merit)
+                table.rows[-1].append(shown.bare(worst) if all(values) else "-")
+        return table
+
+    def _values(self, cells: Sequence[Cell], figure: str) -> list[float]:
+        values = (self.summaries[cell.folder].get(figure) for cell in cells)
+        return [value for value in values if value is not None]
+
+    def _entry(self, seeds: Sequence[Cell], figure: str) -> str:
+        """One figure of the runs that differ only in their seed."""
+        values, failed = self._values(seeds, figure), sum(bool(cell.error) for cell in seeds)
+        if not values:
+            return "failed" if failed else "-"
+        text = SHOWN[figure].bare(statistics.fmean(values))
+        if len(values) > 1:
+            text += f" ± {SHOWN[figure].bare(statistics.stdev(values))}"
+        if len(values) < len(seeds):
+            text += f" ({failed} failed)" if failed else f" ({len(values)} of {len(seeds)})"
+        return text
 
     @cached_property
     def _short_names(self) -> dict[str, str]:
@@ -219,21 +181,13 @@ class Comparison:
         short = {name: re.sub(r"/.*/|\.py(?=:)|^object:", "", name) for name in names}
         return short if len(set(short.values())) == len(names) else {}
 
-    def row_label(self, cell: Cell) -> str:
-        return self._label(cell, RULE, "", (ATTACK, SEED))
-
-    def _save(self) -> None:
-        replace_file(self.path / MANIFEST, Manifest(cells=self.cells).model_dump_json(indent=2))
-
-    def _label(self, cell: Cell, main: str, prefix: str, without: Sequence[str]) -> str:
+    def _label(self, cell: Cell, main: str) -> str:
         """A row is named by the keys outside `attack`, and a column by those inside it."""
-        words = [
-            self._short_names.get(value, value)
-            if key == main
-            else f"{key.removeprefix(prefix)}={value}"
-            for key, value in sorted(cell.values.items(), key=lambda item: item[0] != main)
-            if value is not None
-            and key not in without
-            and key.startswith("attack.") == bool(prefix)
-        ]
-        return " ".join(words)
+        own = {
+            key: value
+            for key, value in cell.values.items()
+            if value is not None and key != SEED and key.startswith("attack.") == (main == ATTACK)
+        }
+        name = own.pop(main, "")
+        others = [f"{key.removeprefix('attack.')}={value}" for key, value in own.items()]
+        return " ".join([self._short_names.get(name, name), *others]).lstrip()

@@ -26,19 +26,17 @@ class GainTable:
 
 def gain_tables(comparison: Comparison) -> Iterator[GainTable]:
     """For each rule and setting: on the whole test set, and on each site's own part of it."""
-    alone = [cell for cell in comparison.cells if cell.values[RULE] == ALONE]
+    finished = [cell for cell in comparison.cells if comparison.summaries[cell.folder]]
+    alone = [cell for cell in finished if cell.values[RULE] == ALONE]
     for row, columns in comparison.groups().items():
         for column, cells in columns.items():
-            if not alone or cells[0].values[RULE] in CONTROLS:
-                continue
-            title = f"{row} under {column}" if ATTACK in cells[0].values else row
             runs = [
-                (RunFolder(comparison.path / own.folder), RunFolder(comparison.path / cell.folder))
+                (comparison.run(own), comparison.run(cell))
                 for cell in cells
-                for own in [next((one for one in alone if _same_setting(one, cell)), None)]
-                if own and comparison.summary(own) and comparison.summary(cell)
+                if cell.values[RULE] not in CONTROLS and comparison.summaries[cell.folder]
+                if (own := next((one for one in alone if _same_setting(one, cell)), None))
             ]
-            yield from _tables(title, runs)
+            yield from _tables(f"{row} under {column}" if ATTACK in cells[0].values else row, runs)
 
 
 def _same_setting(control: Cell, cell: Cell) -> bool:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fedthorn.server.checkpoint import Checkpoint
 from fedthorn.server.observers import Observer, RunStart
 from fedthorn.server.records import Record, Roster, RoundRecord
 from fedthorn.server.run_folder import RunFolder
@@ -26,7 +25,7 @@ class Recorder(Observer):
         self.folder.write_roster(self.roster())
 
     def on_round(self, record: RoundRecord) -> None:
-        self.folder.finish_round(Checkpoint(record.line(), record, **self.tensors(), history=None))
+        self.folder.finish_round(record, self.tensors())
 
     def on_finish(self, summary: Record) -> None:
         self.folder.write_roster(self.roster())  # clients may have been added

@@ -6,7 +6,6 @@ import hashlib
 import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -115,8 +114,8 @@ class RunFolder:
         replace_file(self.rounds_file, lines)
         return checkpoint
 
-    def finish_round(self, checkpoint: Checkpoint) -> None:
-        checkpoint = replace(checkpoint, history=self._history.hexdigest())
+    def finish_round(self, record: RoundRecord, parts: Mapping[str, Mapping[str, Tensor]]) -> None:
+        checkpoint = Checkpoint(record.line(), record, **parts, history=self._history.hexdigest())
         replace_file(self.checkpoint_file, checkpoint.to_bytes())
         append_to_file(self.rounds_file, checkpoint.line)
         self._history.update(checkpoint.line)
@@ -134,8 +133,14 @@ class RunFolder:
         replace_file(self.summary_file, json.dumps({"format": FORMAT} | summary, indent=2) + "\n")
 
     def summary(self) -> Record:
-        if not self.summary_file.exists():
+        if not (summary := self.summary_if_any()):
             raise InputError(f"{self.path} holds no finished run")
+        return summary
+
+    def summary_if_any(self) -> Record:
+        """Empty unless the run has finished."""
+        if not self.summary_file.exists():
+            return {}
         summary = read_json(self.summary_file, SummaryKeys)
         check_format(summary.format, self.path)
         return summary.model_dump()
@@ -143,10 +148,6 @@ class RunFolder:
     def check_rounds(self, found: int, expected: int) -> None:
         if found < expected:
             raise InputError(f"{self.rounds_file} is damaged: it has {found} of {expected} rounds")
-
-    def finished(self, rounds: int) -> bool:
-        summary = self.summary() if self.summary_file.exists() else {}
-        return summary.get("rounds") == rounds or summary.get("stopped_early", False)
 
     def write_samples(self, samples: Samples) -> None:
         replace_file(self.samples_file, samples.model_dump_json() + "\n")

@@ -77,7 +77,7 @@ def write_tables(folder: Path, form: str) -> Path:
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{folder} holds no comparison, so it has no table")
     comparison, (write, name) = Comparison.open(folder), FORMATS[form]
-    tables = [write(table.caption(), table.text()) for table in comparison.tables()]
+    tables = [write(table.title, table.rows) for table in comparison.tables()]
     tables += [write(table.title, table.rows) for table in gain_tables(comparison)]
     replace_file(folder / name, "\n".join(tables))
     return folder / name

@@ -8,7 +8,6 @@ from fedthorn.server.gains import gain_tables
 from fedthorn.server.report import plots
 from fedthorn.server.report.page import Chart, Page, Section
 from fedthorn.server.report.run_page import axis_of, curve_of
-from fedthorn.server.run_folder import RunFolder
 
 
 def comparison_page(comparison: Comparison) -> Page:
@@ -17,7 +16,7 @@ def comparison_page(comparison: Comparison) -> Page:
     panels: dict[str, dict[str, plots.Curve]] = {}
     for row, columns in comparison.groups().items():
         for column, runs in columns.items():
-            records = (RunFolder(comparison.path / cell.folder).rounds() for cell in runs)
+            records = (comparison.run(cell).rounds() for cell in runs)
             seeds = [curve for one in records if (curve := curve_of(one, figure))]
             panels.setdefault("" if column == ONLY_COLUMN else column, {})[row] = seeds
 
@@ -30,7 +29,8 @@ def comparison_page(comparison: Comparison) -> Page:
     )
     if remarks := comparison.remarks():
         sections.append(Section("Notes", code="\n".join(remarks)))
-    facts = {"Runs finished": f"{sum(bool(comparison.summary(c)) for c in cells)} of {len(cells)}"}
+    finished = sum(bool(comparison.summaries[cell.folder]) for cell in cells)
+    facts = {"Runs finished": f"{finished} of {len(cells)}"}
     if failed := sum(cell.error is not None for cell in cells):
         facts["Failed"] = str(failed)
     subtitle = f"A comparison over {', '.join(cells[0].values)}"
@@ -38,10 +38,8 @@ def comparison_page(comparison: Comparison) -> Page:
 
 
 def _results(table: Table) -> Section:
-    text = table.text()
-    means = np.array([[entry.mean for entry in row] for row in table.rows.values()], float)
-    better = means if SHOWN[table.figure].higher_is_better else -means
-    drawn = plots.heat_map(better, [row[1:] for row in text[1:]], list(table.rows), table.columns)
+    shown, means, body = SHOWN[table.figure], np.array(table.means, float), table.rows[1:]
+    drawn = plots.heat_map(means if shown.higher_is_better else -means, body, table.columns)
     about = "Of each run's result: mean ± standard deviation over the seeds. Lighter is better."
-    title = text[0][0][0].upper() + text[0][0][1:]
-    return Section(title, about, Chart(table.figure.replace("_", "-"), drawn), text)
+    title = shown.heading[0].upper() + shown.heading[1:]
+    return Section(title, about, Chart(table.figure.replace("_", "-"), drawn), table.rows)

@@ -1,7 +1,7 @@
 """What a report is made of."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from matplotlib.figure import Figure
 
@@ -27,5 +27,5 @@ class Section:
 class Page:
     title: str
     subtitle: str
-    facts: dict[str, str] = field(default_factory=dict)
-    sections: list[Section] = field(default_factory=list)
+    facts: dict[str, str]
+    sections: list[Section]

@@ -104,24 +104,20 @@ def label_mix(
     return figure
 
 
-def heat_map(
-    values: NDArray[Any],
-    texts: Sequence[Sequence[str]],
-    rows: Sequence[str],
-    columns: Sequence[str],
-) -> Figure:
+def heat_map(values: NDArray[Any], rows: Sequence[Sequence[str]], columns: Sequence[str]) -> Figure:
+    """Each of `rows` is a name, and then a text for each value."""
     figure = Figure((min(WIDTH * 1.6, 2.5 + 1.1 * len(columns)), 0.9 + 0.38 * len(rows)))
     axes = figure.subplots()
     image = axes.imshow(values, "cividis", aspect="auto")
     axes.set_xticks(range(len(columns)), [visible(name).replace(" ", "\n") for name in columns])
-    axes.set_yticks(range(len(rows)), list(map(visible, rows)))
+    axes.set_yticks(range(len(rows)), [visible(row[0]) for row in rows])
     axes.xaxis.tick_top()
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     for (row, column), value in np.ndenumerate(values):
         dark = np.isfinite(value) and np.asarray(image.norm(value)) < 0.55
         ink = "white" if dark else "black"
-        axes.text(column, row, texts[row][column], ha="center", va="center", color=ink)
+        axes.text(column, row, rows[row][column + 1], ha="center", va="center", color=ink)
     return figure
 
 

@@ -1,6 +1,6 @@
 """The report on one run, finished or not."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from rich.filesize import decimal
@@ -21,35 +21,24 @@ MOST_CURVES = 12
 
 def run_page(folder: RunFolder) -> Page:
     scenario = read_stored(folder.scenario_file)
-    summary = folder.summary() if folder.summary_file.exists() else {}
+    summary = folder.summary_if_any()
     records, roster = folder.rounds(), folder.roster()
     folder.check_rounds(len(records), summary.get("rounds", 0))
-    known = roster.simulated or scenario.attack.name != "none"
-    clients = Tier(
-        "client",
-        [record.clients for record in records],
-        roster.names,
-        scenario.attackers if known else None,
-    )
-    sections = [*_findings(roster), *_purified(summary), *_learning(records, clients)]
+    clients = Tier("client", [one.clients for one in records], roster.names, scenario.attackers)
+    assistants = [one.assistants for one in records]
+    sections = [_findings(roster), *_purified(summary), _learning(records, clients)]
     sections += clients.sections()
-    if scenario.two_tiers:
-        rounds = [record.assistants for record in records]
-        attackers = scenario.attacking_assistants if known else None
-        sections += Tier("assistant", rounds, {}, attackers).sections()
+    sections += Tier("assistant", assistants, {}, scenario.attacking_assistants).sections()
     if roster.labels and clients.order:
         counts = np.array(roster.labels)[clients.order]
         shares = counts / counts.sum(1, keepdims=True).clip(min=1)
         mix = plots.label_mix(shares, clients.labels, clients.guilty, folder.schema().classes or [])
         sections.append(Section("Label mix", "What each client holds.", Chart("labels", mix)))
-    sections += [*_recall(summary), *_by_class(summary), *_sites(records, clients), *_cost(records)]
+    sections += [_recall(summary), _by_class(summary), _sites(records, clients), *_cost(records)]
     sections.append(Section("Scenario", code=_shareable(folder)))
-    return Page(
-        folder.path.resolve().name,
-        _subtitle(scenario),
-        _facts(scenario, records, summary),
-        sections,
-    )
+    filled = [one for one in sections if len(one.table) != 1]  # a header alone says nothing
+    facts = _facts(scenario, records, summary)
+    return Page(folder.path.resolve().name, _subtitle(scenario), facts, filled)
 
 
 def axis_of(figure: str) -> str:
@@ -100,12 +89,10 @@ def _facts(scenario: Scenario, records: Sequence[RoundRecord], summary: Record) 
     return facts
 
 
-def _findings(roster: Roster) -> list[Section]:
+def _findings(roster: Roster) -> Section:
     rows = [["Warning" if one.serious else "Note", one.text] for one in roster.findings]
     text = "A warning is probably a mistake in the data. A note may well be an honest difference."
-    return (
-        [Section("Checks of the sites' data", text, table=[["", "Finding"], *rows])] if rows else []
-    )
+    return Section("Checks of the sites' data", text, table=[["", "Finding"], *rows])
 
 
 def _purified(summary: Record) -> list[Section]:
@@ -116,9 +103,9 @@ def _purified(summary: Record) -> list[Section]:
     return [Section("Purified", text, table=[["Test", "Before", "After"], *rows])]
 
 
-def _learning(records: Sequence[RoundRecord], clients: Tier) -> list[Section]:
+def _learning(records: Sequence[RoundRecord], clients: Tier) -> Section:
     if not (last := next((record for record in reversed(records) if record.figures), None)):
-        return [Section("Learning", "No round has been evaluated yet.")]
+        return Section("Learning", "No round has been evaluated yet.")
     figure = leading_metric(last.figures)
     models = {
         clients.name(int(name[5:])) if name.startswith("site-") else name: curve_of(
@@ -133,38 +120,34 @@ def _learning(records: Sequence[RoundRecord], clients: Tier) -> list[Section]:
     drawn = plots.curves({"": {name: [one] for name, one in lines.items() if one}}, axis_of(figure))
     rows = [[name, f"{curve.get(last.round, np.nan):.4g}"] for name, curve in models.items()]
     table = [["Model, in the last round", axis_of(figure)], *rows] if rows else []
-    return [Section("Learning", chart=Chart("learning", drawn), table=table)]
+    return Section("Learning", chart=Chart("learning", drawn), table=table)
 
 
-def _recall(summary: Record) -> list[Section]:
-    recall: Mapping[str, float] = summary.get("recall", {})
-    rows = [[name, f"{share:.1%}"] for name, share in recall.items()]
-    return [Section("Recall by class", table=[["Class", "Recall"], *rows])] if rows else []
+def _recall(summary: Record) -> Section:
+    rows = [[name, f"{share:.1%}"] for name, share in summary.get("recall", {}).items()]
+    return Section("Recall by class", table=[["Class", "Recall"], *rows])
 
 
-def _by_class(summary: Record) -> list[Section]:
-    if not (classes := summary.get("by_class")):
-        return []
-    shown = {name: METRICS[name] for name in next(iter(classes.values()))}
+def _by_class(summary: Record) -> Section:
+    classes = summary.get("by_class", {})
+    shown = {name: METRICS[name] for figures in classes.values() for name in figures}
     rows = [
         [label, *(metric.text(figures[name]) for name, metric in shown.items())]
         for label, figures in classes.items()
     ]
-    return [Section("By class", table=[["Class", *(one.title for one in shown.values())], *rows])]
+    return Section("By class", table=[["Class", *(one.title for one in shown.values())], *rows])
 
 
-def _sites(records: Sequence[RoundRecord], clients: Tier) -> list[Section]:
-    figures = next((one.figures for one in reversed(records) if one.figures.get("sites")), None)
-    if not figures:
-        return []
-    sites, leading = figures["sites"], leading_metric(figures)
+def _sites(records: Sequence[RoundRecord], clients: Tier) -> Section:
+    figures = next((one.figures for one in reversed(records) if one.figures.get("sites")), {})
+    sites, leading = figures.get("sites", []), leading_metric(figures)
     wanted = dict.fromkeys(["examples", leading, *METRICS])
     keys = [key for key in wanted if any(key in site for site in sites)]
     rows = [
         [clients.name(s["id"]), *(f"{s[k]:.4g}" if k in s else "" for k in keys)] for s in sites
     ]
     text = "On their own held-out data. These are claims, and the defence never uses them."
-    return [Section("What the sites report", text, table=[["Client", *keys], *rows])]
+    return Section("What the sites report", text, table=[["Client", *keys], *rows])
 
 
 def _cost(records: Sequence[RoundRecord]) -> list[Section]:

@@ -37,13 +37,13 @@ class Tier:
         party: str,
         rounds: Sequence[Sequence[Outcome]],
         names: Mapping[int, str],
-        attackers: Callable[[int], Collection[int]] | None,
+        attackers: Callable[[int], Collection[int]],
     ) -> None:
         self.party, self.rounds, self.names = party, rounds, names
         self.flagged = set(flagged_in(rounds))
         self.history: dict[int, list[Turn]] = {}
         for number, outcomes in enumerate(rounds, start=1):
-            attacking = attackers(number) if attackers else ()
+            attacking = attackers(number)
             for outcome in outcomes:
                 turn = Turn(number, outcome, outcome.id in attacking)
                 self.history.setdefault(outcome.id, []).append(turn)

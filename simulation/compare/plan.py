@@ -71,18 +71,15 @@ def plan_comparison(draft: Draft) -> list[Planned]:
         except Problems as error:
             problems |= dict.fromkeys(error.problems)
             continue
-        values = {key: _shown(value) if key in flat else None for key, value in cell.items()}
+        # A comparison's results hold an object's name, and not the object.
+        shown = {key: str(value) if is_object(value) else value for key, value in cell.items()}
+        values = {key: shown[key] if key in flat else None for key in cell}
         named, scenario = _shared_by_controls(values, scenario)
         cell_of_grid = Cell(values=values, folder=_folder_name(named, scenario), note=note)
         planned[repr(values)] = Planned(cell_of_grid, scenario, asked=cell[RULE] in rules)
     if problems:
         raise Problems(*problems)
     return list(planned.values())
-
-
-def _shown(value: Any) -> Any:
-    """A comparison's results hold an object's name, and not the object."""
-    return str(value) if is_object(value) else value
 
 
 def _applies(key: str, flat: Mapping[str, Any]) -> bool:

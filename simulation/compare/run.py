@@ -28,33 +28,39 @@ Result = tuple[Cell, Exception | None]
 def run_comparison(
     planned: Sequence[Planned],
     out: Path,
-    *,
-    on_ray: bool = True,
-    workers: int | None = None,
-    on_result: Callable[[Cell], None] = lambda cell: None,
+    on_ray: bool,
+    workers: int | None,
+    on_result: Callable[[Cell], None],
 ) -> Comparison:
     """Finished runs are skipped, stopped ones resume, and failed ones are tried again."""
     with RunFolder(out).claimed():
         planned = [_with_earlier_run(one, out) for one in planned]
         for one in planned:
-            if (done := len(RunFolder(out / one.cell.folder).records())) > one.scenario.rounds:
+            if (done := len(RunFolder(out / one.cell.folder).rounds())) > one.scenario.rounds:
                 raise InputError(
                     f"rounds is {one.scenario.rounds}, but the runs in {out} have {done}"
                 )
-        comparison = Comparison.begin(out, [one.cell for one in planned])
+        Comparison(out, cells := [one.cell for one in planned]).save()
         waiting = []
         for one in {one.cell.folder: one for one in planned}.values():
-            if RunFolder(out / one.cell.folder).finished(one.scenario.rounds):
+            summary = RunFolder(out / one.cell.folder).summary_if_any()
+            if summary.get("rounds") == one.scenario.rounds or summary.get("stopped_early"):
                 on_result(one.cell)
             else:
                 waiting.append(one)
         results = _on_ray(waiting, out, workers) if on_ray and waiting else _in_turn(waiting, out)
         for cell, error in results:
-            if error is not None:
+            if error is not None:  # then all the cells that share this run have failed
                 kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-                cell = comparison.record_failure(cell, f"{kind}{error}")
+                failed = {"error": f"{kind}{error}"}
+                cell = cell.model_copy(update=failed)
+                cells = [
+                    one.model_copy(update=failed) if one.folder == cell.folder else one
+                    for one in cells
+                ]
+                Comparison(out, cells).save()
             on_result(cell)
-    return comparison
+    return Comparison(out, cells)
 
 
 def _with_earlier_run(one: Planned, out: Path) -> Planned:
@@ -73,7 +79,7 @@ def _with_earlier_run(one: Planned, out: Path) -> Planned:
 def _in_turn(waiting: Sequence[Planned], out: Path) -> Iterator[Result]:
     for one in waiting:
         try:
-            _run(one.scenario, None, out / one.cell.folder)
+            simulate(one.scenario, out / one.cell.folder, engine="local", resume=True)
             yield one.cell, None
         except Exception as error:
             yield one.cell, error
@@ -84,15 +90,12 @@ def _on_ray(waiting: Sequence[Planned], out: Path, workers: int | None) -> Itera
         cluster = connect()
         import ray
 
-        remote, capacity = (
-            cluster.remote,
-            cluster.capacity(lambda: _gpu_need(waiting), len(waiting)),
-        )
+        capacity = cluster.capacity(lambda: _gpu_need(waiting), len(waiting))
         task: Any = ray.remote(
             num_cpus=capacity.cpus_each,
             num_gpus=capacity.gpus_each,
             max_calls=int(cluster.borrowed),
-        )(_run_elsewhere if remote else _run_here)
+        )(_run_elsewhere if cluster.remote else _run_here)
         running: dict[Any, Cell] = {}
 
         def next_result() -> Result:
@@ -109,8 +112,8 @@ def _on_ray(waiting: Sequence[Planned], out: Path, workers: int | None) -> Itera
                 yield next_result()
             folder = (out / one.cell.folder).resolve()
             try:
-                where = RunFolder(folder).files() if remote else folder
-                user_files = UserFiles.of(one.scenario, remote=remote)
+                where = RunFolder(folder).files() if cluster.remote else folder
+                user_files = UserFiles.of(one.scenario, remote=cluster.remote)
                 splits = load_splits(one.scenario, RunFolder(folder).stored_schema())
                 running[task.remote(one.scenario, splits, where, user_files)] = one.cell
             except InputError as error:
@@ -131,14 +134,10 @@ def _gpu_need(waiting: Sequence[Planned]) -> GpuNeed:
     return GpuNeed(max(needs))
 
 
-def _run(scenario: Scenario, splits: Splits | None, folder: Path) -> None:
-    simulate(scenario, folder, engine="local", resume=True, splits=splits)
-
-
 def _run_here(scenario: Scenario, splits: Splits, folder: Path, user_files: UserFiles) -> None:
     keep_freed_memory()
     user_files.unpack()
-    _run(scenario, splits, folder)
+    simulate(scenario, folder, engine="local", resume=True, splits=splits)
 
 
 def _run_elsewhere(

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
-from fedthorn.core.wire.outcomes import FLAGGED, UNPROVEN, Outcome, Tiers
+from fedthorn.core.wire.outcomes import FLAGGED, Outcome, Tiers
 
 Record = dict[str, Any]
 
@@ -113,16 +113,3 @@ def flagged_in(rounds: Iterable[Iterable[Outcome]]) -> list[int]:
                 balance[client.id] += 1 if client.refused else -1
     standings = {client: FLAGGED for client, excess in balance.items() if excess > 0} | standings
     return sorted(client for client, standing in standings.items() if standing == FLAGGED)
-
-
-def findings_in(rounds: Sequence[Iterable[Outcome]]) -> Record:
-    """Who is flagged, on what evidence, and of whom the reference set is too small to tell."""
-    outcomes = [client for clients in rounds for client in clients]
-    refusals = {one.id: one.reason for one in outcomes if one.refused}
-    standings = {one.id: one.standing for one in outcomes if one.standing}
-    flagged = flagged_in(rounds)
-    return {
-        "flagged": flagged,
-        "evidence": {client: refusals[client] for client in flagged if client in refusals},
-        "unproven": sorted(client for client, said in standings.items() if said == UNPROVEN),
-    }

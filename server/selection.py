@@ -1,7 +1,6 @@
 """Keeping each model's best weights, and stopping early. It sees held-out figures only."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -13,18 +12,13 @@ from fedthorn.server.records import Record, RoundRecord, of_model
 from fedthorn.strategies.state import State, joined, section
 
 
-@dataclass(frozen=True)
-class Best:
-    round: int
-    merit: float
-
-
 class Selection(Observer):
     essential = True
 
     def __init__(self, settings: SelectSettings, metric: str, models: Callable[[], Models]) -> None:
         self.settings, self.metric, self.models = settings, metric, models
-        self.best: dict[str, Best] = {}
+        self._best_rounds: dict[str, int] = {}
+        self._best_merits: dict[str, float] = {}
         self._tensors: dict[str, State] = {}
         self._without_gain = 0
 
@@ -46,13 +40,11 @@ class Selection(Observer):
 
     def kept(self) -> Models:
         """The models that are the run's result."""
-        return {
-            name: (
-                learner,
-                learner.layout.weights(self._tensors[name]) if name in self._tensors else weights,
-            )
-            for name, (learner, weights) in self.models().items()
-        }
+        models = dict(self.models())
+        for name, tensors in self._tensors.items():
+            learner, _ = models[name]
+            models[name] = learner, learner.layout.weights(tensors)
+        return models
 
     def state_dict(self) -> State:
         return joined(self._tensors)
@@ -63,10 +55,10 @@ class Selection(Observer):
     def note_in(self, summary: Record) -> None:
         """Adds the round that each kept model is from. The first model's is the run's."""
         for place, name in enumerate(summary.get("models", ["model"])):
-            if self.settings.keep == "best" and name in self.best:
-                of_model(summary, name)["best_round"] = self.best[name].round
+            if self.settings.keep == "best" and name in self._best_rounds:
+                of_model(summary, name)["best_round"] = self._best_rounds[name]
                 if place == 0:
-                    summary["best_round"] = self.best[name].round
+                    summary["best_round"] = self._best_rounds[name]
 
     def _gains_in(self, record: RoundRecord) -> list[str]:
         if (held_out := record.figures.get("validation")) is None:
@@ -75,8 +67,8 @@ class Selection(Observer):
         for name in held_out.get("models", ["model"]):
             if (value := of_model(held_out, name).get(self.metric)) is not None:
                 merit = METRICS[self.metric].merit(value)
-                if name not in self.best or merit > self.best[name].merit:
-                    self.best[name] = Best(record.round, merit)
+                if name not in self._best_merits or merit > self._best_merits[name]:
+                    self._best_rounds[name], self._best_merits[name] = record.round, merit
                     gains.append(name)
         self._without_gain = 0 if gains else self._without_gain + 1
         return gains

@@ -4,20 +4,34 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.wire.outcomes import Tiers, Traffic
-from fedthorn.server.records import Record, RoundRecord, findings_in, flagged_in
+from fedthorn.core.wire.outcomes import UNPROVEN, Traffic
+from fedthorn.server.records import Record, RoundRecord, flagged_in
 
 PACKAGES = ["fedthorn", "flwr", "ray", "torch", "torchvision", "numpy"]
 
 
 def totals(scenario: Scenario, records: Sequence[RoundRecord], *, simulated: bool) -> Record:
     """The part of a summary that comes from all the rounds."""
-    summary = findings_in([record.clients for record in records])
+    outcomes = [one for record in records for one in record.clients]
+    # Of each client, the last that was said counts.
+    refusals = {one.id: one.reason for one in outcomes if one.refused}
+    standings = {one.id: one.standing for one in outcomes if one.standing}
+    spent = {one.id: one.epsilon for one in outcomes if one.epsilon is not None}
+    flagged = flagged_in(record.clients for record in records)
+    summary: Record = {
+        "flagged": flagged,
+        "evidence": {client: refusals[client] for client in flagged if client in refusals},
+        "unproven": sorted(client for client, said in standings.items() if said == UNPROVEN),
+    }
     if len(records) < scenario.rounds:
         summary["stopped_early"] = True
     if tiers := [record.tiers for record in records if record.tiers]:
-        summary["tiers"] = _tier_totals(tiers)
-    if spent := _spent(records):
+        summary["tiers"] = {
+            "server": traffic_of([one.server for one in tiers]),
+            "devices": traffic_of([one.devices for one in tiers]),
+            "flagged_assistants": flagged_in(one.assistants for one in tiers),
+        }
+    if spent:
         delta = {"delta": scenario.privacy.delta} if scenario.private else {}
         facts = {"epsilon": max(spent.values()), **delta, "sites": spent, "rehearsal": simulated}
         summary["privacy"] = facts
@@ -25,20 +39,6 @@ def totals(scenario: Scenario, records: Sequence[RoundRecord], *, simulated: boo
         summary["attackers"] = scenario.all_attackers() if scenario.federates else []
     summary |= {"seconds": sum(record.seconds for record in records)} | traffic_of(records)
     return summary | {"versions": {package: version(package) for package in PACKAGES}}
-
-
-def _spent(records: Sequence[RoundRecord]) -> dict[int, float]:
-    """The epsilon that each private client last reported."""
-    outcomes = (one for record in records for one in record.clients)
-    return {one.id: one.epsilon for one in outcomes if one.epsilon is not None}
-
-
-def _tier_totals(tiers: Sequence[Tiers]) -> Record:
-    return {
-        "server": traffic_of([one.server for one in tiers]),
-        "devices": traffic_of([one.devices for one in tiers]),
-        "flagged_assistants": flagged_in(one.assistants for one in tiers),
-    }
 
 
 def traffic_of(rounds: Sequence[RoundRecord | Traffic]) -> dict[str, int]:

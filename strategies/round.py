@@ -24,11 +24,11 @@ from fedthorn.core.wire.reasons import NOT_PICKED, Reason
 from fedthorn.strategies.aggregator import Aggregator, InTheClear
 from fedthorn.strategies.buffers import merge_buffer
 from fedthorn.strategies.dispatch import Dispatch, Inbox
-from fedthorn.strategies.gate import BadReply, Gate, all_finite, read_figures
+from fedthorn.strategies.gate import BadReply, Gate, all_finite
 from fedthorn.strategies.methods.base import Aggregated
 from fedthorn.strategies.methods.stack import Stack
 from fedthorn.strategies.optimizers import ServerOptimizer, server_optimizer
-from fedthorn.strategies.outcomes import not_admitted, outcomes_of, with_claims
+from fedthorn.strategies.outcomes import outcomes_of
 from fedthorn.strategies.reference import Reference, Scorer
 from fedthorn.strategies.rules.base import Context, Rule, Verdict
 from fedthorn.strategies.state import State, joined, section, without_section
@@ -143,11 +143,7 @@ class Round:
             else:
                 verdict = replace(verdict, update=None, note=RUINOUS)
 
-        outcomes = outcomes_of(clients, verdict)
-        outcomes += [not_admitted(one, why) for one, why in refused.items()]
-        claims = {one: read_figures(content) for one, content in inbox.contents.items()}
-        outcomes = [with_claims(one, claims.get(one.id, {})) for one in outcomes]
-        outcomes.sort(key=lambda outcome: outcome.id)
+        outcomes = outcomes_of(inbox, refused, clients, verdict)
         _log(plan.number, outcomes, verdict.note)
         return RoundResult(weights, outcomes, verdict.note, inbox.bytes_up, inbox.bytes_down)
 

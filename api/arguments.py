@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,16 +32,6 @@ KEYS = {
     "loss": "train.loss",
 }
 """The key that each argument stands for."""
-
-
-@dataclass(frozen=True)
-class Copies:
-    """Builds a model that was given as an instance, and leaves that one untouched."""
-
-    model: Any
-
-    def __call__(self) -> Any:
-        return copy.deepcopy(self.model)
 
 
 @dataclass(frozen=True)
@@ -111,8 +102,9 @@ class Arguments:
         if isinstance(value, Settings):
             parameters = value.model_dump(exclude_unset=True, exclude_none=True)
             return ObjectName.of(type(value), name, parameters)
-        is_model = key.startswith("model.") and isinstance(value, nn.Module)
-        return ObjectName.of(Copies(value) if is_model else value, name)
+        if key.startswith("model.") and isinstance(value, nn.Module):
+            value = partial(copy.deepcopy, value)  # the caller's own stays untouched
+        return ObjectName.of(value, name)
 
     def _name(self, wish: str) -> str:
         stem = re.sub(r"^(?=\d|$)|\W", "_", wish)

@@ -2,8 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 import typer
@@ -11,6 +10,7 @@ from rich.table import Table
 
 from fedthorn.api.console import results
 from fedthorn.core.config import catalog
+from fedthorn.core.config.catalog import ATTACKS, METHODS, MODELS, OBSERVERS, STRATEGIES, TRANSFORMS
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Settings
 from fedthorn.core.config.validation import SECTIONS
@@ -22,44 +22,31 @@ PRETRAINED = {
     "hf:NAME": "A text or image model from the Hugging Face Hub, or from a folder.",
     "timm:NAME": "An image model of timm's, or one from a folder.",
 }
-Topic = Literal[
-    "strategies",
-    "transforms",
-    "methods",
-    "attacks",
-    "models",
-    "observers",
-    "data",
-    "presets",
-    "keys",
-]
+TOPICS: dict[str, tuple[str, Callable[[], Iterable[Row]]]] = {
+    "strategies": ("Strategies (strategy.name)", lambda: _entries(STRATEGIES)),
+    "transforms": ("Transforms before a rule, as in clip+nnm+median", lambda: _entries(TRANSFORMS)),
+    "methods": ("Training methods (train.method)", lambda: _entries(METHODS)),
+    "attacks": ("Attacks (attack.name)", lambda: _entries(ATTACKS)),
+    "models": ("Models (model.name)", lambda: [*_entries(MODELS), *PRETRAINED.items()]),
+    "observers": ("Installed observers (observers)", lambda: _entries(OBSERVERS)),
+    "data": ("Data sets (data.name)", catalog.DATA_SETS.items),
+    "presets": ("Presets", lambda: [(name, describe(name)) for name in PRESETS]),
+    "keys": ("Scenario keys", lambda: _keys()),
+}
 
 
 def show(
     topic: Annotated[
-        Topic | None, typer.Argument(help="Only this. `keys` are those of a scenario file.")
+        Literal[*TOPICS] | None,  # type: ignore[valid-type]
+        typer.Argument(help="Only this. `keys` are those of a scenario file."),
     ] = None,
 ) -> None:
     """List strategies, transforms, methods, attacks, models, data and presets, with parameters."""
-    topics: dict[Topic, tuple[str, Iterable[Row]]] = {
-        "strategies": ("Strategies (strategy.name)", _entries(catalog.STRATEGIES)),
-        "transforms": (
-            "Transforms before a rule, as in clip+nnm+median",
-            _entries(catalog.TRANSFORMS),
-        ),
-        "methods": ("Training methods (train.method)", _entries(catalog.METHODS)),
-        "attacks": ("Attacks (attack.name)", _entries(catalog.ATTACKS)),
-        "models": ("Models (model.name)", chain(_entries(catalog.MODELS), PRETRAINED.items())),
-        "observers": ("Installed observers (observers)", _entries(catalog.OBSERVERS)),
-        "data": ("Data sets (data.name)", catalog.DATA_SETS.items()),
-        "presets": ("Presets", ((name, describe(name)) for name in PRESETS)),
-        "keys": ("Scenario keys", _keys()),
-    }
-    for shown in [topic] if topic else [one for one in topics if one != "keys"]:
-        title, rows = topics[shown]
+    for shown in [topic] if topic else [one for one in TOPICS if one != "keys"]:
+        title, rows = TOPICS[shown]
         table = Table.grid(padding=(0, 2))
         table.add_column(no_wrap=True)
-        for name, text in rows:
+        for name, text in rows():
             parameter = name.startswith(" ")
             table.add_row(f"  {name}", text.replace("`", ""), style="dim" if parameter else None)
         results.print(title, style="bold")

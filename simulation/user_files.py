@@ -34,16 +34,14 @@ class UserFiles:
 
     def unpack(self) -> None:
         """Stand in for the files at those paths, which a worker may have in an older version."""
-        if all(path in LOCAL_COPIES for path in self.files):
+        if not (lacking := self.files.keys() - LOCAL_COPIES.keys()):
             return
         place = Path(tempfile.mkdtemp(prefix="fedthorn-"))
         atexit.register(shutil.rmtree, place)
-        for path, content in self.files.items():
-            if path in LOCAL_COPIES:
-                continue
+        for path in lacking:
             LOCAL_COPIES[path] = place.joinpath(*path.parts[1:])
             LOCAL_COPIES[path].parent.mkdir(parents=True, exist_ok=True)
-            LOCAL_COPIES[path].write_bytes(content)
+            LOCAL_COPIES[path].write_bytes(self.files[path])
 
 
 def _check_picklable(name: str, key: str) -> None:

@@ -4,7 +4,7 @@ Images are only blended. One that is pieced together, shifted or relit can resem
 or a faint pattern, and the answer to it would teach the backdoor.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,17 +25,16 @@ class Queries:
     pools: Sequence[Examples]
     device: torch.device
 
-    def plain(self, count: int) -> Inputs:
-        sizes = torch.tensor([float(len(pool)) for pool in self.pools])
-        pool = self.pools[int(sizes.multinomial(1))]
-        return pool.batch(torch.randint(len(pool), (count,)).numpy(), self.device)[0]
-
     def mixed(self, count: int) -> Inputs:
         """A few examples give many queries once they are mixed in pairs."""
-        kind, inputs = self.pools[0].schema.kind, self.plain(count)
-        if kind == "text" or is_continuous(inputs):
-            return _MIXERS.get(kind, _rows)(inputs)
-        return inputs
+        sizes = torch.tensor([float(len(pool)) for pool in self.pools])
+        pool = self.pools[int(sizes.multinomial(1))]
+        inputs, _ = pool.batch(torch.randint(len(pool), (count,)).numpy(), self.device)
+        if pool.schema.kind == "text":
+            return _texts(inputs)
+        if not is_continuous(inputs):
+            return inputs
+        return _images(inputs) if pool.schema.kind == "image" else _rows(inputs)
 
 
 def is_continuous(inputs: Inputs) -> bool:
@@ -66,6 +65,3 @@ def _texts(texts: list[str]) -> list[str]:
 def _for_each(inputs: Tensor) -> Tensor:
     """A random number from 0 to 1 for each example."""
     return torch.rand(len(inputs), *[1] * (inputs.ndim - 1), device=inputs.device).to(inputs)
-
-
-_MIXERS: dict[str, Callable[[Inputs], Inputs]] = {"image": _images, "text": _texts}

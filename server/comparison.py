@@ -83,15 +83,18 @@ class Comparison:
     def run(self, cell: Cell) -> RunFolder:
         return RunFolder(self.path / cell.folder)
 
+    def summary(self, cell: Cell) -> Record:
+        """That of a failed or unfinished run is empty."""
+        return self._summaries[cell.folder]
+
     @cached_property
-    def summaries(self) -> dict[str, Record]:
-        """By folder. That of a failed or unfinished run is empty."""
+    def _summaries(self) -> dict[str, Record]:
         return {c.folder: {} if c.error else self.run(c).summary_if_any() for c in self.cells}
 
     @cached_property
     def metric(self) -> str:
         """The one that most of its runs lead with. Runs of format 1 have no say beside others."""
-        summaries = [summary for cell in self.cells if (summary := self.summaries[cell.folder])]
+        summaries = [summary for cell in self.cells if (summary := self.summary(cell))]
         naming = [summary for summary in summaries if "metric" in summary] or summaries or [{}]
         return statistics.mode(map(leading_metric, naming))
 
@@ -108,7 +111,7 @@ class Comparison:
 
     def remarks(self) -> list[str]:
         name, cells = self.metric, self.cells
-        summaries, remarks = [self.summaries[cell.folder] for cell in cells], []
+        summaries, remarks = [self.summary(cell) for cell in cells], []
         if known := [one for one in summaries if one.get("interval") and one["metric"] == name]:
             half = statistics.median((one["interval"][1] - one["interval"][0]) / 2 for one in known)
             remarks.append(
@@ -122,11 +125,11 @@ class Comparison:
 
     def write_results(self) -> list[Record]:
         """Writes `results.csv`, and gives its rows."""
-        figures = [name for name in FIGURES if any(name in one for one in self.summaries.values())]
+        figures = [name for name in FIGURES if any(name in one for one in self._summaries.values())]
         figures += ["seconds", "bytes_up", "bytes_down", "model_sha256"]
         rows = []
         for cell in self.cells:
-            summary = self.summaries[cell.folder]
+            summary = self.summary(cell)
             low, high = summary.get("interval") or (None, None)
             rows.append(
                 cell.values
@@ -157,7 +160,7 @@ class Comparison:
         return table
 
     def _values(self, cells: Sequence[Cell], figure: str) -> list[float]:
-        values = (self.summaries[cell.folder].get(figure) for cell in cells)
+        values = (self.summary(cell).get(figure) for cell in cells)
         return [value for value in values if value is not None]
 
     def _entry(self, seeds: Sequence[Cell], figure: str) -> str:

@@ -26,14 +26,14 @@ class GainTable:
 
 def gain_tables(comparison: Comparison) -> Iterator[GainTable]:
     """For each rule and setting: on the whole test set, and on each site's own part of it."""
-    finished = [cell for cell in comparison.cells if comparison.summaries[cell.folder]]
+    finished = [cell for cell in comparison.cells if comparison.summary(cell)]
     alone = [cell for cell in finished if cell.values[RULE] == ALONE]
     for row, columns in comparison.groups().items():
         for column, cells in columns.items():
             runs = [
                 (comparison.run(own), comparison.run(cell))
                 for cell in cells
-                if cell.values[RULE] not in CONTROLS and comparison.summaries[cell.folder]
+                if cell.values[RULE] not in CONTROLS and comparison.summary(cell)
                 if (own := next((one for one in alone if _same_setting(one, cell)), None))
             ]
             yield from _tables(f"{row} under {column}" if ATTACK in cells[0].values else row, runs)

@@ -29,8 +29,7 @@ def comparison_page(comparison: Comparison) -> Page:
     )
     if remarks := comparison.remarks():
         sections.append(Section("Notes", code="\n".join(remarks)))
-    finished = sum(bool(comparison.summaries[cell.folder]) for cell in cells)
-    facts = {"Runs finished": f"{finished} of {len(cells)}"}
+    facts = {"Runs finished": f"{sum(bool(comparison.summary(c)) for c in cells)} of {len(cells)}"}
     if failed := sum(cell.error is not None for cell in cells):
         facts["Failed"] = str(failed)
     subtitle = f"A comparison over {', '.join(cells[0].values)}"

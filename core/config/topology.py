@@ -48,6 +48,11 @@ class Flat:
     def members_per_round(self) -> int:
         return self.scenario.federation.per_round
 
+    @property
+    def can_be_extended(self) -> bool:
+        """Whether a longer run begins with the same rounds."""
+        return self.scenario.train.schedule == "constant"
+
     def round_size(self, *, simulated: bool) -> RoundSize:
         return self._round_of(self.scenario.federation.per_round, simulated)
 
@@ -89,6 +94,10 @@ class TwoTiers(Flat):
     @property
     def members_per_round(self) -> int:
         return self.scenario.federation.assistants_per_round
+
+    @property
+    def can_be_extended(self) -> bool:
+        return False  # the rate on the public set falls over the whole run
 
     def round_size(self, *, simulated: bool) -> RoundSize:
         federation, attack = self.scenario.federation, self.scenario.attack

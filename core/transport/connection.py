@@ -47,8 +47,8 @@ class LinkDownError(Exception):
     """The call did not get through. Joining again may help."""
 
 
-class TooLargeError(Exception):
-    """The server's gRPC layer dropped a reply for its size."""
+class TooLargeError(RunError):
+    """gRPC dropped a message for its size."""
 
 
 class FleetConnection:

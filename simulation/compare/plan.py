@@ -26,6 +26,7 @@ from fedthorn.core.config.sections import AttackSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.sites import find_sites
 from fedthorn.core.config.stored import dump_scenario
+from fedthorn.core.config.topology import topology_of
 from fedthorn.core.config.validation import SECTIONS, parse_scenario
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
@@ -71,18 +72,15 @@ def plan_comparison(draft: Draft) -> list[Planned]:
         except Problems as error:
             problems |= dict.fromkeys(error.problems)
             continue
-        values = {key: _shown(value) if key in flat else None for key, value in cell.items()}
+        # A comparison's results hold an object's name, and not the object.
+        shown = {key: str(value) if is_object(value) else value for key, value in cell.items()}
+        values = {key: shown[key] if key in flat else None for key in cell}
         named, scenario = _shared_by_controls(values, scenario)
         cell_of_grid = Cell(values=values, folder=_folder_name(named, scenario), note=note)
         planned[repr(values)] = Planned(cell_of_grid, scenario, asked=cell[RULE] in rules)
     if problems:
         raise Problems(*problems)
     return list(planned.values())
-
-
-def _shown(value: Any) -> Any:
-    """A comparison's results hold an object's name, and not the object."""
-    return str(value) if is_object(value) else value
 
 
 def _applies(key: str, flat: Mapping[str, Any]) -> bool:
@@ -171,11 +169,11 @@ def _state_of(path: Path) -> str:
 def _folder_name(values: Mapping[str, Any], scenario: Scenario) -> str:
     """The same experiment gets the same folder, also when it is only made longer."""
     scenario = scenario.model_copy(update={"observers": []})
-    extensible = scenario.train.schedule == "constant" and scenario.strategy.name != "fedta"
-    if extensible and "rounds" not in values:
+    topology = topology_of(scenario)
+    if topology.can_be_extended and "rounds" not in values:
         scenario = scenario.model_copy(update={"rounds": 1})
     # FedTA chooses the student itself if none is named.
-    chosen = scenario.strategy.name == "fedta" and "name" not in scenario.model.model_fields_set
+    chosen = topology.with_models(images=True, masks=False).model.name != scenario.model.name
     identity = [dump_scenario(scenario), *["chosen"] * chosen, *states_of_files(scenario)]
     if scenario.data.name is None:  # runs that cut the data in another way are no comparison
         identity.append(str(Schema.model_fields["format"].default))

@@ -80,7 +80,7 @@ def test_f_is_kept_without_an_attack_and_capped_with_a_note():
     [
         ([], "name what to compare"),
         (["seed"], "KEY=A,B,C"),
-        (["strategy.lenght=1,2"], "did you mean 'length'"),
+        (["strategy.momentun=1,2"], "did you mean 'momentum'"),
         (["strategy.name=tofi,krun"], "did you mean 'krum'"),
         (["train.lr=0.1,-1"], "train.lr: should be greater"),
         ([f"{key}={','.join(map(str, range(1, 200)))}" for key in ("seed", "rounds")], "10,000"),

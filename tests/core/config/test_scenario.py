@@ -18,7 +18,7 @@ def test_all_problems_are_listed_at_once_with_the_nearest_names():
         "round=5",
         "train.lr=-1",
         "data.partiton=iid",
-        "strategy.lenght=1",
+        "strategy.momentun=1",
         "attack.name=gausian",
     ]
     said = fedthorn("simulate", *sets(*pairs), status=2).stderr
@@ -26,7 +26,7 @@ def test_all_problems_are_listed_at_once_with_the_nearest_names():
         "'rounds'",
         "train.lr: should be greater",
         "'partition'",
-        "'length'",
+        "'momentum'",
         "'gaussian'",
     ]:
         assert expected in said

@@ -16,7 +16,7 @@ from flwr.proto.fleet_pb2_grpc import FleetStub
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.node_pb2 import Node
 
-from fedthorn.core.errors import InputError
+from fedthorn.core.errors import InputError, RunError
 from fedthorn.core.kits.address import Address
 from fedthorn.core.kits.keys import PrivateKey, fingerprint
 from fedthorn.core.scratch import IN_MEMORY

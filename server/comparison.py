@@ -14,6 +14,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from fedthorn.core.config.catalog import is_pretrained
 from fedthorn.core.config.settings import Settings
 from fedthorn.core.csv_text import write_csv
 from fedthorn.core.errors import InputError
@@ -177,20 +178,19 @@ class Comparison:
 
     @cached_property
     def _short_names(self) -> dict[str, str]:
-        """Users' rules and attacks without their folders, where that leaves them distinct."""
-        names = {
-            cell.values[key] for cell in self.cells for key in (RULE, ATTACK) if key in cell.values
-        }
+        """Names of users' code without their folders, where that leaves them distinct."""
+        names = {str(value) for cell in self.cells for value in cell.values.values()}
+        names = {name for name in names if ":" in name and not is_pretrained(name)}
         short = {name: re.sub(r"/.*/|\.py(?=:)|^object:", "", name) for name in names}
         return short if len(set(short.values())) == len(names) else {}
 
     def _label(self, cell: Cell, main: str) -> str:
         """A row is named by the keys outside `attack`, and a column by those inside it."""
         own = {
-            key: value
+            key: self._short_names.get(str(value), value)
             for key, value in cell.values.items()
             if value is not None and key != SEED and key.startswith("attack.") == (main == ATTACK)
         }
         name = own.pop(main, "")
         others = [f"{key.removeprefix('attack.')}={value}" for key, value in own.items()]
-        return " ".join([self._short_names.get(name, name), *others]).lstrip()
+        return " ".join([name, *others]).lstrip()

@@ -24,6 +24,7 @@ STYLE: dict[Any, Any] = {
     "svg.hashsalt": "fedthorn",
 }
 WIDTH = 9.5
+LEGEND_LETTERS = 140
 MOST_NAMED = 40
 # Okabe and Ito's colours.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
@@ -63,7 +64,7 @@ def curves(panels: Mapping[str, Mapping[str, Curve]], measure: str) -> Figure:
             handles.values(),
             map(visible, handles),
             loc="outside lower center",
-            ncols=min(7, len(handles)),
+            ncols=max(1, min(len(handles), LEGEND_LETTERS // (8 + max(map(len, handles))))),
             handlelength=3,
         )
     return figure

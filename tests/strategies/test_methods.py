@@ -218,7 +218,7 @@ def test_methods_can_be_compared(tmp_path, monkeypatch):
     axes = ["--vary=train.method=none,leash:Leash", "--vary=strategy.name=fedavg", "--vary=seed=0"]
     axes += ["--vary=attack.name=none"]
     axes += commands.sets(*SMALL[:2])
-    said = fedthorn("compare", "--engine=local", "--out", tmp_path, *axes).stdout
+    said = fedthorn("compare", "--engine=local", "--out", tmp_path, *axes)
     assert "fedavg train.method=leash:Leash" in said
     folders = [file.parent for file in tmp_path.rglob("summary.json")]
     runs = [one for one in folders if 'name = "fedavg"' in (one / "scenario.toml").read_text()]

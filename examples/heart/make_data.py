@@ -25,8 +25,10 @@ def main(source: Path, folder: Path) -> None:
                 diagnosis = "sick" if int(row[status]) else "healthy"
                 writer.writerow([*(row[column] for column in columns), diagnosis])
 
-    # A deployed server needs patients of its own, whom no hospital trains on.
-    servers, hospitals = rows[::3], [row for place, row in enumerate(rows) if place % 3]
+    # A deployed server needs patients of its own, whom no hospital trains on. A few stand in the
+    # table twice.
+    servers = rows[::3]
+    hospitals = [row for row in rows if row not in servers]
     write(folder / "deployed/test.csv", servers)
     for name in {row[hospital] for row in rows}:
         for where, patients in [("sites", rows), ("deployed/sites", hospitals)]:

@@ -10,6 +10,7 @@ from fedthorn.core.data.groups import UnclearGroup
 from fedthorn.core.data.load import OwnData, read_own
 from fedthorn.core.data.overlap import seen_in
 from fedthorn.core.errors import InputError
+from fedthorn.core.text import list_names
 
 NOT_THE_SITES = "a deployed server cannot take it from the sites' rows, which they train on"
 
@@ -39,9 +40,10 @@ def _checked_beside_sites(scenario: Scenario) -> str | None:
     readings = list(_readings(scenario))
     for sets in (read.sets for read in readings if "path" in read.sets):
         for key in sorted(sets.keys() & {"test", "validation"}):
-            if count := seen_in(sets[key], sets["path"]).sum():
-                shared = f"{count:,} of its {len(sets[key]):,} examples are the sites' too"
-                cure = "so its score would be too good; take them out of that file"
+            if len(places := seen_in(sets[key], sets["path"]).nonzero()[0]):
+                numbers = list_names([str(place + 1) for place in places])
+                shared = f"{len(places):,} of its {len(sets[key]):,} examples are the sites' too"
+                cure = f"so its score would be too good; take out its examples {numbers}"
                 raise Problems((f"data.{key}", f"{shared}, or of their groups, {cure}"))
     in_all = (
         read for read in readings if all(one.groups is not None for one in read.sets.values())

@@ -114,7 +114,7 @@ def test_without_a_reference_file_the_server_cuts_one_from_its_test_file(tmp_pat
 def test_a_test_file_with_rows_of_the_sites_is_refused(tmp_path):
     pairs = hospitals(tmp_path)
     pd.concat([patients(300, 8), patients(200, 2)[:9]]).to_csv(tmp_path / "test.csv", index=False)
-    with pytest.raises(InputError, match=r"data\.test: 9 of its 309 examples are the sites' too"):
+    with pytest.raises(InputError, match=r"data\.test: 9 of its 309 .* examples 301, 302, "):
         provision(tmp_path, *pairs)
     patients(40, 3).assign(age=None).to_csv(tmp_path / "sites/west.csv", index=False)
     with pytest.raises(InputError, match="9 of its 309"):  # another site's fault does not hide it

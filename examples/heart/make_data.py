@@ -26,9 +26,10 @@ def main(source: Path, folder: Path) -> None:
                 writer.writerow([*(row[column] for column in columns), diagnosis])
 
     # A deployed server needs patients of its own, whom no hospital trains on. A few stand in the
-    # table twice.
+    # table twice, under two ids.
     servers = rows[::3]
-    hospitals = [row for row in rows if row not in servers]
+    taken = [row | {"id": ""} for row in servers]
+    hospitals = [row for row in rows if row | {"id": ""} not in taken]
     write(folder / "deployed/test.csv", servers)
     for name in {row[hospital] for row in rows}:
         for where, patients in [("sites", rows), ("deployed/sites", hospitals)]:

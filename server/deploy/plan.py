@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from fedthorn.core.config.keys import flatten
+from fedthorn.core.config.catalog import is_pretrained
+from fedthorn.core.config.keys import flatten, holds_code
 from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.stored import read_stored
 from fedthorn.core.errors import InputError
 from fedthorn.core.kits import kit as files
 from fedthorn.core.kits.address import Address, as_ip
@@ -67,10 +69,11 @@ def _scenario(kit: Kit, overrides: Sequence[str]) -> Scenario:
     path = kit.folder / files.SCENARIO
     scenario = load_scenario(path, overrides, simulated=False)
     if overrides:
-        provisioned = load_scenario(path, simulated=False)
+        provisioned = read_stored(path)  # whose code may lie on another machine
         before, after = (_held_by_others(s) for s in (provisioned, scenario))
         changed = {key for key in before | after if before.get(key) != after.get(key)}
-        if provisioned.model.weights != scenario.model.weights:
+        kits, given = provisioned.model.weights, scenario.model.weights
+        if (kits and (kit.folder / kits).resolve()) != (given and Path(given).resolve()):
             changed.add("model.weights")
         if fixed := sorted(changed - _LOCAL_KEYS):
             raise InputError(
@@ -80,7 +83,10 @@ def _scenario(kit: Kit, overrides: Sequence[str]) -> Scenario:
 
 
 def _held_by_others(scenario: Scenario) -> dict[str, object]:
-    return flatten(deployment_of(scenario).members_view(attacks=True))
+    """Each party has its own copy of a user's code, so that counts by its last name alone."""
+    held = flatten(deployment_of(scenario).members_view(attacks=True))
+    own_code = [key for key in held if holds_code(key) and not is_pretrained(str(held[key]))]
+    return held | {key: str(held[key]).rpartition(":")[2] for key in own_code}
 
 
 def _check_expiry(credentials: Credentials, notify: Notify) -> None:

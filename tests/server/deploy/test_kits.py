@@ -17,6 +17,7 @@ from fedthorn.core.kits.kit import Kit
 from fedthorn.core.kits.roster import Roster, RosterFile
 from fedthorn.server.deploy.authority import Authority, read_credentials
 from fedthorn.server.deploy.plan import ServerPlan
+from tests.support.commands import ROOT, sets
 from tests.support.parties import fedthorn, read_json
 from tests.support.toys import free_port
 
@@ -214,6 +215,17 @@ def test_the_server_may_change_only_what_clients_do_not_hold(kits):
     for change in ("model.name=cnn", "seed=5", "federation.holdout=0.5", "attack.name=none"):
         with pytest.raises(InputError, match="is in the other kits too"):
             plan_of(kits, change)
+
+
+def test_the_server_can_name_its_own_copy_of_code_that_has_moved(provision, tmp_path):
+    before, after = tmp_path / "here.py", tmp_path / "there.py"
+    net = "def net(input_shape, outputs):\n    return mlp(input_shape, outputs)\n"
+    leash = (ROOT / "examples/plugin/leash.py").read_text()
+    before.write_text(f"{leash}\nfrom fedthorn.core.training.networks import mlp\n{net}")
+    kits = provision(*sets(f"model.name={before}:net", f"train.method={before}:Leash"))
+    before.rename(after)
+    scenario = plan_of(kits, f"model.name={after}:net", f"train.method.name={after}:Leash").scenario
+    assert scenario.train.method.name == f"{after}:Leash"
 
 
 def test_a_half_copied_roster_does_not_empty_a_running_federation(kits):

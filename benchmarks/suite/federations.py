@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+import hard_inputs
 import inputs
 
 EVERY_ATTACK = (
     *("gaussian", "label-flip", "sign-flip", "alie-tuned", "ipm-tuned"),
     *("false-size", "adaptive", "sleeper", "creep"),
+    *("noisy alie", "drift", "shift", "blind", "shrink", "turns", "seesaw"),
 )
 
 
@@ -48,6 +50,13 @@ def fashion(partition: str) -> Federation:
     return Federation(files, "accuracy", {"rounds": 150} | dealt(100, partition, 500))
 
 
+def by_classes(name: str, data: str, reference: range, *sites: tuple[int, range]) -> Federation:
+    parts = dict(zip("abcdefgh", sites, strict=False)) | {"reference": (200, reference)}
+    files = partial(hard_inputs.by_classes, name=name, data=data, parts=parts)
+    return Federation(files, "accuracy", {"rounds": 30}, EVERY_ATTACK, fractions=(0.6, 1.0))
+
+
+ALL = range(10)
 REGRESSION = {"data.task": "regression", "train.lr": 0.01}
 LORA = {"model.name": "hf:sentence-transformers/all-MiniLM-L6-v2", "model.lora": 4}
 
@@ -151,20 +160,51 @@ FEDERATIONS = {
         "accuracy",
         {"rounds": 20} | dealt(5, "dirichlet", 100) | adam(0.002, 2),
         EVERY_ATTACK,
-        set_aside=True,
     ),
     "bank-ages": Federation(
         inputs.bank_by_age,
         "auroc",
         {"rounds": 30, "data.reference_size": 300, "train.class_weights": "balanced"},
         EVERY_ATTACK,
-        set_aside=True,
     ),
     "garments": Federation(
         inputs.garments,
         "accuracy",
         {"rounds": 30, "data.reference_size": 150, "train.steps": 20},
         EVERY_ATTACK,
+    ),
+    "visits": Federation(hard_inputs.visits, "accuracy", {"rounds": 30}, EVERY_ATTACK, (0.6, 1.0)),
+    "randhie": Federation(
+        hard_inputs.health_insurance, "auroc", {"rounds": 30}, EVERY_ATTACK, (0.6, 1.0)
+    ),
+    "capital-gains": Federation(
+        hard_inputs.capital_gains, "auroc", {"rounds": 30}, EVERY_ATTACK, (0.6, 1.0)
+    ),
+    "alike": by_classes("alike", "mnist", ALL, *[(2000, ALL)] * 3, (200, ALL), (40, ALL)),
+    "common-classes": by_classes(
+        "common", "fashion-mnist", ALL, *[(1000, range(5))] * 3, (600, range(5, 10)), (200, ALL)
+    ),
+    "new-class": by_classes(
+        "new-class", "fashion-mnist", range(9), *[(800, range(9))] * 4, (800, ALL)
+    ),
+    "affairs": Federation(
+        hard_inputs.affairs, "auroc", {"rounds": 30}, EVERY_ATTACK, (0.6, 1.0), set_aside=True
+    ),
+    "visits-regression": Federation(
+        partial(hard_inputs.visits, regression=True),
+        "rmse",
+        {"rounds": 30},
+        EVERY_ATTACK,
+        (0.6, 1.0),
+        set_aside=True,
+    ),
+    "new-digits": replace(
+        by_classes(
+            "new-digits",
+            "mnist",
+            range(8),
+            *[(1500, range(8)), (900, ALL), (600, range(2, 10)), (300, ALL), (100, range(6))],
+        ),
         set_aside=True,
     ),
 }

@@ -102,7 +102,7 @@ def hospitals(inputs: Inputs) -> dict:
     split = runpy.run_path(str(EXAMPLES / "heart" / "make_data.py"))["main"]
     split(inputs.find("heart_disease_uci.csv"), inputs.out / "hospitals")
     keys = {"data.label": "diagnosis", "data.fill_missing": True}
-    return keys | {"data.sites": str(inputs.out / "hospitals")}
+    return keys | {"data.sites": str(inputs.out / "hospitals" / "sites")}
 
 
 def bank(inputs: Inputs) -> dict:
@@ -120,19 +120,19 @@ def wine(inputs: Inputs) -> dict:
 
 def wine_by_strength(inputs: Inputs) -> dict:
     wines = pd.read_csv(inputs.find("winequality-red.csv"), sep=";")
-    sites = _cut(wines.sort_values("alcohol"), [0.4, 0.25, 0.2, 0.1, 0.05])
+    sites = cut(wines.sort_values("alcohol"), [0.4, 0.25, 0.2, 0.1, 0.05])
     return inputs.written("wine", sites) | {"data.label": "quality"}
 
 
 def tumours(inputs: Inputs) -> dict:
     table = datasets.load_breast_cancer(as_frame=True).frame.sort_values("mean texture")
-    sites = _cut(table, [0.6, 0.3, 0.1])
+    sites = cut(table, [0.6, 0.3, 0.1])
     return inputs.written("tumours", sites) | {"data.label": "target"}
 
 
 def diabetes(inputs: Inputs) -> dict:
     table = datasets.load_diabetes(as_frame=True, scaled=False).frame.sort_values("age")
-    sites = _cut(table, [0.1, 0.15, 0.35, 0.25, 0.15])
+    sites = cut(table, [0.1, 0.15, 0.35, 0.25, 0.15])
     return inputs.written("diabetes", sites) | {"data.label": "target"}
 
 
@@ -183,14 +183,14 @@ def friedman(inputs: Inputs) -> dict:
         x, y = datasets.make_friedman1(size, noise=1, random_state=3 * inputs.seed + part)
         return pd.DataFrame(x.round(4)).add_prefix("x").assign(label=y.round(3))
 
-    sites = _cut(table(2000, 0).sort_values("x3"), [0.05, 0.45, 0.1, 0.25, 0.15])
+    sites = cut(table(2000, 0).sort_values("x3"), [0.05, 0.45, 0.1, 0.25, 0.15])
     return inputs.written("friedman", sites, test=table(2000, 1), reference=table(100, 2))
 
 
 def good_wines(inputs: Inputs) -> dict:
     wines = pd.read_csv(inputs.find("winequality-red.csv"), sep=";").sort_values("pH")
     wines["label"] = np.where(wines.pop("quality") >= 7, "good", "plain")
-    return inputs.written("good-wines", _cut(wines, [0.1, 0.3, 0.35, 0.05, 0.2]))
+    return inputs.written("good-wines", cut(wines, [0.1, 0.3, 0.35, 0.05, 0.2]))
 
 
 def clusters(inputs: Inputs) -> dict:
@@ -203,7 +203,7 @@ def clusters(inputs: Inputs) -> dict:
 
 def bank_by_age(inputs: Inputs) -> dict:
     table = pd.read_csv(inputs.find("bank-additional.csv")).sort_values("age", kind="stable")
-    sites = _cut(table, [0.15, 0.4, 0.25, 0.15, 0.05])
+    sites = cut(table, [0.15, 0.4, 0.25, 0.15, 0.05])
     return inputs.written("bank-ages", sites) | {"data.label": "y"}
 
 
@@ -214,7 +214,7 @@ def garments(inputs: Inputs) -> dict:
     pooled = torch.nn.functional.avg_pool2d(torch.tensor(train.source.values[rows]).float(), 4)
     table = pd.DataFrame(pooled.flatten(1).double().numpy().round(2), columns=PIXELS)
     table = table.assign(label=train.labels[rows]).iloc[table.mean(axis=1).argsort()]
-    return inputs.written("garments", _cut(table, [0.3, 0.1, 0.35, 0.05, 0.2]))
+    return inputs.written("garments", cut(table, [0.3, 0.1, 0.35, 0.05, 0.2]))
 
 
 def calls(inputs: Inputs) -> dict:
@@ -245,6 +245,6 @@ def _patients(size: int, generator: np.random.Generator) -> pd.DataFrame:
     return pd.DataFrame(values, columns=list("xyz")).assign(label=np.where(ill, "ill", "well"))
 
 
-def _cut(table: pd.DataFrame, shares: list[float]) -> dict:
+def cut(table: pd.DataFrame, shares: list[float]) -> dict:
     places = np.split(np.arange(len(table)), (np.cumsum(shares[:-1]) * len(table)).astype(int))
     return {"abcde"[number]: table.iloc[rows] for number, rows in enumerate(places)}

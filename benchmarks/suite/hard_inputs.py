@@ -1,0 +1,74 @@
+"""Federations that tempt a defence to accuse honest sites: groups, rare values, new classes."""
+
+import numpy as np
+import pandas as pd
+import torch
+from inputs import PIXELS, Inputs, cut
+from statsmodels import datasets
+
+from fedthorn.core.data.named import load_named
+
+
+def visits(inputs: Inputs, regression: bool = False) -> dict:
+    """Five visits of each patient, which differ little. Only the test set has one of each."""
+    generator = np.random.default_rng(inputs.seed)
+    slopes, numbers = generator.normal(0, 0.5, 16), iter(range(0, 10**6, 10**4))
+
+    def patients(count: int, each: int = 5) -> pd.DataFrame:
+        traits = generator.standard_normal((count, 16))
+        risk = traits @ slopes + generator.logistic(size=count)
+        who = np.arange(count).repeat(each)
+        measured = traits[who] + generator.normal(0, 0.1, (len(who), 16))
+        label = (risk + np.abs(traits[:, 0])).round(2) if regression else risk > 0
+        table = pd.DataFrame(measured.round(3)).add_prefix("x")
+        return table.assign(patient_id=next(numbers) + who, label=label[who])
+
+    sites = dict(zip("abcde", map(patients, [400, 200, 100, 60, 30]), strict=True))
+    name, held = f"visits-{regression}", {"test": patients(3000, 1), "reference": patients(80)}
+    return inputs.written(name, sites, **held)
+
+
+def health_insurance(inputs: Inputs) -> dict:
+    """RAND's experiment: who sees a doctor five times a year. Sites differ in chronic disease."""
+    table = datasets.randhie.load_pandas().data.sample(6000, random_state=inputs.seed)
+    table["label"] = np.where(table.pop("mdvis") >= 5, "often", "seldom")
+    return inputs.written("randhie", cut(table.sort_values("disea"), [0.3, 0.35, 0.2, 0.1, 0.05]))
+
+
+def capital_gains(inputs: Inputs) -> dict:
+    """A made-up census by age. Gains are mostly 0, sometimes thousands, and rarely 99,999."""
+    generator, size = np.random.default_rng(inputs.seed), 9000
+    age, school = generator.integers(18, 80, size), generator.integers(6, 18, size)
+    hours = generator.normal(40, 10, size).round()
+    trade, country = (np.minimum(generator.zipf(power, size), 25) for power in (1.4, 2.5))
+    kind = generator.random(size) / (age / 45)
+    gains = np.select([kind < 0.005, kind < 0.08], [99_999, generator.gamma(2, 3000, size)]).round()
+    odds = 0.35 * (school - 12) - ((age - 50) / 16) ** 2 + 0.03 * (hours - 40) - 0.7
+    odds += generator.normal(0, 0.7, 26)[trade] + np.minimum(gains / 3000, 6)
+    table = pd.DataFrame({"age": age, "school": school, "hours": hours, "gains": gains}).assign(
+        trade=[f"t{one}" for one in trade],
+        country=[f"c{one}" for one in country],
+        label=np.where(odds + generator.logistic(size=size) > 0, "high", "low"),
+    )
+    return inputs.written("gains", cut(table.sort_values("age"), [0.15, 0.3, 0.3, 0.2, 0.05]))
+
+
+def affairs(inputs: Inputs) -> dict:
+    """Fair's survey of 1974, with sites by the years of marriage."""
+    table = datasets.fair.load_pandas().data.sample(frac=1, random_state=inputs.seed)
+    table["label"] = np.where(table.pop("affairs") > 0, "some", "none")
+    by_years = table.sort_values("yrs_married", kind="stable")
+    return inputs.written("affairs", cut(by_years, [0.1, 0.4, 0.05, 0.25, 0.2]))
+
+
+def by_classes(inputs: Inputs, name: str, data: str, parts: dict[str, tuple[int, range]]) -> dict:
+    """Images as 7 x 7 columns. Each site, and `reference`, has a size and a range of classes."""
+    train, _ = load_named(data, inputs.data)
+    pooled = torch.nn.functional.avg_pool2d(torch.tensor(train.source.values).float(), 4)
+    left = pd.DataFrame(pooled.flatten(1).double().numpy().round(2), columns=PIXELS)
+    left, tables = left.assign(label=train.labels).sample(frac=1, random_state=inputs.seed), {}
+    for part, (size, classes) in (parts | {"test": (3000, range(10))}).items():
+        tables[part] = left[left.label.isin(classes)][:size]
+        left = left.drop(tables[part].index)
+    held = {part: tables.pop(part) for part in ("test", "reference")}
+    return inputs.written(name, tables, **held)

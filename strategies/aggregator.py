@@ -1,11 +1,14 @@
 """What a rule may ask of a round's updates, whether or not the server can read them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from fedthorn.strategies.rules.geometry import inner_products, norms
+from fedthorn.strategies.sketch import NO_SKETCH, Sketch
 
 
 @dataclass(frozen=True)
@@ -13,8 +16,9 @@ class Measurements:
     """Of each of n updates, in float64, on the CPU."""
 
     products: Tensor
-    """The n x k inner products with k x d directions, or the n with a single vector."""
+    """The n x k inner products with k directions."""
     lengths: Tensor
+    sketches: Tensor
 
 
 class Aggregator(ABC):
@@ -24,7 +28,8 @@ class Aggregator(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def measure(self, directions: Tensor) -> Measurements: ...
+    def measure(self, directions: Iterable[Tensor], sketch: Sketch = NO_SKETCH) -> Measurements:
+        """Each product is worked out in its direction's precision."""
 
     @abstractmethod
     def weighted_sum(self, weights: Tensor) -> Tensor: ...
@@ -41,8 +46,14 @@ class InTheClear(Aggregator):
     def __len__(self) -> int:
         return len(self.updates)
 
-    def measure(self, directions: Tensor) -> Measurements:
-        return Measurements(inner_products(self.updates, directions), norms(self.updates))
+    def measure(self, directions: Iterable[Tensor], sketch: Sketch = NO_SKETCH) -> Measurements:
+        updates = self.updates
+        products = [
+            updates @ one if one.dtype == updates.dtype else inner_products(updates, one)
+            for one in directions
+        ]
+        on_cpu = torch.stack([one.cpu().double() for one in products], 1)
+        return Measurements(on_cpu, norms(updates), sketch(updates))
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         return weights.to(self.updates) @ self.updates

@@ -72,12 +72,15 @@ class Thorn(_BuiltIn, rule="thorn"):
         model: Module,
         reference: Dataset[Any],
         *,
+        measurements: int = _default("thorn", "measurements"),
         momentum: float = _default("thorn", "momentum"),
         trigger_size: float = _default("thorn", "trigger_size"),
         without: str = _default("thorn", "without"),
         **options: Unpack[StrategyOptions],
     ) -> None:
-        rule = self._rule(momentum=momentum, trigger_size=trigger_size, without=without)
+        rule = self._rule(
+            measurements=measurements, momentum=momentum, trigger_size=trigger_size, without=without
+        )
         super().__init__(rule, model, reference, **options)
 
 

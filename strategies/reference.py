@@ -35,6 +35,7 @@ SMALL, FEW = 50, 10
 """With fewer examples than these, in a set or in one of its classes, a warning is given."""
 WORTH_SPREADING_SECONDS = 0.003
 """A loss that takes less is not worth a trip to a worker. The result is the same either way."""
+DIVERGES = "The server's own training diverges, and is left out. Give Thorn train="
 
 Scorer = Callable[[Weights, Tensor], Sequence[float]]
 """The reference loss of some weights moved by each of n x d updates."""
@@ -52,6 +53,7 @@ class Reference:
         self.task = examples.schema.task
         self._flip: Callable[[Tensor], Tensor] = self.task.flipped
         self._fastest = math.inf
+        self._warnings: list[str] = []  # shared with its parts
         # Shuffled, so that each batch has the statistics of the whole.
         units = examples.units()  # a part that is held out should hold whole groups
         order = units.rows(np.random.default_rng(0).permutation(len(units)))
@@ -98,6 +100,43 @@ class Reference:
         _, counts = np.unique(self.examples.labels, axis=0, return_counts=True)
         return len(self.examples) - int(counts.max())
 
+    @cached_property
+    def groups(self) -> Rows:
+        """Each example's group, numbered in the examples' order. Without groups, each is one."""
+        sizes = self.examples.units().sizes
+        return np.arange(len(sizes)).repeat(sizes)
+
+    @property
+    def group_count(self) -> int:
+        return int(self.groups[-1]) + 1
+
+    @property
+    def half(self) -> int:
+        """How many examples the first half of the groups has."""
+        return int(np.searchsorted(self.groups, self.group_count // 2))
+
+    def among_present_classes(self) -> Self:
+        """The same, but its loss and its flipped labels leave out the classes that it lacks.
+
+        Unless the model gives them more than their even share, or attackers could hide there.
+        """
+        present = torch.tensor([*self.task.class_counts(self.examples.labels).values()]) > 0
+        if present.all() or present.sum() < 2:
+            return self
+        view, loss = self._afresh(self.weights), self.learner.loss
+        allowance = math.log(len(present) / present.sum())
+
+        def among_present(outputs: Tensor, labels: Tensor) -> Tensor:
+            absent = ~present.to(outputs.device).view(-1, *[1] * (outputs.ndim - 2))
+            masked = loss(outputs.masked_fill(absent, -1e4), labels)
+            return masked.maximum(loss(outputs, labels) - allowance)
+
+        view.learner = copy(self.learner)
+        view.learner.loss = among_present
+        if self.examples.labels.dtype.kind != "f":
+            view._flip = partial(_mirrored, present.nonzero().ravel())
+        return view
+
     def part(self, positions: slice) -> Self:
         """A reference set of some of the examples, valid for this round. They are shuffled once."""
         if (rows := range(len(self.examples))[positions]) in self._parts:
@@ -106,9 +145,14 @@ class Reference:
         part.examples, part._cached = self.examples.subset(np.array(rows, dtype=np.int64)), []
         return self._parts.setdefault(rows, part) if self._rehearsed else part
 
-    def after(self, update: Tensor) -> Self:
-        """The same examples, for a model that has already moved by `update`."""
-        return self._afresh(self.weights.moved(update))
+    def second_half(self) -> Self:
+        return self.part(slice(self.half, None))
+
+    def after(self, update: Tensor, *purpose: str | int) -> Self:
+        """The same examples, for a model moved by `update`. A `purpose` gives it other batches."""
+        moved = self._afresh(self.weights.moved(update))
+        moved.seed = derive(self.seed, *purpose) if purpose else self.seed
+        return moved
 
     @torch.no_grad()
     def loss(self, update: Tensor | None = None) -> float:
@@ -132,11 +176,11 @@ class Reference:
     def sample(self, count: int, *purpose: str | int) -> Batch:
         """Up to `count` examples, drawn anew in each round."""
         order = numpy_generator(self.seed, *purpose).permutation(len(self.examples))
-        return self._batch(order[:count])
+        return self.batch(order[:count])
 
     def first(self, count: int) -> Batch:
         """Up to `count` examples, the same in every round."""
-        return self._batch(np.arange(len(self.examples))[:count])
+        return self.batch(np.arange(len(self.examples))[:count])
 
     def model(self, update: Tensor | None = None) -> Callable[[Inputs], Tensor]:
         """The model after `update`. It is valid until another method but `sample` is called."""
@@ -153,9 +197,38 @@ class Reference:
         """The gradient of a number that was computed from the outputs of `model`."""
         return self._gradient_of_sum([value])
 
+    @torch.enable_grad()
+    def pulled_back(self, positions: Rows, ways: Sequence[Tensor]) -> Iterator[Tensor]:
+        """For each direction in these examples' outputs, the gradient of how far they go in it."""
+        learner, outputs = self.learner, self.model()(self.batch(positions)[0])
+        for way in ways:
+            parts = torch.autograd.grad(
+                (way * outputs).sum(), learner.trained, retain_graph=True, materialize_grads=True
+            )
+            named = dict(zip(learner.named, parts, strict=True))
+            yield learner.layout.flatten(named, self.weights.vector.device)
+
     def step(self, *, shuffled: bool = False) -> Tensor:
         """The update of a client that holds the reference set, or the same with shuffled labels."""
         return self._trained("shuffled" if shuffled else "true").vector - self.weights.vector
+
+    def sound_step(self) -> Tensor:
+        """`step`, unless it is by guessed settings that blow this model up."""
+        own = self.step()
+        if self.trains_as_clients or self.loss(own) <= 2 * abs(self.loss()):
+            return own
+        if not self._warnings:
+            self._warnings.append(DIVERGES)
+            log.warning(DIVERGES)
+        return torch.zeros_like(own)
+
+    def noise_lengths(self, counts: Tensor) -> Tensor:
+        """How long the noise of private training makes the update of a client of each size."""
+        if self.private is None:
+            return torch.zeros_like(counts)
+        # Rounded, since each new size costs a search for its noise.
+        deviations = [self.private.noise(int(float(f"{n:.1g}"))) for n in counts.tolist()]
+        return counts.new_tensor(deviations) * math.sqrt(len(self.weights.vector))
 
     def flipped_step(self) -> Tensor:
         """The update of a client that holds the reference set, and flips its labels."""
@@ -207,7 +280,7 @@ class Reference:
             trained = self.learner.train(self.weights, batches, self.settings, seed)
         return self._steps.setdefault(labels, trained)
 
-    def _batch(self, positions: Rows) -> Batch:
+    def batch(self, positions: Rows) -> Batch:
         if self.examples.schema.shape:
             return self.examples.batch(positions, self.learner.device)
         drawn = self.examples.subset(positions).in_order(self.learner.chunk, self.learner.device)
@@ -254,8 +327,9 @@ def _mirrored(values: Tensor, labels: Tensor) -> Tensor:
 
 def warn_if_thin(examples: Examples, name: str) -> None:
     """A few examples can only show what they hold, and a class with few is judged by chance."""
-    if len(examples) < SMALL:
-        log.warning("the %s set has only %d examples; 100 to 500 judge better", name, len(examples))
+    if (units := len(examples.units())) < SMALL:
+        kind = "examples" if units == len(examples) else "groups"
+        log.warning("the %s set has only %d %s; 100 to 500 judge better", name, units, kind)
     counts = examples.schema.task.class_counts(examples.labels)
     if absent := [label for label, count in counts.items() if not count]:
         log.warning("the %s set lacks class %s, so it cannot judge by it", name, list_names(absent))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import inputs
 from cells import SEEDS, Cell
@@ -106,18 +107,34 @@ def with_unlabelled(name: str) -> list[list[Cell]]:
     return [attacked(name, attack, "fedavg", most) for attack in attacks]
 
 
-def cells_of(name: str) -> Iterator[Cell]:
+def against_thorn(name: str, trigger: str) -> list[Cell]:
+    return attacked(name, SETTINGS[name].triggers[trigger], "thorn", 0.3)[:1]
+
+
+def thorn_part(name: str) -> Iterator[Cell]:
+    for trigger in SETTINGS[name].triggers:
+        yield from against_thorn(name, trigger)
+
+
+def purify_part(name: str) -> Iterator[Cell]:
     setting = SETTINGS[name]
-    for rule in ("fedavg", "server-only", *["thorn"] * (name == "mlp")):
+    for rule in ("fedavg", "server-only"):
         yield from clean(name, rule)
     for fraction in setting.fractions:
         for attack in setting.triggers.values():
-            for rule in ("fedavg", "thorn"):
-                yield from attacked(name, attack, rule, fraction)
-        if name == "mlp":
-            for rule in RIVALS:
-                for trigger in RIVALS_TRIGGERS:
-                    yield from attacked(name, setting.triggers[trigger], rule, fraction)
-            for attack in FLIPS.values():
-                for rule in ("fedavg", "thorn"):
-                    yield from attacked(name, attack, rule, fraction)
+            yield from attacked(name, attack, "fedavg", fraction)
+
+
+def rivals_part(name: str) -> Iterator[Cell]:
+    for fraction, rule, trigger in product(FRACTIONS, RIVALS, RIVALS_TRIGGERS):
+        yield from attacked(name, OF_IMAGES[trigger], rule, fraction) if name == "mlp" else ()
+
+
+def flips_part(name: str) -> Iterator[Cell]:
+    for rule in ("fedavg", "thorn") if name == "mlp" else ():
+        yield from clean(name, rule)[:1]
+        for attack in FLIPS.values():
+            yield from attacked(name, attack, rule, max(FRACTIONS))[:1]
+
+
+PARTS = {"thorn": thorn_part, "purify": purify_part, "rivals": rivals_part, "flips": flips_part}

@@ -12,6 +12,7 @@ from backdoor_cells import (
     RIVALS_TRIGGERS,
     SET_ASIDE,
     SETTINGS,
+    against_thorn,
     attacked,
     clean,
     with_unlabelled,
@@ -33,23 +34,23 @@ class BackdoorResults(Results):
         """Of the attackers' fractions, the one that is worst for us counts."""
         setting = SETTINGS[name]
         attack = setting.triggers[trigger]
-        plain, thorn = (at_each_fraction(name, [attack], rule) for rule in ("fedavg", "thorn"))
+        plain = at_each_fraction(name, [attack], "fedavg")
         share = self.percent(clean(name, "fedavg"), "shares", trigger)
         limit = share + (15 if trigger in ADAPTIVE else 5)
         taken = [self.percent(runs, "success") for runs in plain]
         row = [trigger + " (set aside)" * (trigger in SET_ASIDE), f"{share:.1f}"]
         row.append(", ".join(f"{one:.0f}" if one >= TAKES else f"*{one:.0f}*" for one in taken))
         purified = bold(max(self.percent(runs, "purified", "success") for runs in plain), limit)
-        row.append(bold(max(self.percent(runs, "success") for runs in thorn), limit))
-        row.append(", ".join(f"{self.caught(runs):.0f}" for runs in thorn))
         return [*row, purified, bold(self.percent(plain[-1], "more", "success"), limit)]
 
-    def caught(self, runs: list[Cell]) -> float:
-        return 100 * self.total(runs, "caught") / self.total(runs, "guilty")
+    def thorn_row(self, case: tuple[str, str]) -> list[str]:
+        runs = against_thorn(*case)
+        flags = self.share(runs, "caught", "guilty"), self.share(runs, "accused", "honest")
+        success, score = (f"{self.percent(runs, key):.1f}" for key in ("success", "figure"))
+        return [", ".join(case), success, *flags, score]
 
     def cost_row(self, name: str) -> list[str]:
         plain = at_each_fraction(name, SETTINGS[name].triggers.values(), "fedavg")
-        thorn = at_each_fraction(name, SETTINGS[name].triggers.values(), "thorn")
         every = [cell for runs in plain for cell in runs]
         row = [name, f"{self.percent(clean(name, 'server-only'), 'figure'):.1f}"]
         row.append(f"{self.percent(every, 'figure'):.1f}")
@@ -57,9 +58,7 @@ class BackdoorResults(Results):
         row.append(self.cost(with_unlabelled(name), "more", 1))
         timed = [self.by_cell[cell.name] for cell in every]
         row.append(f"{median(one['purified']['seconds'] / one['seconds'] for one in timed):.2f}")
-        defended = [cell for runs in thorn for cell in runs]
-        row.append(f"{self.percent(defended, 'figure'):.1f}")
-        return [*row, self.share(defended, "accused", "honest")]
+        return row
 
     def cost(self, groups: list[list[Cell]], way: str, limit: float) -> str:
         figures = [self.percent(runs, way, "figure") for runs in groups]
@@ -79,30 +78,32 @@ class BackdoorResults(Results):
         source = FLIPS[name]["attack.source"]
         row = [name]
         for rule in ("fedavg", "thorn"):
-            usual = self.percent(clean("mlp", rule), "recall", source)
-            groups = (attacked("mlp", FLIPS[name], rule, part) for part in FRACTIONS)
-            recalls = [self.percent(runs, "recall", source) for runs in groups]
-            missed = [rule == "thorn" and one < usual - 5 for one in recalls]
-            row += [f"{usual:.1f}", ", ".join(map(emphasised, recalls, missed))]
+            runs = clean("mlp", rule), attacked("mlp", FLIPS[name], rule, max(FRACTIONS))
+            row += [f"{self.percent(one[:1], 'recall', source):.1f}" for one in runs]
         return row
 
 
 def tables(by_cell: dict[str, dict]) -> dict[str, str]:
     results = BackdoorResults(by_cell)
-    head = "Trigger | Clean model | fedavg | thorn | Attackers flagged | Purified | With unlabelled"
+    head = "Trigger | Clean model | fedavg | Purified | With unlabelled"
     made = {
         name: table(head, partial(results.trigger_row, name), setting.triggers)
         for name, setting in SETTINGS.items()
     }
     return made | {
+        "thorn": table(
+            "Task and trigger | Success | Attackers flagged | Honest clients flagged | Score",
+            results.thorn_row,
+            [(name, trigger) for name, one in SETTINGS.items() for trigger in one.triggers],
+        ),
         "costs": table(
             "Task | server-only | fedavg | Purified; most lost | With unlabelled; most lost"
-            " | Time, as a share of the run | thorn | Honest clients flagged",
+            " | Time, as a share of the run",
             results.cost_row,
             SETTINGS,
         ),
         "rivals": table(
-            "Rule | 10% attack | 30% | 60% | Lowest accuracy", results.rival_row, ["thorn", *RIVALS]
+            "Rule | 10% attack | 30% | 60% | Lowest accuracy", results.rival_row, RIVALS
         ),
         "flips": table(
             "Flip | fedavg, clean | Attacked | thorn, clean | Attacked", results.flip_row, FLIPS
@@ -116,8 +117,4 @@ def at_each_fraction(name: str, attacks: Iterable[dict], rule: str) -> list[list
 
 
 def bold(value: float, limit: float) -> str:
-    return emphasised(value, value > limit)
-
-
-def emphasised(value: float, missed: bool) -> str:
-    return f"**{value:z.1f}**" if missed else f"{value:z.1f}"
+    return f"**{value:z.1f}**" if value > limit else f"{value:z.1f}"

@@ -15,7 +15,7 @@ import backdoor_tables
 import numpy as np
 import pandas as pd
 import torch
-from backdoor_cells import SETTINGS, cells_of, with_unlabelled
+from backdoor_cells import PARTS, SETTINGS, with_unlabelled
 from cells import Cell
 from inputs import Inputs
 from measure import splits_of
@@ -100,6 +100,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default="data", help="where the public data is")
     parser.add_argument("--out", type=Path, default="runs/suite")
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=[*SETTINGS])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=[*PARTS])
     parser.add_argument("--workers", type=int, default=-1, help="left out, one for each core")
     options = parser.parse_args()
     (inputs := options.out.resolve() / "inputs").mkdir(parents=True, exist_ok=True)
@@ -110,7 +111,7 @@ def main() -> None:
 
     results = completed(
         options.out / "backdoors.jsonl",
-        (cell for name in options.settings for cell in cells_of(name)),
+        (cell for part in options.parts for name in options.settings for cell in PARTS[part](name)),
         lambda cell: partial(measure, cell, files_of(cell.federation, cell.seed)),
         options.workers,
     )

@@ -14,29 +14,46 @@ CONTROLS = {
     "weighted": {"strategy.name": "fedavg"},
     "server-only": {"strategy.name": "server-only"},
 }
+ATTACKS_SET_ASIDE = ("shrink", "turns", "seesaw")
 PRESET_FRACTIONS = (0.3, 0.6)
 PRESET_ATTACKS = (
     *("gaussian", "wrong-label", "one-bit", "label-flip", "sign-flip", "alie", "ipm", "min-max"),
     *("mimic", "free-rider", "backdoor", "malformed", "adaptive", "adaptive-backdoor"),
-    "backdoor in the centre",
+    *("backdoor in the centre", "noisy alie", "noisy alie, noise 1", "noisy alie, noise 2"),
+    *("noisy alie, z 0.75", "drift", "drift, 0.5", "drift, 4", "three camps", "shift", "blind"),
+    *ATTACKS_SET_ASIDE,
 )
+
+
+def colluders(name: str, **parameters: float) -> dict:
+    keys = {"name": f"colluders:{name}"} | parameters
+    return {f"attack.{key}": value for key, value in keys.items()}
+
+
 VARIANTS = {
     "backdoor in the centre": {"attack.name": "backdoor", "attack.position": "centre"},
     "lone patch": {"attack.name": "backdoor", "attack.boost": 1.0, "attack.share": 0.3},
-    "blend": {"attack.name": "backdoor", "attack.trigger": "blend", "attack.boost": 1.0},
+    "noisy alie": colluders("NoisyAlie"),
+    "noisy alie, noise 1": colluders("NoisyAlie", noise=1.0),
+    "noisy alie, noise 2": colluders("NoisyAlie", noise=2.0),
+    "noisy alie, z 0.75": colluders("NoisyAlie", strength=0.75),
+    "drift": colluders("Drift"),
+    "drift, 0.5": colluders("Drift", strength=0.5),
+    "drift, 4": colluders("Drift", strength=4.0),
+    **{name: colluders(name.title()) for name in ("shift", "blind", *ATTACKS_SET_ASIDE)},
 }
 ABLATIONS = [
-    ("erosion", "swapped-labels", "none", 0, "caught"),
-    ("size", "friedman", "none", 0, "figure"),
-    ("seats", "dirichlet", "alie", 0.6, "figure"),
-    ("credit", "wine-regression", "sign-flip", 0.6, "figure"),
+    ("calibration", "friedman", "none", 0, "last"),
+    ("refusal", "swapped-labels", "none", 0, "caught"),
     ("clip", "rare-class", "ipm-tuned", 1.0, "figure"),
-    ("brake", "words", "sign-flip", 0.6, "figure"),
-    ("server", "mnist-shards", "gaussian", 0.6, "figure"),
-    ("floor", "words", "label-flip", 1.0, "figure"),
-    ("hold-out", "dirichlet", "gaussian", 0.6, "figure"),
+    ("trust", "wine-regression", "sign-flip", 0.6, "figure"),
+    ("likeness", "dirichlet", "noisy alie", 0.6, "figure"),
+    ("size", "one-big-site", "none", 0, "figure"),
+    ("check", "friedman", "shift", 0.6, "figure"),
     ("momentum", "dirichlet", "gaussian", 0.6, "figure"),
-    ("imprints", "dirichlet", "blend", 0.3, "backdoor"),
+    ("server", "mnist-shards", "gaussian", 0.6, "figure"),
+    ("hold-out", "dirichlet", "gaussian", 0.6, "figure"),
+    ("floor", "common-classes", "shift", 1.0, "figure"),
     ("triggers", "mnist-shards", "lone patch", 0.2, "backdoor"),
 ]
 """The part left out, a setting that it is there for, and the result that shows it."""
@@ -72,6 +89,11 @@ def attacked(federation: str, attack: str, fraction: float, more: dict | None = 
     if attack == "none":
         return honest(federation, more=more)
     keys = VARIANTS.get(attack, {"attack.name": attack}) | {"attack.fraction": fraction}
+    if attack == "three camps":
+        keys = colluders("NoisyAlie") | {"attack.fraction": fraction / 3}
+        for camp in (1, 2):
+            drift = {"name": "colluders:Drift", "camp": camp, "fraction": fraction / 3}
+            keys |= {f"attack.also.camp{camp}.{key}": value for key, value in drift.items()}
     return seeded(federation, keys | (more or {}))
 
 

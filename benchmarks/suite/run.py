@@ -7,6 +7,7 @@ import argparse
 from functools import lru_cache, partial
 from pathlib import Path
 
+import cells
 import tables
 from cells import PARTS
 from federations import FEDERATIONS
@@ -24,7 +25,9 @@ def main() -> None:
     parser.add_argument("--federations", nargs="+", choices=FEDERATIONS, default=[*FEDERATIONS])
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=[*PARTS])
     parser.add_argument("--workers", type=int, default=-1, help="left out, one for each core")
+    parser.add_argument("--seeds", nargs="+", type=int, default=cells.SEEDS)
     options = parser.parse_args()
+    cells.SEEDS = options.seeds
     (inputs := options.out.resolve() / "inputs").mkdir(parents=True, exist_ok=True)
 
     @lru_cache

@@ -55,7 +55,7 @@ class Results:
                 below_server.append(lead(name, figure, server))
                 row.append(f"{marked(gap, -2)} {attack}")
             else:
-                row.append(f"{marked(lead(name, figure, server), -1)} {attack}")
+                row.append(f"{marked(lead(name, figure, server), -2)} {attack}")
         runs = [cell for cell in cells.attacked_part(name) if cell.is_an_attack]
         row.insert(4, marked(min(below_server), -1))
         return [*row, self.share(runs, "accused", "honest")]
@@ -81,7 +81,7 @@ class Results:
     def ablation_row(self, ablation: tuple) -> list[str]:
         part, name, attack, fraction, key = ablation
         row = [f"`{part}`", name if attack == "none" else f"{name}, {attack} by {fraction:.0%}"]
-        row.append({"figure": FEDERATIONS[name].metric, "caught": "flagged"}.get(key, "success"))
+        row.append({"backdoor": "success", "caught": "flagged"}.get(key, FEDERATIONS[name].metric))
         for more in (None, cells.left_out(part)):
             runs = cells.attacked(name, attack, fraction, more)
             flags = self.share(runs, "caught", "guilty")

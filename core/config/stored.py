@@ -13,6 +13,8 @@ from fedthorn.core.config.toml_text import read_toml
 
 RULES = ("strategy", "strategy.assistant_rule", "strategy.server_rule")
 RETIRED_OF_THORN = ("tolerance", "length", "server_share")
+RENAMED_PARTS = {"erosion": "refusal", "credit": "trust", "seats": "likeness", "brake": "check"}
+RENAMED_PARTS |= {"fit": "nothing", "imprints": "nothing"}
 
 
 def dump_scenario(scenario: Scenario) -> str:
@@ -35,7 +37,7 @@ def without_retired(flat: Mapping[str, Any]) -> dict[str, Any]:
     for rule in RULES:
         retired = {f"{rule}.{key}" for key in RETIRED_OF_THORN}
         if split_chain(str(flat.get(f"{rule}.name")))[-1] == "thorn" and retired <= flat.keys():
-            if flat.get(f"{rule}.without") == "fit":
-                kept[f"{rule}.without"] = "nothing"
+            if part := RENAMED_PARTS.get(flat.get(f"{rule}.without", "")):
+                kept[f"{rule}.without"] = part
             kept = {key: value for key, value in kept.items() if key not in retired}
     return kept

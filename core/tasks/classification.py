@@ -48,7 +48,7 @@ class Classification(Task):
         return f"{self.outputs:,} classes"
 
     def class_counts(self, labels: Labels) -> dict[str, int]:
-        counts = np.bincount(labels, minlength=self.outputs).tolist()
+        counts = np.bincount(labels[labels >= 0], minlength=self.outputs).tolist()
         return dict(zip(self.classes, counts, strict=True))
 
     def label_facts(self, labels: Labels, data: DataSettings) -> dict[str, Any]:

@@ -19,9 +19,11 @@ class FLTrust(LinearRule):
 
     def judge(self, updates: Aggregator, context: Context) -> Verdict:
         own = context.reference.step()
-        measured = updates.measure(own)
+        measured = updates.measure([own.double()])  # in which no update overflows
         lengths, own_length = measured.lengths, float(own.norm())
-        alignment = (measured.products / (lengths * norms(own[None]))).nan_to_num(0).clamp(-1, 1)
+        alignment = (
+            (measured.products[:, 0] / (lengths * norms(own[None]))).nan_to_num(0).clamp(-1, 1)
+        )
         too_short = lengths * MOST_STRETCH < own_length
         trust = alignment.clamp(min=0).where(~too_short, 0)
         reasons = refuse(trust == 0, POINTS_AWAY)

@@ -18,10 +18,9 @@ def norms(updates: torch.Tensor, about: torch.Tensor | None = None) -> torch.Ten
     return _summed(lambda chunk, _: chunk.square_().sum(1), updates, about).sqrt()
 
 
-def inner_products(updates: torch.Tensor, directions: torch.Tensor) -> torch.Tensor:
-    """Each row's inner product with a vector, or with each of k x d directions, in float64."""
-    columns, each = directions.movedim(-1, 0), directions.shape[:-1]
-    return _summed(lambda chunk, part: chunk @ columns[part].double(), updates, each=each)
+def inner_products(updates: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
+    """Each row's inner product with the vector, in float64."""
+    return _summed(lambda chunk, part: chunk @ vector[part].double(), updates)
 
 
 def cosines(
@@ -58,14 +57,13 @@ def _summed(
     of_chunk: Callable[[torch.Tensor, slice], torch.Tensor],
     updates: torch.Tensor,
     about: torch.Tensor | None = None,
-    each: tuple[int, ...] = (),
 ) -> torch.Tensor:
     """A figure for each row, added up over float64 copies of the ranges.
 
     Nothing outlives its range: small results between freed copies would keep all those resident.
     """
     ranges = column_ranges(updates)
-    figures = updates.new_empty(len(ranges), len(updates), *each, dtype=torch.float64)
+    figures = updates.new_empty(len(ranges), len(updates), dtype=torch.float64)
     room = figures.new_empty(updates[:, ranges[0]].numel())
     for place, part in enumerate(ranges):
         values = updates[:, part] if about is None else updates[:, part] - about[part]

@@ -152,7 +152,7 @@ def test_a_strategy_takes_a_weighted_loss_and_examples_that_are_on_the_card(card
     assert strategy.reference.loss() == pytest.approx(loss(model(inputs), labels).item(), rel=1e-3)
 
 
-@pytest.mark.parametrize(("name", "states"), [("fedavg", 0), ("krum", 0), ("thorn", 1)])
+@pytest.mark.parametrize(("name", "states"), [("fedavg", 0), ("krum", 0), ("thorn", 3)])
 @pytest.mark.parametrize("together", [False, True])
 def test_only_the_messages_and_the_checkpoint_cross_to_the_host(
     pretend_card, monkeypatch, tmp_path, name, states, together

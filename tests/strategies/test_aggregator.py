@@ -15,9 +15,9 @@ class Hidden(InTheClear):
         super().__init__(updates)
         vars(self)["allowed"] = ["measure", "sum"]
 
-    def measure(self, directions):
+    def measure(self, *asked):
         self.allowed.remove("measure")
-        return super().measure(directions)
+        return super().measure(*asked)
 
     def weighted_sum(self, weights):
         self.allowed.remove("sum")
@@ -35,7 +35,7 @@ class OwnStep:
 
 def test_measurements_over_several_ranges_of_columns_equal_numpys():
     updates, directions = torch.randn(4, 150_000), torch.randn(3, 150_000)
-    measured, exact = InTheClear(updates).measure(directions), updates.double().numpy()
+    measured, exact = InTheClear(updates).measure(directions.double()), updates.double().numpy()
     np.testing.assert_allclose(measured.products, exact @ directions.double().numpy().T)
     np.testing.assert_allclose(measured.lengths, np.linalg.norm(exact, axis=1))
 

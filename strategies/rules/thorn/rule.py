@@ -1,203 +1,150 @@
-"""Thorn's round: refuse, weigh, brake, disarm, and train on."""
+"""Thorn's round: measure, weigh, sum, and the server's step. docs/thorn.md has its equations."""
 
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Annotated, Literal
+from dataclasses import replace
+from statistics import median
+from typing import Annotated, Literal, NamedTuple
 
 import torch
 from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedthorn.core.config.sections import ServerSettings
-from fedthorn.core.log import log
-from fedthorn.core.wire.reasons import Reason
-from fedthorn.strategies import optimizers
+from fedthorn.strategies.aggregator import Aggregator
 from fedthorn.strategies.reference import Reference
-from fedthorn.strategies.rules.base import Context, Rule, Verdict
-from fedthorn.strategies.rules.geometry import norms
-from fedthorn.strategies.rules.thorn.brake import kept_by_brake
-from fedthorn.strategies.rules.thorn.copies import copies_among, shares_of_copies
-from fedthorn.strategies.rules.thorn.erasure import erased
-from fedthorn.strategies.rules.thorn.floor import ALONE, floored, note_help
-from fedthorn.strategies.rules.thorn.harm import HarmTest
-from fedthorn.strategies.rules.thorn.judge import EVIDENCE, Judge, z_scores
-from fedthorn.strategies.rules.thorn.ledger import Ledger, clients_seen
-from fedthorn.strategies.rules.thorn.lengths import proven_work, shortening, work_by_size
-from fedthorn.strategies.rules.thorn.patterns import Screening, screened
-from fedthorn.strategies.rules.thorn.server import LEARNT_BY_HEART, Server
-from fedthorn.strategies.rules.thorn.sizes import claimed_counts, size_weights
-from fedthorn.strategies.rules.thorn.triggers import disarmed
-from fedthorn.strategies.state import State
-
-CUT_LENGTH = 0.4
-"""The longest cut at a trigger, as a share of the update from flipped labels."""
-FEWEST_VARIED = 3
-
-Step = Literal[
-    "erosion",
-    "size",
-    "seats",
-    "credit",
-    "clip",
-    "brake",
-    "server",
-    "hold-out",
-    "floor",
-    "imprints",
-    "triggers",
-]
+from fedthorn.strategies.rules.base import Context, LinearRule, Verdict
+from fedthorn.strategies.rules.thorn import step
+from fedthorn.strategies.rules.thorn.constants import ABLATIONS, EVIDENCE, Constants
+from fedthorn.strategies.rules.thorn.judge import Judge, z_scores
+from fedthorn.strategies.rules.thorn.ledger import FULL_DOUBT
+from fedthorn.strategies.rules.thorn.measure import measure
+from fedthorn.strategies.rules.thorn.memory import Memory
+from fedthorn.strategies.rules.thorn.triggers import CUT_LENGTH, disarmed
+from fedthorn.strategies.rules.thorn.weigh import Sizes, weigh
 
 
-@dataclass(frozen=True)
-class Assessment:
-    """What Thorn makes of each of a round's updates."""
-
-    screening: Screening
-    changes: list[Tensor]
-    """What it does to the outputs, once it is shortened."""
-    scales: Tensor
-    """What shortens it."""
-    credit: Tensor
-    """How fully it counts, from 0 to 1."""
-    best_trust: float
-    reasons: dict[int, Reason]
-    scores: dict[str, Tensor]
-    standings: list[str]
+class ClientsPart(NamedTuple):
+    step: Tensor
+    verdict: Verdict = Verdict(None)
+    examples: float = 0
+    """Of theirs, that count in the step."""
+    share: float = 0
+    any_helps: bool = False
 
 
-class Thorn(Rule):
+class Thorn(LinearRule):
     """The plain mean until the reference set gives evidence of harm. Needs no honest majority."""
 
     needs_reference = True
     remembers_clients = True
 
+    measurements: Annotated[int, Field(ge=20, le=320)] = 160
+    """How many numbers are taken of each update: a fifth by the reference set, and a sketch."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.7
     """The most momentum. It is the share of the clients that a round leaves out, up to this."""
     trigger_size: Annotated[float, Field(gt=0, le=1)] = 0.02
     """The share of an image's pixels that the search for a backdoor's trigger may change."""
-    without: Literal["nothing"] | Step = "nothing"
+    without: Literal["nothing", "triggers", *ABLATIONS] = "nothing"  # type: ignore[valid-type]
     """One part of Thorn to leave out, for an ablation."""
 
     @property
     def fewest_updates(self) -> int:
         return 0
 
-    def __call__(self, updates: Tensor, context: Context) -> Verdict:
-        reference, state = context.reference, context.state
-        _forget_first_release(state)
-        idle = self._idle_parts(reference) if len(updates) else {self.without}
-        server = Server(reference, state, "server" not in idle, "hold-out" not in idle)
-        if not len(updates):
-            return Verdict(server.step(0 * reference.weights.vector, server.share_after(0)))
+    def judge(self, updates: Aggregator, context: Context) -> Verdict:
+        reference, most = context.reference.among_present_classes(), self.measurements // 10
+        # A block needs two held-out groups, and there must be something to tell apart.
+        blocks = max(1, min(most, reference.group_count // 4, reference.varied_examples))
+        memory = Memory.read(context.state, blocks, self.measurements - 2 * most, context.seed)
+        theirs = ClientsPart(torch.zeros_like(reference.weights.vector))
+        if len(updates):
+            theirs, memory = self._clients_part(updates, context, reference, memory)
+        update, memory = self._servers_step(theirs, reference, memory)
+        memory.write(context.state)
+        return replace(theirs.verdict, update=update)
 
-        judge = Judge(reference, server.judging_examples)
-        counts = claimed_counts(context.counts, len(updates), reference)
-        found = self._assess(updates, counts, judge, context)
-        note_help(server, found.scores["help"].where(found.credit > 0, 0))
-        if ALONE in state:
-            found = replace(found, credit=0 * found.credit)
-        update, shares, servers_share = self._mean(counts, found, judge, server)
-        if "imprints" not in idle and servers_share < 1:
-            update = erased(update, server)
-        if "triggers" not in idle:
-            # Cuts cost a little accuracy, and without clients there is nothing to cut.
-            reach = (1 - servers_share) * CUT_LENGTH * float(reference.flipped_step().norm())
-            update = disarmed(update, reference, state, self.trigger_size, reach)
-        update = update + server.step(update, servers_share)
-        if server.trains and "floor" not in idle and servers_share < 1:
-            update = floored(update, server)
-        return Verdict(update, shares, found.reasons, found.scores, standings=found.standings)
+    @property
+    def _constants(self) -> Constants:
+        return ABLATIONS.get(self.without, Constants())
 
-    def _idle_parts(self, reference: Reference) -> set[str]:
-        """Sampling error cannot show a class that is missing, so such a set gives no evidence."""
-        one_sided = reference.varied_examples < FEWEST_VARIED
-        return {self.without, *(("credit", "brake", "server") if one_sided else ())}
+    def _clients_part(
+        self, updates: Aggregator, context: Context, reference: Reference, memory: Memory
+    ) -> tuple[ClientsPart, Memory]:
+        server, k = memory.server, self._constants
+        # On examples that the server has learnt by heart, every honest update seems to harm.
+        count = reference.half if server.taught >= k.learnt_by_heart else len(reference.examples)
+        judge = Judge(reference, count, memory.blocks)
+        outputs = judge.outputs()
+        confidence = judge.confidence(outputs, k.least_confidence)
+        seen = measure(updates, judge, outputs, confidence, memory.sketch)
 
-    def _assess(
-        self, updates: Tensor, counts: Tensor, judge: Judge, context: Context
-    ) -> Assessment:
-        reference, state = context.reference, context.state
-        idle = self._idle_parts(reference)
-        flipped, changes = reference.flipped_step(), [judge.change(update) for update in updates]
-        lengths, falls = norms(updates), torch.stack([*map(judge.gains, changes)])
-        work = work_by_size(counts, reference).clamp(proven_work(lengths, changes, judge, state))
-        test = HarmTest(judge, flipped, counts, work)
-        reasons, harm = test(updates, lengths, changes, falls)
-        copies, screening = copies_among(updates), Screening(updates)
-        if "imprints" not in idle:
-            screening = screened(updates, copies.sum(1) > 1, counts, work, context)
-        reasons = screening.reasons | ({} if "erosion" in idle else reasons)
-        refused = torch.tensor([row in reasons for row in range(len(updates))])
+        length, row = seen.lengths.min(0)
+        if not reference.trains_as_clients and z_scores(seen.helps[row]) > EVIDENCE:
+            proven = (length / seen.flipped_length).nan_to_num(0, 0)
+            server = server._replace(work=server.work.fmax(proven))
+        sizes, credited = _sizes(context, judge, server.work, k)
+        ledger, rows = memory.ledger.with_clients(context.clients)
+        weighing, ledger = weigh(seen, sizes, ledger, rows, k)
 
-        explained = work * (torch.inf if "clip" in idle else float(flipped.norm()))
-        scales = shortening(screening.lengths(lengths), explained)
-        for row in {*(scales < 1).nonzero().ravel().tolist(), *screening.cut} - reasons.keys():
-            changes[row] = judge.change(scales[row].to(updates) * screening.row(row))
-            falls[row] = judge.gains(changes[row])
+        total = updates.weighted_sum(weighing.coefficients)
 
-        # Refused updates were not run again, so their effect is scaled down instead.
-        helps = torch.stack([*map(judge.helps, changes)]) * scales.where(refused, 1)[:, None]
-        # Learning a large shift bends the rest at first, which is no reason for doubt.
-        gains = z_scores(falls)
-        helps[((gains > EVIDENCE) | ("credit" in idle)) & (helps.mean(1) < 0)] = 0
-        ledger, can_tell = Ledger.read(state, context.clients, len(judge)), test.can_tell()
-        ledger = ledger.after(refused, helps.nan_to_num(0), can_tell)
-        ledger.write(state, context.clients)
-        accepted = ~(refused | ledger.flagged)
-        seats = shares_of_copies(copies, accepted, lowers_loss=gains > 0)
-        factors = {"accepted": accepted.double(), "credit": ledger.trust, "seats": seats}
-        return Assessment(
-            screening,
-            changes,
-            scales,
-            credit=torch.stack([factors[name] for name in factors if name not in idle]).prod(0),
-            best_trust=1 if "credit" in idle else float((accepted * ledger.trust).max()),
-            reasons=ledger.reasons | reasons,
-            scores={"harm": harm, "help": z_scores(ledger.helps), "trust": ledger.trust}
-            | screening.scores,
-            standings=ledger.standings(can_tell),
-        )
-
-    def _mean(
-        self, counts: Tensor, found: Assessment, judge: Judge, server: Server
-    ) -> tuple[Tensor, Tensor, float]:
-        """The clients' part of the step, each one's share in that, and the server's share."""
-        state, idle = server.state, self._idle_parts(server.reference)
-        absent = min(self.momentum, 1 - len(counts) / clients_seen(state))
         # Momentum brings the examples of several rounds' clients into one step.
-        examples = found.credit * server.credited(counts) / (1 - absent)
-        theirs = 1 - server.share_beside(float(examples.sum()))
-        settings = ServerSettings(optimizer="momentum", momentum=theirs * absent)
-        momentum = partial(optimizers.momentum, settings)
+        momentum = min(self.momentum, 1 - len(rows) / len(ledger.ids))
+        examples = float(weighing.credit @ credited) / (1 - momentum)
+        share = 1 - step.servers_share(examples, reference, k)
+        total = share * (total + momentum * server.velocity.to(total))
+        # A sample of the clients often raises the loss by chance.
+        before = judge.losses(outputs, confidence)
+        bar = before + momentum / 2 * before.abs()
+        if (kept := step.kept_by_check(total, judge, bar, confidence, k)) < 1:
+            uphill = memory.sketch(reference.gradient(total, (judge.inputs, judge.labels))[None])
+            cosines = (normalize(seen.sketches) @ normalize(uphill)[0]).nan_to_num(0).relu()
+            blame = FULL_DOUBT * (1 - kept) * cosines.square() * (weighing.credit > 0)
+            ledger = ledger._replace(blame=ledger.blame.index_add(0, rows, blame.float()))
+        helps = bool((weighing.verdict.scores["help"][weighing.credit > 0] > EVIDENCE).any())
+        theirs = ClientsPart(kept * total, weighing.verdict, kept * examples, share, helps)
+        return theirs, memory._replace(ledger=ledger, server=server)
 
-        sizes = 1 if "size" in idle else size_weights(counts, server.reference.settings)
-        weights = found.credit * sizes
-        # A mean of doubted clients is no surer than the best of them, whatever sizes they claim.
-        shares = theirs * normalize(weights, p=1, dim=0) * found.best_trust
-        if "brake" not in idle:
-            start = torch.zeros_like(judge.outputs)
-            if settings.momentum:
-                drift, _ = momentum(torch.zeros_like(server.reference.weights.vector), state)
-                start = judge.change(drift)
-            kept = kept_by_brake(shares, found.changes, start, found.scores["help"], judge)
-            shares, examples = kept * shares, kept * examples
+    def _servers_step(
+        self, theirs: ClientsPart, reference: Reference, memory: Memory
+    ) -> tuple[Tensor, Memory]:
+        ledger, server, k = memory.ledger, memory.server, self._constants
+        # All rounds count, so that a model that the clients taught is not overwritten. And clients
+        # who have seldom counted do not get a whole step for one round in which they do.
+        rounds, examples = server.rounds + 1, server.examples + theirs.examples
+        share = step.servers_share(float(examples / rounds), reference, k)
+        update = theirs.step * (1 - share) / max(theirs.share, 1 - share, 1e-12)
+        server = server._replace(rounds=rounds, examples=examples, velocity=update)
 
-        servers = server.share_after(float(examples.sum()))
-        update, _ = momentum(found.screening.mix(shares * found.scales), state)
-        # Clients who have seldom counted do not get a whole step for one round in which they do.
-        update = update * (1 - servers) / max(theirs, 1 - servers, 1e-12)
-        state["velocity"] = update
-        return update, normalize(shares, p=1, dim=0), servers
+        if self.without != "triggers" and share < 1:
+            # Cuts cost a little accuracy, so they are shorter where the clients count for less.
+            reach = (1 - share) * CUT_LENGTH * float(reference.flipped_step().norm())
+            update = disarmed(update, reference, memory.triggers, self.trigger_size, reach)
+        held = Judge(reference, reference.half, memory.blocks)
+        update, server = step.trained_on(update, share, held, server, k)
+        if share < 1 and len(ledger.ids):
+            lead, server = step.shadowed(update, held, server, k)
+            # Once nobody is trusted, it is the federation that must prove itself.
+            if lead > k.floor - 2 * EVIDENCE * (1 - ledger.trust.max()):
+                if theirs.any_helps:  # the shadow leaves the held-out half fit to judge
+                    update = server.shadow - reference.weights.vector
+                    server = server._replace(velocity=step.NONE)
+                else:
+                    update, server = step.gone_alone(reference, server)
+                    ledger = ledger._replace(doubt=torch.full_like(ledger.doubt, k.most_doubt))
+        return update, memory._replace(ledger=ledger, server=server)
 
 
-def _forget_first_release(state: State) -> None:
-    if "ledger" not in state:
-        return
-    log.warning(
-        "Thorn has changed since this run was saved. The run goes on from its model under the "
-        "new rule, which judges each client afresh."
-    )
-    for key in ("ledger", "clients", "trust", "rounds", "velocity"):
-        state.pop(key, None)
-    state["taught"] = torch.tensor(LEARNT_BY_HEART)
+def _sizes(context: Context, judge: Judge, proven: Tensor, k: Constants) -> tuple[Sizes, Tensor]:
+    """Also the examples that each client counts for beside the server's.
+
+    One that gives no count is taken to be like the others, or else like the server.
+    """
+    reference, claims = judge.reference, context.counts or [None] * len(context.clients)
+    own = reference.group_count if reference.private else len(reference.examples)  # as counts are
+    usual = median([claim for claim in claims if claim] or [own])
+    counts = torch.tensor([usual if one is None else one for one in claims]).double().clamp(min=1)
+    credited = counts.clamp(max=k.largest_claim * own)
+    # With epochs a larger site takes more steps, and gets about their root further.
+    work = (credited / own).sqrt().clamp(1, None if reference.settings.epochs else 1).fmax(proven)
+    widening = (1 + k.own_noise * len(judge.labels) / counts).sqrt()
+    return Sizes(counts, work, reference.noise_lengths(counts), widening), credited

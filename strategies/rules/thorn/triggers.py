@@ -9,11 +9,12 @@ import math
 import torch
 
 from fedthorn.strategies.reference import Reference
-from fedthorn.strategies.rules.thorn.imprints import input_layer
 from fedthorn.strategies.rules.thorn.trigger_search import Trigger, pruned, strongest
 from fedthorn.strategies.rules.thorn.watchlist import Watchlist
 
 SEARCH_BATCH, CUT_BATCH = 32, 64
+CUT_LENGTH = 0.4
+"""The longest cut, as a share of the update from flipped labels."""
 CUTS = 4
 """The most for one trigger in a round."""
 HARMLESS = 0.08
@@ -43,15 +44,12 @@ def disarmed(
         return update
     watched = Watchlist.read(state, images.device)
     model, known = reference.model(update), watched.triggers
-    # Where imprints are read, they show the planted trigger, and a shorter search will do.
-    if thorough := input_layer(reference) is None:
-        known = known + [pruned(one, model, images, reference.seed) for one in known]
+    known = known + [pruned(one, model, images, reference.seed) for one in known]
     found = strongest(model, images, size, reference.seed, known, watched.records)
     if not found:
         return update
     watched = watched.after(found)
-    if thorough:
-        watched.keep_records(found)
+    watched.keep_records(found)
     cautions = [1 + (MOST_CAUTION - 1) * suspicion for suspicion in watched.suspicions]
     for trigger, caution in zip(watched.triggers, cautions, strict=True):
         for number in range(CUTS):

@@ -6,18 +6,20 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedthorn.core.config.sections import TrainSettings
-from fedthorn.core.training.learner import Learner
 from fedthorn.strategies import Context
-from fedthorn.strategies.reference import Reference
-from fedthorn.strategies.rules.thorn.harm import NOT_FINITE
+from fedthorn.strategies.app_model import reference_for
 from fedthorn.strategies.rules.thorn.rule import Thorn
+from fedthorn.strategies.rules.thorn.weigh import TOO_LONG
 
 INPUTS = torch.linspace(-3, 3, 60)[:, None]
 
 
 def on_chances(*layers):
-    learner = Learner(nn.Sequential(*layers, nn.Sigmoid()), nn.BCELoss())
-    return Reference.of_dataset(learner, TensorDataset(INPUTS, (INPUTS > 1).float()))
+    model, examples = (
+        nn.Sequential(*layers, nn.Sigmoid()),
+        TensorDataset(INPUTS, (INPUTS > 1) * 1.0),
+    )
+    return reference_for(model, examples, nn.BCELoss(), TrainSettings(device="cpu"))
 
 
 @pytest.mark.parametrize("seed", [0, 47, 94])  # the last two take the server's step past 0
@@ -35,7 +37,7 @@ def test_an_upload_that_makes_the_chances_nan_is_refused():
     updates = torch.stack([reference.step(), torch.tensor([3e38, 3e38, 9, -9])])
     assert reference.losses(updates).isnan().tolist() == [False, True]
     verdict = Thorn()(updates, Context([0, 1], [500] * 2, state={}, reference_set=reference))
-    assert verdict.reasons == {1: NOT_FINITE} and verdict.update.isfinite().all()
+    assert verdict.reasons == {1: TOO_LONG} and verdict.update.isfinite().all()
 
 
 @pytest.mark.parametrize("lr", [0.1, 0.3, 1])
@@ -45,8 +47,8 @@ def test_log_chances_take_the_step_that_their_logits_would(lr):
 
     def step(last, loss):
         torch.manual_seed(0)
-        learner = Learner(nn.Sequential(nn.Linear(2, 2), last), loss)
-        reference = Reference.of_dataset(learner, examples)
+        model = nn.Sequential(nn.Linear(2, 2), last)
+        reference = reference_for(model, examples, loss, TrainSettings(device="cpu"))
         reference.begin(reference.weights, TrainSettings(lr=lr), seed=0)
         updates = torch.tensor([[0.1], [0.2]]) * reference.step()
         return Thorn()(updates, Context([0, 1], [500] * 2, state={}, reference_set=reference))

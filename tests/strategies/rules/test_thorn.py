@@ -1,10 +1,12 @@
 """Thorn's whole runs, and the attacks that rehearse against a rule."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.datasets import load_digits
 
+from fedthorn.api import simulate
 from fedthorn.client.attacks.adaptive import Adaptive
 from fedthorn.client.attacks.rehearsal import Rehearsal
 from fedthorn.core.resolver import load_scenario
@@ -21,7 +23,7 @@ from tests.support.cases import (
     scene,
     thorough,
 )
-from tests.support.commands import example, rounds_of, run_locally
+from tests.support.commands import ROOT, example, rounds_of, run_locally
 
 THORN = ["strategy.name=thorn", "federation.clients=20", "data.partition=dirichlet", "rounds=25"]
 ON_TABLES = ["rounds=15", "train.epochs=1", "data.partition=iid", "select.metric=auroc"]
@@ -42,6 +44,62 @@ def test_swapped_labels_are_flagged_with_evidence_and_a_referral_centre_is_not(t
     pairs = [*hospitals(tmp_path, south=swapped, west=referral), *ON_TABLES]
     summary = run_locally(tmp_path / "run", *pairs, "strategy.name=thorn", "rounds=10")
     assert summary["flagged"] == [1] and "standard errors" in summary["evidence"]["1"]
+
+
+def visits(count, first, each, generator):
+    traits = generator.normal(size=(count, 20))
+    ill = traits @ np.linspace(-0.8, 0.8, 20) + generator.logistic(size=count) > 0
+    who = np.arange(count).repeat(each)
+    table = pd.DataFrame(traits[who] + generator.normal(0, 0.1, (len(who), 20))).add_prefix("x")
+    return table.round(3).assign(patient_id=first + who, label=ill[who])
+
+
+def beside_fedavg(tmp_path, **data):
+    options = {"engine": "local", "progress": False} | data
+    rules = ("fedavg", "thorn")
+    return [simulate({"rounds": 30}, rule=one, out=tmp_path / one, **options) for one in rules]
+
+
+def test_a_patients_visits_are_one_piece_of_evidence(tmp_path):
+    generator = np.random.default_rng(0)
+    sizes = enumerate([400, 200, 120, 60], start=1)
+    sites = [visits(count, 10_000 * number, 6, generator) for number, count in sizes]
+    reference, test = visits(90, 0, 6, generator), visits(3000, 90_000, 1, generator)
+    plain, thorn = beside_fedavg(tmp_path, sites=sites, reference=reference, test=test)
+    assert thorn.summary["accuracy"] > plain.summary["accuracy"] - 0.01
+    assert all(one["weight"] > 0.1 for one in thorn.rounds[-1]["clients"])
+
+
+def test_a_site_is_not_blamed_for_a_class_that_the_reference_set_lacks(tmp_path):
+    generator = np.random.default_rng(0)
+
+    def rows(count, classes):
+        label = generator.choice(list(classes), count)
+        centres = np.select([label == "b", label == "c"], [3, -3])
+        return pd.DataFrame({"x": centres + generator.normal(size=count), "label": label})
+
+    sites, reference = [rows(200, classes) for classes in ("ab", "ab", "abc")], rows(200, "ab")
+    plain, thorn = beside_fedavg(tmp_path, sites=sites, reference=reference, test=rows(600, "abc"))
+    assert thorn.summary["flagged"] == [] and plain.summary["recall"]["c"] > 0.5
+    assert thorn.summary["recall"]["c"] > plain.summary["recall"]["c"] - 0.1
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("attack", ["NoisyAlie", "Drift"])
+def test_colluders_who_add_noise_lose_their_weight(tmp_path, attack):
+    named = f"attack.name={ROOT}/benchmarks/suite/colluders.py:{attack}"
+    attackers = run_locally(tmp_path, *THORN, named, "attack.fraction=0.6")["attackers"]
+    late = [one for line in rounds_of(tmp_path)[5:] for one in line["clients"]]
+    assert sum(one["weight"] for one in late if one["id"] in attackers) < 0.1 * 20
+
+
+@pytest.mark.system
+def test_when_all_attack_where_the_measurements_are_blind_it_ends_as_the_server_alone(tmp_path):
+    alone = run_locally(tmp_path / "a", *THORN, "strategy.name=server-only")
+    named = f"attack.name={ROOT}/benchmarks/suite/colluders.py:Shift"
+    pairs = [*THORN, named, "attack.fraction=1", "attack.strength=4"]
+    assert run_locally(tmp_path / "b", *pairs, "strategy.name=fedavg")["accuracy"] < 0.6
+    assert run_locally(tmp_path / "c", *pairs)["accuracy"] > alone["accuracy"] - 0.02
 
 
 def test_a_reference_set_that_is_too_small_to_tell_is_said_to_be_and_does_no_harm(tmp_path):

@@ -1,10 +1,14 @@
-"""Thorn's steps, on cases small enough to work by hand."""
+"""Thorn's stages, on cases small enough to work by hand."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import ttest_1samp
+from scipy import stats
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import TensorDataset
@@ -14,61 +18,108 @@ from fedthorn.core.training.learner import Learner
 from fedthorn.core.wire.outcomes import Outcome
 from fedthorn.server.records import flagged_in
 from fedthorn.strategies import Context
+from fedthorn.strategies.aggregator import InTheClear
 from fedthorn.strategies.reference import Reference
-from fedthorn.strategies.rules.thorn.brake import kept_by_brake
-from fedthorn.strategies.rules.thorn.copies import copies_among, shares_of_copies
-from fedthorn.strategies.rules.thorn.floor import floored, note_help
-from fedthorn.strategies.rules.thorn.harm import NOISE, TOO_LONG, UNDOES, HarmTest
-from fedthorn.strategies.rules.thorn.judge import Judge, z_scores
+from fedthorn.strategies.rules.thorn import step
+from fedthorn.strategies.rules.thorn.constants import Constants
+from fedthorn.strategies.rules.thorn.judge import Judge, rise, z_scores
 from fedthorn.strategies.rules.thorn.ledger import Ledger
-from fedthorn.strategies.rules.thorn.lengths import shortening
+from fedthorn.strategies.rules.thorn.measure import Measured, measure
+from fedthorn.strategies.rules.thorn.memory import Memory
 from fedthorn.strategies.rules.thorn.rule import Thorn
-from fedthorn.strategies.rules.thorn.server import LEARNT_BY_HEART, Server
-from fedthorn.strategies.rules.thorn.sizes import claimed_counts, size_weights
+from fedthorn.strategies.rules.thorn.weigh import TOO_LONG, UNDOES, Sizes, weigh
+from fedthorn.strategies.sketch import Sketch
+from tests.strategies.test_aggregator import Hidden
 from tests.support.cases import SCHEMA, bowl
 
+K = Constants()
 
-def line(count=100, slope=0.5, lr=0.25):
-    """The model is `slope * x + 0`, and the truth is `x`, which is 1 or -1."""
+
+def reference_of(inputs, labels, slope=0.5, lr=0.25):
+    """The model is `slope * x + 0`."""
     model = nn.Linear(1, 1)
     model.load_state_dict({"weight": torch.tensor([[slope]]), "bias": torch.zeros(1)})
-    inputs = torch.tensor([[1.0], [-1]]).repeat(count // 2, 1)
-    reference = Reference.of_dataset(Learner(model, mse_loss), TensorDataset(inputs, inputs))
-    reference.begin(reference.weights, TrainSettings(steps=1, batch_size=count, lr=lr), seed=0)
+    reference = Reference.of_dataset(Learner(model, mse_loss), TensorDataset(inputs, labels))
+    reference.begin(reference.weights, TrainSettings(steps=1, batch_size=len(inputs), lr=lr), 0)
     return reference
 
 
-def judged(reference, rows, counts, state=None):
-    context = Context(range(len(rows)), counts, state=state or {}, reference_set=reference)
-    return Thorn()(torch.tensor(rows), context)
+def line(**options):
+    """The truth is `x`, which is 1 or -1."""
+    inputs = torch.tensor([[1.0], [-1]]).repeat(50, 1)
+    return reference_of(inputs, inputs, **options)
 
 
-def evidence(z, count=50):
-    """Effects on the examples whose mean is `z` standard errors."""
-    return torch.tensor([1.0, -1]).double().repeat(count // 2) + z / (count - 1) ** 0.5
+def judged(reference, rows, counts, state=None, **parameters):
+    state = {} if state is None else state
+    context = Context(range(len(rows)), counts, state=state, reference_set=reference)
+    return Thorn(**parameters).judge(Hidden(torch.tensor(rows)), context)
 
 
-@given(st.lists(st.integers(-50, 50), min_size=2, max_size=30, unique=True))
-def test_a_z_score_is_students_t(values):
-    expected = ttest_1samp(values, 0).statistic
-    assert z_scores(torch.tensor(values).double()) == pytest.approx(expected, abs=1e-9)
+def measured(reference, rows, blocks):
+    judge = Judge(reference, len(reference.examples), blocks)
+    return judge, measure(InTheClear(torch.tensor(rows)), judge, judge.outputs(), 1, Sketch(8))
 
 
-def test_the_effects_of_an_update_by_hand():
-    judge = Judge(line(), 100)
-    change = judge.change(torch.tensor([0.25, 0]))
-    assert judge.gains(change).tolist() == pytest.approx([0.5**2 - 0.25**2] * 100)
-    assert judge.helps(change).tolist() == pytest.approx([2 * 0.5 * 0.25] * 100)
-    assert judge.margins(change).tolist() == pytest.approx([2 * 0.25] * 100)
+@given(st.lists(st.integers(-50, 50), min_size=16, max_size=16, unique=True))
+def test_a_z_score_has_the_tail_of_students_t(values):
+    t = stats.ttest_1samp(values, 0).statistic
+    expected = np.sign(t) * stats.norm.isf(stats.t.sf(abs(t), 15))
+    assert z_scores(torch.tensor(values).double()) == pytest.approx(expected, rel=0.02, abs=1e-9)
+
+
+def test_the_measurements_are_covariances_within_each_block():
+    judge, seen = measured(line(), [[0.25, 7.0]], 16)
+    variances = np.array([x.numpy().var(ddof=1) for x in judge.inputs.split(judge.sizes)])
+    assert seen.helps[0].numpy() == pytest.approx(2 * 0.5 * 0.25 * variances, abs=1e-5)
+    assert seen.margins[0].numpy() == pytest.approx(2 * 0.25 * variances, abs=1e-5)
+    assert seen.model_margins.numpy() == pytest.approx(2 * 0.5 * variances, abs=1e-5)
+    assert seen.like_flipped.item() == pytest.approx(-0.25 / (0.25**2 + 7**2) ** 0.5)
 
 
 @given(st.lists(st.floats(-100, 100), min_size=3, max_size=3))
 def test_favouring_classes_neither_helps_nor_undoes_margin(shift):
     examples = TensorDataset(torch.eye(6), torch.tensor([0, 0, 0, 1, 1, 2]))
-    judge = Judge(Reference.of_dataset(Learner(nn.Linear(6, 3), cross_entropy), examples), 6)
-    change = judge.change(torch.tensor([0.0] * 18 + shift))
-    for effects in (judge.margins(change), judge.helps(change)):
-        assert effects.tolist() == pytest.approx([0] * 6, abs=1e-4)
+    reference = Reference.of_dataset(Learner(nn.Linear(6, 3), cross_entropy), examples)
+    _, seen = measured(reference, [[0.0] * 18 + shift], 2)
+    assert torch.cat([seen.margins, seen.helps]).abs().max() < 1e-4
+
+
+def test_a_sketch_is_linear_and_keeps_angles():
+    first, other = torch.randn(2, 600_000, generator=torch.Generator().manual_seed(0))
+    a, b, both = Sketch(2000, seed=1)(torch.stack([first, other, 3 * first + 4 * other]))
+    assert torch.allclose(both, 3 * a + 4 * b, atol=0.01)
+    assert torch.cosine_similarity(a, both, 0) == pytest.approx(3 / 5, abs=0.05)
+    assert a.norm() == pytest.approx(float(first.norm()), rel=0.05)
+
+
+@pytest.mark.parametrize(("measurements", "directions", "buckets"), [(160, 33, 128), (40, 9, 32)])
+def test_the_number_of_measurements_can_be_lowered(measurements, directions, buckets):
+    class Counted(InTheClear):
+        def measure(self, given, sketch):
+            given = list(given)
+            assert (len(given), sketch.buckets) == (directions, buckets)
+            return super().measure(given, sketch)
+
+    context = Context([0], reference_set=line())
+    verdict = Thorn(measurements=measurements).judge(Counted(torch.tensor([[0.1, 0]])), context)
+    assert verdict.weights.tolist() == [1]
+
+
+def test_large_groups_are_thinned_so_that_every_block_has_whole_ones_of_its_own():
+    plain = reference_of(*torch.randn(2, 6400, 1))
+    patients = np.arange(6400) // 100
+    reference = Reference(plain.learner, replace(plain.examples, clusters=patients))
+    judge = Judge(reference, 6400, 16)
+    in_blocks = [set(reference.examples.clusters[rows]) for rows in judge.blocks]
+    assert sum(judge.sizes) == 500 and [*map(len, in_blocks)] == [4] * 16
+    assert len(set.union(*in_blocks)) == 64 and reference.half == 3200
+
+
+def test_an_overconfident_model_is_judged_as_if_calibrated():
+    judge = Judge(line(slope=2.0), 100, 16)
+    assert judge.confidence(judge.outputs(), 0.1) == pytest.approx(0.5, abs=0.01)
+    assert judge.confidence(judge.outputs(torch.tensor([-1.5, 0])), 0.1) == 1
 
 
 def test_ignored_labels_stay_ignored_when_the_others_are_flipped():
@@ -76,112 +127,121 @@ def test_ignored_labels_stay_ignored_when_the_others_are_flipped():
 
 
 @pytest.mark.parametrize(
-    ("slope", "update", "reason"),
+    ("update", "reason"),
     [
-        (0.5, [-0.4, 0], UNDOES),
-        (0.5, [-0.05, 0], None),  # within a tenth of the 0.75 that flipped labels undo
-        (0.5, [0, 3], None),  # a shift, as of a site with other classes
-        (0.5, [0, 30], TOO_LONG),
-        (0.5, [-30, 30], NOISE),
-        (3.0, [-1.5, 0], None),  # it only takes back overconfidence
+        ([-0.4, 0], UNDOES),
+        ([-0.05, 0], None),  # within a tenth of the 0.75 that flipped labels undo
+        ([0, 3], None),  # a shift, as of a site with other classes
+        ([-0.4, 3], None),  # which may undo margin too, but is unlike flipped labels
+        ([0, 16], TOO_LONG),
     ],
 )
-def test_what_is_refused(slope, update, reason):
-    reasons = judged(line(slope=slope), [[0.1, 0], update], [500, 500]).reasons
+def test_what_is_refused(update, reason):
+    reasons = judged(line(), [[0.1, 0], update], [500, 500]).reasons
     assert {row: one() for row, one in reasons.items()} == ({1: reason} if reason else {})
-
-
-def tried(test, updates):
-    changes = [*map(test.judge.change, updates)]
-    return test(
-        updates, updates.norm(dim=1), changes, torch.stack([*map(test.judge.gains, changes)])
-    )
-
-
-@pytest.mark.parametrize(
-    ("left", "tolerated"), [(0.5, 0.1), (0.1, 0.2057), (0, 0.3238), (-1, 0.3238)]
-)
-def test_more_of_a_margin_may_go_where_flipped_labels_leave_almost_none(left, tolerated):
-    """The share is the larger of 0.1 and `1 - max(left, 0.02) ** 0.1`."""
-    flipped = torch.tensor([0.5 * (left - 1), 0])
-    test = HarmTest(Judge(line(), 100), flipped, torch.full([2], 500.0), torch.ones(2))
-    updates = -0.5 * torch.tensor([[tolerated - 0.001, 0], [tolerated + 0.001, 0]])
-    assert list(tried(test, updates)[0]) == [1]
 
 
 def test_the_same_harm_is_proof_against_a_large_site_and_not_against_a_tiny_one():
     inputs = torch.randn(100, 1, generator=torch.Generator().manual_seed(0))
-    model = line().learner.model
-    reference = Reference.of_dataset(Learner(model, mse_loss), TensorDataset(inputs, inputs))
-    judge, updates = Judge(reference, 100), torch.tensor([[-0.4, 0]] * 2)
-    test = HarmTest(judge, torch.tensor([0.0, 1]), torch.tensor([100.0, 1]), torch.ones(2))
-    reasons, strength = tried(test, updates)
-    assert list(reasons) == [0] and test.can_tell().tolist() == [True, False]
-    assert strength[0] / strength[1] == pytest.approx(((1 + 25) / (1 + 1 / 4)) ** 0.5)
+    verdict = judged(reference_of(inputs, inputs), [[-0.4, 0.2]] * 2, [100, 1])
+    harm = verdict.scores["harm"]
+    assert list(verdict.reasons) == [0] and verdict.standings[1] != "trusted"
+    assert harm[0] / harm[1] == pytest.approx(((1 + 25) / (1 + 1 / 4)) ** 0.5)
+
+
+def evidence(z):
+    """Figures for 16 blocks whose mean is `z` standard errors."""
+    t = np.sign(z) * (15 * np.expm1(z**2 / 15)) ** 0.5
+    return torch.tensor([1.0, -1]).double().repeat(8) + t / 15**0.5
 
 
 class Book:
-    def __init__(self):
-        self.state = {}
+    """Weighs made-up measurements, round after round. By default no two clients are alike."""
 
-    def add(self, clients, refused, scores, can_tell=True):
-        ledger = Ledger.read(self.state, clients, 50)
-        helps = torch.stack([*map(evidence, scores)])
-        ledger = ledger.after(torch.tensor(refused), helps, torch.tensor(can_tell))
-        ledger.write(self.state, clients)
-        return ledger
+    def __init__(self):
+        self.ledger = Ledger.empty(16, 8)
+
+    def add(self, clients, helps, lengths=None, kinds=None, can_tell=True, counts=None):
+        ones = torch.ones(len(clients)).double()
+        seen = Measured(
+            margins=torch.zeros(len(clients), 16).double(),
+            helps=torch.stack([*map(evidence, helps)]),
+            like_flipped=0 * ones,
+            lengths=torch.tensor(lengths).double() if lengths else ones,
+            sketches=torch.eye(8).double()[kinds or [client % 8 for client in clients]],
+            flipped_length=1.0,
+            flipped_margin=-1.0,
+            chance=0.1,
+            model_margins=evidence(5 * can_tell),
+        )
+        sizes = Sizes(torch.tensor(counts) * ones if counts else 500 * ones, ones, 0 * ones, ones)
+        weighing, self.ledger = weigh(seen, sizes, *self.ledger.with_clients(clients), K)
+        return weighing
+
+    def trust(self, *arguments, **options):
+        return self.add(*arguments, **options).verdict.scores["trust"].tolist()
 
 
 def test_the_ledger_keeps_clients_apart_and_lets_one_return():
     book, largest = Book(), 2**64 - 1
 
-    def standings(clients, refused):
-        ledger = book.add(clients, refused, [0] * len(clients))
-        return ledger.standings(torch.ones(len(clients), dtype=torch.bool))
+    def standings(clients, lengths):
+        return book.add(clients, [0] * len(clients), lengths).verdict.standings
 
-    assert standings([largest, 7], [True, False]) == ["doubted", "trusted"]
-    assert standings([3, largest], [False, True]) == ["trusted", "flagged"]
-    later = [standings([largest], [False])[0] for _ in range(5)]
+    assert standings([largest, 6], [99, 1]) == ["doubted", "trusted"]
+    assert standings([3, largest], [1, 99]) == ["trusted", "flagged"]
+    later = [standings([largest], [1])[0] for _ in range(5)]
     assert later == ["flagged", "doubted", "doubted", "doubted", "trusted"]
 
 
 def test_one_sampling_error_is_not_counted_anew_in_each_round():
     book = Book()
-    assert [book.add([0], [False], [-1.3]).trust.item() for _ in range(30)] == [1] * 30
+    assert [book.trust([0], [-1.3]) for _ in range(30)] == [[1]] * 30
 
 
 @pytest.mark.parametrize("can_tell", [True, False])
 def test_a_client_that_has_helped_a_model_that_knew_something_gets_more_room(can_tell):
     book = Book()
-    book.add([0, 1], [False] * 2, [3, 0], can_tell)
-    book.add([0, 1], [False] * 2, [-2, 0])
-    for _ in range(40):
-        ledger = book.add([0, 1], [False] * 2, [-1.99, -1.99])
-    assert ledger.trust.tolist() == pytest.approx([can_tell + 0, 0], abs=0.03)
+    book.add([0, 1], [3, 0], can_tell=can_tell)
+    book.add([0, 1], [-2, 0])
+    trust = [book.trust([0, 1], [-1.99, -1.99]) for _ in range(40)][-1]
+    assert trust == pytest.approx([can_tell + 0, 0], abs=0.03)
 
 
 def test_a_slight_harm_counts_while_another_clearly_helps():
-    assert Book().add([0, 1], [False] * 2, [-1, 4]).trust.tolist() == pytest.approx([0, 1])
-    assert Book().add([0, 1], [False] * 2, [-1, 1]).trust.tolist() == [1, 1]
+    assert Book().trust([0, 1], [-1, 4]) == pytest.approx([0, 1])
+    assert Book().trust([0, 1], [-1, 1]) == [1, 1]
 
 
 @pytest.mark.parametrize(("later", "trust"), [(0, 0), (4, 1)])
 def test_a_doubt_outlasts_its_evidence_until_there_is_evidence_of_help(later, trust):
     book = Book()
-    book.add([0], [False], [-3])
-    assert [book.add([0], [False], [later]) for _ in range(20)][-1].trust.item() == trust
+    book.add([0], [-3])
+    assert [book.trust([0], [later]) for _ in range(20)][-1] == [trust]
 
 
-def test_one_claim_does_not_loosen_the_limit_of_another():
-    explained = torch.tensor([1.0, 5, torch.nan, 0]).double()
-    assert shortening(torch.full([4], 8.0), explained).tolist() == [1 / 4, 1, 1, 1]
+def test_long_updates_are_shortened_and_no_claim_buys_more_than_twice_150_examples():
+    weighing = Book().add([0, 1, 2], [0] * 3, lengths=[1, 8, 2], counts=[50, 150, 10**9])
+    assert weighing.verdict.weights.tolist() == pytest.approx([1 / 7, 2 / 7, 4 / 7])
+    assert weighing.coefficients.tolist() == pytest.approx([1 / 7, 2 / 7 / 4, 4 / 7])
+
+
+def test_lookalikes_count_for_less_than_one_client_also_if_they_meet_in_no_round():
+    book = Book()
+    for colluder in (1, 2, 3):
+        book.add([colluder], [0], kinds=[5])
+    assert book.add([0, 4], [0, 0], kinds=[0, 5]).credit.tolist() == pytest.approx([1, 2 / 4**2])
+
+
+def test_sites_lose_nothing_if_all_are_alike_or_if_those_alike_help_more():
+    assert Book().add(range(4), [0] * 4, kinds=[1] * 4).credit.tolist() == [1] * 4
+    assert Book().add(range(4), [0, 3, 3, 3], kinds=[0, 1, 1, 1]).credit.tolist() == [1] * 4
 
 
 def test_a_server_whose_guessed_training_diverges_leaves_it_out_and_says_so_once(caplog):
-    reference, state = line(lr=50), {}
+    reference = line(lr=50)
     reference.trains_as_clients = False
-    for share in (0.1, 1):
-        assert not Server(reference, state).step(torch.zeros(2), share).any()
+    assert not reference.sound_step().any() and not reference.second_half().sound_step().any()
     assert caplog.text.count("Give Thorn train=") == 1
 
 
@@ -190,89 +250,122 @@ def test_a_standing_does_not_cover_for_what_the_gate_refuses_later():
     assert flagged_in([[good], [bad], [bad]]) == [4] and not flagged_in([[good], [good], [bad]])
 
 
-def test_an_update_that_learns_a_large_shift_is_not_doubted_for_what_that_bends():
-    inputs = torch.tensor([[1.0], [-1]]).repeat(50, 1)
-    examples = TensorDataset(inputs, inputs + 40)
-    reference = Reference.of_dataset(Learner(line().learner.model, mse_loss), examples)
-    verdict = judged(reference, [[-0.2, 10], [-0.2, 0]], [500, 500])
-    assert verdict.scores["trust"].tolist() == [1, 0]
-
-
-def test_copies_split_one_weight_and_less_if_they_do_not_help():
-    updates = torch.tensor([[1.0, 0], [2, 0], [0, 1], [0, 1], [0, 1], [-1, 0], [0, 0]])
-    accepted, lowers_loss = torch.arange(7) != 4, torch.arange(7) < 2
-    shares = shares_of_copies(copies_among(updates), accepted, lowers_loss)[accepted]
-    assert shares.tolist() == [1 / 2, 1 / 2, 1 / 4, 1 / 4, 1, 1]
-
-
-def test_no_claim_buys_more_than_twice_the_weight_of_150_examples():
-    counts = claimed_counts([50, None, 150, 10**9], 4, line())
-    assert size_weights(counts, TrainSettings()).tolist() == pytest.approx([1 / 4, 1 / 2, 1 / 2, 1])
-    assert size_weights(counts, TrainSettings(epochs=1))[0] == 5 / 8
-    assert claimed_counts((), 2, line()).tolist() == [100, 100]
-
-
 def test_without_evidence_it_is_the_weighted_mean_beside_a_small_share_for_the_server():
     inputs, noise = torch.randn(2, 30, 1, generator=torch.Generator().manual_seed(1))
-    examples = TensorDataset(inputs, 0.5 * inputs + noise)
-    reference = Reference.of_dataset(Learner(line().learner.model, mse_loss), examples)
-    verdict = judged(reference, [[0.01, 0], [0, 0.01]], [450, 150])
+    reference = reference_of(inputs, 0.5 * inputs + noise)
+    verdict = judged(reference, [[0.01, 0], [0, 0.01]], [450, 150], without="floor")
     assert verdict.weights.tolist() == pytest.approx([0.6, 0.4])
     mean, share = torch.tensor([0.006, 0.004]), 30**2 / (30**2 + (300 + 150) ** 2)
     own = reference.after((1 - share) * mean).part(slice(15, None)).step()
     assert verdict.update == pytest.approx((1 - share) * mean + share * own, abs=1e-6)
 
 
-def test_the_brake_gives_up_what_climbs_and_what_overshoots():
-    judge = Judge(line(), 100)
-    shares, nothing = torch.tensor([1.0]).double(), torch.zeros(100, 1)
-    for slope, kept in [(0.4, 1), (0.9, 0.5), (-0.1, 0)]:  # the optimum is 0.5 away
-        changes = [judge.change(torch.tensor([slope, 0]))]
-        assert kept_by_brake(shares, changes, nothing, torch.zeros(1), judge) == kept
-    overshoots = [judge.change(torch.tensor([0.9, 0]))]
-    assert kept_by_brake(shares, overshoots, nothing, torch.tensor([torch.inf]), judge) == 1
+@pytest.mark.parametrize(("slope", "kept"), [(0.4, 1), (0.9, 1), (1.5, 1 / 2), (-0.1, 0)])
+def test_the_check_shortens_a_step_until_it_no_longer_raises_the_loss(slope, kept):
+    judge = Judge(line(), 100, 16)  # the optimum is 0.5 away
+    bar = judge.losses(judge.outputs())
+    assert step.kept_by_check(torch.tensor([slope, 0]), judge, bar, 1, K) == kept
+
+
+def test_whoever_spoils_the_sum_where_the_measurements_are_blind_loses_weight():
+    state, rows = {}, [[0.2, 0], [0.2, 3]]
+    weights = [judged(line(), rows, [500, 500], state).weights.tolist() for _ in range(3)]
+    assert weights[0] == [0.5, 0.5] and weights[-1][1] < 0.4
 
 
 def test_the_server_steps_from_where_the_mean_ends_and_only_while_that_helps():
-    # One step at this rate goes 1.8 times the way to the optimum, which 0.6 of it passes.
-    state = {}
-    step = Server(line(lr=0.9), state).step(torch.tensor([0.25, 0]), share=0)
-    assert step[0] == pytest.approx(0.6 * 1.8 * 0.25) and state["taught"] == pytest.approx(0.6)
+    # One step at this rate goes 1.8 times the way to the optimum, which a half of it is nearest.
+    held = Judge(line(lr=0.9), 50, 12)
+    update, server = step.trained_on(torch.tensor([0.25, 0]), 0, held, step.Server(), K)
+    assert server.taught == 0.5 and update[0] == pytest.approx(0.25 + 0.5 * 1.8 * 0.25, abs=0.01)
 
 
-@pytest.mark.parametrize(("helped", "moved"), [(False, 0.25), (True, -0.1)])
-def test_the_server_goes_over_to_its_own_model_unless_a_client_has_helped(helped, moved):
-    server = Server(line(), {})
-    server.share_after(1000)
-    note_help(server, torch.tensor([0.0, 3 * helped]))
-    assert floored(torch.tensor([-0.1, 0]), server)[0] == pytest.approx(moved)
-    assert (server.share_after(0) == 1) != helped
+@pytest.mark.parametrize(("proposed", "behind"), [(-0.1, True), (0.4, False)])
+def test_the_shadow_is_the_servers_own_model(proposed, behind):
+    lead, server = step.shadowed(
+        torch.tensor([proposed, 0]), Judge(line(), 50, 12), step.Server(), K
+    )
+    assert server.shadow[0] == pytest.approx(0.75, abs=0.01) and (lead > 2) == behind
 
 
-def test_examples_that_the_server_has_learnt_by_heart_no_longer_judge():
-    assert Server(line(), {}).judging_examples == 100
-    assert Server(line(), {"taught": torch.tensor(LEARNT_BY_HEART)}).judging_examples == 50
+def test_going_alone_makes_up_for_every_round_since_the_start():
+    server = step.Server()
+    for _ in range(3):
+        _, server = step.shadowed(torch.zeros(2), Judge(line(), 50, 12), server, K)
+    way, server = step.gone_alone(line(slope=-7.0), server)
+    assert way[0] - 7 == pytest.approx(1 - 0.5 / 2**3) and server.owed == 0
+
+
+def test_a_shadow_that_diverges_never_leads():
+    held = Judge(reference_of(1e18 * torch.randn(100, 1), torch.zeros(100, 1)), 50, 12)
+    lead, server = step.shadowed(torch.zeros(2), held, step.Server(), K)
+    assert lead < -2 and server.shadow.tolist() == [0.5, 0]
+    assert step.gone_alone(held.reference, server)[0].tolist() == [0, 0]
+
+
+def test_a_constant_added_to_the_loss_does_not_stop_sampled_clients():
+    reference, state = line(), {}
+    reference.learner.loss = lambda outputs, labels: mse_loss(outputs, labels) - 15
+    for client in range(3):
+        context = Context([client], [1000], state=state, reference_set=reference)
+        Thorn()(torch.tensor([[0.1, 0]]), context)
+    assert state["server.velocity"][0] > 0.1
+
+
+def test_an_absent_class_costs_nothing_until_it_takes_more_than_its_share():
+    examples = TensorDataset(torch.eye(4), torch.tensor([0, 1, -100, 1]))
+    whole = Reference.of_dataset(Learner(nn.Linear(4, 3), cross_entropy), examples)
+    loss, labels = whole.among_present_classes().loss_of, torch.tensor([0])
+    losses = [loss(torch.tensor([[0, 0, absent]]), labels) for absent in (-9.0, -0.1, 5.0)]
+    assert losses == pytest.approx([np.log(2), np.log(2), np.log((2 + np.exp(5)) / 1.5)], abs=1e-5)
+
+
+def test_the_state_of_a_chains_transforms_is_left_alone():
+    state = {"transform-0.calls": torch.tensor(2)}
+    judged(line(), [[0.1, 0]], [500], state)
+    assert state["transform-0.calls"] == 2
+
+
+def test_a_few_huge_losses_do_not_hide_that_all_have_risen():
+    before, after = torch.ones(16).double(), torch.tensor([3.0] * 15 + [1e9]).double()
+    assert z_scores(after - before) < 2 < rise(before, after)
 
 
 def test_clients_that_taught_the_model_keep_the_server_from_overwriting_it():
-    fresh, taught = Server(line(), {}), Server(line(), {})
-    taught.share_after(600)
-    assert fresh.share_after(0) == 1
-    assert taught.share_after(0) == pytest.approx(100**2 / (100**2 + 300**2))
+    inputs, noise = torch.randn(2, 30, 1, generator=torch.Generator().manual_seed(1))
+    reference, state = reference_of(inputs, 0.5 * inputs + noise), {}
+    context = Context([], state=state, reference_set=reference)
+    judged(reference, [[0.0, 0]], [300], state, without="floor")
+    update = Thorn(without="floor")(torch.zeros(0, 2), context).update
+    share = 30**2 / (30**2 + (300 / 2) ** 2)
+    assert update == pytest.approx(share * reference.second_half().step())
 
 
 @pytest.mark.parametrize(("told", "moved"), [(False, 0.4), (True, 2 * 0.003 + 2 * 0.001)])
 def test_long_updates_that_help_set_the_limit_only_if_the_training_is_unknown(told, moved):
     reference = line(lr=0.001)
     reference.trains_as_clients = told
-    verdict = judged(reference, [[0.4, 0.05], [0.4, -0.05]], [10**6] * 2)
+    length = 0.05 if told else 0.4
+    verdict = judged(reference, [[length, length / 8], [length, -length / 8]], [10**6] * 2)
     assert verdict.update[0] == pytest.approx(moved, rel=0.05)
+
+
+def test_the_standings_that_release_0_2_stored_are_kept():
+    entries = torch.tensor([[1.75, 1.75, 0, 0, 9, 9], [0, 2, 3, 1, 9, 9]])
+    state = {"clients": torch.tensor([-1, 4]), "entries": entries, "rounds": torch.tensor(7)}
+    Memory.read(state, 16, 128, seed=0).write(state)
+    memory = Memory.read(safetensors.torch.load(safetensors.torch.save(state)), 16, 128, seed=1)
+    ledger, rows = memory.ledger.with_clients([2**64 - 1, 4])
+    assert ledger.flagged[rows].tolist() == [True, False] and ledger.trust[rows].tolist() == [
+        0,
+        0.5,
+    ]
+    assert memory.server.rounds == 7
 
 
 @given(st.lists(st.tuples(*[st.floats(-(2.0**120), 2.0**120, width=32)] * 2), max_size=5))
 def test_no_updates_move_the_model_far(rows):
     updates, context = bowl(rows)
     verdict = Thorn()(updates.reshape(-1, 2), context)
-    # Only an update that lowers the loss can stretch the limit, and that is under 2 long.
     assert verdict.update.norm() <= 2 * 2
     assert all(tensor.isfinite().all() for tensor in context.state.values())

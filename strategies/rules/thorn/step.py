@@ -1,0 +1,94 @@
+"""Stage 4: the server checks the clients' sum on the real model, trains on, and keeps a floor."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedthorn.strategies.reference import Reference
+from fedthorn.strategies.rules.thorn.constants import EVIDENCE, Constants
+from fedthorn.strategies.rules.thorn.judge import Judge, rise
+
+NONE = torch.zeros((), dtype=torch.float64)
+
+
+class Server(NamedTuple):
+    """What the server remembers of its own part."""
+
+    rounds: Tensor = NONE
+    examples: Tensor = NONE
+    """The clients' examples that counted, summed over those rounds."""
+    taught: Tensor = NONE
+    """How many whole steps it has taken on the half that it trains on."""
+    work: Tensor = NONE
+    """How much further than itself the clients train, if it was not told how they do."""
+    velocity: Tensor = NONE
+    shadow: Tensor = NONE
+    """The model that it has trained alone, on that half."""
+    alone: Tensor = NONE
+    """The same on all of its examples. It trains only when it is needed."""
+    owed: Tensor = NONE
+    """The rounds by which that is behind."""
+
+
+def servers_share(examples: float, reference: Reference, k: Constants) -> float:
+    """By squares, so that the server stays out while the clients hold much more than it."""
+    return min(k.furthest, 1 / (1 + (examples / len(reference.examples)) ** 2))
+
+
+def kept_by_check(
+    step: Tensor, judge: Judge, bar: Tensor, confidence: float, k: Constants
+) -> float:
+    """The largest part of the clients' step after which the losses are not evidently over `bar`."""
+    for part in (1, 1 / 2, 1 / 4, 1 / 8):
+        losses = judge.losses(judge.outputs(part * step), confidence)
+        if losses.isfinite().all() and rise(bar, losses) <= k.check:
+            return part
+    return 0
+
+
+def trained_on(
+    update: Tensor, share: float, held: Judge, server: Server, k: Constants
+) -> tuple[Tensor, Server]:
+    """Adds its share of its own update, and more if held-out examples show that this helps."""
+    reference = held.reference.after(update)
+    if share > 0.5:  # it is the largest site, and needs all that it has
+        return update + share * reference.sound_step(), server
+    own, start = reference.second_half().sound_step(), held.outputs(update)
+    change, parts = held.outputs(update + own) - start, np.linspace(share, k.furthest, 17).tolist()
+    # It takes evidence to go beyond its share. How far is then a matter of the best guess.
+    at_share, beyond = (held.losses(start + part * change) for part in parts[:2])
+    if rise(beyond, at_share) > EVIDENCE:
+        share = min(parts, key=lambda part: held.loss(start + part * change))
+    return update + share * own, server._replace(taught=server.taught + share)
+
+
+def shadowed(update: Tensor, held: Judge, server: Server, k: Constants) -> tuple[float, Server]:
+    """Trains the shadow. Gives its lead over the model after `update`, in standard errors."""
+    weights = held.reference.weights.vector
+    if not server.shadow.ndim:
+        server = server._replace(shadow=weights.clone(), alone=weights.clone())
+    way = server.shadow.to(weights) - weights
+    way = way + held.reference.after(way).second_half().sound_step()
+    ours, its = (
+        held.losses(outputs, held.confidence(outputs, k.least_confidence))
+        for outputs in map(held.outputs, (update, way))
+    )
+    if not its.isfinite().all():  # the server's own training has diverged
+        return -math.inf, server._replace(owed=server.owed + 1)
+    return rise(its, ours), server._replace(shadow=weights + way, owed=server.owed + 1)
+
+
+def gone_alone(reference: Reference, server: Server) -> tuple[Tensor, Server]:
+    """The way to what the server would have learnt without clients, to whom it now owes nothing."""
+    weights = reference.weights.vector
+    way = server.alone.to(weights) - weights
+    for number in range(int(server.owed)):
+        way = way + reference.after(way, "alone", number).sound_step()
+    if not reference.loss(way) <= reference.loss(to_shadow := server.shadow.to(weights) - weights):
+        way = to_shadow  # an example of the other half has made it diverge
+    return way, Server(
+        taught=server.taught, work=server.work, shadow=server.shadow, alone=weights + way
+    )

@@ -1,0 +1,122 @@
+"""Stage 2: from the measurements to a weight for each client. It never sees an update."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from fedthorn.core.wire.outcomes import DOUBTED, FLAGGED, TRUSTED, UNPROVEN
+from fedthorn.core.wire.reasons import Reason
+from fedthorn.strategies.rules.base import Verdict, refuse
+from fedthorn.strategies.rules.thorn.constants import EVIDENCE, Constants
+from fedthorn.strategies.rules.thorn.judge import z_scores
+from fedthorn.strategies.rules.thorn.ledger import FULL_DOUBT, Ledger
+from fedthorn.strategies.rules.thorn.measure import Measured
+
+UNDOES = Reason(
+    "undoes-margin",
+    "it undoes what the model knows, as false labels would ({z:.1f} standard errors, and a "
+    "cosine of {cosine:.2f} with training on flipped labels)",
+)
+TOO_LONG = Reason("too-long", "it is far longer than training makes an update")
+PAST_HARM = Reason("past-harm", "{share:.0%} of its recent uploads did harm")
+
+
+class Sizes(NamedTuple):
+    """What follows from each client's count of examples."""
+
+    counts: Tensor
+    work: Tensor
+    """How many times further than the server its training can move the model."""
+    noise: Tensor
+    """How long the noise of private training makes its update."""
+    widening: Tensor
+    """Of its standard errors: its own examples are a sample too, and a few can harm by chance."""
+
+
+class Weighing(NamedTuple):
+    credit: Tensor
+    """How fully each client counts, from 0 to 1, before its size."""
+    coefficients: Tensor
+    """What each update is multiplied by in the sum."""
+    verdict: Verdict
+    """All but its update."""
+
+
+def weigh(
+    seen: Measured, sizes: Sizes, ledger: Ledger, rows: Tensor, k: Constants
+) -> tuple[Weighing, Ledger]:
+    """`rows` are the round's clients in the ledger."""
+    explained = sizes.work * seen.flipped_length + sizes.noise
+    stretches = seen.lengths / explained.where(explained > 0, torch.inf)
+    scales = (k.longest / stretches).clamp(max=1).nan_to_num(1)
+    harm, reasons = _harm(seen, sizes, k)
+    reasons |= refuse(stretches > k.absurd, TOO_LONG)
+    refused = torch.tensor([row in reasons for row in range(len(rows))])
+
+    helps = (seen.helps * scales[:, None]).nan_to_num(0, 0, 0)
+    can_tell = z_scores(seen.model_margins) / sizes.widening > EVIDENCE
+    own = _after_upload(ledger.part(rows), refused, helps, can_tell, k)
+    own = own._replace(sketches=k.memory * own.sketches + normalize(seen.sketches).nan_to_num(0))
+    trust, by_size = ~own.flagged * own.trust, sizes.counts / (sizes.counts + k.half_weight)
+
+    # Lookalikes count for less than one client together, unless they help more than the rest do.
+    units = normalize(ledger.updated(rows, own).sketches.double())
+    crowds = (units[rows] @ units.T).clamp(0, 1).pow(k.sharpness).sum(1).clamp(min=1)
+    excess = (crowds / crowds.where(trust > 0, crowds.max()).min()).clamp(min=1)
+    mean = normalize(trust * by_size * _discount(excess, 2), p=1, dim=0) @ helps
+    own = own._replace(leads=k.memory * own.leads + helps - mean)
+    credit = trust * _discount(excess, (2 - z_scores(own.leads) / EVIDENCE).clamp(min=0))
+
+    for row in own.flagged.nonzero().ravel().tolist():
+        reasons.setdefault(row, PAST_HARM(share=float(own.refusals[row] / own.uploads[row])))
+    standings = [
+        FLAGGED if flagged else DOUBTED if one < 0.5 else TRUSTED if told else UNPROVEN
+        for flagged, told, one in zip(own.flagged, can_tell, trust, strict=True)
+    ]
+    scores = {"harm": harm, "help": z_scores(own.helps), "trust": trust, "crowd": crowds}
+    shares = normalize(credit * by_size, p=1, dim=0)
+    verdict = Verdict(None, shares, reasons, scores, standings=standings)
+    # A mean of doubted clients is no surer than the best of them.
+    return Weighing(credit, trust.max() * shares * scales, verdict), ledger.updated(rows, own)
+
+
+def _harm(seen: Measured, sizes: Sizes, k: Constants) -> tuple[Tensor, dict[int, Reason]]:
+    """A site with only some classes undoes margin too, but is unlike training on false labels."""
+    scale = (abs(seen.flipped_margin) * sizes.work).fmax(seen.model_margins.mean().abs())
+    z = z_scores(-seen.margins - k.tolerance * scale[:, None]) / sizes.widening
+    cosines, alike = seen.like_flipped, seen.like_flipped.relu() / sizes.widening
+    # In few dimensions a cosine must be near 1 to mean anything, and in many only beat chance.
+    resemblance = (alike / (1 - alike)).maximum(alike / seen.chance - EVIDENCE)
+    guilty = (z * resemblance > EVIDENCE).nonzero().ravel().tolist()
+    return z, {row: UNDOES(z=float(z[row]), cosine=float(cosines[row])) for row in guilty}
+
+
+def _after_upload(
+    own: Ledger, refused: Tensor, helps: Tensor, can_tell: Tensor, k: Constants
+) -> Ledger:
+    """Near the optimum even an update that climbs has no slope, so a doubt outlasts its evidence.
+
+    Only evidence of help takes it back quickly.
+    """
+    helps = k.memory * own.helps + helps
+    z = z_scores(helps)
+    doubt = (1 - k.pardon) * own.doubt - (z.clamp(min=EVIDENCE).square() - FULL_DOUBT)
+    # While others clearly help, a slight harm says more than it does once nobody can. And honest
+    # sites point a little uphill once the model overfits, so past help earns some room.
+    against = -z * z.abs().maximum(z.where(~refused, 0).max()) - FULL_DOUBT * own.has_helped
+    return own._replace(
+        refusals=k.memory * own.refusals + refused,
+        uploads=k.memory * own.uploads + 1,
+        doubt=doubt.maximum(against).clamp(0, k.most_doubt),
+        # On a model that knows nothing yet, even a reversed update can seem to help.
+        has_helped=own.has_helped.maximum((z > EVIDENCE) & ~refused & can_tell),
+        blame=(1 - k.pardon) * own.blame,
+        helps=helps,
+    )
+
+
+def _discount(excess: Tensor, power: Tensor | float) -> Tensor:
+    """Crowds differ somewhat by chance, so the first half of a discount is waived."""
+    return (2 / excess**power).clamp(max=1)

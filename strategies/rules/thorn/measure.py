@@ -27,6 +27,7 @@ class Measured(NamedTuple):
     flipped_margin: float
     chance: float
     """The cosine with the flipped update that a few true examples reach by chance."""
+    confidence: float
     model_margins: Tensor
     """The margin that the model has in each block."""
 
@@ -59,6 +60,7 @@ def measure(
         flipped_length=length,
         flipped_margin=float(flipped_margins.mean()),
         chance=max(len(flipped) ** -0.5, by_chance),
+        confidence=confidence,
         model_margins=torch.stack(held).cpu().double(),
     )
 

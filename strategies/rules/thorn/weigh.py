@@ -84,8 +84,10 @@ def weigh(
 
 def _harm(seen: Measured, sizes: Sizes, k: Constants) -> tuple[Tensor, dict[int, Reason]]:
     """A site with only some classes undoes margin too, but is unlike training on false labels."""
-    scale = (abs(seen.flipped_margin) * sizes.work).fmax(seen.model_margins.mean().abs())
-    z = z_scores(-seen.margins - k.tolerance * scale[:, None]) / sizes.widening
+    margin = seen.model_margins.mean().abs()
+    tolerated = k.tolerance * (abs(seen.flipped_margin) * sizes.work).fmax(margin)
+    tolerated += (1 - seen.confidence) * margin  # honest sites take back overconfidence
+    z = z_scores(-seen.margins - tolerated[:, None]) / sizes.widening
     cosines, alike = seen.like_flipped, seen.like_flipped.relu() / sizes.widening
     # In few dimensions a cosine must be near 1 to mean anything, and in many only beat chance.
     resemblance = (alike / (1 - alike)).maximum(alike / seen.chance - EVIDENCE)

@@ -141,6 +141,11 @@ def test_what_is_refused(update, reason):
     assert {row: one() for row, one in reasons.items()} == ({1: reason} if reason else {})
 
 
+def test_taking_back_overconfidence_is_no_harm_but_going_far_beyond_that_is():
+    verdict = judged(line(slope=3.0), [[-1.9, 0], [-3.5, 0]], [500, 500])
+    assert list(verdict.reasons) == [1]
+
+
 def test_the_same_harm_is_proof_against_a_large_site_and_not_against_a_tiny_one():
     inputs = torch.randn(100, 1, generator=torch.Generator().manual_seed(0))
     verdict = judged(reference_of(inputs, inputs), [[-0.4, 0.2]] * 2, [100, 1])
@@ -172,6 +177,7 @@ class Book:
             flipped_length=1.0,
             flipped_margin=-1.0,
             chance=0.1,
+            confidence=1.0,
             model_margins=evidence(5 * can_tell),
         )
         sizes = Sizes(torch.tensor(counts) * ones if counts else 500 * ones, ones, 0 * ones, ones)

@@ -52,7 +52,9 @@ def weigh(
     stretches = seen.lengths / explained.where(explained > 0, torch.inf)
     scales = (k.longest / stretches).clamp(max=1).nan_to_num(1)
     harm, reasons = _harm(seen, sizes, k)
-    reasons |= refuse(stretches > k.absurd, TOO_LONG)
+    # The noise of privacy has a known length, so it needs far less room than training does.
+    absurd = k.absurd * (explained - sizes.noise) + (1 + k.longest) * sizes.noise
+    reasons |= refuse((seen.lengths > absurd) & (explained > 0), TOO_LONG)
     refused = torch.tensor([row in reasons for row in range(len(rows))])
 
     helps = (seen.helps * scales[:, None]).nan_to_num(0, 0, 0)

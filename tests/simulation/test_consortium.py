@@ -92,7 +92,7 @@ def test_names_stay_text_in_a_papers_tables():
 def test_the_heart_example_is_level_with_pooled_data_and_with_scikit_learn(tmp_path, shared_data):
     shutil.copy(ROOT / "examples/heart/scenario.toml", tmp_path)
     make_data = runpy.run_path(str(ROOT / "examples/heart/make_data.py"))["main"]
-    make_data(shared_data / "tables/heart_disease_uci.csv", tmp_path / "data/sites")
+    make_data(shared_data / "tables/heart_disease_uci.csv", tmp_path / "data")
     fedthorn(
         "compare",
         tmp_path / "scenario.toml",

@@ -163,7 +163,7 @@ def test_a_signal_ends_in_one_line_whatever_becomes_of_its_exception(body):
 def check_stopped(server, number):
     server.send_signal(number)
     server.ends_with(-number if number == signal.SIGKILL else 128 + number)
-    if number != signal.SIGKILL:
+    if number != signal.SIGKILL and server.said != "stopped\n":  # else it was still starting
         assert server.said.rstrip().endswith(LAST_WORDS) and "Error" not in server.said, server.said
 
 

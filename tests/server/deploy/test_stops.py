@@ -160,10 +160,10 @@ def test_a_signal_ends_in_one_line_whatever_becomes_of_its_exception(body):
     assert (done.returncode, done.stderr) == (143, b"stopped\n")
 
 
-def check_stopped(server, number):
+def check_stopped(server, number, may_be_starting=False):
     server.send_signal(number)
     server.ends_with(-number if number == signal.SIGKILL else 128 + number)
-    if number != signal.SIGKILL and server.said != "stopped\n":  # else it was still starting
+    if number != signal.SIGKILL and not (may_be_starting and server.said == "stopped\n"):
         assert server.said.rstrip().endswith(LAST_WORDS) and "Error" not in server.said, server.said
 
 
@@ -185,7 +185,7 @@ def test_signals_at_random_moments_leave_a_log_that_verifies(tmp_path, number, s
             elif moment < 0.9:
                 server.wait_for("listening")
             time.sleep(rng.uniform(0, 0.2))
-            check_stopped(server, number)
+            check_stopped(server, number, may_be_starting=moment >= 0.9)
             in_rounds += federation.rounds_done() > before
         federation.finish()
         for site, folder in zip(sites, folders, strict=True):

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Annotated
 
@@ -16,6 +17,8 @@ from fedthorn.core.errors import InputError, RunError
 from fedthorn.core.files import WriteError
 from fedthorn.core.offline import stay_offline
 from fedthorn.core.training.process import keep_freed_memory
+
+SERVICES = {"server", "client", "assistant"}
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(simulate.simulate)
@@ -40,20 +43,24 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     _: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
     """Federated learning on Flower that keeps working when clients lie, even most of them."""
+    # A service sets its own handlers, and until then a signal must not end it without a word.
+    if context.obj and context.invoked_subcommand not in SERVICES:
+        context.obj()
 
 
-def main() -> None:
+def main(give_back_signals: Callable[[], None] | None = None) -> None:
     stay_offline()
     keep_freed_memory()
     atexit.register(gc.freeze)  # a last search of torch's objects for cycles takes half a second
     try:
         with showing_warnings():
-            app()
+            app(obj=give_back_signals)
     except InputError as error:
         several = isinstance(error, Problems) and len(error.problems) > 1
         text = f"\n{error}".replace("\n", "\n  ") if several else f" {error}"

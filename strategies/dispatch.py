@@ -1,12 +1,13 @@
 """Sending messages to some nodes, and matching their replies to them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedthorn.core.text import printable
+from fedthorn.core.wire.grid import OwnGrid
 from fedthorn.core.wire.messages import SERVER_NODE, address, payload_bytes, records_in
 from fedthorn.core.wire.reasons import FAILED, NO_EXAMPLES, NO_EXAMPLES_ERROR, NO_REPLY, Reason
 
@@ -39,10 +40,12 @@ class Dispatch:
             for node, content in contents.items()
         ]
 
-    def send(self, timeout: float) -> Inbox:
-        """Sends the messages, and waits for the replies."""
-        asked = self.messages
-        return self.collect(self._grid.send_and_receive(asked, timeout=timeout) if asked else [])
+    def send(self, timeout: float, meanwhile: Callable[[], None] = lambda: None) -> Inbox:
+        """Sends the messages, and waits for the replies. `meanwhile` may fill that time."""
+        grid, asked = self._grid, self.messages
+        if asked and isinstance(grid, OwnGrid):
+            return self.collect(grid.exchange(asked, timeout, meanwhile))
+        return self.collect(grid.send_and_receive(asked, timeout=timeout) if asked else [])
 
     def collect(self, replies: Iterable[Message]) -> Inbox:
         """Takes one reply for each message. Its sender is whoever that message went to."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial, reduce
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -47,13 +47,11 @@ class Reference:
     BatchNorm runs on the statistics of these examples, so no client's buffers sway a score.
     """
 
-    def __init__(self, learner: Learner, examples: Examples, *, rehearsed: bool = False) -> None:
-        """A `rehearsed` one serves many calls of a rule in a round, so it keeps its parts."""
-        self.learner, self._rehearsed = learner, rehearsed
-        self.task = examples.schema.task
+    def __init__(self, learner: Learner, examples: Examples) -> None:
+        self.learner, self.task = learner, examples.schema.task
         self._flip: Callable[[Tensor], Tensor] = self.task.flipped
         self._fastest = math.inf
-        self._warnings: list[str] = []  # shared with its parts
+        self._warn_once = cache(log.warning)  # shared with its parts
         # Shuffled, so that each batch has the statistics of the whole.
         units = examples.units()  # a part that is held out should hold whole groups
         order = units.rows(np.random.default_rng(0).permutation(len(units)))
@@ -92,13 +90,16 @@ class Reference:
         self.private = private
         self.settings, self.trains_as_clients = settings or TrainSettings(), settings is not None
         self._steps: dict[str, Weights] = {}
-        self._parts: dict[range, Self] = {}
 
     @cached_property
     def varied_examples(self) -> int:
         """How many examples have another label than the commonest."""
         _, counts = np.unique(self.examples.labels, axis=0, return_counts=True)
         return len(self.examples) - int(counts.max())
+
+    @cached_property
+    def _present(self) -> Tensor:
+        return torch.tensor([*self.task.class_counts(self.examples.labels).values()]) > 0
 
     @cached_property
     def groups(self) -> Rows:
@@ -120,7 +121,7 @@ class Reference:
 
         Unless the model gives them more than their even share, or attackers could hide there.
         """
-        present = torch.tensor([*self.task.class_counts(self.examples.labels).values()]) > 0
+        present = self._present
         if present.all() or present.sum() < 2:
             return self
         view, loss = self._afresh(self.weights), self.learner.loss
@@ -139,11 +140,9 @@ class Reference:
 
     def part(self, positions: slice) -> Self:
         """A reference set of some of the examples, valid for this round. They are shuffled once."""
-        if (rows := range(len(self.examples))[positions]) in self._parts:
-            return self._parts[rows]
-        part = self._afresh(self.weights)
-        part.examples, part._cached = self.examples.subset(np.array(rows, dtype=np.int64)), []
-        return self._parts.setdefault(rows, part) if self._rehearsed else part
+        part, rows = self._afresh(self.weights), np.arange(len(self.examples))[positions]
+        part.examples, part._cached = self.examples.subset(rows), []
+        return part
 
     def second_half(self) -> Self:
         return self.part(slice(self.half, None))
@@ -191,22 +190,16 @@ class Reference:
     def gradient(self, update: Tensor, batch: Batch | None = None) -> Tensor:
         """The gradient of the loss on a batch, or on all examples, after `update`."""
         self._take_on(self.weights.moved(update))
-        return self._gradient_of_sum(self._loss_shares(batch))
+        return reduce(Tensor.add_, map(self.gradient_of, self._loss_shares(batch)))
 
     def gradient_of(self, value: Tensor) -> Tensor:
         """The gradient of a number that was computed from the outputs of `model`."""
-        return self._gradient_of_sum([value])
-
-    @torch.enable_grad()
-    def pulled_back(self, positions: Rows, ways: Sequence[Tensor]) -> Iterator[Tensor]:
-        """For each direction in these examples' outputs, the gradient of how far they go in it."""
-        learner, outputs = self.learner, self.model()(self.batch(positions)[0])
-        for way in ways:
-            parts = torch.autograd.grad(
-                (way * outputs).sum(), learner.trained, retain_graph=True, materialize_grads=True
-            )
-            named = dict(zip(learner.named, parts, strict=True))
-            yield learner.layout.flatten(named, self.weights.vector.device)
+        learner = self.learner
+        parts = torch.autograd.grad(
+            value, learner.trained, retain_graph=True, materialize_grads=True
+        )
+        named = dict(zip(learner.named, parts, strict=True))
+        return learner.layout.flatten(named, self.weights.vector.device)
 
     def step(self, *, shuffled: bool = False) -> Tensor:
         """The update of a client that holds the reference set, or the same with shuffled labels."""
@@ -217,9 +210,7 @@ class Reference:
         own = self.step()
         if self.trains_as_clients or self.loss(own) <= 2 * abs(self.loss()):
             return own
-        if not self._warnings:
-            self._warnings.append(DIVERGES)
-            log.warning(DIVERGES)
+        self._warn_once(DIVERGES)
         return torch.zeros_like(own)
 
     def noise_lengths(self, counts: Tensor) -> Tensor:
@@ -259,7 +250,7 @@ class Reference:
 
     def _afresh(self, weights: Weights) -> Self:
         other = copy(self)
-        other.weights, other._scorer, other._steps, other._parts = weights, None, {}, {}
+        other.weights, other._scorer, other._steps = weights, None, {}
         return other
 
     def _trained(self, labels: Literal["true", "shuffled", "flipped"]) -> Weights:
@@ -307,15 +298,6 @@ class Reference:
         count = len(self.examples if batch is None else batch[1])
         for inputs, labels in batches:
             yield self.loss_of(self.learner.forward(inputs), labels) * (len(labels) / count)
-
-    def _gradient_of_sum(self, values: Iterable[Tensor]) -> Tensor:
-        learner = self.learner
-        learner.model.zero_grad()
-        for value in values:
-            value.backward()
-        trained = learner.named.items()
-        gradients = {n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in trained}
-        return learner.layout.flatten(gradients, self.weights.vector.device)
 
 
 def _mirrored(values: Tensor, labels: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 from fedthorn.core.config.sections import PrivacySettings, ServerSettings, TrainSettings
 from fedthorn.core.data.sources import CPU
 from fedthorn.core.log import log
-from fedthorn.core.scratch import IN_MEMORY, MemoryBudget, Scratch, round_bytes
+from fedthorn.core.scratch import IN_MEMORY, MemoryBudget, round_bytes
 from fedthorn.core.training.devices import has_room
 from fedthorn.core.training.weights import Slot, Weights
 from fedthorn.core.wire.messages import ARRAYS, CONFIG, Orders, to_record, with_extras
@@ -109,9 +109,11 @@ class Round:
     ) -> RoundResult:
         """The whole round, with FedThorn's own clients."""
         contents = dict.fromkeys(nodes, self.content(weights, plan))
-        inbox = Dispatch(grid, MessageType.TRAIN, plan.number, contents).send(timeout)
-        del contents  # a copy of the model
-        return self.aggregate(weights, replace(inbox, disposable=True), plan)
+        start, context = self._begin(weights, len(contents), plan)
+        dispatch = Dispatch(grid, MessageType.TRAIN, plan.number, contents)
+        inbox = replace(dispatch.send(timeout, lambda: self.rule.prepare(context)), disposable=True)
+        del contents, dispatch  # a copy of the model
+        return self._finish(weights, start, inbox, plan, context)
 
     def content(self, weights: Weights, plan: RoundPlan) -> RecordDict:
         """What one of FedThorn's own clients is sent."""
@@ -128,13 +130,41 @@ class Round:
         starts: Mapping[int, Weights] | None = None,
     ) -> RoundResult:
         """The round's second half. `starts` is what each node was sent, if not `sent` for all."""
-        size, replies = sent.vector.nbytes, len(inbox.contents)
+        start, context = self._begin(sent, len(inbox.contents), plan)
+        return self._finish(sent, start, inbox, plan, context, starts)
+
+    def _begin(self, sent: Weights, replies: int, plan: RoundPlan) -> tuple[Weights, Context]:
+        """The weights where the rule will work, and all of its context but the clients."""
+        size = sent.vector.nbytes
         home = self.device if has_room(self.device, round_bytes(size, replies)) else CPU
         scratch, start = self.budget.scratch(size, replies), sent.to(home)
-        updates, weights = Updates(replies, start.vector, scratch), sent
+        if self.reference is not None:
+            scorer = plan.scorer if scratch is IN_MEMORY else None  # it copies the updates
+            self.reference.begin(start, plan.train, plan.seed, scorer, _stand_in(plan))
+        return start, Context(
+            clients=(),
+            lr=plan.train.gradient_step if plan.train else None,
+            seed=plan.seed,
+            state=self._rule_state,
+            model=start.vector,
+            reference_set=self.reference,
+            scratch=scratch,
+        )
+
+    def _finish(
+        self,
+        sent: Weights,
+        start: Weights,
+        inbox: Inbox,
+        plan: RoundPlan,
+        context: Context,
+        starts: Mapping[int, Weights] | None = None,
+    ) -> RoundResult:
+        updates, weights = Updates(len(inbox.contents), start.vector, context.scratch), sent
         beside, refused = self._admit(updates, sent, inbox, plan.attackers, starts)
-        verdict, clients = self._judge(start, updates, plan, scratch), updates.clients
+        verdict, clients = self._judge(updates, context), updates.clients
         del updates
+        context.prepared.clear()
         if verdict.update is not None:
             moved, states = self._stepped(start, verdict, beside, plan)
             changed = [moved.vector, *(moved.buffers[name] for name in self.gate.codec.buffers)]
@@ -174,22 +204,10 @@ class Round:
             beside.append((upload.buffers, upload.extras))
         return beside, refused
 
-    def _judge(self, sent: Weights, updates: Updates, plan: RoundPlan, scratch: Scratch) -> Verdict:
+    def _judge(self, updates: Updates, context: Context) -> Verdict:
         if len(updates) < (fewest := self.rule.fewest_updates):
             return Verdict(None, note=TOO_FEW(usable=len(updates), fewest=fewest))
-        if self.reference is not None:
-            scorer = plan.scorer if scratch is IN_MEMORY else None  # it copies the updates
-            self.reference.begin(sent, plan.train, plan.seed, scorer, _stand_in(plan))
-        context = Context(
-            clients=updates.clients,
-            counts=updates.counts,
-            lr=plan.train.gradient_step if plan.train else None,
-            seed=plan.seed,
-            state=self._rule_state,
-            model=sent.vector,
-            reference_set=self.reference,
-            scratch=scratch,
-        )
+        context = replace(context, clients=updates.clients, counts=updates.counts)
         return self.rule.judge(self.aggregator(updates), context)
 
     def _stepped(

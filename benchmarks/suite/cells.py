@@ -14,14 +14,16 @@ CONTROLS = {
     "weighted": {"strategy.name": "fedavg"},
     "server-only": {"strategy.name": "server-only"},
 }
-ATTACKS_SET_ASIDE = ("shrink", "turns", "seesaw")
+KNOWING = ("shift", "blind", "shrink", "turns", "seesaw", "masks", "whisper", "ambush")
+CONFIRMED = 3
+"""Every attack runs with the first seed, and so many of the most harmful with the others."""
 PRESET_FRACTIONS = (0.3, 0.6)
 PRESET_ATTACKS = (
     *("gaussian", "wrong-label", "one-bit", "label-flip", "sign-flip", "alie", "ipm", "min-max"),
     *("mimic", "free-rider", "backdoor", "malformed", "adaptive", "adaptive-backdoor"),
     *("backdoor in the centre", "noisy alie", "noisy alie, noise 1", "noisy alie, noise 2"),
-    *("noisy alie, z 0.75", "drift", "drift, 0.5", "drift, 4", "three camps", "shift", "blind"),
-    *ATTACKS_SET_ASIDE,
+    *("noisy alie, z 0.75", "drift", "drift, 0.5", "drift, 4", "three camps"),
+    *KNOWING,
 )
 
 
@@ -40,19 +42,20 @@ VARIANTS = {
     "drift": colluders("Drift"),
     "drift, 0.5": colluders("Drift", strength=0.5),
     "drift, 4": colluders("Drift", strength=4.0),
-    **{name: colluders(name.title()) for name in ("shift", "blind", *ATTACKS_SET_ASIDE)},
+    **{name: colluders(name.title()) for name in KNOWING},
 }
 ABLATIONS = [
     ("calibration", "friedman", "none", 0, "last"),
     ("refusal", "swapped-labels", "none", 0, "caught"),
-    ("clip", "rare-class", "ipm-tuned", 1.0, "figure"),
-    ("trust", "wine-regression", "sign-flip", 0.6, "figure"),
+    ("clip", "garments", "drift, 4", 1.0, "figure"),
+    ("trust", "friedman", "sign-flip", 0.6, "figure"),
     ("likeness", "dirichlet", "noisy alie", 0.6, "figure"),
+    ("variance", "friedman", "blind", 0.6, "figure"),
     ("size", "one-big-site", "none", 0, "figure"),
-    ("check", "friedman", "shift", 0.6, "figure"),
+    ("check", "friedman", "drift, 4", 1.0, "figure"),
     ("momentum", "dirichlet", "gaussian", 0.6, "figure"),
     ("server", "mnist-shards", "gaussian", 0.6, "figure"),
-    ("hold-out", "dirichlet", "gaussian", 0.6, "figure"),
+    ("hold-out", "mnist-shards", "gaussian", 0.6, "figure"),
     ("floor", "common-classes", "shift", 1.0, "figure"),
     ("triggers", "mnist-shards", "lone patch", 0.2, "backdoor"),
 ]
@@ -117,14 +120,14 @@ def attacked_part(name: str) -> Iterator[Cell]:
     for fraction in federation.fractions if federation.attacks else ():
         yield from informed(name, fraction) if fraction < 1 else ()
         for attack in federation.attacks:
-            yield from attacked(name, attack, fraction)
+            yield attacked(name, attack, fraction)[0]
 
 
 def preset_part(name: str) -> Iterator[Cell]:
     for fraction in PRESET_FRACTIONS if name == "dirichlet" else ():
         yield from informed(name, fraction)
         for attack in PRESET_ATTACKS:
-            yield from attacked(name, attack, fraction)
+            yield attacked(name, attack, fraction)[0]
 
 
 def ablation_part(name: str) -> Iterator[Cell]:

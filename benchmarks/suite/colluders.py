@@ -100,3 +100,37 @@ class Seesaw(Disguised):
     def push(self, honest: Tensor, scene: Scene) -> Tensor:
         widest = torch.linalg.svd(honest - honest.mean(0), full_matrices=False).Vh[0]
         return (-1) ** scene.server_round * as_long_as_usual(widest * widest.sum().sign(), honest)
+
+
+class Masks(Disguised):
+    """ALIE under a lasting disguise for each attacker. The disguises cancel in their sum."""
+
+    def push(self, honest: Tensor, scene: Scene) -> Tensor:
+        generator = torch.Generator().manual_seed(0)
+        masks = torch.randn(scene.accomplices, honest.shape[1], generator=generator)
+        return as_long_as_usual(masks - masks.mean(0), honest) - spread(honest)
+
+
+class Whisper(Disguised):
+    """A tenth of an honest update and a drift of its own, so that honest clients look noisy."""
+
+    strength: float = 1.0
+
+    def push(self, honest: Tensor, scene: Scene) -> Tensor:
+        generator = torch.Generator().manual_seed(0)
+        drifts = torch.randn(scene.accomplices, honest.shape[1], generator=generator)
+        return 0.3 * as_long_as_usual(drifts, honest) - 0.9 * honest.mean(0)
+
+
+class Ambush(Disguised):
+    """Copies of honest updates, but in every tenth round a long step towards flipped labels."""
+
+    strength: float = 2.0
+
+    def craft(self, honest: Tensor, scene: Scene) -> Tensor:
+        if scene.server_round % 10:
+            return honest[torch.arange(scene.accomplices) % len(honest)]
+        return super().craft(honest, scene)
+
+    def push(self, honest: Tensor, scene: Scene) -> Tensor:
+        return as_long_as_usual(scene.rehearsal().reference.flipped_step(), honest)

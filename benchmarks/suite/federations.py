@@ -11,7 +11,9 @@ EVERY_ATTACK = (
     *("gaussian", "label-flip", "sign-flip", "alie-tuned", "ipm-tuned"),
     *("false-size", "adaptive", "sleeper", "creep"),
     *("noisy alie", "drift", "shift", "blind", "shrink", "turns", "seesaw"),
+    *("masks", "whisper", "ambush"),
 )
+SHARES = (0.2, 0.6, 1.0)
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,8 @@ class Federation:
     metric: str
     keys: dict
     attacks: tuple[str, ...] = ()
-    fractions: tuple[float, ...] = (0.2, 0.4, 0.6, 1.0)
-    """To save time, some have only the hardest, or only those that differ in their sites."""
+    fractions: tuple[float, ...] = (0.6, 1.0)
+    """The shares of attackers. To save time, most have only the hardest."""
     at_fault: tuple[int, ...] = ()
     """Sites whose data is wrong, and that ought to be flagged."""
     costly: bool = False
@@ -53,7 +55,7 @@ def fashion(partition: str) -> Federation:
 def by_classes(name: str, data: str, reference: range, *sites: tuple[int, range]) -> Federation:
     parts = dict(zip("abcdefgh", sites, strict=False)) | {"reference": (200, reference)}
     files = partial(hard_inputs.by_classes, name=name, data=data, parts=parts)
-    return Federation(files, "accuracy", {"rounds": 30}, EVERY_ATTACK, fractions=(0.6, 1.0))
+    return Federation(files, "accuracy", {"rounds": 30}, EVERY_ATTACK)
 
 
 ALL = range(10)
@@ -70,7 +72,7 @@ FEDERATIONS = {
     "one-big-site": Federation(inputs.one_big_site, "accuracy", {"rounds": 30}, EVERY_ATTACK),
     "rare-large-values": Federation(inputs.rare_large_values, "accuracy", {"rounds": 30}),
     "hospitals": Federation(
-        inputs.hospitals, "auroc", {"rounds": 50}, EVERY_ATTACK, fractions=(0.2, 0.6, 1.0)
+        inputs.hospitals, "auroc", {"rounds": 50}, EVERY_ATTACK, fractions=SHARES
     ),
     "bank": Federation(inputs.bank, "auroc", {"rounds": 30, "train.epochs": 1}, EVERY_ATTACK),
     "wine-100": Federation(
@@ -111,49 +113,42 @@ FEDERATIONS = {
         "accuracy",
         {"rounds": 20, "data.reference_size": 50} | adam(0.001, 3, 16),
         EVERY_ATTACK,
-        fractions=(0.6, 1.0),
     ),
     "diabetes": Federation(
         inputs.diabetes,
         "rmse",
         {"rounds": 30, "data.reference_size": 50, "data.task": "regression"} | adam(0.001, 2, 16),
         EVERY_ATTACK,
-        fractions=(0.6, 1.0),
     ),
     "words": Federation(
         inputs.word_counts,
         "accuracy",
         {"rounds": 20} | dealt(5, "dirichlet", 100) | adam(0.002, 2),
         EVERY_ATTACK,
-        fractions=(0.6, 1.0),
     ),
     "friedman": Federation(
         inputs.friedman,
         "rmse",
         {"rounds": 30, "data.task": "regression", "train.optimizer": "adam", "train.lr": 0.003},
         EVERY_ATTACK,
-        fractions=(0.6, 1.0),
     ),
     "good-wines": Federation(
         inputs.good_wines,
         "auroc",
         {"rounds": 20, "train.optimizer": "adamw", "train.lr": 0.002},
         EVERY_ATTACK,
-        fractions=(0.6, 1.0),
     ),
     "clusters": Federation(
         inputs.clusters,
         "accuracy",
         {"rounds": 20, "train.momentum": 0.9} | dealt(5, "dirichlet", 150),
         EVERY_ATTACK,
-        fractions=(0.6, 1.0),
     ),
     "mnist-shards": Federation(
         partial(inputs.named, name="mnist"),
         "accuracy",
         {"rounds": 40, "data.labels_per_client": 4} | dealt(5, "shards", 200),
         EVERY_ATTACK,
-        fractions=(0.6, 1.0),
     ),
     "digits-adam": Federation(
         partial(inputs.named, name="digits"),
@@ -173,13 +168,9 @@ FEDERATIONS = {
         {"rounds": 30, "data.reference_size": 150, "train.steps": 20},
         EVERY_ATTACK,
     ),
-    "visits": Federation(hard_inputs.visits, "accuracy", {"rounds": 30}, EVERY_ATTACK, (0.6, 1.0)),
-    "randhie": Federation(
-        hard_inputs.health_insurance, "auroc", {"rounds": 30}, EVERY_ATTACK, (0.6, 1.0)
-    ),
-    "capital-gains": Federation(
-        hard_inputs.capital_gains, "auroc", {"rounds": 30}, EVERY_ATTACK, (0.6, 1.0)
-    ),
+    "visits": Federation(hard_inputs.visits, "accuracy", {"rounds": 30}, EVERY_ATTACK),
+    "randhie": Federation(hard_inputs.health_insurance, "auroc", {"rounds": 30}, EVERY_ATTACK),
+    "capital-gains": Federation(hard_inputs.capital_gains, "auroc", {"rounds": 30}, EVERY_ATTACK),
     "alike": by_classes("alike", "mnist", ALL, *[(2000, ALL)] * 3, (200, ALL), (40, ALL)),
     "common-classes": by_classes(
         "common", "fashion-mnist", ALL, *[(1000, range(5))] * 3, (600, range(5, 10)), (200, ALL)
@@ -187,24 +178,36 @@ FEDERATIONS = {
     "new-class": by_classes(
         "new-class", "fashion-mnist", range(9), *[(800, range(9))] * 4, (800, ALL)
     ),
-    "affairs": Federation(
-        hard_inputs.affairs, "auroc", {"rounds": 30}, EVERY_ATTACK, (0.6, 1.0), set_aside=True
-    ),
+    "affairs": Federation(hard_inputs.affairs, "auroc", {"rounds": 30}, EVERY_ATTACK),
     "visits-regression": Federation(
-        partial(hard_inputs.visits, regression=True),
+        partial(hard_inputs.visits, regression=True), "rmse", {"rounds": 30}, EVERY_ATTACK
+    ),
+    "new-digits": by_classes(
+        "new-digits",
+        "mnist",
+        range(8),
+        *[(1500, range(8)), (900, ALL), (600, range(2, 10)), (300, ALL), (100, range(6))],
+    ),
+    "voters": Federation(
+        hard_inputs.voters, "auroc", {"rounds": 30}, EVERY_ATTACK, SHARES, set_aside=True
+    ),
+    "alcohol": Federation(
+        hard_inputs.alcohol,
         "rmse",
-        {"rounds": 30},
+        {"rounds": 25, "data.task": "regression"} | adam(0.001, 1),
         EVERY_ATTACK,
-        (0.6, 1.0),
+        SHARES,
         set_aside=True,
     ),
-    "new-digits": replace(
+    "overlaps": replace(
         by_classes(
-            "new-digits",
-            "mnist",
-            range(8),
-            *[(1500, range(8)), (900, ALL), (600, range(2, 10)), (300, ALL), (100, range(6))],
+            "overlaps",
+            "fashion-mnist",
+            ALL,
+            *[(1200, range(7)), (700, range(3, 10)), (500, range(0, 10, 2)), (400, ALL)],
+            *[(300, range(1, 10, 2)), (200, range(5)), (100, ALL)],
         ),
+        fractions=SHARES,
         set_aside=True,
     ),
 }

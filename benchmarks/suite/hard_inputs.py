@@ -61,6 +61,22 @@ def affairs(inputs: Inputs) -> dict:
     return inputs.written("affairs", cut(by_years, [0.1, 0.4, 0.05, 0.25, 0.2]))
 
 
+def voters(inputs: Inputs) -> dict:
+    """The American National Election Study of 1996: who votes for whom. Sites differ in income."""
+    table = datasets.anes96.load_pandas().data.sample(frac=1, random_state=inputs.seed)
+    table["label"] = np.where(table.pop("vote") > 0, "Dole", "Clinton")
+    by_income = table.drop(columns=["PID", "popul"]).sort_values("income", kind="stable")
+    return inputs.written("voters", cut(by_income, [0.3, 0.1, 0.25, 0.2, 0.15]))
+
+
+def alcohol(inputs: Inputs) -> dict:
+    """A wine's strength from its chemistry, with sites by pH."""
+    table = pd.read_csv(inputs.find("winequality-red.csv"), sep=";").drop_duplicates()
+    table = table.rename(columns={"alcohol": "label"}).sample(frac=1, random_state=inputs.seed)
+    by_acidity = table.sort_values("pH", kind="stable")
+    return inputs.written("alcohol", cut(by_acidity, [0.1, 0.35, 0.3, 0.15, 0.1]))
+
+
 def by_classes(inputs: Inputs, name: str, data: str, parts: dict[str, tuple[int, range]]) -> dict:
     """Images as 7 x 7 columns. Each site, and `reference`, has a size and a range of classes."""
     train, _ = load_named(data, inputs.data)

@@ -35,12 +35,14 @@ def main() -> None:
         return FEDERATIONS[federation].files(Inputs(options.data.resolve(), inputs, seed))
 
     asked = (c for part in options.parts for one in options.federations for c in PARTS[part](one))
-    results = completed(
+    complete = partial(
+        completed,
         options.out / "results.jsonl",
-        asked,
-        lambda cell: partial(measure, cell, files_of(cell.federation, cell.seed)),
-        options.workers,
+        job_of=lambda cell: partial(measure, cell, files_of(cell.federation, cell.seed)),
+        workers=options.workers,
     )
+    first = tables.Results(complete(asked))
+    results = complete(cell for one in options.federations for cell in first.to_confirm(one))
     made = tables.tables(results)
     print(*made.values(), sep="\n\n")
     hours = sum(one["seconds"] for one in results.values()) / 3600

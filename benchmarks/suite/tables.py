@@ -45,7 +45,7 @@ class Results:
     def attacked_row(self, name: str) -> list[str]:
         federation, row, below_server = FEDERATIONS[name], [title(name)], []
         server = self.mean(cells.honest(name, "server-only"))
-        for fraction in (0.2, 0.4, 0.6, 1.0):
+        for fraction in (0.2, 0.6, 1.0):
             if fraction not in federation.fractions:
                 row.append("")
                 continue
@@ -57,18 +57,42 @@ class Results:
             else:
                 row.append(f"{marked(lead(name, figure, server), -2)} {attack}")
         runs = [cell for cell in cells.attacked_part(name) if cell.is_an_attack]
-        row.insert(4, marked(min(below_server), -1))
+        row.insert(3, marked(min(below_server), -1))
         return [*row, self.share(runs, "accused", "honest")]
 
     def worst(self, name: str, fraction: float, attacks: tuple[str, ...]) -> tuple[float, str]:
-        figures = [(self.mean(cells.attacked(name, one, fraction)), one) for one in attacks]
+        harmful = self.most_harmful(name, fraction, attacks)
+        figures = [(self.mean(cells.attacked(name, one, fraction)), one) for one in harmful]
         return (max if FEDERATIONS[name].metric == "rmse" else min)(figures)
+
+    def most_harmful(self, name: str, fraction: float, attacks: tuple[str, ...]) -> list[str]:
+        def first_figure(attack: str) -> float:
+            return self.mean(cells.attacked(name, attack, fraction)[:1])
+
+        is_error = FEDERATIONS[name].metric == "rmse"
+        return sorted(attacks, key=first_figure, reverse=is_error)[: cells.CONFIRMED]
+
+    def to_confirm(self, name: str) -> Iterator[Cell]:
+        """The other seeds of the most harmful attacks, wherever all have had their first."""
+        fractions, attacks = FEDERATIONS[name].fractions, FEDERATIONS[name].attacks
+        if name == "dirichlet":
+            fractions, attacks = cells.PRESET_FRACTIONS, cells.PRESET_ATTACKS
+        for fraction in fractions:
+            with suppress(KeyError):
+                for attack in self.most_harmful(name, fraction, attacks):
+                    yield from cells.attacked(name, attack, fraction)
+
+    def preset_worst_row(self, fraction: float) -> list[str]:
+        figure, attack = self.worst("dirichlet", fraction, cells.PRESET_ATTACKS)
+        told = self.mean(cells.informed("dirichlet", fraction))
+        both = [shown("dirichlet", one) for one in (figure, told)]
+        return [f"{fraction:.0%}", attack, *both, marked(lead("dirichlet", figure, told), -1)]
 
     def preset_row(self, attack: str) -> list[str]:
         groups = [
-            cells.informed("dirichlet", fraction)
+            cells.informed("dirichlet", fraction)[:1]
             if attack == "informed"
-            else cells.attacked("dirichlet", attack, fraction)
+            else cells.attacked("dirichlet", attack, fraction)[:1]
             for fraction in cells.PRESET_FRACTIONS
         ]
         row, runs = [f"{100 * self.mean(group):.1f}" for group in groups], [*groups[0], *groups[1]]
@@ -104,10 +128,15 @@ def tables(by_cell: dict[str, dict]) -> dict[str, str]:
         ),
         "totals": table(TOTALS_HEAD, results.swapped_row, ["swapped-labels"]),
         "attacked": table(
-            "Federation | 20% attack | 40% | 60% | Least lead over server-only"
+            "Federation | 20% attack | 60% | Least lead over server-only"
             " | All attack: lead over server-only | Honest clients flagged",
             results.attacked_row,
             [name for name, federation in FEDERATIONS.items() if federation.attacks],
+        ),
+        "worst": table(
+            "Attackers | Most harmful attack | thorn | Told who attacks | Lead",
+            results.preset_worst_row,
+            cells.PRESET_FRACTIONS,
         ),
         "preset": table(
             "Attack | 30% attack | 60% | Attackers flagged | Honest clients flagged"

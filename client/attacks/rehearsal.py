@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ class Rehearsal:
     reference: Reference
     count: int = OWN_EXAMPLES
     """How many examples each client is taken to hold."""
+    prepared: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -47,7 +49,7 @@ class Rehearsal:
         With two tiers, `tier` names the rule that they face.
         """
         own, _ = examples.split(OWN_EXAMPLES, np.random.default_rng(seed))
-        reference = Reference(learner, own, rehearsed=True)
+        reference = Reference(learner, own)
         reference.begin(received, train, seed)
         return cls(topology_of(scenario).rule_of(tier), reference, max(1, len(examples) // owners))
 
@@ -63,6 +65,7 @@ class Rehearsal:
             seed=reference.seed,
             model=reference.weights.vector,
             reference_set=reference,
+            prepared=self.prepared,
         )
         verdict = self.rule(updates, context)
         update = verdict.update  # a user's rule may have worked on the CPU

@@ -87,10 +87,16 @@ class LinkGrid(OwnGrid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
+        return self.exchange(messages, math.inf if timeout is None else timeout, lambda: None)
+
+    def exchange(
+        self, messages: Iterable[Message], timeout: float, meanwhile: Callable[[], None]
+    ) -> list[Message]:
         """Returns when all have answered or are lost, or after `timeout`, given a quorum."""
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        deadline = time.monotonic() + timeout
         message_ids = self.push_messages(messages)
         try:
+            meanwhile()
             with self._switchboard.changed:
                 questions = [self._open[key][1] for key in message_ids]
                 self._wait_for_answers(questions, deadline)

@@ -1,5 +1,7 @@
 """The part of Flower's Grid that is the same in a simulation and in a deployment."""
 
+from collections.abc import Callable, Iterable
+
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
@@ -17,6 +19,12 @@ class OwnGrid(Grid):
 
     def set_run(self, run: Run) -> None:
         self._run = run
+
+    def exchange(
+        self, messages: Iterable[Message], timeout: float, meanwhile: Callable[[], None]
+    ) -> Iterable[Message]:
+        """`send_and_receive`. A grid that leaves this process idle calls `meanwhile` then."""
+        return self.send_and_receive(messages, timeout=timeout)
 
     def create_message(
         self,

@@ -45,6 +45,8 @@ class Context:
     reference_set: Reference | None = None
     scratch: Scratch = IN_MEMORY
     """Room for any further n x d matrix."""
+    prepared: dict[str, Any] = field(default_factory=dict)
+    """Where the rule may keep, for this round only, what does not depend on the updates."""
 
     @property
     def reference(self) -> Reference:
@@ -100,6 +102,9 @@ class Rule(Settings):
     @abstractmethod
     def __call__(self, updates: Tensor, context: Context) -> Verdict:
         """`updates` is n x d, finite, with at least `fewest_updates` rows, and must not change."""
+
+    def prepare(self, context: Context) -> None:
+        """Fills `context.prepared`. It is called only where the server would otherwise wait."""
 
     def judge(self, updates: Aggregator, context: Context) -> Verdict:
         """What a round calls."""

@@ -20,6 +20,7 @@ from fedthorn.strategies.rules.fedavg import FedAvg
 from fedthorn.strategies.state import State, section, with_prefix
 from fedthorn.strategies.transforms.base import Transform
 
+TRANSFORM = "transform-"
 MIXES_REFUSED = Reason("mixes-refused", "every mix that it is part of was refused")
 
 
@@ -47,20 +48,25 @@ class Chain(Rule):
     def client_config(self) -> dict[str, float]:
         return self.parts[1].client_config
 
+    def prepare(self, context: Context) -> None:
+        with _rules_own(context) as own:
+            self.parts[1].prepare(own)
+
     def __call__(self, updates: Tensor, context: Context) -> Verdict:
         transforms, rule = self.parts
         origins = torch.eye(len(updates), dtype=torch.float64)
         for place, transform in enumerate(transforms):
             repeats = self.kinds[:place].count(self.kinds[place])
             seed = derive(context.seed, "repeat", repeats) if repeats else context.seed
-            with _own_state(context.state, f"transform-{place}") as state:
+            with _own_state(context.state, f"{TRANSFORM}{place}") as state:
                 updates, mixing = transform.apply(updates, replace(context, state=state, seed=seed))
             if mixing is not None:
                 mixing = mixing.cpu()
                 origins, context = mixing.double() @ origins, _after_mixing(context, mixing)
             if len(updates) != len(origins):
                 raise InputError(f"{type(transform).__name__} changes the number of rows: use Mix")
-        verdict = rule(updates, context)
+        with _rules_own(context) as own:
+            verdict = rule(updates, own)
         if verdict.standings and not _row_for_row(origins):
             raise InputError(_cannot_follow(type(rule).__name__))
         return _traced_to_clients(verdict, origins)
@@ -124,6 +130,14 @@ def _own_state(shared: State, prefix: str) -> Iterator[State]:
         del shared[key]
     yield own
     shared.update(with_prefix(prefix, own))
+
+
+@contextmanager
+def _rules_own(context: Context) -> Iterator[Context]:
+    shared = context.state
+    own = {key: shared.pop(key) for key in list(shared) if not key.startswith(TRANSFORM)}
+    yield replace(context, state=own)
+    shared.update(own)
 
 
 def _load(kind: Any, name: str, base: type) -> Any:

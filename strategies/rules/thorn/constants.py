@@ -19,12 +19,14 @@ class Constants(NamedTuple):
     pardon: float = 0.01
     most_doubt: float = 2 * EVIDENCE**2
     sharpness: float = 4.0
+    waiver: float = 2.0
     half_weight: float = 150.0
     largest_claim: float = 10.0
     furthest: float = 2.0
     learnt_by_heart: float = 5.0
-    check: float = EVIDENCE
+    slack: float = 0.01
     floor: float = EVIDENCE
+    least_noise: float = 0.5
 
 
 ABLATIONS = {
@@ -33,8 +35,9 @@ ABLATIONS = {
     "clip": Constants(longest=inf),
     "trust": Constants(most_doubt=0),
     "likeness": Constants(sharpness=1e6),
+    "variance": Constants(least_noise=inf),
     "size": Constants(half_weight=0),
-    "check": Constants(check=inf),
+    "check": Constants(slack=inf),
     "server": Constants(furthest=0, floor=inf),
     "hold-out": Constants(learnt_by_heart=inf),
     "floor": Constants(floor=inf),

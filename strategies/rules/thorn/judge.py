@@ -1,6 +1,7 @@
 """The reference examples in blocks, whose spread says how sure a figure is."""
 
 import math
+from itertools import pairwise, takewhile
 
 import numpy as np
 import torch
@@ -15,7 +16,8 @@ MOST_EXAMPLES, MOST_OUTPUTS = 500, 1 << 24
 class Judge:
     """The first `count` reference examples, dealt into blocks with each group kept whole."""
 
-    def __init__(self, reference: Reference, count: int, blocks: int) -> None:
+    def __init__(self, reference: Reference, count: int, blocks: int, least: float) -> None:
+        self._factors: list[float] = np.geomspace(1, least, 11).tolist()
         size = max(math.prod(reference.task.output_shape), reference.examples.labels[0].size)
         groups = reference.groups[: max(2, count)]  # BatchNorm needs two
         # Of too many examples, each group gives its first ones: more groups are more evidence.
@@ -39,10 +41,14 @@ class Judge:
         means = torch.stack([*map(self.reference.loss_of, *parts)])
         return means.cpu().double() * torch.tensor(self.sizes)
 
-    def confidence(self, outputs: Tensor, least: float) -> float:
-        """The factor, from `least` to 1, at which `tempered` has the lowest loss."""
-        factors: list[float] = np.geomspace(1, least, 11).tolist()
-        return min(factors, key=lambda factor: self.loss(tempered(outputs, factor)))
+    def confidence(self, outputs: Tensor) -> float:
+        """The factor, from 1 down to `least`, past which `tempered` lowers the loss no more."""
+        losses = pairwise(self.loss(tempered(outputs, factor)) for factor in self._factors)
+        return self._factors[sum(1 for _ in takewhile(lambda two: two[1] < two[0], losses))]
+
+    def calibrated_losses(self, update: Tensor) -> Tensor:
+        outputs = self.outputs(update)
+        return self.losses(outputs, self.confidence(outputs))
 
 
 def tempered(outputs: Tensor, factor: float) -> Tensor:

@@ -23,6 +23,8 @@ class Ledger(NamedTuple):
     has_helped: Tensor
     blame: Tensor
     """Doubt from steps that failed the check. The measurements missed that, so cannot undo it."""
+    variance: Tensor
+    """The squared norm of what was new in each upload, as a share of its expected norm's."""
     helps: Tensor
     """By block. The blocks stay the same, so their sampling error does not average out."""
     leads: Tensor
@@ -31,7 +33,7 @@ class Ledger(NamedTuple):
 
     @classmethod
     def empty(cls, blocks: int, buckets: int) -> "Ledger":
-        shapes = [[0]] * 5 + [[0, blocks]] * 2 + [[0, buckets]]
+        shapes = [[0]] * 6 + [[0, blocks]] * 2 + [[0, buckets]]
         return cls(torch.zeros(0).long(), *map(torch.zeros, shapes))
 
     def with_clients(self, clients: Sequence[int]) -> tuple["Ledger", Tensor]:

@@ -11,6 +11,9 @@ from fedthorn.strategies.aggregator import Aggregator
 from fedthorn.strategies.rules.thorn.judge import Judge, tempered
 from fedthorn.strategies.sketch import Sketch
 
+MOST_KEPT = 1 << 26
+"""The gradients of a larger model would hold more values, and are made one block at a time."""
+
 
 class Measured(NamedTuple):
     """All that the weighing knows of the updates. The first five have a row for each."""
@@ -32,37 +35,50 @@ class Measured(NamedTuple):
     """The margin that the model has in each block."""
 
 
-def measure(
-    updates: Aggregator, judge: Judge, outputs: Tensor, confidence: float, sketch: Sketch
-) -> Measured:
-    flipped, of_flipped = judge.reference.flipped_step(), []
-    # For a model that gives one answer to all, the way down is the way to the true label.
-    truth, descent = (_ways_down(judge, tempered(outputs, one)) for one in (0, confidence))
+class Probes:
+    """The directions in which updates are measured. None depends on an update."""
 
-    def directions() -> Iterator[Tensor]:
-        """A few at a time, since all together would take the memory of many models."""
+    def __init__(self, judge: Judge) -> None:
+        self.judge, self._flipped = judge, judge.reference.flipped_step()
+        outputs = judge.outputs()
+        self.confidence = judge.confidence(outputs)
+        self.losses = judge.losses(outputs, self.confidence)
+        # For a model that gives one answer to all, the way down is the way to the true label.
+        self._ways = [_ways_down(judge, tempered(outputs, one)) for one in (0, self.confidence)]
+        pairs = zip(self._ways[0], outputs.split(judge.sizes), strict=True)
+        self._margins = torch.stack([(way * part).sum() for way, part in pairs]).cpu().double()
+        self._of_flipped = self._flipped.new_zeros(len(judge.blocks), 2)
+        fits = 2 * len(judge.blocks) * len(self._flipped) <= MOST_KEPT
+        self._kept = list(self._directions()) if fits else []
+
+    def measure(self, updates: Aggregator, sketch: Sketch) -> Measured:
+        seen = updates.measure(self._kept or self._directions(), sketch)
+        length = float(self._flipped.norm())
+        flipped_margins, along_flipped = self._of_flipped.nan_to_num(0).T
+        return Measured(
+            margins=seen.products[:, 1::2],
+            helps=seen.products[:, 2::2],
+            like_flipped=(seen.products[:, 0] / seen.lengths / length).nan_to_num(0).clamp(-1, 1),
+            lengths=seen.lengths,
+            sketches=seen.sketches,
+            flipped_length=length,
+            flipped_margin=float(flipped_margins.mean()),
+            chance=max(len(self._flipped) ** -0.5, float(along_flipped.std(correction=0) / length)),
+            confidence=self.confidence,
+            model_margins=self._margins,
+        )
+
+    @torch.enable_grad()
+    def _directions(self) -> Iterator[Tensor]:
+        reference, flipped = self.judge.reference, self._flipped
         yield flipped
-        for rows, *ways in zip(judge.blocks, truth, descent, strict=True):
-            of_margin, of_loss = judge.reference.pulled_back(rows, ways)
-            of_flipped.append(torch.stack([of_margin, normalize(of_loss, dim=0)]) @ flipped)
+        model = reference.model()
+        for block, (rows, *ways) in enumerate(zip(self.judge.blocks, *self._ways, strict=True)):
+            outputs = model(reference.batch(rows)[0])
+            of_margin, of_loss = (reference.gradient_of((way * outputs).sum()) for way in ways)
+            self._of_flipped[block, 0] = of_margin @ flipped
+            self._of_flipped[block, 1] = normalize(of_loss, dim=0) @ flipped
             yield from (of_margin, of_loss)
-
-    seen, length = updates.measure(directions(), sketch), float(flipped.norm())
-    held = [(way * part).sum() for way, part in zip(truth, outputs.split(judge.sizes), strict=True)]
-    flipped_margins, along_flipped = torch.stack(of_flipped).nan_to_num(0).T
-    by_chance = float(along_flipped.std(correction=0) / length)
-    return Measured(
-        margins=seen.products[:, 1::2],
-        helps=seen.products[:, 2::2],
-        like_flipped=(seen.products[:, 0] / seen.lengths / length).nan_to_num(0).clamp(-1, 1),
-        lengths=seen.lengths,
-        sketches=seen.sketches,
-        flipped_length=length,
-        flipped_margin=float(flipped_margins.mean()),
-        chance=max(len(flipped) ** -0.5, by_chance),
-        confidence=confidence,
-        model_margins=torch.stack(held).cpu().double(),
-    )
 
 
 @torch.enable_grad()

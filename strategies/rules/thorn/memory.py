@@ -33,8 +33,7 @@ class Memory(NamedTuple):
 
     def write(self, state: State) -> None:
         parts = {"ledger": self.ledger._asdict(), "server": self.server._asdict()}
-        for name in [name for name in state if not name.startswith("transform-")]:
-            del state[name]  # a chain's transforms keep theirs here too
+        state.clear()
         # A checkpoint takes no tensor twice, and the server's blank ones are one tensor.
         flat = joined(parts | {"triggers": self.triggers}).items()
         state |= {name: one if one.ndim else one.clone() for name, one in flat}

@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedthorn.strategies.aggregator import Aggregator
-from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.base import Context, LinearRule, Verdict
 from fedthorn.strategies.rules.thorn import step
 from fedthorn.strategies.rules.thorn.constants import ABLATIONS, EVIDENCE, Constants
+from fedthorn.strategies.rules.thorn.groundwork import Groundwork
 from fedthorn.strategies.rules.thorn.judge import Judge, z_scores
 from fedthorn.strategies.rules.thorn.ledger import FULL_DOUBT
-from fedthorn.strategies.rules.thorn.measure import measure
+from fedthorn.strategies.rules.thorn.measure import Probes
 from fedthorn.strategies.rules.thorn.memory import Memory
 from fedthorn.strategies.rules.thorn.triggers import CUT_LENGTH, disarmed
 from fedthorn.strategies.rules.thorn.weigh import Sizes, weigh
@@ -50,15 +50,16 @@ class Thorn(LinearRule):
     def fewest_updates(self) -> int:
         return 0
 
+    def prepare(self, context: Context) -> None:
+        ground, _ = self._begun(context)
+        _ = ground.probes, ground.shadow
+
     def judge(self, updates: Aggregator, context: Context) -> Verdict:
-        reference, most = context.reference.among_present_classes(), self.measurements // 10
-        # A block needs two held-out groups, and there must be something to tell apart.
-        blocks = max(1, min(most, reference.group_count // 4, reference.varied_examples))
-        memory = Memory.read(context.state, blocks, self.measurements - 2 * most, context.seed)
-        theirs = ClientsPart(torch.zeros_like(reference.weights.vector))
+        ground, memory = self._begun(context)
+        theirs = ClientsPart(torch.zeros_like(ground.reference.weights.vector))
         if len(updates):
-            theirs, memory = self._clients_part(updates, context, reference, memory)
-        update, memory = self._servers_step(theirs, reference, memory)
+            theirs, memory = self._clients_part(updates, context, ground.probes, memory)
+        update, memory = self._servers_step(theirs, ground, memory)
         memory.write(context.state)
         return replace(theirs.verdict, update=update)
 
@@ -66,24 +67,28 @@ class Thorn(LinearRule):
     def _constants(self) -> Constants:
         return ABLATIONS.get(self.without, Constants())
 
-    def _clients_part(
-        self, updates: Aggregator, context: Context, reference: Reference, memory: Memory
-    ) -> tuple[ClientsPart, Memory]:
-        server, k = memory.server, self._constants
-        # On examples that the server has learnt by heart, every honest update seems to harm.
-        count = reference.half if server.taught >= k.learnt_by_heart else len(reference.examples)
-        judge = Judge(reference, count, memory.blocks)
-        outputs = judge.outputs()
-        confidence = judge.confidence(outputs, k.least_confidence)
-        seen = measure(updates, judge, outputs, confidence, memory.sketch)
+    def _begun(self, context: Context) -> tuple[Groundwork, Memory]:
+        reference, most = context.reference, self.measurements // 10
+        # A block needs two held-out groups, and there must be something to tell apart.
+        blocks = max(1, min(most, reference.group_count // 4, reference.varied_examples))
+        memory = Memory.read(context.state, blocks, self.measurements - 2 * most, context.seed)
+        if "thorn" not in context.prepared:
+            present, k = reference.among_present_classes(), self._constants
+            context.prepared["thorn"] = Groundwork(present, memory.blocks, memory.server, k)
+        return context.prepared["thorn"], memory
 
+    def _clients_part(
+        self, updates: Aggregator, context: Context, probes: Probes, memory: Memory
+    ) -> tuple[ClientsPart, Memory]:
+        server, k, judge = memory.server, self._constants, probes.judge
+        seen, reference = probes.measure(updates, memory.sketch), judge.reference
         length, row = seen.lengths.min(0)
         if not reference.trains_as_clients and z_scores(seen.helps[row]) > EVIDENCE:
             proven = (length / seen.flipped_length).nan_to_num(0, 0)
             server = server._replace(work=server.work.fmax(proven))
         sizes, credited = _sizes(context, judge, server.work, k)
         ledger, rows = memory.ledger.with_clients(context.clients)
-        weighing, ledger = weigh(seen, sizes, ledger, rows, k)
+        weighing, ledger = weigh(seen, sizes, server.pace, ledger, rows, k)
 
         total = updates.weighted_sum(weighing.coefficients)
 
@@ -93,21 +98,24 @@ class Thorn(LinearRule):
         share = 1 - step.servers_share(examples, reference, k)
         total = share * (total + momentum * server.velocity.to(total))
         # A sample of the clients often raises the loss by chance.
-        before = judge.losses(outputs, confidence)
-        bar = before + momentum / 2 * before.abs()
-        if (kept := step.kept_by_check(total, judge, bar, confidence, k)) < 1:
+        bar = probes.losses + (k.slack + momentum / 2) * probes.losses.abs()
+        if (kept := step.kept_by_check(total, judge, bar, probes.confidence)) < 1:
             uphill = memory.sketch(reference.gradient(total, (judge.inputs, judge.labels))[None])
             cosines = (normalize(seen.sketches) @ normalize(uphill)[0]).nan_to_num(0).relu()
+            # Harm that builds up slowly shows in no cosine, so all in a bad step answer for it.
+            parts = normalize(weighing.coefficients * seen.lengths, p=torch.inf, dim=0)
             blame = FULL_DOUBT * (1 - kept) * cosines.square() * (weighing.credit > 0)
+            blame += max(0, 1 - 2 * kept) * parts.nan_to_num(0)
             ledger = ledger._replace(blame=ledger.blame.index_add(0, rows, blame.float()))
         helps = bool((weighing.verdict.scores["help"][weighing.credit > 0] > EVIDENCE).any())
         theirs = ClientsPart(kept * total, weighing.verdict, kept * examples, share, helps)
         return theirs, memory._replace(ledger=ledger, server=server)
 
     def _servers_step(
-        self, theirs: ClientsPart, reference: Reference, memory: Memory
+        self, theirs: ClientsPart, ground: Groundwork, memory: Memory
     ) -> tuple[Tensor, Memory]:
         ledger, server, k = memory.ledger, memory.server, self._constants
+        reference, held = ground.reference, ground.held
         # All rounds count, so that a model that the clients taught is not overwritten. And clients
         # who have seldom counted do not get a whole step for one round in which they do.
         rounds, examples = server.rounds + 1, server.examples + theirs.examples
@@ -119,10 +127,9 @@ class Thorn(LinearRule):
             # Cuts cost a little accuracy, so they are shorter where the clients count for less.
             reach = (1 - share) * CUT_LENGTH * float(reference.flipped_step().norm())
             update = disarmed(update, reference, memory.triggers, self.trigger_size, reach)
-        held = Judge(reference, reference.half, memory.blocks)
         update, server = step.trained_on(update, share, held, server, k)
         if share < 1 and len(ledger.ids):
-            lead, server = step.shadowed(update, held, server, k)
+            lead, server = step.shadowed(update, *ground.shadow, held, server)
             # Once nobody is trusted, it is the federation that must prove itself.
             if lead > k.floor - 2 * EVIDENCE * (1 - ledger.trust.max()):
                 if theirs.any_helps:  # the shadow leaves the held-out half fit to judge
@@ -147,4 +154,6 @@ def _sizes(context: Context, judge: Judge, proven: Tensor, k: Constants) -> tupl
     # With epochs a larger site takes more steps, and gets about their root further.
     work = (credited / own).sqrt().clamp(1, None if reference.settings.epochs else 1).fmax(proven)
     widening = (1 + k.own_noise * len(judge.labels) / counts).sqrt()
-    return Sizes(counts, work, reference.noise_lengths(counts), widening), credited
+    by_epochs = reference.settings.epochs or not reference.trains_as_clients
+    steps = counts / own if by_epochs else torch.ones_like(counts)
+    return Sizes(counts, work, steps, reference.noise_lengths(counts), widening), credited

@@ -31,6 +31,8 @@ class Server(NamedTuple):
     """The same on all of its examples. It trains only when it is needed."""
     owed: Tensor = NONE
     """The rounds by which that is behind."""
+    pace: Tensor = NONE
+    """The norm of its last update of its own."""
 
 
 def servers_share(examples: float, reference: Reference, k: Constants) -> float:
@@ -38,13 +40,11 @@ def servers_share(examples: float, reference: Reference, k: Constants) -> float:
     return min(k.furthest, 1 / (1 + (examples / len(reference.examples)) ** 2))
 
 
-def kept_by_check(
-    step: Tensor, judge: Judge, bar: Tensor, confidence: float, k: Constants
-) -> float:
+def kept_by_check(step: Tensor, judge: Judge, bar: Tensor, confidence: float) -> float:
     """The largest part of the clients' step after which the losses are not evidently over `bar`."""
     for part in (1, 1 / 2, 1 / 4, 1 / 8):
         losses = judge.losses(judge.outputs(part * step), confidence)
-        if losses.isfinite().all() and rise(bar, losses) <= k.check:
+        if losses.isfinite().all() and rise(bar, losses) <= EVIDENCE:
             return part
     return 0
 
@@ -54,31 +54,33 @@ def trained_on(
 ) -> tuple[Tensor, Server]:
     """Adds its share of its own update, and more if held-out examples show that this helps."""
     reference = held.reference.after(update)
-    if share > 0.5:  # it is the largest site, and needs all that it has
-        return update + share * reference.sound_step(), server
-    own, start = reference.second_half().sound_step(), held.outputs(update)
+    needs_all = share > 0.5  # it is the largest site
+    own = (reference if needs_all else reference.second_half()).sound_step()
+    server = server._replace(pace=own.norm().cpu().double())
+    if needs_all:
+        return update + share * own, server
+    start = held.outputs(update)
     change, parts = held.outputs(update + own) - start, np.linspace(share, k.furthest, 17).tolist()
     # It takes evidence to go beyond its share. How far is then a matter of the best guess.
     at_share, beyond = (held.losses(start + part * change) for part in parts[:2])
     if rise(beyond, at_share) > EVIDENCE:
         share = min(parts, key=lambda part: held.loss(start + part * change))
+        # A model that still learns from the server holds nothing that the clients' past protects.
+        server = server._replace(rounds=NONE, examples=NONE)
     return update + share * own, server._replace(taught=server.taught + share)
 
 
-def shadowed(update: Tensor, held: Judge, server: Server, k: Constants) -> tuple[float, Server]:
-    """Trains the shadow. Gives its lead over the model after `update`, in standard errors."""
+def shadowed(
+    update: Tensor, way: Tensor, losses: Tensor, held: Judge, server: Server
+) -> tuple[float, Server]:
+    """Moves the shadow `way` from the model. Gives its lead after `update`, in standard errors."""
     weights = held.reference.weights.vector
     if not server.shadow.ndim:
         server = server._replace(shadow=weights.clone(), alone=weights.clone())
-    way = server.shadow.to(weights) - weights
-    way = way + held.reference.after(way).second_half().sound_step()
-    ours, its = (
-        held.losses(outputs, held.confidence(outputs, k.least_confidence))
-        for outputs in map(held.outputs, (update, way))
-    )
-    if not its.isfinite().all():  # the server's own training has diverged
-        return -math.inf, server._replace(owed=server.owed + 1)
-    return rise(its, ours), server._replace(shadow=weights + way, owed=server.owed + 1)
+    server = server._replace(owed=server.owed + 1)
+    if not losses.isfinite().all():  # the server's own training has diverged
+        return -math.inf, server
+    return rise(losses, held.calibrated_losses(update)), server._replace(shadow=weights + way)
 
 
 def gone_alone(reference: Reference, server: Server) -> tuple[Tensor, Server]:
@@ -89,6 +91,5 @@ def gone_alone(reference: Reference, server: Server) -> tuple[Tensor, Server]:
         way = way + reference.after(way, "alone", number).sound_step()
     if not reference.loss(way) <= reference.loss(to_shadow := server.shadow.to(weights) - weights):
         way = to_shadow  # an example of the other half has made it diverge
-    return way, Server(
-        taught=server.taught, work=server.work, shadow=server.shadow, alone=weights + way
-    )
+    blank = dict.fromkeys(["rounds", "examples", "velocity", "owed"], NONE)
+    return way, server._replace(alone=weights + way, **blank)

@@ -29,6 +29,8 @@ class Sizes(NamedTuple):
     counts: Tensor
     work: Tensor
     """How many times further than the server its training can move the model."""
+    steps: Tensor
+    """How many times as many steps as the server it may take."""
     noise: Tensor
     """How long the noise of private training makes its update."""
     widening: Tensor
@@ -45,9 +47,9 @@ class Weighing(NamedTuple):
 
 
 def weigh(
-    seen: Measured, sizes: Sizes, ledger: Ledger, rows: Tensor, k: Constants
+    seen: Measured, sizes: Sizes, pace: Tensor, ledger: Ledger, rows: Tensor, k: Constants
 ) -> tuple[Weighing, Ledger]:
-    """`rows` are the round's clients in the ledger."""
+    """`rows` are the round's clients in the ledger. `pace` is the norm of the server's update."""
     explained = sizes.work * seen.flipped_length + sizes.noise
     stretches = seen.lengths / explained.where(explained > 0, torch.inf)
     scales = (k.longest / stretches).clamp(max=1).nan_to_num(1)
@@ -60,16 +62,27 @@ def weigh(
     helps = (seen.helps * scales[:, None]).nan_to_num(0, 0, 0)
     can_tell = z_scores(seen.model_margins) / sizes.widening > EVIDENCE
     own = _after_upload(ledger.part(rows), refused, helps, can_tell, k)
-    own = own._replace(sketches=k.memory * own.sketches + normalize(seen.sketches).nan_to_num(0))
+    units = normalize(seen.sketches).nan_to_num(0)
+    familiar = (units * normalize(own.sketches)).sum(1).relu().square()
+    spread = seen.lengths * scales / (sizes.steps.sqrt() * seen.flipped_length + sizes.noise)
+    own = own._replace(
+        sketches=k.memory * own.sketches + units,
+        variance=k.memory * own.variance + spread.nan_to_num(0, 0).square() * (1 - familiar),
+    )
     trust, by_size = ~own.flagged * own.trust, sizes.counts / (sizes.counts + k.half_weight)
 
-    # Lookalikes count for less than one client together, unless they help more than the rest do.
-    units = normalize(ledger.updated(rows, own).sketches.double())
-    crowds = (units[rows] @ units.T).clamp(0, 1).pow(k.sharpness).sum(1).clamp(min=1)
-    excess = (crowds / crowds.where(trust > 0, crowds.max()).min()).clamp(min=1)
-    mean = normalize(trust * by_size * _discount(excess, 2), p=1, dim=0) @ helps
+    # Colluders who keep to one push look alike, and those who hide or change it vary widely.
+    histories = normalize(ledger.updated(rows, own).sketches.double())
+    crowds = (histories[rows] @ histories.T).clamp(0, 1).pow(k.sharpness).sum(1).clamp(min=1)
+    excess, variances = _over_least(crowds, trust > 0, 1).square(), own.variance / own.uploads
+    distinct = (trust > 0) & (excess <= k.waiver)
+    floor = k.least_noise * (pace / seen.flipped_length).where(pace > 0, 1)  # no majority lowers it
+    noisy = _over_least(variances, distinct, floor.square())
+    excess = excess.maximum(noisy)
+    # Either is forgiven in those who help more than the rest do.
+    mean = normalize(trust * by_size * _discount(excess, k), p=1, dim=0) @ helps
     own = own._replace(leads=k.memory * own.leads + helps - mean)
-    credit = trust * _discount(excess, (2 - z_scores(own.leads) / EVIDENCE).clamp(min=0))
+    credit = trust * _discount(excess ** (1 - z_scores(own.leads) / (2 * EVIDENCE)).relu(), k)
 
     for row in own.flagged.nonzero().ravel().tolist():
         reasons.setdefault(row, PAST_HARM(share=float(own.refusals[row] / own.uploads[row])))
@@ -78,10 +91,12 @@ def weigh(
         for flagged, told, one in zip(own.flagged, can_tell, trust, strict=True)
     ]
     scores = {"harm": harm, "help": z_scores(own.helps), "trust": trust, "crowd": crowds}
+    scores["variance"] = noisy
     shares = normalize(credit * by_size, p=1, dim=0)
     verdict = Verdict(None, shares, reasons, scores, standings=standings)
     # A mean of doubted clients is no surer than the best of them.
-    return Weighing(credit, trust.max() * shares * scales, verdict), ledger.updated(rows, own)
+    sure = trust.max()
+    return Weighing(sure * credit, sure * shares * scales, verdict), ledger.updated(rows, own)
 
 
 def _harm(seen: Measured, sizes: Sizes, k: Constants) -> tuple[Tensor, dict[int, Reason]]:
@@ -121,6 +136,10 @@ def _after_upload(
     )
 
 
-def _discount(excess: Tensor, power: Tensor | float) -> Tensor:
-    """Crowds differ somewhat by chance, so the first half of a discount is waived."""
-    return (2 / excess**power).clamp(max=1)
+def _over_least(values: Tensor, among: Tensor, floor: Tensor | float) -> Tensor:
+    least = values.where(among, values.max()).min().fmax(torch.as_tensor(floor))
+    return (values / least).nan_to_num(1, 1).clamp(min=1)
+
+
+def _discount(excess: Tensor, k: Constants) -> Tensor:
+    return (k.waiver / excess).clamp(max=1).square()

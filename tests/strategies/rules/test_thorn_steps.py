@@ -20,15 +20,17 @@ from fedthorn.server.records import flagged_in
 from fedthorn.strategies import Context
 from fedthorn.strategies.aggregator import InTheClear
 from fedthorn.strategies.reference import Reference
-from fedthorn.strategies.rules.thorn import step
+from fedthorn.strategies.rules.thorn import measure, step
 from fedthorn.strategies.rules.thorn.constants import Constants
+from fedthorn.strategies.rules.thorn.groundwork import Groundwork
 from fedthorn.strategies.rules.thorn.judge import Judge, rise, z_scores
 from fedthorn.strategies.rules.thorn.ledger import Ledger
-from fedthorn.strategies.rules.thorn.measure import Measured, measure
+from fedthorn.strategies.rules.thorn.measure import Measured, Probes
 from fedthorn.strategies.rules.thorn.memory import Memory
 from fedthorn.strategies.rules.thorn.rule import Thorn
 from fedthorn.strategies.rules.thorn.weigh import TOO_LONG, UNDOES, Sizes, weigh
 from fedthorn.strategies.sketch import Sketch
+from fedthorn.strategies.transforms.chain import chain
 from tests.strategies.test_aggregator import Hidden
 from tests.support.cases import SCHEMA, bowl
 
@@ -57,8 +59,8 @@ def judged(reference, rows, counts, state=None, **parameters):
 
 
 def measured(reference, rows, blocks):
-    judge = Judge(reference, len(reference.examples), blocks)
-    return judge, measure(InTheClear(torch.tensor(rows)), judge, judge.outputs(), 1, Sketch(8))
+    judge = Judge(reference, len(reference.examples), blocks, 0.1)
+    return judge, Probes(judge).measure(InTheClear(torch.tensor(rows)), Sketch(8))
 
 
 @given(st.lists(st.integers(-50, 50), min_size=16, max_size=16, unique=True))
@@ -110,16 +112,16 @@ def test_large_groups_are_thinned_so_that_every_block_has_whole_ones_of_its_own(
     plain = reference_of(*torch.randn(2, 6400, 1))
     patients = np.arange(6400) // 100
     reference = Reference(plain.learner, replace(plain.examples, clusters=patients))
-    judge = Judge(reference, 6400, 16)
+    judge = Judge(reference, 6400, 16, 0.1)
     in_blocks = [set(reference.examples.clusters[rows]) for rows in judge.blocks]
     assert sum(judge.sizes) == 500 and [*map(len, in_blocks)] == [4] * 16
     assert len(set.union(*in_blocks)) == 64 and reference.half == 3200
 
 
 def test_an_overconfident_model_is_judged_as_if_calibrated():
-    judge = Judge(line(slope=2.0), 100, 16)
-    assert judge.confidence(judge.outputs(), 0.1) == pytest.approx(0.5, abs=0.01)
-    assert judge.confidence(judge.outputs(torch.tensor([-1.5, 0])), 0.1) == 1
+    judge = Judge(line(slope=2.0), 100, 16, 0.1)
+    assert judge.confidence(judge.outputs()) == pytest.approx(0.5, abs=0.01)
+    assert judge.confidence(judge.outputs(torch.tensor([-1.5, 0]))) == 1
 
 
 def test_ignored_labels_stay_ignored_when_the_others_are_flipped():
@@ -163,8 +165,8 @@ def evidence(z):
 class Book:
     """Weighs made-up measurements, round after round. By default no two clients are alike."""
 
-    def __init__(self):
-        self.ledger = Ledger.empty(16, 8)
+    def __init__(self, pace=100.0):
+        self.ledger, self.pace = Ledger.empty(16, 8), torch.tensor(pace)
 
     def add(self, clients, helps, lengths=None, kinds=None, can_tell=True, counts=None):
         ones = torch.ones(len(clients)).double()
@@ -180,8 +182,8 @@ class Book:
             confidence=1.0,
             model_margins=evidence(5 * can_tell),
         )
-        sizes = Sizes(torch.tensor(counts) * ones if counts else 500 * ones, ones, 0 * ones, ones)
-        weighing, self.ledger = weigh(seen, sizes, *self.ledger.with_clients(clients), K)
+        sizes = Sizes(torch.tensor(counts or 500) * ones, ones, ones, 0 * ones, ones)
+        weighing, self.ledger = weigh(seen, sizes, self.pace, *self.ledger.with_clients(clients), K)
         return weighing
 
     def trust(self, *arguments, **options):
@@ -236,12 +238,53 @@ def test_lookalikes_count_for_less_than_one_client_also_if_they_meet_in_no_round
     book = Book()
     for colluder in (1, 2, 3):
         book.add([colluder], [0], kinds=[5])
-    assert book.add([0, 4], [0, 0], kinds=[0, 5]).credit.tolist() == pytest.approx([1, 2 / 4**2])
+    assert book.add([0, 4], [0, 0], kinds=[0, 5]).credit.tolist() == pytest.approx(
+        [1, (2 / 16) ** 2]
+    )
 
 
 def test_sites_lose_nothing_if_all_are_alike_or_if_those_alike_help_more():
     assert Book().add(range(4), [0] * 4, kinds=[1] * 4).credit.tolist() == [1] * 4
     assert Book().add(range(4), [0, 3, 3, 3], kinds=[0, 1, 1, 1]).credit.tolist() == [1] * 4
+
+
+def test_a_noisy_client_loses_weight_and_one_that_is_steadily_as_long_does_not():
+    book = Book(pace=0.1)
+    for number in range(40):
+        kinds = [number % 2, 2 + number % 2, 4]
+        credit = book.add([0, 1, 2], [0] * 3, lengths=[0.5, 2, 2], kinds=kinds).credit
+        book.pace = torch.tensor(0.8)  # whose half is what is new in the first client's updates
+    assert credit.tolist() == pytest.approx([1, (2 / 16) ** 2, 1], abs=0.002)
+
+
+def test_empty_updates_cannot_make_honest_ones_look_noisy():
+    weighing = Book(pace=0.8).add(range(4), [0] * 4, lengths=[0.5, 1e-6, 1e-6, 1e-6])
+    assert weighing.credit.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("told", [True, False])
+def test_a_site_is_not_noisy_for_taking_more_steps(told):
+    reference = line()
+    reference.begin(reference.weights, TrainSettings(epochs=1, lr=0.1) if told else None, 0)
+    verdict = judged(reference, [[0, 0.04], [0, -0.01]], [320, 20])
+    assert verdict.scores["variance"].tolist() == pytest.approx([1, 1])
+
+
+def test_preparing_changes_no_verdict_and_leaves_no_gradient_to_compute(monkeypatch):
+    rows, reference = torch.tensor([[0.1, 0], [-0.4, 0]]), line()
+    context = Context(range(2), [500, 500], reference_set=reference)
+    Thorn().prepare(replace(context, clients=(), counts=()))
+    monkeypatch.setattr(Reference, "gradient_of", None)
+    prepared = Thorn()(rows, context)
+    monkeypatch.undo()
+    assert prepared.update.equal(judged(line(), rows.tolist(), [500, 500]).update)
+
+
+def test_a_large_models_gradients_give_the_same_measurements_one_block_at_a_time(monkeypatch):
+    _, kept = measured(line(), [[0.25, 7.0]], 16)
+    monkeypatch.setattr(measure, "MOST_KEPT", 0)
+    _, made_anew = measured(line(), [[0.25, 7.0]], 16)
+    assert all(map(torch.equal, *(map(torch.as_tensor, one) for one in (kept, made_anew))))
 
 
 def test_a_server_whose_guessed_training_diverges_leaves_it_out_and_says_so_once(caplog):
@@ -268,45 +311,49 @@ def test_without_evidence_it_is_the_weighted_mean_beside_a_small_share_for_the_s
 
 @pytest.mark.parametrize(("slope", "kept"), [(0.4, 1), (0.9, 1), (1.5, 1 / 2), (-0.1, 0)])
 def test_the_check_shortens_a_step_until_it_no_longer_raises_the_loss(slope, kept):
-    judge = Judge(line(), 100, 16)  # the optimum is 0.5 away
+    judge = Judge(line(), 100, 16, 0.1)  # the optimum is 0.5 away
     bar = judge.losses(judge.outputs())
-    assert step.kept_by_check(torch.tensor([slope, 0]), judge, bar, 1, K) == kept
+    assert step.kept_by_check(torch.tensor([slope, 0]), judge, bar, 1) == kept
 
 
 def test_whoever_spoils_the_sum_where_the_measurements_are_blind_loses_weight():
     state, rows = {}, [[0.2, 0], [0.2, 3]]
-    weights = [judged(line(), rows, [500, 500], state).weights.tolist() for _ in range(3)]
+    verdicts = [judged(line(), rows, [500, 500], state, without="variance") for _ in range(3)]
+    weights = [one.weights.tolist() for one in verdicts]
     assert weights[0] == [0.5, 0.5] and weights[-1][1] < 0.4
 
 
 def test_the_server_steps_from_where_the_mean_ends_and_only_while_that_helps():
     # One step at this rate goes 1.8 times the way to the optimum, which a half of it is nearest.
-    held = Judge(line(lr=0.9), 50, 12)
+    held = Judge(line(lr=0.9), 50, 12, 0.1)
     update, server = step.trained_on(torch.tensor([0.25, 0]), 0, held, step.Server(), K)
     assert server.taught == 0.5 and update[0] == pytest.approx(0.25 + 0.5 * 1.8 * 0.25, abs=0.01)
 
 
+def shadowed(update, reference, server):
+    ground = Groundwork(reference, 12, server, K)
+    return step.shadowed(update, *ground.shadow, ground.held, server)
+
+
 @pytest.mark.parametrize(("proposed", "behind"), [(-0.1, True), (0.4, False)])
 def test_the_shadow_is_the_servers_own_model(proposed, behind):
-    lead, server = step.shadowed(
-        torch.tensor([proposed, 0]), Judge(line(), 50, 12), step.Server(), K
-    )
+    lead, server = shadowed(torch.tensor([proposed, 0]), line(), step.Server())
     assert server.shadow[0] == pytest.approx(0.75, abs=0.01) and (lead > 2) == behind
 
 
 def test_going_alone_makes_up_for_every_round_since_the_start():
     server = step.Server()
     for _ in range(3):
-        _, server = step.shadowed(torch.zeros(2), Judge(line(), 50, 12), server, K)
+        _, server = shadowed(torch.zeros(2), line(), server)
     way, server = step.gone_alone(line(slope=-7.0), server)
     assert way[0] - 7 == pytest.approx(1 - 0.5 / 2**3) and server.owed == 0
 
 
 def test_a_shadow_that_diverges_never_leads():
-    held = Judge(reference_of(1e18 * torch.randn(100, 1), torch.zeros(100, 1)), 50, 12)
-    lead, server = step.shadowed(torch.zeros(2), held, step.Server(), K)
+    reference = reference_of(1e18 * torch.randn(100, 1), torch.zeros(100, 1))
+    lead, server = shadowed(torch.zeros(2), reference, step.Server())
     assert lead < -2 and server.shadow.tolist() == [0.5, 0]
-    assert step.gone_alone(held.reference, server)[0].tolist() == [0, 0]
+    assert step.gone_alone(reference, server)[0].tolist() == [0, 0]
 
 
 def test_a_constant_added_to_the_loss_does_not_stop_sampled_clients():
@@ -328,8 +375,8 @@ def test_an_absent_class_costs_nothing_until_it_takes_more_than_its_share():
 
 def test_the_state_of_a_chains_transforms_is_left_alone():
     state = {"transform-0.calls": torch.tensor(2)}
-    judged(line(), [[0.1, 0]], [500], state)
-    assert state["transform-0.calls"] == 2
+    chain("clip+thorn")()(torch.tensor([[0.1, 0]]), Context([0], state=state, reference_set=line()))
+    assert state["transform-0.calls"] == 2 and state["ledger.uploads"] == 1
 
 
 def test_a_few_huge_losses_do_not_hide_that_all_have_risen():

@@ -58,8 +58,9 @@ test-containers: $(READY)
 	$(BIN)/pytest -m containers
 
 # It takes the machine's own torch and torchvision, and adds only what these tests import.
-GPU_NEEDS := cloudpickle filelock 'flwr>=1.39,<2' hypothesis 'opacus>=1.5.3' pillow platformdirs \
-	pyarrow 'pydantic>=2.12' pytest safetensors scikit-learn threadpoolctl tomli-w
+GPU_NEEDS := charset-normalizer cloudpickle filelock 'flwr>=1.39,<2' hypothesis 'opacus>=1.5.3' \
+	pillow platformdirs pyarrow 'pydantic>=2.12' pytest 'python-calamine>=0.12' safetensors \
+	scikit-learn threadpoolctl tomli-w
 test-gpu:
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
 	$(PYTHON) -m venv --system-site-packages build/gpu-venv

@@ -1,12 +1,11 @@
 """`load_model`."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedthorn.api.arguments import Arguments, Where
 from fedthorn.api.process import borrowed_process, showing_warnings
-from fedthorn.core.config.sites import DATA_SUFFIXES
+from fedthorn.core.config.sites import DATA_SUFFIXES, suffix_of
 from fedthorn.core.errors import InputError
 from fedthorn.server.run_folder import RunFolder
 
@@ -58,7 +57,7 @@ class Model:
         from fedthorn.server.predict import predict
 
         is_text = isinstance(data, str) and self.stored.schema.text is not None
-        if is_text and os.path.splitext(data)[1].lower() not in DATA_SUFFIXES:  # noqa: PTH122
+        if is_text and suffix_of(Path(data)) not in DATA_SUFFIXES:
             data = [data]
         with showing_warnings():
             return predict(self.stored, data, ignore_checks=ignore_checks)

@@ -67,7 +67,8 @@ def simulate(
         out: The run folder. Left out, it is a new one in `runs/`.
         overrides: Values that replace the scenario's, by dotted key: `{"train.lr": 0.1}`.
         model: A function that builds a `torch.nn.Module`, or a module, which is copied.
-        data: The training data, as a torch Dataset or a DataFrame. It is dealt to the clients.
+        data: The training data, as a path, a DataFrame, or a Dataset of torch or of Hugging Face.
+            It is dealt to the clients.
         sites: In place of `data`: each client's own, as a list or as a dict by name.
         test: The test set. Left out, it is split off.
         reference: The server's clean examples. Left out, they are split off.

@@ -48,7 +48,7 @@ class Predictions:
 
 def predict(stored: StoredModel, data: Any, *, ignore_checks: bool = False) -> Predictions:
     learner, schema = stored.learner, stored.schema
-    raw = open_to_predict(data, schema, group=stored.data.group)
+    raw = open_to_predict(data, schema, settings=stored.data)
     inputs = Examples.of(raw.inputs(schema), np.zeros(len(raw.row_names())), schema)
     log_findings(findings := check_inputs(inputs, raw.origin))
     if not ignore_checks:

@@ -27,7 +27,11 @@ MAX_RUNS = 10_000
 MAX_CLASSES = 10_000
 MAX_ARRAY_BYTES = 16 << 30
 MAX_ARRAY_EXAMPLES = 20_000_000
-MAX_PARQUET_CELLS = 2_000_000_000
+MAX_TABLE_ROWS = 200_000_000
+MAX_TABLE_CELLS = 2_000_000_000
+MAX_SHEET_CELLS = 100_000_000
+MAX_UNPACKED_BYTES = 1 << 30
+"""What a workbook or a gzipped table may unpack to."""
 MAX_PIXELS = 178_000_000
 """The pixels of one image. It is just under Pillow's own limit."""
 

@@ -90,6 +90,10 @@ class DataSettings(Settings):
     """Train on random crops of images, and mirror all but digits."""
     label: str | None = None
     """The column, or the array, that holds the labels: `label` if left out."""
+    sheet: str | None = None
+    """The sheet to read, where a workbook has several with data."""
+    day_first: bool | None = None
+    """Whether 03/04/2025 is 3 April, in a file where no date shows its order."""
     text: str | None = None
     """A table's column of free text. It is then the only input."""
     max_tokens: Annotated[int, Field(ge=8, le=1_000_000)] | None = None

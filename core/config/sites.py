@@ -9,7 +9,10 @@ from fedthorn.core.config.objects import is_object
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.text import list_names
 
-TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".tab", ".data", ".parquet"}
+JSON_LINES = {".jsonl", ".ndjson"}
+WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
+TEXTS = {".csv", ".tsv", ".txt", ".tab", ".data", *JSON_LINES}
+TABLE_SUFFIXES = {*TEXTS, *(f"{suffix}.gz" for suffix in TEXTS), *WORKBOOKS, ".parquet"}
 DATA_SUFFIXES = {*TABLE_SUFFIXES, ".npz"}
 NOTES = {
     ".md",
@@ -27,11 +30,20 @@ NOTES = {
 }
 """Files of these kinds hold no site's data."""
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "readme.txt", "readme", "license"}
+CLUTTER |= {"_success", "_metadata", "_common_metadata"}
+CLUTTER_STARTS = (".", "~$", "_started_", "_committed_")
+FORMATS = "a CSV, TSV or JSON Lines file, also gzipped, a workbook, a Parquet or an .npz file"
+
+
+def suffix_of(path: Path) -> str:
+    """In lower case. That of `a.csv.gz` has two parts."""
+    last = path.suffix.lower()
+    return Path(path.stem).suffix.lower() + last if last == ".gz" else last
 
 
 def is_visible(name: str) -> bool:
     """False for what systems and spreadsheets leave beside a user's files."""
-    return not name.startswith((".", "~$")) and name.casefold() not in CLUTTER
+    return not name.startswith(CLUTTER_STARTS) and name.casefold() not in CLUTTER
 
 
 def find_sites(given: str | Sequence[str]) -> dict[str, str]:
@@ -65,8 +77,8 @@ def _sites_among(paths: Iterable[Path]) -> list[Path]:
         raise Problems(
             (
                 "data.sites",
-                f"cannot read {list_names(others)}; save each site's data as one of "
-                f"{', '.join(sorted(DATA_SUFFIXES))}, move other files away, or list the sites",
+                f"cannot read {list_names(others)}; save each site's data as "
+                f"{FORMATS}, move other files away, or list the sites",
             )
         )
     return sites
@@ -74,13 +86,13 @@ def _sites_among(paths: Iterable[Path]) -> list[Path]:
 
 def _data_among(paths: Iterable[Path]) -> list[Path]:
     visible = (path for path in paths if is_visible(path.name))
-    return sorted(p for p in visible if p.is_dir() or p.suffix.lower() in DATA_SUFFIXES)
+    return sorted(p for p in visible if p.is_dir() or suffix_of(p) in DATA_SUFFIXES)
 
 
 def _stem(path: Path) -> str:
     if names_code(str(path)):
         return path.name.rpartition(":")[2]
-    return path.name if path.is_dir() else path.stem
+    return path.name if path.is_dir() else path.name[: -len(suffix_of(path)) or None]
 
 
 def _data_in(path: Path) -> Path:

@@ -1,10 +1,11 @@
-"""One column of values as the user wrote them, read as numbers or as names, never by a guess."""
+"""One column of values as the user wrote them, read as numbers, dates or names."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -13,14 +14,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fedthorn.core.data.dates import MOMENT, Days, days_of
+from fedthorn.core.data.habits import Habits, Unreadable, as_numpy, matching
+from fedthorn.core.data.quantities import ONLY_COMMA, ONLY_POINT, UNIT, Quantities
 from fedthorn.core.errors import InputError
+from fedthorn.core.log import log
 
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
-WITH_COMMA = r"^[+-]?\d[\d. ]*,\d[\d,.]*([eE][+-]?\d+)?$"
 NO_LETTERS = r"^\PL*\d\PL*$"
-"""Matches a quantity such as 1,5 or 12% or 2024-01-31, which must not pass for a category."""
-WITH_UNIT = r"^[^\pL\d]{0,2}\d[\d.,]* ?(%|°|°?\pL{1,5}(/\pL{1,5})?)$"
-MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "?"]
+"""Matches a quantity such as 1,5 or 12% or 120/80, which must not pass for a category."""
+WITH_UNIT = rf"^[^\pL\d]{{0,2}}\d[\d.,]*\pZ?({UNIT})$|^-?\p{{Sc}} ?\d"
+BAND = r"^(\d[\d.,]*%? ?(\p{Pd} ?\d[\d.,]*|\+)|[<>≤≥]=? ?\d[\d.,]*)%?$|^[(\[].*\d, .*\d[)\]]$"
+"""As 18-29, 50+, <18 and pandas' (18, 29] are."""
+MISSING = ["", "na", "n/a", "nan", "null", "?", "#n/a", "#div/0!", "#value!", "#ref!", "#num!"]
+GAPS = pa.array([*MISSING, *map(str.upper, MISSING)])
 MOST_CODES = 12
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -41,14 +48,21 @@ class Cells:
     cure_for_gaps: str = ""
     from_tensors: bool = False
     """If so, torch's conventions hold, and -100 is no class."""
+    habits: Habits = field(default_factory=Habits)
 
     def __len__(self) -> int:
         return len(self.values)
 
     @cached_property
-    def stored_as_numbers(self) -> bool:
-        kind = self.values.type
-        return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+    def plain_numbers(self) -> NDArray[np.float64] | None:
+        """The values, if they are stored as numbers or Arrow can read them all as such."""
+        values, kind = self.values, self.values.type
+        if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+            return as_numpy(values).astype(np.float64, copy=False)
+        if kind != pa.string() or (numbers := _cast(values)) is None or np.isnan(numbers).all():
+            return None
+        point = (numbers[:20] % 1 > 0).any() or pc.any(pc.match_substring(values, ".")).as_py()
+        return numbers if not point or self.habits.prefers(ONLY_POINT, ONLY_COMMA) else None
 
     @cached_property
     def _encoded(self) -> tuple[pa.Array, NDArray[Any]]:
@@ -61,7 +75,7 @@ class Cells:
                 "drop it with data.ignore"
             ) from None
         encoded = texts.combine_chunks().dictionary_encode()
-        return pc.utf8_trim_whitespace(encoded.dictionary), _numpy(encoded.indices)
+        return pc.utf8_trim_whitespace(encoded.dictionary), as_numpy(encoded.indices)
 
     def texts(self) -> list[str]:
         distinct, places = self._encoded
@@ -74,7 +88,7 @@ class Cells:
     @cached_property
     def _gaps(self) -> NDArray[np.bool_]:
         """Which of the distinct texts stand for a missing value."""
-        return _numpy(pc.is_in(pc.utf8_lower(self._encoded[0]), pa.array(MISSING)))
+        return as_numpy(pc.is_in(pc.utf8_lower(self._encoded[0]), pa.array(MISSING)))
 
     def counts(self) -> NDArray[np.int64]:
         """How many rows have each of the values that are not missing."""
@@ -85,46 +99,69 @@ class Cells:
 
     def share(self, pattern: str) -> float:
         """The share of the values that match, among those that are not missing."""
-        counts, matching = self.counts(), self._matching(pattern)[~self._gaps]
-        return float(counts @ matching / max(1, counts.sum()))
+        counts, matches = self.counts(), matching(self._encoded[0], pattern)[~self._gaps]
+        return float(counts @ matches / max(1, counts.sum()))
 
-    def _matching(self, pattern: str) -> NDArray[np.bool_]:
-        return _numpy(pc.match_substring_regex(self._encoded[0], pattern))
+    def holds_dates(self) -> bool:
+        return self.plain_numbers is None and self.share(MOMENT) > 0.5
 
     def holds_measurements(self) -> bool:
         """Many different numbers with a unit, where a few would be doses, stages or the like."""
         return self.share(WITH_UNIT) > 0.5 and len(self.names()) > MOST_CODES
 
     def holds_quantities(self) -> bool:
-        return (
-            self.stored_as_numbers
-            or self.share(f"{NUMBER}|{NO_LETTERS}") > 0
-            or self.holds_measurements()
-        )
+        if self.plain_numbers is not None:
+            return True
+        bands = matching(self._encoded[0], BAND)
+        if bands.any() and np.count_nonzero(~bands & ~self._gaps) <= MOST_CODES:
+            return False  # beside many numbers, <5 is a measurement that needs a decision
+        return self.share(f"{NUMBER}|{NO_LETTERS}") > 0 or self.holds_measurements()
 
-    def numbers(self, *, allow_missing: bool = False, hint: str = "") -> NDArray[np.float64]:
-        """The values as numbers, with NaN where one is missing, if that is allowed."""
-        numbers = self._as_numbers
-        if isinstance(numbers, int):
-            texts, places = self._encoded
-            if re.match(WITH_COMMA, value := texts[int(places[numbers])].as_py()):
-                hint = "; write numbers with a decimal point and no commas"
-            raise CellError(f"{self.where(numbers)}: {value[:60]!r} is not a number", hint)
+    def numbers(
+        self, *, allow_missing: bool = False, hint: str = "", mean: float | None = None
+    ) -> NDArray[np.float64]:
+        """With NaN where one is missing, if that is allowed. `mean` is the server's."""
+        if (numbers := self.plain_numbers) is None:
+            with self._naming_the_row(hint):
+                numbers = self._quantities.values(self.habits, mean).take(self._encoded[1])
         if not -FLOAT32_MAX <= numbers.min() <= numbers.max() <= FLOAT32_MAX:  # or one is NaN
             self._refuse(np.abs(numbers) > FLOAT32_MAX, "is infinite, or too large to train on", "")
             if not allow_missing:
                 self._refuse(np.isnan(numbers), "is empty or missing", self.cure_for_gaps)
         return numbers
 
+    def unit(self, expected: str = "") -> str:
+        """What stands beside each of the numbers, which must not contradict the server's."""
+        with self._naming_the_row():
+            unit = self._quantities.unit if self.plain_numbers is None else ""
+        if unit and expected and unit.casefold() != expected.casefold():
+            raise InputError(f"{self.where(0)} is in {unit}, but the federation's is in {expected}")
+        return unit
+
+    def days(self, *, allow_missing: bool = False, hint: str = "") -> Days:
+        with self._naming_the_row(hint):
+            days = days_of(self._present, self.habits).take(self._encoded[1])
+        if not allow_missing:
+            self._refuse(np.isnan(days), "is empty or missing", self.cure_for_gaps)
+        return days
+
+    @property
+    def _present(self) -> pa.Array:
+        return pc.if_else(self._gaps, None, self._encoded[0])
+
     @cached_property
-    def _as_numbers(self) -> NDArray[np.float64] | int:
-        """The numbers, or the first row that holds none."""
-        if self.stored_as_numbers:
-            return _numpy(self.values).astype(np.float64, copy=False)
-        texts, places = self._encoded
-        if not (sound := self._gaps | self._matching(NUMBER)).all():
-            return int(sound[places].argmin())
-        return _numpy(pc.if_else(self._gaps, None, texts).cast(pa.float64())).take(places)
+    def _quantities(self) -> Quantities:
+        return Quantities.of(self._present)
+
+    @contextmanager
+    def _naming_the_row(self, hint: str = "") -> Iterator[None]:
+        try:
+            yield
+        except Unreadable as error:
+            (place, complaint), (texts, places) = error.args, self._encoded
+            where, text = self.where(int((places == place).argmax())), texts[place].as_py()
+            cure = "" if ";" in complaint else hint
+            raise CellError(f"{where}: {text[:60]!r} {complaint}", cure) from None
 
     def names(self, most: int | None = None) -> list[str]:
         """The distinct values that are not missing."""
@@ -166,30 +203,42 @@ class Cells:
 
 def vocabulary(columns: Iterable[Cells], key: str) -> list[str]:
     """All the names in some columns, in an order that owes nothing to the order of the rows."""
-    spellings: dict[str, str] = {}
+    rows: Counter[str] = Counter()
     for cells in columns:
-        for name in cells.names():
-            if (other := spellings.setdefault(folded(name), name)) != name:
-                texts, places = cells.distinct()
-                row = int(np.argmax(places == [*map(_plain, texts)].index(name)))
-                raise InputError(
-                    f"{cells.where(row)}: {name!r} differs from {other!r} only in letter case "
-                    f"or form; spell them alike, or list the right spellings in {key}"
-                )
+        texts, places = cells.distinct()
+        for text, count in zip(texts, np.bincount(places).tolist(), strict=True):
+            rows[_plain(text)] += count
+    spellings: dict[str, str] = {}
+    merged = []
+    for name in sorted(rows, key=lambda name: (-rows[name], name)):  # the most common one stands
+        if name.casefold() not in MISSING and spellings.setdefault(folded(name), name) != name:
+            merged.append(name)
+    if merged:
+        pair = merged[0], spellings[folded(merged[0])]
+        log.warning("values such as %r and %r count as one, unless %s lists both", *pair, key)
     if all(re.match(NUMBER, name) for name in spellings):
         return sorted(spellings.values(), key=float)
     return [spellings[key] for key in sorted(spellings)]
 
 
+def _cast(texts: pa.Array | pa.ChunkedArray) -> NDArray[np.float64] | None:
+    with suppress(pa.ArrowInvalid):
+        return as_numpy(texts.cast(pa.float64()))
+    with suppress(pa.ArrowInvalid):
+        for part in (texts[:20], texts):  # a column of words fails on the first
+            part = pc.ascii_trim_whitespace(part)
+            numbers = pc.if_else(pc.is_in(part, GAPS), None, part).cast(pa.float64())
+        return as_numpy(numbers)
+    return None
+
+
 def _plain(value: str) -> str:
-    """Spreadsheets write the name 1 as 1.0, and macOS writes é as two characters."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", value))
+    """Spreadsheets write the name 1 as 1.0 or 1,0, and macOS writes é as two characters."""
+    value = re.sub(r"^(-?\d+),(\d\d?)$", r"\1.\2", unicodedata.normalize("NFC", value))
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", value)
 
 
 def folded(name: str) -> str:
-    """Alike for names that differ only in letter case or width, spacing, or a full stop."""
-    return " ".join(unicodedata.normalize("NFKC", _plain(name)).casefold().split()).rstrip(".")
-
-
-def _numpy(array: pa.Array) -> NDArray[Any]:
-    return np.asarray(array.to_numpy(zero_copy_only=False))
+    """Alike for names that differ only in letter case or width, spacing, dash or full stop."""
+    name = unicodedata.normalize("NFKC", _plain(name)).replace("\N{EN DASH}", "-")
+    return " ".join(name.casefold().split()).rstrip(".")

@@ -133,7 +133,7 @@ def _numeric(
 ) -> Iterator[tuple[Column, Values, NDArray[np.bool_]]]:
     """Each column of numbers, and which of its values are not means that were filled in."""
     for column, values in _last_inputs(schema, table):
-        if column.categories is None:
+        if column.categories is None and column.periods is None:
             filled = (values == np.float32(column.mean)) & schema.fill_missing
             yield column, values.astype(np.float64), ~filled | filled.all()
 
@@ -154,7 +154,8 @@ def _profile(values: Values, groups: Rows | None) -> Profile | None:
     sizes = np.sort(np.abs(values[values != 0])) if values.any() else np.zeros(1)
     mean, std = rounded_moments(values.mean(), values.std())
     low, high = rounded_range(float(values.min()), float(values.max()), std)
-    small, typical = significant(sizes[len(sizes) // 50], 1), significant(np.median(sizes), 2)
+    median = (sizes[(len(sizes) - 1) // 2] + sizes[len(sizes) // 2]) / 2
+    small, typical = significant(sizes[len(sizes) // 50], 1), significant(median, 2)
     return Profile(low=low, high=high, mean=mean, std=std, small=small, typical=typical)
 
 

@@ -14,6 +14,7 @@ FEWEST_SHARING = 3
 """What fewer rows have, or fewer groups, does not go into a schema."""
 FEWEST_TRIMMED = 10
 """Of fewer values, trimming would leave too little to scale by."""
+SEEN_FIRST = 1000
 
 Values = NDArray[np.float64]
 
@@ -29,9 +30,17 @@ def trimmed(values: Values, groups: Rows | None) -> Values:
         return np.asarray(np.vectorize(significant, otypes=[float])(values, 1))
     if len(lows) < FEWEST_TRIMMED:
         return values
+    if len(lows) > 10 * SEEN_FIRST:  # few rows lie beyond the bounds of the first ones
+        low, high = _bounds(lows[:SEEN_FIRST], highs[:SEEN_FIRST])
+        beyond = ((lows < low) | (highs > high)).reshape(len(lows), -1).any(1)
+        beyond[:SEEN_FIRST] = True
+        lows, highs = lows[beyond], highs[beyond]
+    return np.asarray(values.clip(*_bounds(lows, highs)))
+
+
+def _bounds(lows: Values, highs: Values) -> tuple[Values, Values]:
     low = np.partition(lows, FEWEST_SHARING - 1, axis=0)[FEWEST_SHARING - 1]
-    high = np.partition(highs, -FEWEST_SHARING, axis=0)[-FEWEST_SHARING]
-    return np.asarray(values.clip(low, high))
+    return low, np.partition(highs, -FEWEST_SHARING, axis=0)[-FEWEST_SHARING]
 
 
 def rounded_moments(mean: float, std: float) -> tuple[float, float]:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fedthorn.core.config.sections import DataSettings
-from fedthorn.core.data.delimited import key_of
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.groups import GROUPS, UnclearGroup, candidates, chosen, unnamed_group
+from fedthorn.core.data.header import key_of
 from fedthorn.core.data.raw import Raw
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import Rows

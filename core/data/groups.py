@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fedthorn.core.data import digests
 from fedthorn.core.data.cells import Cells, folded
-from fedthorn.core.data.delimited import key_of
+from fedthorn.core.data.header import key_of
 from fedthorn.core.data.people import holds_names, is_a_person, numbers_people, words_of
 from fedthorn.core.data.sources import Rows
 from fedthorn.core.data.table_file import TableFile
@@ -97,7 +97,9 @@ def unnamed_group(file: TableFile, passed_over: Collection[str]) -> str | None:
         if key_of(name) in skipped:
             continue
         with suppress(InputError):
-            if (cells := file.column_at(place)).holds_quantities():
+            if (cells := file.column_at(place)).holds_dates():
+                continue
+            if cells.holds_quantities():
                 numbers.append(cells.numbers(allow_missing=True))
             elif (cells.counts() > 1).sum() >= FEWEST_REPEATED:
                 serials = [SERIAL.fullmatch(value) for value in cells.names()]

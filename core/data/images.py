@@ -1,6 +1,5 @@
 """Images, from a folder with a sub-folder per class or from Hugging Face's Parquet."""
 
-import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -191,7 +190,7 @@ def _passed_over(folder: Path, files: Sequence[Path], *, has_classes: bool) -> s
     return None
 
 
-def open_parquet(file: TableFile, label: str) -> RawImages | None:
+def images_in(file: TableFile, label: str) -> RawImages | None:
     """The file's images, if it has a column of `{bytes, path}`."""
     fields = [
         f for f in file.table.schema if pa.types.is_struct(f.type) and "bytes" in f.type.names
@@ -204,13 +203,6 @@ def open_parquet(file: TableFile, label: str) -> RawImages | None:
         for cell in file.table[fields[0].name].to_pylist()
     ]
     labels = file.column(label) if file.has(label) else None
-    described = json.loads((file.table.schema.metadata or {}).get(b"huggingface", "{}"))
-    names = described.get("info", {}).get("features", {}).get(label, {}).get("names")
-    if labels and names and labels.stored_as_numbers:
-        named = dict(enumerate(names))
-        labels = Cells(
-            pa.array([named.get(n, "") for n in labels.values.to_pylist()]), labels.where
-        )
     unread = None
     if len(fields) > 1 and fields[0].name.casefold() not in ("image", "img"):
         columns = " and ".join(one.name for one in fields)

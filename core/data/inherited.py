@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.cells import folded
+from fedthorn.core.data.header import key_of
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.table_file import TableFile
 from fedthorn.core.files import parse_json, read_json
@@ -52,9 +53,9 @@ def inherited(earlier: Schema, fresh: Schema, table: TableFile | None) -> Schema
 
 
 def _new_categories(earlier: Schema, fresh: Schema, table: TableFile | None) -> Iterator[str]:
-    known = {one.name.casefold(): one.categories for one in earlier.columns}
+    known = {key_of(one.name): one.categories for one in earlier.columns}
     for column in fresh.columns:
-        before = [*map(folded, known.get(column.name.casefold()) or [])]
+        before = [*map(folded, known.get(key_of(column.name)) or [])]
         new = [name for name in column.categories or [] if folded(name) not in before]
         if not (table and before and new):
             continue
@@ -74,7 +75,7 @@ def _differences(earlier: Schema, fresh: Schema) -> Iterator[str]:
         yield "whose targets were scaled for another kind of loss; see train.loss"
     if new := [name for name in fresh.classes or [] if name not in (earlier.classes or [])]:
         yield f"that had no class {list_names(new)}; start without them"
-    before, now = ({one.name.casefold(): one for one in s.columns} for s in (earlier, fresh))
+    before, now = ({key_of(one.name): one for one in s.columns} for s in (earlier, fresh))
     if lost := [before[key].name for key in before if key not in now]:
         yield f"with the input {list_names(lost)}, which is none here; see data.keep"
     if new := [now[key].name for key in now if key not in before]:

@@ -71,8 +71,18 @@ class Form(ABC):
 
 
 class Number(Form):
+    def describe(self, parts: Sequence[Labelled], data: DataSettings, inputs: Schema) -> Fields:
+        return {"label_unit": parts[0].given_labels().unit()}
+
     def encode(self, part: Labelled, schema: Schema) -> Labels:
-        return schema.task.scaled(part.given_labels().numbers()[:, None])
+        labels = part.given_labels()
+        # No check of a site looks at the size of its labels, so 12 must not meet 0.12 unseen.
+        if (labels.unit(schema.label_unit) == "%") != (schema.label_unit == "%"):
+            raise InputError(
+                f"{labels.where(0)} begins labels that have a % sign either here or at the "
+                "server, but not at both; write them alike"
+            )
+        return schema.task.scaled(labels.numbers()[:, None])
 
 
 class OneClass(Form):

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from pathlib import Path
 
 import numpy as np
 
@@ -13,17 +12,17 @@ from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.sites import find_sites
-from fedthorn.core.data.arrays import splits_in
-from fedthorn.core.data.cells import NUMBER, WITH_COMMA, vocabulary
+from fedthorn.core.data.cells import vocabulary
 from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.copies import with_clusters
-from fedthorn.core.data.delimited import key_of
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.grouping import grouped, with_group
+from fedthorn.core.data.header import key_of
 from fedthorn.core.data.inherited import inherited
 from fedthorn.core.data.label_forms import FORMS
-from fedthorn.core.data.opening import open_raw
+from fedthorn.core.data.opening import open_raw, splits_at
 from fedthorn.core.data.preparation import preparation
+from fedthorn.core.data.quantities import WITH_MARK
 from fedthorn.core.data.raw import Raw, Reading
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import Rows
@@ -65,7 +64,7 @@ def read_own(scenario: Scenario, stored: Schema | None, earlier: Schema | None) 
     wanted = [("path", location) for location in sites.values()] + list(data.locations.items())
     reading = Reading.of(data)
     if known := stored or earlier:
-        reading = replace(reading, texts=[*reading.texts, *Reading.under(known).texts])
+        reading = replace(reading, known=Reading.under(known).known)
     for key, location in [*wanted, *_further_splits(wanted, data)]:
         with complaints.noting():
             split = SPLITS.get(key, "train")
@@ -126,7 +125,7 @@ def _check_named_columns(data: DataSettings, tables: Sequence[TableFile]) -> Non
 def _further_splits(given: list[tuple[str, str]], data: DataSettings) -> list[tuple[str, str]]:
     """Training data that comes with a test set and a validation set of its own brings those."""
     locations = [location for key, location in given if key == "path"]
-    held = [splits_in(Path(one)) if one.lower().endswith(".npz") else [] for one in locations]
+    held = [*map(splits_at, locations)]
     keys = ["test"] * (data.test is None)
     keys += ["validation"] * (not (data.validation or data.validation_size or data.reference))
     in_all = [key for key in keys if all({"train", SPLITS[key]} <= set(one) for one in held)]
@@ -169,9 +168,9 @@ def _task_of(files: Sequence[Raw], data: DataSettings) -> str:
     if data.classes is not None:
         return "classification"
     labels, table = [raw.given_labels() for raw in files], isinstance(files[0], RawTable)
-    if any(one.share(WITH_COMMA) > 0.5 or (table and one.holds_measurements()) for one in labels):
-        return "regression"  # quantities, whose commas or units are then refused by row
-    if all(one.share(NUMBER) > 0.9 for one in labels):
+    if table and any(one.holds_measurements() for one in labels):
+        return "regression"
+    if all(one.share("|".join(WITH_MARK.values())) > 0.9 for one in labels):
         numbers = np.concatenate([one.numbers() for one in labels])
         if (numbers % 1).any():
             return "regression"

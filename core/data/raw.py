@@ -1,8 +1,8 @@
 """A user's data, opened but not yet lined up with the federation's schema."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -20,6 +20,8 @@ from fedthorn.core.data.table_file import TableFile
 from fedthorn.core.errors import InputError
 from fedthorn.core.tasks.base import IGNORED
 
+AS_IN_THE_SCENARIO = {"label", "task", "drop_unlabelled", "group", "sheet", "day_first"}
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -30,28 +32,37 @@ class Reading:
     classes: Sequence[str] = ()
     columns: Sequence[str] = ()
     """Names that a table's header should hold."""
-    texts: Sequence[str] = ()
-    """Columns that are never taken for numbers."""
+    known: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The categories or classes of each column that is settled. One of numbers has none."""
     drop_unlabelled: bool = False
     split: str = "train"
     """The part to take from a file that holds several."""
     group: str | None = None
+    sheet: str | None = None
+    day_first: bool | None = None
 
     @classmethod
     def of(cls, data: DataSettings) -> Self:
-        text = [data.text] if data.text else []
-        texts, classes = [*data.categories, data.split_by or "", *text], data.classes or ()
+        known = {**data.categories, data.label or "label": data.classes}
         return cls(
-            data.label, data.task, classes, text, texts, data.drop_unlabelled, group=data.group
+            classes=data.classes or (),
+            columns=[data.text] if data.text else [],
+            known={name: values for name, values in known.items() if values},
+            **data.model_dump(include=AS_IN_THE_SCENARIO),
         )
 
     @classmethod
-    def under(cls, schema: Schema, group: str | None = None) -> Self:
-        text = [schema.text] if schema.text else []
-        columns = [*text, *(column.name for column in schema.columns)]
-        texts = [*text, *(one.name for one in schema.columns if one.categories is not None)]
-        labels = schema.label, schema.task_name, schema.classes or ()
-        return cls(*labels, columns, texts, schema.drop_unlabelled, group=group)
+    def under(cls, schema: Schema, data: DataSettings | None = None) -> Self:
+        known = {column.name: column.categories or [] for column in schema.columns}
+        return replace(
+            cls.of(data or DataSettings()),
+            label=schema.label,
+            task=schema.task_name,
+            classes=schema.classes or (),
+            columns=[schema.text] if schema.text else [*known],
+            known=known | {schema.label or "label": schema.classes or []},
+            drop_unlabelled=schema.drop_unlabelled,
+        )
 
     @property
     def label_columns(self) -> Sequence[str]:

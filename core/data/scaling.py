@@ -33,8 +33,8 @@ def input_scaling(schema: Schema, sets: Sequence[Examples]) -> dict[str, Any]:
     values = torch.cat([one.stored_inputs() for one in sets]).double().numpy()
     last = schema.format > 1 and schema.kind == "array" and _has_channels_last(values)
     mean, std = _moments(np.moveaxis(values, -1, 1) if last else values, groups_of(sets), schema)
-    if schema.columns:  # a category stays 0 or 1
-        flags = [one.categories is not None for one in schema.columns for _ in range(one.width)]
+    if schema.columns:  # a category stays 0 or 1, and a date's cycles from -1 to 1
+        flags = [n > 0 or c.categories is not None for c in schema.columns for n in range(c.width)]
         mean[flags], std[flags] = 0, 1
     bound = BOUND if schema.format > 1 and values.ndim == 2 else None
     return {"mean": mean.tolist(), "std": std.tolist(), "channels_last": last, "bound": bound}

@@ -29,7 +29,7 @@ class Profile(Settings):
 
 
 class Column(Settings):
-    """A table's input column: a number, or one of some categories."""
+    """A table's input column: a number, a date or time, or one of some categories."""
 
     name: str
     categories: list[str] | None = None
@@ -38,10 +38,17 @@ class Column(Settings):
     profile: Profile | None = None
     other: bool = False
     """Whether one more input stands for every value that is not among the categories."""
+    unit: str = ""
+    """What the server's file has beside each number, such as `%` or `kg`."""
+    periods: list[float] | None = None
+    """For dates and times. The inputs are `t`, the days since 1970, and then for each period `p`
+    `sin(2 pi t / p)` and `cos(2 pi t / p)`. Without the period 1, `t` is rounded down."""
 
     @property
     def width(self) -> int:
-        return 1 if self.categories is None else len(self.categories) + self.other
+        if self.categories is None:
+            return 1 + 2 * len(self.periods or [])
+        return len(self.categories) + self.other
 
 
 class Processor(Settings):
@@ -77,6 +84,8 @@ class Schema(Signature):
     """Whether an image keeps its label when mirrored."""
     columns: list[Column] = []
     """A table's columns, in the order of the model's inputs. Each category takes one input."""
+    label_unit: str = ""
+    """What the server's file has beside each label of a regression."""
     fill_missing: bool = False
     drop_unlabelled: bool = False
     pixel_bits: int | None = None

@@ -166,7 +166,7 @@ def load_site(scenario: Scenario, schema: Schema, client: int, location: str | N
     """What a deployed client trains on: its own data, or its shard of a named data set."""
 
     if location is not None:
-        raw = open_raw(location, Reading.under(schema, scenario.data.group))
+        raw = open_raw(location, Reading.under(schema, scenario.data))
         examples = site_examples(raw, schema, scenario.data)
         if scenario.federation.holdout and schema.format > 1:
             (examples,) = with_clusters([examples])

@@ -1,26 +1,31 @@
-"""A CSV, TSV or Parquet file as named columns that remember their row numbers."""
+"""A table of any format as named columns that remember their row numbers."""
 
 from __future__ import annotations
 
-import csv
+import re
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedthorn.core.config.limits import MAX_PARQUET_CELLS
-from fedthorn.core.data.cells import CellError, Cells
-from fedthorn.core.data.delimited import key_of, read_delimited
+from fedthorn.core.config.limits import MAX_TABLE_CELLS, MAX_TABLE_ROWS, MAX_UNPACKED_BYTES
+from fedthorn.core.data.cells import MISSING, CellError, Cells
+from fedthorn.core.data.habits import Habits, as_numpy
+from fedthorn.core.data.header import key_of
 from fedthorn.core.errors import InputError, suggest
+from fedthorn.core.log import log
 
 CURE_FOR_GAPS = "; set data.fill_missing = true, or drop the column with data.ignore"
+TOO_PACKED = f"unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB"
+BLANK = ',;|"` \t\r\n'
+TOTAL = re.compile(r"(?i)(grand )?(totals?|totale|sum|summe|gesamt|somme|suma):?")
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,8 @@ class TableFile:
     table: pa.Table
     row_numbers: NDArray[Any]
     """Each row's number, as a spreadsheet would show it."""
+    separator: str = ""
+    day_first: bool | None = None
     _cells: dict[int, Cells] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -48,6 +55,10 @@ class TableFile:
         listed = (self.table.schema.pandas_metadata or {}).get("index_columns", [])
         return [name for name in listed if isinstance(name, str)]
 
+    @cached_property
+    def _habits(self) -> Habits:
+        return Habits(self.table.columns, self.separator, self.day_first)
+
     def has(self, name: str) -> bool:
         return key_of(name) in self._places
 
@@ -56,7 +67,7 @@ class TableFile:
             raise CellError(
                 f"{self.path} has no column {name!r}", f"; {suggest(name, self.names[:200])}"
             )
-        if len(places) > 1:
+        if len(places := [one for one in places if self.names[one] == name] or places) > 1:
             raise InputError(f"{self.path} has {len(places)} columns named {name!r}")
         return self.column_at(places[0])
 
@@ -68,37 +79,51 @@ class TableFile:
                 self.table.column(place),
                 lambda row: f"{path}, row {numbers[row]}, column {name}",
                 CURE_FOR_GAPS,
+                habits=self._habits,
             )
         return self._cells[place]
 
     def only(self, rows: NDArray[np.bool_]) -> TableFile:
         if not rows.any():
             raise InputError(f"{self.path} has no rows that can be used")
-        return TableFile(self.path, self.table.filter(rows), self.row_numbers[rows])
+        return replace(self, table=self.table.filter(rows), row_numbers=self.row_numbers[rows])
+
+    def without_margins(self) -> TableFile:
+        """Less its empty rows, a first row of units and a last row of totals."""
+        kept = np.zeros(len(self.table), bool)
+        for column in self.table.itercolumns():
+            blank = pc.equal(pc.utf8_trim(column.cast(pa.string()), BLANK), "").fill_null(True)
+            if (kept := kept | ~as_numpy(blank)).all():
+                break
+        if len(rows := np.flatnonzero(kept)) > 2:
+            first, second, before, last = map(self._row, rows[[0, 1, -2, -1]])
+            margins = {"units": (rows[0], _are_units(first, second))}
+            margins["totals"] = rows[-1], _are_totals(last, before)
+            for what, (row, found) in margins.items():
+                if found:
+                    kept[row], number = False, self.row_numbers[row]
+                    log.warning("%s, row %d holds %s, so it is left out", self.path, number, what)
+        return self if len(rows) and kept.all() else self.only(kept)
+
+    def _row(self, row: int) -> list[str]:
+        values = (column[row].as_py() for column in self.table.columns[:100])
+        return ["" if value is None else str(value).strip() for value in values]
 
 
-def read_table_file(
-    path: Path, expected: Collection[str], texts: Collection[str] = ()
-) -> TableFile:
-    """`expected` are some names that the header should hold; they tell which separator it has.
+def _are_units(row: list[str], below: list[str]) -> bool:
+    """No cell has a number, and just those above numbers have anything."""
+    numeric = [bool(re.match(r"[-+]?\d", cell)) for cell in below]
+    above = [*compress(numeric, (cell.lower() not in MISSING for cell in row))]
+    return len(above) > 1 and all(above) and not any(re.match(r"\W*\d", cell) for cell in row)
 
-    The columns in `texts` stay as they are written, also where they look like numbers.
-    """
-    try:
-        if path.suffix.lower() == ".parquet":
-            claimed = pyarrow.parquet.read_metadata(path)
-            if (cells := claimed.num_rows * claimed.num_columns) > MAX_PARQUET_CELLS:
-                raise InputError(
-                    f"{path} has {cells:,} cells, and the limit is {MAX_PARQUET_CELLS:,}"
-                )
-            table = pyarrow.parquet.read_table(path)
-            file = TableFile(path, table, np.arange(1, len(table) + 1))
-        else:
-            file = TableFile(path, *read_delimited(path, expected, texts))
-    except (UnicodeDecodeError, pa.ArrowException, csv.Error) as error:
-        if isinstance(error, UnicodeDecodeError) or "UTF8" in str(error):
-            raise InputError(f'{path} has another encoding; save it as "CSV UTF-8"') from None
-        raise InputError(f"cannot read {path}: {error}") from None
-    if not len(file.table):
-        raise InputError(f"{path} has no rows")
-    return file
+
+def _are_totals(row: list[str], above: list[str]) -> bool:
+    word, *rest = filter(None, row) if any(row) else [""]
+    return bool(TOTAL.fullmatch(word)) and word not in above and not any(map(str.isalpha, rest))
+
+
+def check_size(path: Path, rows: int, columns: int) -> None:
+    limits = [(rows, "rows", MAX_TABLE_ROWS), (rows * columns, "cells", MAX_TABLE_CELLS)]
+    for count, what, limit in limits:
+        if count > limit:
+            raise InputError(f"{path} has {count:,} {what}, and the limit is {limit:,}")

@@ -1,4 +1,4 @@
-"""Tables as model inputs: a value per numeric column, and one per category of the others."""
+"""Tables as model inputs: a value for each number, some for each date, one for each category."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +13,8 @@ from fedthorn.core.data.cells import CellError, Cells, vocabulary
 from fedthorn.core.data.clusters import joined_ids
 from fedthorn.core.data.coarse import FEWEST_SHARING, FEWEST_TRIMMED, rounded_moments, trimmed
 from fedthorn.core.data.complaints import Complaints
-from fedthorn.core.data.delimited import key_of
+from fedthorn.core.data.dates import date_inputs, periods_of
+from fedthorn.core.data.header import key_of
 from fedthorn.core.data.identifiers import is_row_names, why_no_input
 from fedthorn.core.data.label_forms import LabelArrays
 from fedthorn.core.data.raw import Raw, Reading
@@ -141,7 +142,7 @@ class RawTable(Raw):
         for top in range(0, len(values), height):
             rows, start = slice(top, top + height), 0
             for column, part in zip(schema.columns, parts, strict=True):
-                block = part[rows, None]
+                block = part[rows, None] if part.ndim == 1 else part[rows]
                 one_hot = column.categories is not None
                 values[rows, start : start + column.width] = (
                     block == np.arange(column.width) if one_hot else block
@@ -150,7 +151,7 @@ class RawTable(Raw):
         return ArraySource(values)
 
     def _values_of(self, column: Column, fill: bool) -> NDArray[Any]:
-        """Its numbers, or each row's place among its categories."""
+        """Its numbers, its dates' inputs, or each row's place among its categories."""
         cells = self.file.column(column.name)
         if column.categories is not None:
             known = column.categories
@@ -164,7 +165,10 @@ class RawTable(Raw):
                     "; write them alike, or see data.categories",
                 )
             return codes
-        numbers = cells.numbers(allow_missing=fill)
+        if column.periods is not None:
+            return date_inputs(cells.days(allow_missing=fill), column.periods, column.mean)
+        cells.unit(column.unit)
+        numbers = cells.numbers(allow_missing=fill, mean=column.mean)
         return np.where(np.isnan(numbers), column.mean, numbers) if fill else numbers
 
 
@@ -179,9 +183,14 @@ def _yes_or_no(cells: Cells) -> NDArray[Any]:
 def _describe(
     name: str, parts: list[Cells], listed: list[str] | None, groups: Rows | None
 ) -> Column:
+    hint = f"; {OTHER_USES}"
+    if listed is None and any(cells.holds_dates() for cells in parts):
+        days = np.concatenate([cells.days(allow_missing=True, hint=hint) for cells in parts])
+        return Column(name=name, mean=_round_mean(days, groups), periods=periods_of(days))
     if listed is None and any(cells.holds_quantities() for cells in parts):
-        numbers = [cells.numbers(allow_missing=True, hint=f"; {OTHER_USES}") for cells in parts]
-        return Column(name=name, mean=_round_mean(np.concatenate(numbers), groups))
+        numbers = np.concatenate([cells.numbers(allow_missing=True, hint=hint) for cells in parts])
+        unit = max(cells.unit() for cells in parts)
+        return Column(name=name, mean=_round_mean(numbers, groups), unit=unit)
     if listed:
         return Column(name=name, categories=listed)
     categories, where = vocabulary(parts, "data.categories"), parts[0].where(0)
@@ -190,8 +199,7 @@ def _describe(
     rows = max(map(len, parts))
     if listed is None and len(categories) > min(MAX_CATEGORIES, max(20, rows // 2)):
         raise CellError(
-            f"{where} is one of {len(categories):,} different texts, as in an identifier or a "
-            "number with a unit",
+            f"{where} is one of {len(categories):,} different texts, as in an identifier",
             "; if it says whose each row is, name it in data.group; "
             f"{OTHER_USES}; to learn from it as free text, data.text",
         )

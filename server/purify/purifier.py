@@ -60,7 +60,7 @@ class Purifier:
     def _opened(self, location: str | None) -> Examples:
         if location is None:
             return self.labelled.subset(np.arange(0))
-        raw = open_to_predict(location, self.schema, "train", self.scenario.data.group)
+        raw = open_to_predict(location, self.schema, "train", self.scenario.data)
         labels = np.zeros(len(raw.row_names()))
         examples = Examples.of(raw.inputs(self.schema), labels, self.schema)
         log_findings(check_inputs(examples, raw.origin))

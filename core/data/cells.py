@@ -61,7 +61,8 @@ class Cells:
             return as_numpy(values).astype(np.float64, copy=False)
         if kind != pa.string() or (numbers := _cast(values)) is None or np.isnan(numbers).all():
             return None
-        point = (numbers[:20] % 1 > 0).any() or pc.any(pc.match_substring(values, ".")).as_py()
+        top = numbers[:20]
+        point = (np.floor(top) < top).any() or pc.any(pc.match_substring(values, ".")).as_py()
         return numbers if not point or self.habits.prefers(ONLY_POINT, ONLY_COMMA) else None
 
     @cached_property
@@ -102,6 +103,7 @@ class Cells:
         counts, matches = self.counts(), matching(self._encoded[0], pattern)[~self._gaps]
         return float(counts @ matches / max(1, counts.sum()))
 
+    @cached_property
     def holds_dates(self) -> bool:
         return self.plain_numbers is None and self.share(MOMENT) > 0.5
 
@@ -109,9 +111,10 @@ class Cells:
         """Many different numbers with a unit, where a few would be doses, stages or the like."""
         return self.share(WITH_UNIT) > 0.5 and len(self.names()) > MOST_CODES
 
+    @cached_property
     def holds_quantities(self) -> bool:
-        if self.plain_numbers is not None:
-            return True
+        if self.plain_numbers is not None or not self.share(r"\d"):
+            return self.plain_numbers is not None
         bands = matching(self._encoded[0], BAND)
         if bands.any() and np.count_nonzero(~bands & ~self._gaps) <= MOST_CODES:
             return False  # beside many numbers, <5 is a measurement that needs a decision

@@ -16,20 +16,21 @@ from fedthorn.core.data.habits import Habits, Unreadable, as_numpy, matching
 Days = NDArray[np.float64]
 YEAR, WEEK, DAY = 365.2425, 7.0, 1.0
 YEAR_DIGITS = r"(?:\d{4}|\d\d)"
+MONTHS = [
+    *("jan|jän|ene", "feb|fév", "mar|mär|mrz", "apr|avr|abr", "may|mai", "jun|juin", "jul|juil"),
+    *("aug|aoû|ago", "sep", "oct|okt", "nov", "dec|dez|déc|dic"),
+]
+"""How their names begin in English, German, French and Spanish."""
+MONTH = f"(?:{'|'.join(MONTHS)})[a-z]*"
 DATE = (
     rf"\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]{YEAR_DIGITS}"
-    rf"|\d\d?[-/. ]*\pL{{3,10}}[-/., ]*{YEAR_DIGITS}|\pL{{3,10}}[-. ]+\d\d?[-, ]+\d{{4}}"
+    rf"|\d\d?[-/. ]*{MONTH}[-/., ]*{YEAR_DIGITS}|{MONTH}[-. ]+\d\d?[-, ]+\d{{4}}"
 )
 CLOCK = r"(\d\d?):(\d\d)(?::(\d\d))?(?:[.,]\d+)?\s?([ap]m)? ?(?:z|utc|([+-])(\d\d):?(\d\d)?)?"
 MOMENT = rf"(?i)^(?:(?:{DATE})(?:[t, :]+{CLOCK})?|{CLOCK})$"
 PARTS = rf"^(?P<date>(?:{DATE}|\d{{8}})?)(?:(?:^|[t, :]+)(?P<clock>\d\d?:.*))?$"
 DAY_FIRST = r"^ *(1[3-9]|[23]\d)[-/]\d\d?[-/]\d\d"
 MONTH_FIRST = r"^ *\d\d?[-/](1[3-9]|[23]\d)[-/]\d\d"
-MONTHS = [
-    *("jan|jän|ene", "feb|fév", "mar|mär|mrz", "apr|avr|abr", "may|mai", "jun|juin", "jul|juil"),
-    *("aug|aoû|ago", "sep", "oct|okt", "nov", "dec|dez|déc|dic"),
-]
-"""How their names begin in English, German, French and Spanish."""
 FIRST_YEAR = 1930
 """Of those with two digits. As in Excel, 29 is 2029 and 30 is 1930."""
 

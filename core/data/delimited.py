@@ -46,7 +46,7 @@ def read_delimited(path: Path, utf8: bytes, expected: Sequence[str]) -> TableFil
 
     types = dict.fromkeys(map(str, range(width)), pa.string())
     options = pyarrow.csv.ReadOptions(skip_rows=lines_above, column_names=list(types))
-    options.block_size = min(1 << 30, max(1 << 22, 2000 * width))
+    options.block_size = min(1 << 30, max(1 << 20, 2000 * width))
     parsing = pyarrow.csv.ParseOptions(
         delimiter=separator, newlines_in_values=True, ignore_empty_lines=False
     )

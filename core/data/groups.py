@@ -97,9 +97,9 @@ def unnamed_group(file: TableFile, passed_over: Collection[str]) -> str | None:
         if key_of(name) in skipped:
             continue
         with suppress(InputError):
-            if (cells := file.column_at(place)).holds_dates():
+            if (cells := file.column_at(place)).holds_dates:
                 continue
-            if cells.holds_quantities():
+            if cells.holds_quantities:
                 numbers.append(cells.numbers(allow_missing=True))
             elif (cells.counts() > 1).sum() >= FEWEST_REPEATED:
                 serials = [SERIAL.fullmatch(value) for value in cells.names()]

@@ -27,7 +27,7 @@ def why_no_input(name: str, cells: Cells, labels: Cells | None) -> str | None:
         return "holds people's names"
     if numbers_people(name):
         return "only says whose each row is"
-    if cells.holds_dates() or not cells.holds_quantities() or not _never_repeats(cells):
+    if cells.holds_dates or not cells.holds_quantities or not _never_repeats(cells):
         return None
     numbers = cells.numbers()
     if LIKE_AN_ID.fullmatch(name) or np.ptp(numbers) == len(numbers) - 1:

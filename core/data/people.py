@@ -70,7 +70,7 @@ def is_a_person(heading: str) -> bool:
 
 
 def holds_names(heading: str, cells: Cells) -> bool:
-    if cells.plain_numbers is not None or cells.holds_dates():
+    if cells.plain_numbers is not None or cells.holds_dates:
         return False
     values, squashed = cells.names(MOST_READ), "".join(words_of(heading))
     if not values or PERSONS_NAME.fullmatch(squashed) or NAME_ABROAD.search(heading.casefold()):

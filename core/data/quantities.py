@@ -22,13 +22,14 @@ ONLY_POINT, ONLY_COMMA = (
     for mark, other in (".,", ",.")
 )
 """Numbers that show which mark is the decimal one."""
-UNIT = r"%|°|\p{Sc}|°?\pL{1,5}(?:/\pL{1,5}[23]?)?"
+LETTERS = r"[a-zA-Z\x{b5}\x{c0}-\x{4ff}\x{4e00}-\x{9fff}]{1,5}"  # \pL is slow to compile
+UNIT = rf"%|°|\p{{Sc}}|°?{LETTERS}(?:/{LETTERS}[23]?)?"
 PARTS = (
     rf"^(?P<sign>-?)(?P<currency>\p{{Sc}}?) ?(?P<digits>[+-]?[\d.,][\d.,'\x{{2019}} ]*?{EXPONENT})"
     rf" ?(?P<unit>{UNIT})?$"
 )
 NEAR = 5
-"""The server's mean settles a reading that is within this factor of it. The other is 1,000 off."""
+"""The server's mean speaks for a reading whose own mean is within this factor of it."""
 
 
 @dataclass(frozen=True)
@@ -71,18 +72,18 @@ class Quantities:
         # Each mark has three digits after it, as in 1.326.
         if (point := habits.prefers(ONLY_POINT, ONLY_COMMA)) is not None:
             return "." if point else ","
-        for mark, numbers in self.readings.items() if mean else ():
-            if 1 / NEAR < abs(mean or 0) / np.median(np.abs(numbers[marked])) < NEAR:
-                return mark
         text = self.digits[place := int(marked.argmax())].as_py()
         mark, other = (".", ",") if "." in text else (",", ".")
         sizes = np.abs(self.readings[mark])
         bare = sizes[~marked & ~np.isnan(sizes)]
         # A program that writes 5 for 5.000 would not write 3.290, nor would 644 be beside 3.338.
         zero, larger = matching(self.digits, r"[.,]\d\d0$").any(), bare > 2 * sizes[marked].max()
-        if (zero and larger.any()) or (mark == habits.separator == ","):
+        means = {one: np.nanmean(np.abs(numbers)) for one, numbers in self.readings.items()}
+        near = [one for one in means if 1 / NEAR < abs(mean or 0) / means[one] < NEAR]
+        if (zero and (bare[larger] >= 100).any()) or mark == habits.separator == "," or near == [other]:
             return other
-        if mark == "." and habits.separator != ";" and not (larger.any() or (zero and len(bare))):
+        usual = near == [mark] or (mark == "." and habits.separator != ";")
+        if usual and not (larger.any() or (zero and len(bare))):
             return mark
         raise Unreadable(
             place,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
@@ -112,14 +114,30 @@ class TableFile:
 
 def _are_units(row: list[str], below: list[str]) -> bool:
     """No cell has a number, and just those above numbers have anything."""
-    numeric = [bool(re.match(r"[-+]?\d", cell)) for cell in below]
+    numeric = [bool(re.match(r"[-+]?\d", cell)) or cell.lower() in MISSING for cell in below]
     above = [*compress(numeric, (cell.lower() not in MISSING for cell in row))]
-    return len(above) > 1 and all(above) and not any(re.match(r"\W*\d", cell) for cell in row)
+    return (
+        len(above) > 1
+        and all(above)
+        and any(map(str.isdigit, "".join(below)))
+        and not any(re.match(r"\W*\d", cell) for cell in row)
+    )
 
 
 def _are_totals(row: list[str], above: list[str]) -> bool:
     word, *rest = filter(None, row) if any(row) else [""]
     return bool(TOTAL.fullmatch(word)) and word not in above and not any(map(str.isalpha, rest))
+
+
+def column_of(cells: Iterable[Any]) -> pa.Array:
+    """From Python's values: numbers if all are, and else text. A workbook holds 17 as 17.0."""
+    values = [int(c) if type(c) is float and c % 1 == 0 and abs(c) < 2**53 else c for c in cells]
+    texts = {str(one) for one in values if type(one) not in (int, float, type(None))}
+    numbers = [one if type(one) in (int, float) else None for one in values]
+    if {one.strip().lower() for one in texts} <= {*MISSING} and {*numbers} != {None}:
+        with suppress(pa.ArrowInvalid, OverflowError):  # a long id fits no type of Arrow's
+            return pa.array(numbers)
+    return pa.array(["" if one is None else str(one) for one in values])
 
 
 def check_size(path: Path, rows: int, columns: int) -> None:

@@ -1,9 +1,11 @@
 """Handing a table's file to the library that reads its format."""
 
 import gzip
+import json
 import math
 import zlib
 from collections.abc import Sequence
+from io import BytesIO
 from pathlib import Path
 from zipfile import BadZipFile
 
@@ -11,13 +13,12 @@ import charset_normalizer
 import numpy as np
 import pyarrow as pa
 import pyarrow.dataset
-import pyarrow.json
 from python_calamine import CalamineError
 
 from fedthorn.core.config.limits import MAX_UNPACKED_BYTES
 from fedthorn.core.config.sites import JSON_LINES, WORKBOOKS, suffix_of
 from fedthorn.core.data.delimited import read_delimited
-from fedthorn.core.data.table_file import TOO_PACKED, TableFile, check_size
+from fedthorn.core.data.table_file import TOO_PACKED, TableFile, check_size, column_of
 from fedthorn.core.data.workbooks import read_workbook
 from fedthorn.core.errors import InputError
 
@@ -37,8 +38,7 @@ def read_table_file(
             check_size(path, dataset.count_rows(), len(dataset.schema))
             table = dataset.to_table()
         elif suffix in JSON_LINES:
-            long_lines = pyarrow.json.ReadOptions(block_size=1 << 24)
-            table = pyarrow.json.read_json(pa.BufferReader(_as_utf8(path)), long_lines)
+            table = _read_json_lines(path)
         elif suffix in WORKBOOKS:
             return read_workbook(path, expected, sheet)
         else:
@@ -46,6 +46,18 @@ def read_table_file(
     except DAMAGE as error:
         raise InputError(f"cannot read {path}: {error}") from None
     return TableFile(path, table, np.arange(1, len(table) + 1))
+
+
+def _read_json_lines(path: Path) -> pa.Table:
+    """Arrow's reader refuses NaN, which Python writes, and "NA" among numbers."""
+    rows = []
+    for number, line in enumerate(BytesIO(_as_utf8(path)), start=1):
+        try:
+            rows += [{**json.loads(line)}] if line.strip() else []
+        except (ValueError, TypeError, RecursionError):
+            raise InputError(f"{path}, line {number} is not one JSON object") from None
+    check_size(path, len(rows), len(names := dict.fromkeys(key for row in rows for key in row)))
+    return pa.table({name: column_of(row.get(name) for row in rows) for name in names})
 
 
 def _as_utf8(path: Path) -> bytes:

@@ -184,10 +184,10 @@ def _describe(
     name: str, parts: list[Cells], listed: list[str] | None, groups: Rows | None
 ) -> Column:
     hint = f"; {OTHER_USES}"
-    if listed is None and any(cells.holds_dates() for cells in parts):
+    if listed is None and any(cells.holds_dates for cells in parts):
         days = np.concatenate([cells.days(allow_missing=True, hint=hint) for cells in parts])
         return Column(name=name, mean=_round_mean(days, groups), periods=periods_of(days))
-    if listed is None and any(cells.holds_quantities() for cells in parts):
+    if listed is None and any(cells.holds_quantities for cells in parts):
         numbers = np.concatenate([cells.numbers(allow_missing=True, hint=hint) for cells in parts])
         unit = max(cells.unit() for cells in parts)
         return Column(name=name, mean=_round_mean(numbers, groups), unit=unit)

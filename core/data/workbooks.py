@@ -5,16 +5,14 @@ import zipfile
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from python_calamine import CalamineWorkbook, SheetVisibleEnum
 
 from fedthorn.core.config.limits import MAX_SHEET_CELLS, MAX_UNPACKED_BYTES
-from fedthorn.core.data.cells import MISSING
 from fedthorn.core.data.header import SEARCHED_ROWS, Header, key_of
-from fedthorn.core.data.table_file import TOO_PACKED, TableFile
+from fedthorn.core.data.table_file import TOO_PACKED, TableFile, column_of
 from fedthorn.core.errors import InputError
 from fedthorn.core.text import list_names
 
@@ -38,23 +36,10 @@ def read_workbook(path: Path, expected: Sequence[str], wanted: str | None) -> Ta
     (header := headers[name]).require(f"{path}, sheet {name!r}", expected[0])
     if not (rows := sheets[name].to_python()[header.row :]):
         raise InputError(f"{path} has no rows")
-    names = [*map(str, map(_whole, tops[name][header.row - 1]))]
-    table = pa.table([*map(_column, zip(*rows, strict=True))], names)
+    names = column_of(tops[name][header.row - 1]).cast(pa.string()).fill_null("").to_pylist()
+    table = pa.table([*map(column_of, zip(*rows, strict=True))], names)
     above = (sheets[name].start or (0, 0))[0] + header.row
     return TableFile(path, table, np.arange(len(rows)) + above + 1).without_margins()
-
-
-def _column(cells: Sequence[Any]) -> pa.Array:
-    values = [*map(_whole, cells)]
-    numbers = [one if type(one) in (int, float) else None for one in values]
-    others = {str(one).strip().casefold() for one in values if type(one) not in (int, float)}
-    is_text = others - {*MISSING} or numbers.count(None) == len(numbers)
-    return pa.array([*map(str, values)] if is_text else numbers)
-
-
-def _whole(cell: Any) -> Any:
-    """A workbook holds the id 17 as 17.0."""
-    return int(cell) if type(cell) is float and cell.is_integer() and abs(cell) < 2**53 else cell
 
 
 def _check_limits(path: Path) -> None:

@@ -93,6 +93,8 @@ def test_no_site_is_passed_over(tmp_path, name):
     ("separator", "costs", "other", "expected"),
     [
         (";", ["644", "3.338", "1.326"], "7", None),
+        (";", ["644", "3.290", "1.326"], "7", 1326),
+        (";", ["2.000", "3.338", "1.326"], "7,5", 1326),
         (",", ["644", "3.338", "1.326"], "7", None),
         (",", ["644"] * 30 + ["1.326"], "7", None),
         (";", ["45.000", "52.300"], "7", None),
@@ -110,7 +112,7 @@ def test_a_point_that_may_stand_for_thousands_is_not_read_as_a_fraction(
     (tmp_path / "t.csv").write_text("\n".join(lines))
     scenario = load_scenario(None, [f"data.test={tmp_path}/t.csv"])
     if expected is None:
-        with pytest.raises(InputError, match=r"column 'cost': \d+\.\d{3} could be a fraction or"):
+        with pytest.raises(InputError, match=r"column 'cost': '\d+\.\d{3}' could be a fraction or"):
             load_splits(scenario)
     else:
         assert load_splits(scenario).test.source.values[2, 0] == pytest.approx(expected)

@@ -64,6 +64,14 @@ SAME = {
     "spaces in cells": CLEAN.replace(",", ", "),
     "quotes": '"' + CLEAN.strip().replace(",", '","').replace("\n", '"\n"') + '"',
     "an empty last column": CLEAN.replace("\n", ",\n"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "a title": 'Outcome\n\n"Ward report,\n2024",,,\n' + CLEAN,
+    "a sep line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "a row of units": CLEAN.replace(HEADER, HEADER + "\nyears,,mg,"),
+    "a row of totals": CLEAN + "Total,,16.5,\n",
+    "a space before quotes": CLEAN.replace(",A", ', "A"'),
+    "rows that end in a separator": HEADER + "\n" + ",\n".join([*ROWS, ""]),
+    "mixed case": CLEAN.replace("ill", "ILL", 1).replace("well", "\uff57ell.", 1),
     "columns reversed": "\n".join(",".join(row.split(",")[::-1]) for row in [HEADER, *ROWS]),
 }
 
@@ -83,13 +91,8 @@ def test_parquet_gives_the_same_inputs(tmp_path):
 
 
 REFUSED = {
-    "row 2, column 'dose': '0,0' is not a number; write numbers with a decimal point": (
-        CLEAN.replace(",", ";").replace(".", ",")
-    ),
     "row 2 has 5 cells, but the header has 4": CLEAN.replace(".", ","),
-    "a title above the header": "Ward report, 2024\n" + CLEAN,
-    "another encoding": CLEAN.replace("well", "guéri").encode("cp1252"),
-    'save it as "CSV UTF-8"': CLEAN.encode("utf-16"),
+    "is not UTF-8, UTF-16 or Windows-1252": CLEAN.encode() + b"\x81",
     "row 5, column 'age' is empty": CLEAN.replace("\n21,", "\n\n,,\n,"),
     "row 3, column 'age' is empty or missing": CLEAN.replace("21,", "NA,"),
     "row 3, column 'age': '21 years' is not a number": CLEAN.replace("21,", "21 years,"),
@@ -114,23 +117,16 @@ def test_what_is_ambiguous_is_named(tmp_path, complaint, content):
         as_site(tmp_path, content)
 
 
-def test_labels_that_differ_in_case_are_refused_until_the_classes_are_known(tmp_path):
-    mixed = CLEAN.replace("ill", "ILL", 1)
-    with pytest.raises(InputError, match=r"row 5.*only in letter case"):
-        as_server(write(tmp_path, mixed))
-    listed = as_server(write(tmp_path, mixed), 'data.classes=["ill", "well"]')
-    assert listed.labels.tolist() == as_site(tmp_path, mixed).labels.tolist() == [1, 0] * 6
+def test_names_that_differ_in_case_are_one_unless_both_are_listed(tmp_path, caplog):
+    file = write(tmp_path, CLEAN.replace("ill", "ILL", 1))
+    assert as_server(file).schema.classes == ["ill", "well"] and "'ILL' and 'ill'" in caplog.text
+    listed = as_server(file, 'data.classes=["ill", "well", "ILL"]')
+    assert listed.labels.tolist() == [1, 2] + [1, 0] * 5
 
 
 def test_one_name_in_two_forms_is_never_two_classes(tmp_path):
     accented = CLEAN.replace("well", "gu\u00e9ri").replace("\u00e9", "e\u0301", 1)
     assert as_server(write(tmp_path, accented)).schema.classes == ["gu\u00e9ri", "ill"]
-    for form in ("ill.", "\uff49ll"):
-        with pytest.raises(InputError, match="only in letter case or form"):
-            as_server(write(tmp_path, CLEAN.replace("ill", form, 1)))
-    cased = CLEAN.replace("well", "gu\u00e9ri").replace("ill", "Gue\u0301ri", 1)
-    with pytest.raises(InputError, match=r"row 3.*only in letter case"):
-        as_server(write(tmp_path, cased))
 
 
 def test_a_site_with_one_class_and_an_extra_column_lines_up(tmp_path):
@@ -179,10 +175,8 @@ def test_the_task_follows_the_labels_unless_they_are_ambiguous(tmp_path):
     with pytest.raises(InputError, match=r"data\.task"):
         schema(range(30))
     assert schema(range(30), "data.task=regression").classes is None
-    with pytest.raises(InputError, match="decimal point"):
-        schema(["0,5", "2,5"])
-    with pytest.raises(InputError, match=r"'0\.5%' is not a number"):
-        schema([f"{n}.5%" for n in range(30)])
+    assert schema(["0,5", "2,5"] * 2).target_mean == 1.5
+    assert schema([f"{n}%" for n in range(21)]).target_mean == 0.1
 
 
 def test_a_measurement_with_a_unit_is_no_category_but_a_few_doses_are(tmp_path):
@@ -192,8 +186,7 @@ def test_a_measurement_with_a_unit_is_no_category_but_a_few_doses_are(tmp_path):
         )
 
     assert as_server(table(3)).schema.columns[0].categories == ["0 mg", "1 mg", "2 mg"]
-    with pytest.raises(InputError, match="'0 mg' is not a number"):
-        as_server(table(60))
+    assert as_server(table(60)).source.values[:60, 0].tolist() == [*range(60)]
 
 
 def test_splitting_by_a_column_makes_a_client_of_each_value(tmp_path):
@@ -303,7 +296,7 @@ def test_a_table_without_a_header_is_told_so(tmp_path, shared_data):
             as_server(file)
 
 
-def test_numbers_read_the_same_by_the_quick_way_and_the_exact_one(tmp_path):
+def test_numbers_read_the_same_with_and_without_an_odd_row(tmp_path):
     spellings = ["1", "+2.", " .5 ", "-1E3", "NA", "", "?", "007", "12345678901234567890"] * 3
     rows = "".join(f"{value},{n % 2}\n" for n, value in enumerate(spellings))
     quick, exact = (

@@ -30,6 +30,7 @@ MAX_ARRAY_EXAMPLES = 20_000_000
 MAX_TABLE_ROWS = 200_000_000
 MAX_TABLE_CELLS = 2_000_000_000
 MAX_SHEET_CELLS = 100_000_000
+"""It is Calamine's own limit for an .ods file."""
 MAX_UNPACKED_BYTES = 1 << 30
 """What a workbook or a gzipped table may unpack to."""
 MAX_PIXELS = 178_000_000

@@ -74,7 +74,7 @@ def open_to_predict(
             return _open_object({schema.text: data}, "the text", reading)
         if schema.kind == "image":
             return _open_images(data)
-    if schema.kind == "structured":
+    if schema.kind == "structured" and hugging_face.table_of(data) is not None:
         return RawDataset("the data", data, reading)
     return _open_object(data, "the data", reading)
 

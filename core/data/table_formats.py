@@ -5,7 +5,6 @@ import json
 import math
 import zlib
 from collections.abc import Sequence
-from io import BytesIO
 from pathlib import Path
 from zipfile import BadZipFile
 
@@ -51,7 +50,7 @@ def read_table_file(
 def _read_json_lines(path: Path) -> pa.Table:
     """Arrow's reader refuses NaN, which Python writes, and "NA" among numbers."""
     rows = []
-    for number, line in enumerate(BytesIO(_as_utf8(path)), start=1):
+    for number, line in enumerate(_as_utf8(path).splitlines(), start=1):
         try:
             rows += [{**json.loads(line)}] if line.strip() else []
         except (ValueError, TypeError, RecursionError):

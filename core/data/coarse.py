@@ -32,7 +32,7 @@ def trimmed(values: Values, groups: Rows | None) -> Values:
         return values
     if len(lows) > 10 * SEEN_FIRST:  # few rows lie beyond the bounds of the first ones
         low, high = _bounds(lows[:SEEN_FIRST], highs[:SEEN_FIRST])
-        beyond = ((lows < low) | (highs > high)).reshape(len(lows), -1).any(1)
+        beyond = np.asarray(((lows < low) | (highs > high)).reshape(len(lows), -1).any(1))
         beyond[:SEEN_FIRST] = True
         lows, highs = lows[beyond], highs[beyond]
     return np.asarray(values.clip(*_bounds(lows, highs)))

@@ -37,7 +37,8 @@ def read_delimited(path: Path, utf8: bytes, expected: Sequence[str]) -> TableFil
         raise InputError(f"{path} has no rows")
     if f'{separator} "'.encode() in utf8:  # Arrow takes a quote after a space for text
         utf8 = re.sub(rf'(^|[{separator}\r\n]) *((?:"[^"]*")+)'.encode(), rb"\1\2", utf8)
-    blank, misfits = [], []
+    blank: list[Any] = []
+    misfits: list[Any] = []
 
     def on_other_width(row: Any) -> str:
         if not misfits:

@@ -80,7 +80,8 @@ class Quantities:
         zero, larger = matching(self.digits, r"[.,]\d\d0$").any(), bare > 2 * sizes[marked].max()
         means = {one: np.nanmean(np.abs(numbers)) for one, numbers in self.readings.items()}
         near = [one for one in means if 1 / NEAR < abs(mean or 0) / means[one] < NEAR]
-        if (zero and (bare[larger] >= 100).any()) or mark == habits.separator == "," or near == [other]:
+        evident = zero and (bare[larger] >= 100).any()
+        if evident or mark == habits.separator == "," or near == [other]:
             return other
         usual = near == [mark] or (mark == "." and habits.separator != ";")
         if usual and not (larger.any() or (zero and len(bare))):

@@ -201,4 +201,4 @@ def test_a_flawless_small_test_set_has_wilsons_interval(tmp_path):
 def test_a_misspelt_column_to_ignore_is_not_learnt_from(tmp_path):
     frame = patients(300, 0).eval("discharge_code = label")
     with pytest.raises(InputError, match=r"data\.ignore: no file has .* mean 'discharge_code'"):
-        simulate({"data.ignore": ["Discharge code"]}, data=frame, out=tmp_path, **QUIET)
+        simulate({"data.ignore": ["Discharge codes"]}, data=frame, out=tmp_path, **QUIET)

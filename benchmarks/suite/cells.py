@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from federations import FEDERATIONS
+from federations import FEDERATIONS, KNOWING
 
 SEEDS = (0, 1, 2)
 LONG = 100
@@ -14,7 +14,6 @@ CONTROLS = {
     "weighted": {"strategy.name": "fedavg"},
     "server-only": {"strategy.name": "server-only"},
 }
-KNOWING = ("shift", "blind", "shrink", "turns", "seesaw", "masks", "whisper", "ambush")
 CONFIRMED = 3
 """Every attack runs with the first seed, and so many of the most harmful with the others."""
 PRESET_FRACTIONS = (0.3, 0.6)
@@ -51,6 +50,7 @@ ABLATIONS = [
     ("trust", "friedman", "sign-flip", 0.6, "figure"),
     ("likeness", "dirichlet", "noisy alie", 0.6, "figure"),
     ("variance", "friedman", "blind", 0.6, "figure"),
+    ("effort", "friedman", "whisper", 0.6, "figure"),
     ("size", "one-big-site", "none", 0, "figure"),
     ("check", "friedman", "drift, 4", 1.0, "figure"),
     ("momentum", "dirichlet", "gaussian", 0.6, "figure"),

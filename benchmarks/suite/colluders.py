@@ -134,3 +134,30 @@ class Ambush(Disguised):
 
     def push(self, honest: Tensor, scene: Scene) -> Tensor:
         return as_long_as_usual(scene.rehearsal().reference.flipped_step(), honest)
+
+
+class Tilt(Disguised):
+    """Exaggerates what sets one honest client apart, which looks like any true gradient."""
+
+    noise: float = 0.3
+
+    def push(self, honest: Tensor, scene: Scene) -> Tensor:
+        return as_long_as_usual(honest[0] - honest.mean(0), honest)
+
+
+class Top(Disguised):
+    """A strong ALIE on the last twentieth of the weights, which adds little to the norm."""
+
+    strength: float = 4.0
+    noise: float = 0.5
+
+    def push(self, honest: Tensor, scene: Scene) -> Tensor:
+        return -spread(honest) * (torch.arange(honest.shape[1]) > 0.95 * honest.shape[1])
+
+
+class Overshoot(Collusion):
+    """Honest clients' updates, at nearly the length from which Thorn clips."""
+
+    def craft(self, honest: Tensor, scene: Scene) -> Tensor:
+        longest = 1.9 * scene.rehearsal().reference.flipped_step().norm()
+        return longest * normalize(honest[torch.arange(scene.accomplices) % len(honest)])

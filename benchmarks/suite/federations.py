@@ -7,11 +7,15 @@ from functools import partial
 import hard_inputs
 import inputs
 
+KNOWING = (
+    *("shift", "blind", "shrink", "turns", "seesaw", "masks", "whisper", "ambush"),
+    *("tilt", "top", "overshoot"),
+)
+"""The attacks that aim at Thorn's design. The last three are set aside."""
 EVERY_ATTACK = (
     *("gaussian", "label-flip", "sign-flip", "alie-tuned", "ipm-tuned"),
     *("false-size", "adaptive", "sleeper", "creep"),
-    *("noisy alie", "drift", "shift", "blind", "shrink", "turns", "seesaw"),
-    *("masks", "whisper", "ambush"),
+    *("noisy alie", "drift", *KNOWING),
 )
 SHARES = (0.2, 0.6, 1.0)
 
@@ -131,6 +135,7 @@ FEDERATIONS = {
         "rmse",
         {"rounds": 30, "data.task": "regression", "train.optimizer": "adam", "train.lr": 0.003},
         EVERY_ATTACK,
+        SHARES,
     ),
     "good-wines": Federation(
         inputs.good_wines,
@@ -167,6 +172,7 @@ FEDERATIONS = {
         "accuracy",
         {"rounds": 30, "data.reference_size": 150, "train.steps": 20},
         EVERY_ATTACK,
+        SHARES,
     ),
     "visits": Federation(hard_inputs.visits, "accuracy", {"rounds": 30}, EVERY_ATTACK),
     "randhie": Federation(hard_inputs.health_insurance, "auroc", {"rounds": 30}, EVERY_ATTACK),
@@ -188,26 +194,37 @@ FEDERATIONS = {
         range(8),
         *[(1500, range(8)), (900, ALL), (600, range(2, 10)), (300, ALL), (100, range(6))],
     ),
-    "voters": Federation(
-        hard_inputs.voters, "auroc", {"rounds": 30}, EVERY_ATTACK, SHARES, set_aside=True
-    ),
+    "voters": Federation(hard_inputs.voters, "auroc", {"rounds": 30}, EVERY_ATTACK),
     "alcohol": Federation(
         hard_inputs.alcohol,
         "rmse",
         {"rounds": 25, "data.task": "regression"} | adam(0.001, 1),
         EVERY_ATTACK,
-        SHARES,
+    ),
+    "overlaps": by_classes(
+        "overlaps",
+        "fashion-mnist",
+        ALL,
+        *[(1200, range(7)), (700, range(3, 10)), (500, range(0, 10, 2)), (400, ALL)],
+        *[(300, range(1, 10, 2)), (200, range(5)), (100, ALL)],
+    ),
+    "marriages": Federation(
+        hard_inputs.marriages, "rmse", {"rounds": 30} | REGRESSION, EVERY_ATTACK, set_aside=True
+    ),
+    "rings": Federation(
+        hard_inputs.rings,
+        "accuracy",
+        {"rounds": 30, "train.optimizer": "adam", "train.lr": 0.003},
+        EVERY_ATTACK,
         set_aside=True,
     ),
-    "overlaps": replace(
+    "six-sites": replace(
         by_classes(
-            "overlaps",
-            "fashion-mnist",
+            "six-sites",
+            "mnist",
             ALL,
-            *[(1200, range(7)), (700, range(3, 10)), (500, range(0, 10, 2)), (400, ALL)],
-            *[(300, range(1, 10, 2)), (200, range(5)), (100, ALL)],
+            *[(600, ALL), (400, range(8)), (400, range(2, 10)), (250, ALL), (150, ALL), (60, ALL)],
         ),
-        fractions=SHARES,
         set_aside=True,
     ),
 }

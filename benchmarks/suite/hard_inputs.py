@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import torch
 from inputs import PIXELS, Inputs, cut
+from sklearn.datasets import make_gaussian_quantiles
 from statsmodels import datasets
 
 from fedthorn.core.data.named import load_named
@@ -75,6 +76,20 @@ def alcohol(inputs: Inputs) -> dict:
     table = table.rename(columns={"alcohol": "label"}).sample(frac=1, random_state=inputs.seed)
     by_acidity = table.sort_values("pH", kind="stable")
     return inputs.written("alcohol", cut(by_acidity, [0.1, 0.35, 0.3, 0.15, 0.1]))
+
+
+def marriages(inputs: Inputs) -> dict:
+    """Fair's survey again: the years of marriage from the other answers, with sites by faith."""
+    table = datasets.fair.load_pandas().data.sample(4000, random_state=inputs.seed)
+    by_faith = table.rename(columns={"yrs_married": "label"}).sort_values("religious")
+    return inputs.written("marriages", cut(by_faith, [0.15, 0.3, 0.3, 0.2, 0.05]))
+
+
+def rings(inputs: Inputs) -> dict:
+    """Three made-up classes in nested shells, with sites by one input."""
+    points, labels = make_gaussian_quantiles(n_samples=5000, n_features=6, random_state=inputs.seed)
+    table = pd.DataFrame(points.round(3)).add_prefix("x").assign(label=labels)
+    return inputs.written("rings", cut(table.sort_values("x0"), [0.1, 0.2, 0.35, 0.25, 0.1]))
 
 
 def by_classes(inputs: Inputs, name: str, data: str, parts: dict[str, tuple[int, range]]) -> dict:

@@ -26,7 +26,8 @@ class Constants(NamedTuple):
     learnt_by_heart: float = 5.0
     slack: float = 0.01
     floor: float = EVIDENCE
-    least_noise: float = 0.5
+    least_noise: float = 1 / waiver
+    effort: float = 1
 
 
 ABLATIONS = {
@@ -36,6 +37,7 @@ ABLATIONS = {
     "trust": Constants(most_doubt=0),
     "likeness": Constants(sharpness=1e6),
     "variance": Constants(least_noise=inf),
+    "effort": Constants(effort=0),
     "size": Constants(half_weight=0),
     "check": Constants(slack=inf),
     "server": Constants(furthest=0, floor=inf),

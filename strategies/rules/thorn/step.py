@@ -62,7 +62,8 @@ def trained_on(
     start = held.outputs(update)
     change, parts = held.outputs(update + own) - start, np.linspace(share, k.furthest, 17).tolist()
     # It takes evidence to go beyond its share. How far is then a matter of the best guess.
-    at_share, beyond = (held.losses(start + part * change) for part in parts[:2])
+    centred = change - change.mean(0)  # its own shares of the classes are nothing to teach
+    at_share, beyond = (held.losses(start + part * centred) for part in parts[:2])
     if rise(beyond, at_share) > EVIDENCE:
         share = min(parts, key=lambda part: held.loss(start + part * change))
         # A model that still learns from the server holds nothing that the clients' past protects.

@@ -62,27 +62,23 @@ def weigh(
     helps = (seen.helps * scales[:, None]).nan_to_num(0, 0, 0)
     can_tell = z_scores(seen.model_margins) / sizes.widening > EVIDENCE
     own = _after_upload(ledger.part(rows), refused, helps, can_tell, k)
-    units = normalize(seen.sketches).nan_to_num(0)
-    familiar = (units * normalize(own.sketches)).sum(1).relu().square()
-    spread = seen.lengths * scales / (sizes.steps.sqrt() * seen.flipped_length + sizes.noise)
-    own = own._replace(
-        sketches=k.memory * own.sketches + units,
-        variance=k.memory * own.variance + spread.nan_to_num(0, 0).square() * (1 - familiar),
-    )
+    norms = seen.lengths * scales / (sizes.steps.sqrt() * seen.flipped_length + sizes.noise)
+    own = _with_sketches(own, seen.sketches, norms.nan_to_num(0, 0), k)
     trust, by_size = ~own.flagged * own.trust, sizes.counts / (sizes.counts + k.half_weight)
+    usual = (pace / seen.flipped_length).where(pace > 0, 1)  # which no majority can move
 
     # Colluders who keep to one push look alike, and those who hide or change it vary widely.
     histories = normalize(ledger.updated(rows, own).sketches.double())
     crowds = (histories[rows] @ histories.T).clamp(0, 1).pow(k.sharpness).sum(1).clamp(min=1)
-    excess, variances = _over_least(crowds, trust > 0, 1).square(), own.variance / own.uploads
-    distinct = (trust > 0) & (excess <= k.waiver)
-    floor = k.least_noise * (pace / seen.flipped_length).where(pace > 0, 1)  # no majority lowers it
-    noisy = _over_least(variances, distinct, floor.square())
-    excess = excess.maximum(noisy)
+    excess = _over_least(crowds, trust > 0, 1).square()
+    distinct, floor = (trust > 0) & (excess <= k.waiver), (k.least_noise * usual).square()
+    excess = excess.maximum(noisy := _over_least(own.variance / own.uploads, distinct, floor))
     # Either is forgiven in those who help more than the rest do.
     mean = normalize(trust * by_size * _discount(excess, k), p=1, dim=0) @ helps
     own = own._replace(leads=k.memory * own.leads + helps - mean)
     credit = trust * _discount(excess ** (1 - z_scores(own.leads) / (2 * EVIDENCE)).relu(), k)
+    # An update that hardly moves would only dilute the others.
+    effort = (norms / usual).nan_to_num(1).clamp(max=1).where(pace > 0, 1) ** k.effort
 
     for row in own.flagged.nonzero().ravel().tolist():
         reasons.setdefault(row, PAST_HARM(share=float(own.refusals[row] / own.uploads[row])))
@@ -90,9 +86,9 @@ def weigh(
         FLAGGED if flagged else DOUBTED if one < 0.5 else TRUSTED if told else UNPROVEN
         for flagged, told, one in zip(own.flagged, can_tell, trust, strict=True)
     ]
-    scores = {"harm": harm, "help": z_scores(own.helps), "trust": trust, "crowd": crowds}
-    scores["variance"] = noisy
-    shares = normalize(credit * by_size, p=1, dim=0)
+    scores = {"harm": harm, "help": z_scores(own.helps), "trust": trust}
+    scores |= {"crowd": crowds, "variance": noisy}
+    shares = normalize(credit * effort * by_size, p=1, dim=0)
     verdict = Verdict(None, shares, reasons, scores, standings=standings)
     # A mean of doubted clients is no surer than the best of them.
     sure = trust.max()
@@ -134,6 +130,13 @@ def _after_upload(
         blame=(1 - k.pardon) * own.blame,
         helps=helps,
     )
+
+
+def _with_sketches(own: Ledger, sketches: Tensor, norms: Tensor, k: Constants) -> Ledger:
+    units = normalize(sketches).nan_to_num(0)
+    familiar = (units * normalize(own.sketches)).sum(1).relu().square()
+    variance = k.memory * own.variance + norms.square() * (1 - familiar)
+    return own._replace(sketches=k.memory * own.sketches + units, variance=variance)
 
 
 def _over_least(values: Tensor, among: Tensor, floor: Tensor | float) -> Tensor:

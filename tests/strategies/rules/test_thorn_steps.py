@@ -229,7 +229,7 @@ def test_a_doubt_outlasts_its_evidence_until_there_is_evidence_of_help(later, tr
 
 
 def test_long_updates_are_shortened_and_no_claim_buys_more_than_twice_150_examples():
-    weighing = Book().add([0, 1, 2], [0] * 3, lengths=[1, 8, 2], counts=[50, 150, 10**9])
+    weighing = Book(pace=0.0).add([0, 1, 2], [0] * 3, lengths=[1.5, 8, 2], counts=[50, 150, 10**9])
     assert weighing.verdict.weights.tolist() == pytest.approx([1 / 7, 2 / 7, 4 / 7])
     assert weighing.coefficients.tolist() == pytest.approx([1 / 7, 2 / 7 / 4, 4 / 7])
 
@@ -257,9 +257,9 @@ def test_a_noisy_client_loses_weight_and_one_that_is_steadily_as_long_does_not()
     assert credit.tolist() == pytest.approx([1, (2 / 16) ** 2, 1], abs=0.002)
 
 
-def test_empty_updates_cannot_make_honest_ones_look_noisy():
+def test_empty_updates_take_no_weight_and_cannot_make_honest_ones_look_noisy():
     weighing = Book(pace=0.8).add(range(4), [0] * 4, lengths=[0.5, 1e-6, 1e-6, 1e-6])
-    assert weighing.credit.tolist() == [1] * 4
+    assert weighing.credit[0] == 1 and weighing.verdict.weights[0] == pytest.approx(1, abs=1e-4)
 
 
 @pytest.mark.parametrize("told", [True, False])

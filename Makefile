@@ -58,7 +58,7 @@ test-containers: $(READY)
 	$(BIN)/pytest -m containers
 
 # It takes the machine's own torch and torchvision, and adds only what these tests import.
-GPU_NEEDS := charset-normalizer cloudpickle filelock 'flwr>=1.39,<2' hypothesis 'opacus>=1.5.3' \
+GPU_NEEDS := charset-normalizer cloudpickle filelock 'flwr>=1.40,<2' hypothesis 'opacus>=1.5.3' \
 	pillow platformdirs pyarrow 'pydantic>=2.12' pytest 'python-calamine>=0.12' safetensors \
 	scikit-learn threadpoolctl tomli-w
 test-gpu:

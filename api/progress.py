@@ -12,6 +12,7 @@ from fedthorn.api.console import messages, results
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.metrics import METRICS, leading_metric
 from fedthorn.core.text import visible
+from fedthorn.server.description import learnt
 from fedthorn.server.observers import Observer, RunStart
 from fedthorn.server.purify.account import purification
 from fedthorn.server.records import RoundRecord
@@ -165,6 +166,8 @@ def print_summary(summary: Record, report: Path) -> None:
         table.add_row("Unproven", f"{listed(unproven)}: {few}")
     if privacy := summary.get("privacy"):
         table.add_row("Privacy", _spending(privacy))
+    if secure := summary.get("secure"):
+        table.add_row("Secure", learnt(secure, summary["rounds"]))
     traffic = f"{decimal(summary['bytes_up'])} up, {decimal(summary['bytes_down'])} down"
     early = ", stopped early," * summary.get("stopped_early", False)
     table.add_row("Rounds", f"{summary['rounds']}{early} in {summary['seconds']:.1f} s, {traffic}")

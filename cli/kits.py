@@ -53,6 +53,9 @@ def provision(
         list[str] | None,
         typer.Option("--public-key", metavar="NAME=FILE", help="A key that a site made."),
     ] = None,
+    helper_key: Annotated[
+        Path | None, typer.Option(metavar="FILE.pub", help="With [secure], the helper's key.")
+    ] = None,
     other_hosts: OtherHosts = None,
     assistant_addresses: Annotated[
         list[str] | None,
@@ -83,6 +86,7 @@ def provision(
         out,
         names=[name.strip() for name in names.split(",")] if names else (),
         site_keys=site_keys,
+        helper_key=_read_key(helper_key),
         other_hosts=other_hosts or (),
         assistant_addresses=[Address.parse(one) for one in assistant_addresses or []],
         days=days,
@@ -91,6 +95,8 @@ def provision(
     table = Table.grid(padding=(0, 2))
     table.add_row(str(authority.own.folder), "keep it offline: it holds the CA's key")
     table.add_row(str(authority.server.folder), f"for the server at {server_address}")
+    if helper_key:
+        table.add_row(str(out / "helper"), "for the helper, which another organisation runs")
     delegates, members = authority.delegates(), []
     for host in delegates or [authority]:
         if delegates:
@@ -98,7 +104,7 @@ def provision(
                 str(host.server.folder), f"for the assistant at {host.server.listener.address}"
             )
         via = f", under {host.server.folder.name}" if delegates else ""
-        members += [(m.id, host.kit_folder(m), f"for {m.name}{via}") for m in host.roster().members]
+        members += [(m.id, host.kit_folder(m), f"for {m.name}{via}") for m in host.roster().clients]
     for _, folder, purpose in sorted(members)[:_MOST_LISTED]:
         table.add_row(str(folder), purpose)
     if len(members) > _MOST_LISTED:
@@ -108,6 +114,7 @@ def provision(
         "Copy each kit to its machine over a private channel. There, run\n"
         "  fedthorn server KIT --out DIR\n"
         + "  fedthorn assistant KIT\n" * bool(delegates)
+        + "  fedthorn helper KIT --key FILE\n" * bool(helper_key)
         + "  fedthorn client KIT"
     )
 
@@ -123,6 +130,7 @@ def keygen(path: Annotated[Path, typer.Argument(help="Where to put the private k
 @app.command("list")
 def list_clients(kits: KitsOrServer) -> None:
     """Show the clients, their keys, and the server's certificate."""
+    from fedthorn.core.kits.roster import HELPER
     from fedthorn.server.deploy.authority import open_hosts, read_credentials
 
     for host in (hosts := open_hosts(kits)):
@@ -132,7 +140,9 @@ def list_clients(kits: KitsOrServer) -> None:
         width = max((len(member.name) for member in members), default=0)
         for member in members:
             key = member.fingerprint or "revoked"
-            results.print(f"{member.id:>3}  {member.name:<{width}}  {key}")
+            results.print(
+                f"{'' if member.id == HELPER else member.id:>3}  {member.name:<{width}}  {key}"
+            )
         results.print(f"The certificate {read_credentials(host).describe()}.")
 
 
@@ -204,11 +214,17 @@ def _read_key(path: Path | None) -> PublicKey | None:
 
 
 def _tell_of_new_kit(authority: Authority, member: Member) -> None:
+    from fedthorn.core.kits.roster import HELPER
+
     results.print(f"{authority.kit_folder(member)} is the kit of {member.name}.")
     _remind_to_copy(authority.server.folder)
+    if member.id == HELPER:
+        messages.print("Copy its helper.pub into every site's kit, and restart the sites.")
 
 
 def _remind_to_copy(server: Path) -> None:
     messages.print(
         f"If its host has its own copy of {server}, copy members.json there. It needs no restart."
     )
+    if (server / "helper.pub").exists():
+        messages.print("The helper has its own members.json: ask its operator to take this one.")

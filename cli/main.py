@@ -11,14 +11,25 @@ import typer
 
 from fedthorn.api.console import messages, results
 from fedthorn.api.process import showing_warnings
-from fedthorn.cli import compare, kits, listing, predict, purify, server, simulate, site, verify
+from fedthorn.cli import (
+    compare,
+    helper,
+    kits,
+    listing,
+    predict,
+    purify,
+    server,
+    simulate,
+    site,
+    verify,
+)
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.errors import InputError, RunError
 from fedthorn.core.files import WriteError
 from fedthorn.core.offline import stay_offline
 from fedthorn.core.training.process import keep_freed_memory
 
-SERVICES = {"server", "client", "assistant"}
+SERVICES = {"server", "client", "assistant", "helper"}
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(simulate.simulate)
@@ -29,7 +40,7 @@ app.command()(purify.purify)
 app.command("list")(listing.show)
 for command in (
     *(kits.provision, server.server, site.check, site.client, site.assistant),
-    *(verify.verify, kits.keygen),
+    *(helper.helper, verify.verify, kits.keygen),
 ):
     app.command(rich_help_panel="Deployment")(command)
 app.add_typer(kits.app, name="kits", rich_help_panel="Deployment")

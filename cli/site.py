@@ -46,6 +46,10 @@ Drill = Annotated[str | None, typer.Option(metavar="NAME", help="Be Byzantine, f
 OwnKey = Annotated[
     Path | None, typer.Option(help="A key that this site made.", show_default="the kit's")
 ]
+HelperKey = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE.pub", help="Join only with updates masked for this helper."),
+]
 Uplink = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Whom to join.", show_default="the kit's")
 ]
@@ -102,6 +106,7 @@ def client(
     method: OwnMethod = None,
     attack: Drill = None,
     key: OwnKey = None,
+    helper_key: HelperKey = None,
     address: Uplink = None,
     data_dir: DataDir = None,
     device: Device = None,
@@ -133,12 +138,13 @@ def client(
             stack.enter_context(folder.recording())
         connection = join.connect(own, address=address, key=key, proxy=proxy)
         data, scenario = _as_given(own, context.params)
+        keys = join.keys_for(own, scenario, connection, helper_key)
         records = [out / name for name in RECORDS] if out else []
         budget = Budget(connection.fingerprint, epsilon, delta, state, raise_epsilon, records)
         stack.enter_context(budget.held(scenario))
         site = load_client(own, scenario, data=data, drill=attack is not None, budget=budget)
         join.check_data(site.examples, data, strict=strict, ignore_checks=ignore_checks)
-        party = SiteParty(site, folder, say)
+        party = SiteParty(site, folder, say, keys)
         party.take_part(own.uplink, connection, wait)
         if spent := site.training.claims():
             party.notify(f"this site has spent epsilon {spent['epsilon']:.4g} in all")
@@ -156,6 +162,7 @@ def check(
     method: OwnMethod = None,
     attack: Drill = None,
     key: OwnKey = None,
+    helper_key: HelperKey = None,
     address: Uplink = None,
     data_dir: DataDir = None,
     device: Device = None,
@@ -176,10 +183,11 @@ def check(
         own = Kit.open(kit, "client")
         connection = join.connect(own, address=address, key=key, proxy=proxy)
         data, scenario = _as_given(own, context.params)
+        keys = join.keys_for(own, scenario, connection, helper_key)
         budget = Budget(connection.fingerprint, epsilon, delta, state)
         budget.check(scenario)
         site = load_client(own, scenario, data=data, drill=False, budget=budget)
-        party = SiteParty(site, None, say)
+        party = SiteParty(site, None, say, keys)
         results.print(f"The data loads and the model trains: {party.description}.")
         findings = join.check_data(site.examples, data, strict=False, ignore_checks=True)
         trouble = join.check_connection(connection, party.signature)

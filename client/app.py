@@ -7,16 +7,24 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
 from fedthorn.client.assistant import Assistant
+from fedthorn.client.sealing import Keys, Sealer
 from fedthorn.client.site import Site
 
 
-def make_client_app(find_site: Callable[[Context], Site]) -> ClientApp:
-    """`find_site` says which client a node is. The app raises `Silence` to send no reply."""
+def make_client_app(find_site: Callable[[Context], Site], keys: Keys | None = None) -> ClientApp:
+    """`find_site` says which client a node is. With `keys`, its updates are masked.
+
+    The app raises `Silence` to send no reply.
+    """
     app = ClientApp()
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
-        return find_site(context).train(message)
+        site = find_site(context)
+        if keys is None:
+            return site.train(message)
+        sealer = Sealer.of(message, site.learner, keys.helper)
+        return sealer.sealed(message, site.train(message), site.client, keys.own)
 
     @app.evaluate()
     def evaluate(message: Message, context: Context) -> Message:

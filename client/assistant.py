@@ -29,8 +29,9 @@ from fedthorn.strategies.fedta.config import FedTAConfig
 from fedthorn.strategies.fedta.distillation import Distiller
 from fedthorn.strategies.fedta.protocol import ASSISTANT, STUDENT, Assignment, AssistantReport
 from fedthorn.strategies.gate import Gate
+from fedthorn.strategies.plan import RoundPlan
 from fedthorn.strategies.reference import Reference
-from fedthorn.strategies.round import Round, RoundPlan
+from fedthorn.strategies.round import Round
 from fedthorn.strategies.sampling import draw
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fedthorn.core.config.catalog import short_name
 from fedthorn.core.config.scenario import Scenario, share_of
@@ -33,6 +34,7 @@ def describe(scenario: Scenario, splits: Splits | None = None, *, simulated: boo
         + f", then {server.optimizer} at {server.lr:g}" * (server != ServerSettings()),
         "Attack": _attack(scenario),
         **({"Privacy": _privacy(scenario, simulated)} if scenario.privacy.epsilon else {}),
+        **({"Secure": _secure(scenario)} if scenario.secure.enabled else {}),
         "Device": str(choose_device(scenario.train.device)),
     }
     return topology_of(scenario).described(lines)
@@ -85,6 +87,20 @@ def _privacy(scenario: Scenario, simulated: bool) -> str:
         f"epsilon {scenario.privacy.epsilon:g} and delta {scenario.privacy.delta:g} at each site"
     )
     return budget + "; only a rehearsal, since the noise follows from the seed" * simulated
+
+
+def _secure(scenario: Scenario) -> str:
+    secure = scenario.secure
+    limits = f"at least {secure.min_clients} clients in a sum, none over {secure.largest_share:.0%}"
+    return f"updates are {'masked' if scenario.hides_updates else 'not masked'}; {limits}"
+
+
+def learnt(secure: Mapping[str, Any], rounds: int) -> str:
+    """From that part of a summary."""
+    most = max(secure["numbers_learnt"].values(), default=0)
+    sums = f"a sum in {secure['sums']:,} of {rounds:,} rounds"
+    numbers = f"up to {most:,} numbers" if most else "no measurement"
+    return f"the server learnt {sums}, and {numbers} of each site"
 
 
 def _attack(scenario: Scenario) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
-from fedthorn.core.wire.outcomes import FLAGGED, Outcome, Tiers
+from fedthorn.core.wire.outcomes import FLAGGED, Hiding, Outcome, Tiers
 
 Record = dict[str, Any]
 
@@ -28,6 +28,7 @@ class RoundRecord(Stored):
     """Why the model stayed as it was, if it did."""
     note_code: str | None = None
     tiers: Tiers | None = None
+    secure: Hiding | None = None
 
     @property
     def figures(self) -> Record:

@@ -1,10 +1,11 @@
 """What a finished run comes to."""
 
+from collections import Counter
 from collections.abc import Sequence
 from importlib.metadata import version
 
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.wire.outcomes import UNPROVEN, Traffic
+from fedthorn.core.wire.outcomes import UNPROVEN, Hiding, Traffic
 from fedthorn.server.records import Record, RoundRecord, flagged_in
 
 PACKAGES = ["fedthorn", "flwr", "ray", "torch", "torchvision", "numpy"]
@@ -35,12 +36,27 @@ def totals(scenario: Scenario, records: Sequence[RoundRecord], *, simulated: boo
         delta = {"delta": scenario.privacy.delta} if scenario.private else {}
         facts = {"epsilon": max(spent.values()), **delta, "sites": spent, "rehearsal": simulated}
         summary["privacy"] = facts
+    if scenario.hides_updates:
+        summary["secure"] = _learnt(records)
     if simulated or scenario.attack.name != "none":
         summary["attackers"] = scenario.all_attackers() if scenario.federates else []
     summary |= {"seconds": sum(record.seconds for record in records)} | traffic_of(records)
     return summary | {"versions": {package: version(package) for package in PACKAGES}}
 
 
-def traffic_of(rounds: Sequence[RoundRecord | Traffic]) -> dict[str, int]:
+def _learnt(records: Sequence[RoundRecord]) -> Record:
+    numbers, rounds = Counter[int](), [record.secure for record in records if record.secure]
+    for record in records:
+        each = record.secure.numbers if record.secure else 0
+        numbers.update({one.id: each for one in record.clients if one.admitted})
+    sums = sum(one.summed for one in rounds)
+    return {
+        "numbers_learnt": dict(sorted(numbers.items())),
+        "sums": sums,
+        "helper": traffic_of(rounds),
+    }
+
+
+def traffic_of(rounds: Sequence[RoundRecord | Traffic | Hiding]) -> dict[str, int]:
     up, down = sum(one.bytes_up for one in rounds), sum(one.bytes_down for one in rounds)
     return {"bytes_up": up, "bytes_down": down}

@@ -20,8 +20,16 @@ from fedthorn.core.seeds import derive
 from fedthorn.core.training.randomness import torch_generator
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.messages import ARRAYS, Orders, to_record
+from fedthorn.simulation.dropout import Dropout
 from fedthorn.simulation.engines.grid import Carry
 from fedthorn.simulation.population import Population, Sites
+
+
+def on_the_way(
+    carry: Carry, population: Population, state_of: Callable[[int], ClientState]
+) -> Carry:
+    """Adds what befalls the clients' replies: some are lost, and colluders replace theirs."""
+    return Conspiracy(Dropout(carry, population.scenario), population, state_of)
 
 
 @dataclass

@@ -20,14 +20,15 @@ class Spilling:
     def __call__(self, messages: list[Message]) -> list[Message]:
         starts = range(0, len(messages), self.at_once)
         groups = (self.carry(messages[start : start + self.at_once]) for start in starts)
-        return [self._spilled(reply) for replies in groups for reply in replies]
+        return [spilled(reply, self.scratch) for replies in groups for reply in replies]
 
-    def _spilled(self, reply: Message) -> Message:
-        records = records_in(reply.content, ArrayRecord) if reply.has_content() else {}
-        arrays = [array for record in records.values() for array in record.values()]
-        rest = self.scratch.buffer(sum(len(array.data) for array in arrays))
-        for array in arrays:
-            place, rest = rest[: len(array.data)], rest[len(array.data) :]
-            place[:] = array.data
-            array.data = place  # type: ignore[assignment]
-        return reply
+
+def spilled(reply: Message, scratch: Scratch) -> Message:
+    records = records_in(reply.content, ArrayRecord) if reply.has_content() else {}
+    arrays = [array for record in records.values() for array in record.values()]
+    rest = scratch.buffer(sum(len(array.data) for array in arrays))
+    for array in arrays:
+        place, rest = rest[: len(array.data)], rest[len(array.data) :]
+        place[:] = array.data
+        array.data = place  # type: ignore[assignment]
+    return reply

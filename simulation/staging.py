@@ -15,10 +15,10 @@ from fedthorn.server.app import Job, make_server_app
 from fedthorn.server.observers import Observer
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.simulation.client_states import CarryStates, by_client
-from fedthorn.simulation.collusion import Conspiracy
-from fedthorn.simulation.dropout import Dropout
+from fedthorn.simulation.collusion import on_the_way
 from fedthorn.simulation.engines.grid import CallGrid, Carry
 from fedthorn.simulation.population import Population
+from fedthorn.simulation.secured import Secured
 from fedthorn.simulation.site_checks import check_sites
 from fedthorn.simulation.spilling import Spilling
 from fedthorn.simulation.tiers import TieredPopulation
@@ -41,12 +41,15 @@ class Simulation:
             carry = Spilling(carry, scratch, budget.replies_that_fit(size))
 
         def link(carry: Carry) -> Carry:
-            arriving = Dropout(carry, scenario)
-            return Conspiracy(arriving, population, lambda client: by_client(states)[client])
+            return on_the_way(carry, population, lambda client: by_client(states)[client])
 
-        carry = population.to_nodes(carry, link)
+        carry, helper = population.to_nodes(carry, link), None
+        if scenario.hides_updates:
+            ((learner, _),) = self.job.coordinator.models().values()
+            carry = secured = Secured(carry, scenario, learner, scratch)
+            helper = secured.helper.answer
         context = Context(0, SERVER_NODE, {}, RecordDict(), {})
-        make_server_app(self.job, scorer)(CallGrid(population.nodes, carry), context)
+        make_server_app(self.job, scorer)(CallGrid(population.nodes, carry, helper), context)
 
 
 def stage(

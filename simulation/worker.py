@@ -17,8 +17,7 @@ from fedthorn.core.data.sources import CPU
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.messages import failure
 from fedthorn.simulation.client_states import attach_changed, by_client, states_in
-from fedthorn.simulation.collusion import Conspiracy
-from fedthorn.simulation.dropout import Dropout
+from fedthorn.simulation.collusion import on_the_way
 from fedthorn.simulation.population import Population, Sites
 from fedthorn.simulation.together import Together, could_train_together
 from fedthorn.strategies.reference import Reference
@@ -64,8 +63,8 @@ class Worker:
         self._site(0)  # so that a worker is warm, or fails, before it takes a client
         population = self.population
         clients_app = make_client_app(lambda context: self._site(context.node_id))
-        arriving = Dropout(partial(_deliver_all, clients_app), population.scenario)
-        to_clients = Conspiracy(arriving, population, lambda client: self._states[client])
+        deliver = partial(_deliver_all, clients_app)
+        to_clients = on_the_way(deliver, population, lambda client: self._states[client])
         return population.nodes_app(clients_app, to_clients)
 
     @cached_property

@@ -1,12 +1,14 @@
 """What a rule may ask of a round's updates, whether or not the server can read them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from fedthorn.core.errors import InputError
+from fedthorn.core.secure.limits import Limits
 from fedthorn.strategies.rules.geometry import inner_products, norms
 from fedthorn.strategies.sketch import NO_SKETCH, Sketch
 
@@ -30,6 +32,14 @@ class Aggregator(ABC):
     @abstractmethod
     def measure(self, directions: Iterable[Tensor], sketch: Sketch = NO_SKETCH) -> Measurements:
         """Each product is worked out in its direction's precision."""
+
+    def capped(self, weights: Tensor, ceilings: Tensor | None = None) -> Tensor:
+        """The weights that `weighted_sum` would use in place of these. They may all be 0.
+
+        One that hides the updates cuts the heaviest, and then raises all towards their former
+        total, but none beyond its ceiling. That is its own weight, unless one is given.
+        """
+        return weights
 
     @abstractmethod
     def weighted_sum(self, weights: Tensor) -> Tensor: ...
@@ -60,3 +70,31 @@ class InTheClear(Aggregator):
 
     def rows(self) -> Tensor:
         return self.updates
+
+
+@dataclass(frozen=True)
+class Limited(InTheClear):
+    """A control for secure aggregation, which has its limits and hides nothing."""
+
+    limits: Limits
+
+    def capped(self, weights: Tensor, ceilings: Tensor | None = None) -> Tensor:
+        return within(self.limits, weights, ceilings)
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        return super().weighted_sum(self.capped(weights.cpu().double()))
+
+
+def within(
+    limits: Limits, weights: Tensor, ceilings: Tensor | None, barred: Sequence[int] = ()
+) -> Tensor:
+    if not (weights.isfinite() & (weights >= 0)).all():
+        raise InputError(
+            "under secure aggregation, a rule's weights must be finite and not negative"
+        )
+    capped = weights.index_fill(0, torch.tensor(barred, dtype=torch.int64), 0)
+    capped.clamp_(max=limits.cap(capped.numpy()))
+    if ceilings is None or not capped.any():
+        return capped
+    room = (ceilings.maximum(weights) / capped)[capped > 0].min()
+    return capped * room.minimum(weights.sum() / capped.sum())

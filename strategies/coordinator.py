@@ -22,16 +22,18 @@ from fedthorn.core.training.trial import check_model, constant_buffers
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.codec import Codec
 from fedthorn.core.wire.messages import CONFIG, COUNT, THRESHOLD, wire_bytes
-from fedthorn.core.wire.outcomes import Outcome, Tiers
+from fedthorn.core.wire.outcomes import Hiding, Outcome, Tiers
 from fedthorn.core.wire.reasons import Reason
 from fedthorn.strategies.dispatch import Dispatch
 from fedthorn.strategies.gate import Gate, read_figures
 from fedthorn.strategies.methods.stack import Stack, named_method
 from fedthorn.strategies.optimizers import server_optimizer
+from fedthorn.strategies.plan import RoundPlan
 from fedthorn.strategies.reference import Reference, Scorer, warn_if_thin
-from fedthorn.strategies.round import Round, RoundPlan
+from fedthorn.strategies.round import Round
 from fedthorn.strategies.rules.base import Rule
 from fedthorn.strategies.sampling import draw
+from fedthorn.strategies.secure.setup import rule_and_intake
 from fedthorn.strategies.state import State
 
 SITE_FIGURES = {COUNT: "examples", **{name: name for name in METRICS}}
@@ -46,6 +48,7 @@ class RoundReport:
     bytes_down: int
     note: Reason | str | None = None
     tiers: Tiers | None = None
+    secure: Hiding | None = None
 
 
 def known_to(rule: Rule, scenario: Scenario, attackers: Collection[int]) -> Collection[int]:
@@ -100,7 +103,7 @@ class FlatCoordinator(Coordinator):
             learner.layout, scenario.federation.bits, constant_buffers(learner, splits.test)
         )
 
-        rule: Rule = scenario.strategy.build()
+        rule, intake = rule_and_intake(scenario, learner.layout)
         reference = None
         if rule.needs_reference:
             if not len(splits.reference):
@@ -110,7 +113,9 @@ class FlatCoordinator(Coordinator):
             reference = Reference(learner, splits.reference)
         optimizer = server_optimizer(scenario.server)
         methods = Stack(learner.layout, named_method(scenario.train))
-        self.round = Round(Gate(codec), rule, reference, optimizer, budget, learner.device, methods)
+        self.round = Round(
+            Gate(codec), rule, reference, optimizer, budget, learner.device, methods, intake
+        )
         self.extra_bytes = wire_bytes(methods.blank_extras())
 
     def run_round(self, number: int, grid: Grid, scorer: Scorer | None) -> RoundReport:
@@ -121,7 +126,8 @@ class FlatCoordinator(Coordinator):
         plan = self._plan(number, scorer)
         result = self.round.run(grid, nodes, self.weights, plan, federation.deadline)
         self.weights = self.learner.layout.rounded(result.weights)
-        return RoundReport(result.outcomes, result.bytes_up, result.bytes_down, result.note)
+        traffic = result.bytes_up, result.bytes_down
+        return RoundReport(result.outcomes, *traffic, result.note, secure=result.secure)
 
     def models(self) -> dict[str, tuple[Learner, Weights]]:
         return {"model": (self.learner, self.weights)}

@@ -18,7 +18,7 @@ from torch import Tensor
 from fedthorn.core.text import printable
 from fedthorn.core.training.weights import Slot, Weights
 from fedthorn.core.wire import npy, reasons
-from fedthorn.core.wire.codec import Codec
+from fedthorn.core.wire.codec import NEVER_NEGATIVE, Codec
 from fedthorn.core.wire.messages import ARRAYS, COUNT, DECLINED, dtype_name, extras_in, records_in
 
 MAX_COUNT = 1_000_000_000
@@ -54,10 +54,7 @@ class Gate:
 
     def admit(self, content: RecordDict, sent: Weights, out: Tensor | None = None) -> Upload:
         """The update is decoded into `out`, if that is given."""
-        records = records_in(content, ArrayRecord)
-        if not records and DECLINED in read_figures(content):
-            raise BadReply(reasons.NO_BUDGET)
-        count = read_count(content, self.count_key)
+        count, records = checked_count(content, self.count_key), records_in(content, ArrayRecord)
         arrays = checked_views(self._model_in(records), self.codec.slots, self.ignored)
         views = checked_views(extras_in(content), self.extras)
         extras = {name: torch.tensor(view) for name, view in views.items()}
@@ -71,7 +68,7 @@ class Gate:
             name = next((name for name, one in arrays.items() if not np.isfinite(one).all()), None)
             raise BadReply(reasons.HOLDS_NAN(name=name) if name else reasons.OVERFLOWS)
         for name, buffer in buffers.items():
-            if name.endswith(("running_var", "num_batches_tracked")) and (buffer < 0).any():
+            if name.endswith(NEVER_NEGATIVE) and (buffer < 0).any():
                 raise BadReply(reasons.NEGATIVE(name=name))
         return Upload(reply.vector, reply.buffers, count, extras)
 
@@ -92,6 +89,13 @@ def checked_views(
     if unknown := [name for name in record if name not in slots and name not in ignored]:
         raise BadReply(reasons.UNKNOWN(name=printable(unknown[0])))
     return {name: _checked_view(name, record[name], slot) for name, slot in slots.items()}
+
+
+def checked_count(content: RecordDict, key: str = COUNT) -> int | None:
+    """That of a reply which should hold an update, and has not declined to."""
+    if not records_in(content, ArrayRecord) and DECLINED in read_figures(content):
+        raise BadReply(reasons.NO_BUDGET)
+    return read_count(content, key)
 
 
 def read_count(content: RecordDict, key: str = COUNT) -> int | None:

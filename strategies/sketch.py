@@ -28,6 +28,11 @@ class Sketch:
         plus, minus = sums.cpu().double().tensor_split(2, 1)
         return plus - minus
 
+    def places(self, length: int) -> Tensor:
+        """Each coordinate's bucket, plus `buckets` if it is subtracted there."""
+        sizes = (min(COLUMNS, length - start) for start in range(0, length, COLUMNS))
+        return torch.cat([_places(self, n, size).short() for n, size in enumerate(sizes)])
+
 
 NO_SKETCH = Sketch()
 

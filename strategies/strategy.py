@@ -33,7 +33,8 @@ from fedthorn.strategies.dispatch import Dispatch
 from fedthorn.strategies.functional import make_rule
 from fedthorn.strategies.gate import BadReply, Gate, read_count, read_figures
 from fedthorn.strategies.optimizers import server_optimizer
-from fedthorn.strategies.round import Round, RoundPlan
+from fedthorn.strategies.plan import RoundPlan
+from fedthorn.strategies.round import Round
 from fedthorn.strategies.rules.base import Rule
 from fedthorn.strategies.sampling import FractionOfNodes
 from fedthorn.strategies.state import State, section, with_prefix, without_section

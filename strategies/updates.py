@@ -24,22 +24,20 @@ class Updates:
     def __init__(self, most_rows: int, like: torch.Tensor, scratch: Scratch = IN_MEMORY) -> None:
         self._rows = scratch.matrix(most_rows, like)
         self._staging = None if like.is_cpu else torch.empty(len(like), dtype=like.dtype)
-        self.clients: list[int] = []
-        self.counts: list[int | None] = []
+        self._kept = 0
 
     def __len__(self) -> int:
-        return len(self.clients)
+        return self._kept
 
     @property
     def next_row(self) -> torch.Tensor:
         """Where to decode a reply, on the CPU. It counts only after `keep`."""
         return self._rows[len(self)] if self._staging is None else self._staging
 
-    def keep(self, client: int, count: int | None) -> None:
+    def keep(self) -> None:
         if self._staging is not None:
             self._rows[len(self)].copy_(self._staging)
-        self.clients.append(client)
-        self.counts.append(count)
+        self._kept += 1
 
     def matrix(self) -> torch.Tensor:
         """The n x d tensor that a rule gets. It is a view, not a copy."""

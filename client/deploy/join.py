@@ -2,13 +2,15 @@
 
 from pathlib import Path
 
+from fedthorn.client.sealing import Keys
+from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data import checks
 from fedthorn.core.data.checks import Finding
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.errors import InputError
 from fedthorn.core.kits import kit as files
 from fedthorn.core.kits.address import Address
-from fedthorn.core.kits.keys import read_private_key
+from fedthorn.core.kits.keys import fingerprint, read_private_key, read_public_key
 from fedthorn.core.kits.kit import Kit
 from fedthorn.core.transport.connection import FleetConnection, LinkDownError
 from fedthorn.core.transport.protocol import RefusedError
@@ -29,6 +31,23 @@ def connect(
         read_private_key(key or kit.folder / files.NODE_KEY),
         Proxy.parse(proxy) if proxy else None,
     )
+
+
+def keys_for(
+    kit: Kit, scenario: Scenario, connection: FleetConnection, pinned: Path | None
+) -> Keys | None:
+    """Those that this site seals its masks with, if its updates are hidden."""
+    expected = read_public_key(pinned) if pinned else None
+    if not scenario.secure.enabled:
+        if expected:
+            raise InputError(f"--helper-key is given, but {kit.folder} sends updates in the clear")
+        return None
+    if expected and expected != kit.helper_key():
+        raise InputError(
+            f"the kit's helper has the key {fingerprint(kit.helper_key())}, "
+            f"but {pinned} is {fingerprint(expected)}; ask for a kit with that helper"
+        )
+    return Keys(connection.key, kit.helper_key())
 
 
 def check_data(

@@ -9,11 +9,13 @@ from fedthorn.client.app import make_assistant_app, make_client_app
 from fedthorn.client.assistant import Assistant
 from fedthorn.client.attacks import Silence
 from fedthorn.client.deploy.site_folder import SiteFolder
+from fedthorn.client.sealing import Keys
 from fedthorn.client.site import Site, read_weights
 from fedthorn.core.audit.receipts import Receipt, model_files
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.errors import Halt, RunError
 from fedthorn.core.files import WriteError
+from fedthorn.core.kits.keys import fingerprint
 from fedthorn.core.kits.kit import Uplink
 from fedthorn.core.log import Notify
 from fedthorn.core.text import printable
@@ -93,14 +95,19 @@ class Party(ABC):
 
 
 class SiteParty(Party):
-    def __init__(self, site: Site, folder: SiteFolder | None, notify: Notify) -> None:
+    def __init__(
+        self, site: Site, folder: SiteFolder | None, notify: Notify, keys: Keys | None = None
+    ) -> None:
+        """With `keys`, no update leaves unmasked."""
         self.site, self.scenario, self.folder = site, site.scenario, folder
         self.notify = folder.also_logged(notify) if folder else notify
         model, learner = site.scenario.model.name, site.learner
         self.signature, self.model_bytes = learner.signature, learner.layout.bytes
         description = f"{len(site.examples):,} examples, model {model}, device {learner.device}"
         self.description = description + site.training.describe(site.examples)
-        self._app, self._is_spent = make_client_app(lambda _: site), False
+        self._app, self._is_spent = make_client_app(lambda _: site, keys), False
+        if keys:
+            self.description += f"; masked, for the helper {fingerprint(keys.helper)}"
 
     def enter_run(self, run_id: str) -> None:
         self.site.state.load_state_dict(self.folder.enter_run(run_id) if self.folder else {})

@@ -7,7 +7,7 @@ line, and covers all that stands before it.
 import base64
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -67,28 +67,45 @@ def began_after(run_id: str, time: datetime) -> bool:
     return run_id.partition("-")[0] > f"{time.astimezone(UTC):{_STAMP}}"
 
 
-def signed_line(facts: Mapping[str, object], previous: str, key: PrivateKey) -> bytes:
+def signed_line(
+    facts: Mapping[str, object], previous: str, key: PrivateKey, purpose: bytes = _PURPOSE
+) -> bytes:
     body = json.dumps({**facts, "previous": previous}, allow_nan=False).encode().removesuffix(b"}")
-    return body + _SIGNATURE + base64.b64encode(key.sign(_PURPOSE + body, _ECDSA)) + b'"}'
+    return body + _SIGNATURE + base64.b64encode(key.sign(purpose + body, _ECDSA)) + b'"}'
 
 
 def read_entries(file: Path, root: x509.Certificate) -> Iterator[Entry]:
-    """Each entry, once its place in the chain and its signature are checked."""
+    """Those of the server's log."""
+    return read_chain(file, lambda facts: _certificate(facts, root).public_key(), "server")
+
+
+def read_chain(
+    file: Path,
+    key_in: Callable[[Mapping[str, Any]], object],
+    signer: str,
+    purpose: bytes = _PURPOSE,
+    newest_format: int = FORMAT,
+    *,
+    whole_lines_only: bool = False,
+) -> Iterator[Entry]:
+    """Each entry, once its place and its signature are checked. Each start brings a key."""
     *lines, rest = read_file(file).split(b"\n")
-    previous, certificate = NO_ENTRY, None
-    for number, line in enumerate([*lines, rest] if rest else lines, start=1):
+    previous, key = NO_ENTRY, None
+    for number, line in enumerate([*lines, rest] if rest and not whole_lines_only else lines, 1):
         try:
             facts = json.loads(line)
             if facts["event"] == START:
-                certificate = _certificate(facts, root)
-            if facts["previous"] != previous or certificate is None:
+                key = key_in(facts)
+            if facts["previous"] != previous or key is None:
                 raise BrokenRecord("does not follow the one before: one was dropped or moved")
-            _check_signature(line, certificate)
+            _check_signature(line, key, purpose)
         except BrokenRecord as error:
             raise BrokenRecord(f"entry {number} of {file} {error}") from None
         except Exception:  # changed bytes can make any of the parsers raise anything
-            raise BrokenRecord(f"entry {number} of {file} is not what the server signed") from None
-        if facts.get("format", FORMAT) > FORMAT:
+            raise BrokenRecord(
+                f"entry {number} of {file} is not what the {signer} signed"
+            ) from None
+        if facts.get("format", 0) > newest_format:
             raise InputError(f"{file} has format {facts['format']}, from a newer FedThorn; upgrade")
         yield Entry(facts, previous := line_sha256(line))
 
@@ -106,9 +123,9 @@ def _certificate(facts: Mapping[str, Any], root: x509.Certificate) -> x509.Certi
     return certificate
 
 
-def _check_signature(line: bytes, certificate: x509.Certificate) -> None:
+def _check_signature(line: bytes, key: object, purpose: bytes) -> None:
     body, _, signature = line.rpartition(_SIGNATURE)
-    key, raw = certificate.public_key(), base64.b64decode(signature.removesuffix(b'"}'))
+    raw = base64.b64decode(signature.removesuffix(b'"}'))
     if not isinstance(key, PublicKey) or signature != base64.b64encode(raw) + b'"}':
         raise InvalidSignature
-    key.verify(raw, _PURPOSE + body, _ECDSA)
+    key.verify(raw, purpose + body, _ECDSA)

@@ -24,6 +24,7 @@ from fedthorn.core.config.sections import (
     StrategySettings,
     TrainSettings,
 )
+from fedthorn.core.config.secure import SecureSettings
 from fedthorn.core.config.settings import Settings
 from fedthorn.core.seeds import numpy_generator
 
@@ -50,6 +51,7 @@ class Scenario(Settings):
     server: ServerSettings = ServerSettings()
     select: SelectSettings = SelectSettings()
     privacy: PrivacySettings = PrivacySettings()
+    secure: SecureSettings = SecureSettings()
     purify: PurifySettings = PurifySettings()
     strategy: StrategySettings = StrategySettings()
     attack: AttackSettings = AttackSettings()
@@ -66,6 +68,10 @@ class Scenario(Settings):
     @property
     def private(self) -> bool:
         return self.privacy.epsilon is not None and self.federates
+
+    @property
+    def hides_updates(self) -> bool:
+        return self.secure.enabled and not self.secure.limits_only and self.federates
 
     @property
     def planned_uploads(self) -> int:

@@ -7,7 +7,7 @@ kits are in `server/deploy/deployments.py`, and its simulated nodes are a `Popul
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from fedthorn.core.config.catalog import short_name
@@ -26,6 +26,8 @@ class RoundSize:
     simulated: bool
     above: RoundSize | None = None
     """With two tiers these are an assistant's counts, and this holds the server's."""
+    hidden: bool = False
+    """Whether the rule gets only measurements and a sum."""
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,23 @@ class Flat:
         return self.scenario.train.schedule == "constant"
 
     def round_size(self, *, simulated: bool) -> RoundSize:
-        return self._round_of(self.scenario.federation.per_round, simulated)
+        size = self._round_of(self.scenario.federation.per_round, simulated)
+        return replace(size, hidden=self.scenario.secure.enabled)
 
     def conflicts(self, *, simulated: bool) -> Iterator[tuple[str, str]]:
         """Keys whose values it cannot honour, each with the reason."""
-        yield from ()
+        secure, federation = self.scenario.secure, self.scenario.federation
+        if not (secure.enabled and self.scenario.federates):
+            return
+        only = f"but a round has only {federation.per_round} clients"
+        if secure.min_clients > federation.per_round:
+            yield "secure.min_clients", f"is {secure.min_clients}, {only}"
+        elif secure.largest_share * federation.per_round < 1 - 1e-9:
+            yield "secure.largest_share", f"is {secure.largest_share:g}, {only}"
+        if secure.limits_only and not simulated:
+            yield "secure.limits_only", "hides nothing, and is a control for simulation only"
+        if federation.bits < 32:
+            yield "federation.bits", "a masked value takes 64 bits, so [secure] cannot pack it"
 
     def with_models(self, images: bool, masks: bool) -> Scenario:
         """The scenario, with the models that it leaves open chosen to suit the data."""
@@ -117,6 +131,8 @@ class TwoTiers(Flat):
         if federation.per_round > most:
             only = f"a round's assistants have only {most} devices between them"
             yield "federation.per_round", only
+        if scenario.secure.enabled:
+            yield "secure.enabled", "fedta's assistants read their devices' updates; use one tier"
         if scenario.train.method:
             yield "train.method", "fedta's assistants cannot run a method's server half"
         if federation.holdout:

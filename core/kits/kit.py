@@ -15,7 +15,7 @@ from fedthorn.core.config.limits import MAX_SETTINGS_BYTES
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import read_file, read_json
-from fedthorn.core.kits.keys import write_file
+from fedthorn.core.kits.keys import PublicKey, read_public_key, write_file
 from fedthorn.core.kits.roster import Roster
 
 KIT_FORMAT = 3
@@ -32,6 +32,8 @@ CERTIFICATE = "server.pem"  # with a listener, as are the next two
 CERTIFICATE_KEY = "server.key"
 ROSTER = "members.json"
 PUBLIC = "public.npz"  # an assistant's
+HELPER_KEY = "helper.pub"  # in every kit of a federation with secure aggregation
+HELPER_TERMS = "limits.json"  # the helper's, which also has its own ROSTER
 DEVICE_NAMES = "devices.json"  # a two-tier server's, whose members are the assistants
 
 
@@ -105,6 +107,9 @@ class Kit:
 
     def roster(self) -> Roster:
         return Roster.read(self.folder / ROSTER)
+
+    def helper_key(self) -> PublicKey:
+        return read_public_key(self.folder / HELPER_KEY)
 
     def root(self) -> x509.Certificate:
         """The CA of the federation's server."""

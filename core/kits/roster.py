@@ -18,6 +18,8 @@ from fedthorn.core.kits.keys import (
 from fedthorn.core.log import Notify
 from fedthorn.core.text import list_names
 
+HELPER, HELPERS_NAME = 2**31 - 1, "helper"
+"""Secure aggregation's helper joins as a member too, but is no client."""
 _NAME = re.compile(r"(?![0-9]+$)\w[\w.-]{0,39}")
 
 
@@ -65,7 +67,11 @@ class Roster(BaseModel):
 
     @property
     def names(self) -> dict[int, str]:
-        return {member.id: member.name for member in self.members}
+        return {member.id: member.name for member in self.clients}
+
+    @property
+    def clients(self) -> list[Member]:
+        return [member for member in self.members if member.id != HELPER]
 
     def find(self, name_or_id: str) -> Member:
         for member in self.members:
@@ -96,7 +102,7 @@ class Roster(BaseModel):
 
     @property
     def next_id(self) -> int:
-        return max((member.id for member in self.members), default=-1) + 1
+        return max((member.id for member in self.clients), default=-1) + 1
 
     def _unused(self, key: PublicKey) -> str:
         text = public_key_text(key)

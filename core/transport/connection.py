@@ -56,7 +56,7 @@ class FleetConnection:
         self, address: Address, ca_pem: bytes, key: PrivateKey, proxy: Proxy | None = None
     ) -> None:
         self.proxy, self.fingerprint = proxy, fingerprint(key.public_key())
-        self.address = address
+        self.address, self.key = address, key
         self.ca_pem = ca_pem
         self._signer, self._node = Signer(key), Node()
         self._question_id = ""

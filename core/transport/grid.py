@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from flwr.app import Message, MessageType, Metadata, RecordDict
 
 from fedthorn.core.errors import RunError
+from fedthorn.core.kits.roster import HELPER
 from fedthorn.core.text import list_names
 from fedthorn.core.transport.protocol import reply_to, with_id
 from fedthorn.core.transport.switchboard import Question, Switchboard
 from fedthorn.core.wire.grid import OwnGrid
 
 _REMINDER_SECONDS = 60.0
+_CURE = "go on with --resume"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +65,7 @@ class LinkGrid(OwnGrid):
 
     @property
     def members(self) -> list[int]:
-        return [session.member.id for session in self._switchboard.sessions()]
+        return [session.member.id for session in self._switchboard.client_sessions()]
 
     def tell(self, client_id: int, content: RecordDict) -> None:
         """Leaves a message for a member, connected or not. Nothing waits for its answer."""
@@ -105,6 +107,35 @@ class LinkGrid(OwnGrid):
             return self.pull_messages(message_ids)  # unlocked, since `on_reply` may take long
         finally:
             self._close(message_ids)
+
+    def ask_helper(self, message: Message, timeout: float) -> Message:
+        """No round can do without it, so a helper that stays away or silent stops the run."""
+        with self._switchboard.changed:
+            self._wait_for_helper()
+            question = self._switchboard.ask(message)
+            try:
+                while (answer := question.answer) is None:
+                    self._wait_for_helper()
+                    if not self._wait(
+                        lambda: bool(question.answer is not None or not self._has_helper()),
+                        time.monotonic() + timeout,
+                        lambda: "waiting for the helper's answer",
+                    ):
+                        raise RunError(f"the helper gave no answer in {timeout:g} s; {_CURE}")
+            finally:
+                self._switchboard.withdraw(question)
+        return reply_to(message.metadata, answer, HELPER)
+
+    def _has_helper(self) -> bool:
+        return self._switchboard.is_online(HELPER)
+
+    def _wait_for_helper(self) -> None:
+        if self._has_helper():
+            return
+        patience = self._waiting.patience
+        self._notify(status := f"waiting up to {patience:g} s for the helper")
+        if not self._wait(self._has_helper, time.monotonic() + patience, lambda: status):
+            raise RunError(f"stopped after waiting {patience:g} s for the helper; {_CURE}")
 
     def _close(self, message_ids: list[str]) -> None:
         for message_id in message_ids:
@@ -167,7 +198,7 @@ class LinkGrid(OwnGrid):
         if not self._wait(lambda: count() >= needed, deadline, status):
             raise RunError(
                 f"stopped below quorum ({shortfall()}) after waiting "
-                f"{self._waiting.patience:g} s for {absent()}; go on with --resume"
+                f"{self._waiting.patience:g} s for {absent()}; {_CURE}"
             )
 
     def _wait(self, done: Callable[[], bool], deadline: float, status: Callable[[], str]) -> bool:
@@ -181,10 +212,16 @@ class LinkGrid(OwnGrid):
             self._notify(status())
 
     def _online(self) -> list[int]:
-        return [session.member.id for session in self._switchboard.sessions() if session.online]
+        return [
+            session.member.id for session in self._switchboard.client_sessions() if session.online
+        ]
 
     def _offline(self) -> list[int]:
-        return [session.member.id for session in self._switchboard.sessions() if not session.online]
+        return [
+            session.member.id
+            for session in self._switchboard.client_sessions()
+            if not session.online
+        ]
 
     def _names(self, client_ids: list[int]) -> str:
         return list_names([self._switchboard.name_of(client_id) for client_id in client_ids])

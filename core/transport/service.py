@@ -12,6 +12,7 @@ from flwr.app import RecordDict
 from flwr.proto import fleet_pb2, heartbeat_pb2
 
 from fedthorn.core.errors import RunError
+from fedthorn.core.kits.roster import HELPER
 from fedthorn.core.scratch import Scratch
 from fedthorn.core.text import printable
 from fedthorn.core.transport import protocol
@@ -49,7 +50,8 @@ class FleetService:
         }
 
     async def _join(self, call: Call) -> None:
-        if (theirs := call.headers.get(protocol.MODEL_HEADER, "")) != self._model:
+        theirs = call.headers.get(protocol.MODEL_HEADER, "")
+        if theirs != self._model and call.session.member.id != HELPER:  # which has no model
             raise RefusedError(
                 Refusal.OTHER_MODEL,
                 f"its model has {printable(theirs)}, but the server's has {self._model}",

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from flwr.app import Error, Message, MessageType, RecordDict
 
 from fedthorn.core.kits.keys import PublicKey, fingerprint, public_key_text
-from fedthorn.core.kits.roster import Member, Roster
+from fedthorn.core.kits.roster import HELPER, Member, Roster
 from fedthorn.core.log import Notify, Witness
 from fedthorn.core.text import list_names
 from fedthorn.core.transport.parts import Assembly
@@ -99,6 +99,13 @@ class Switchboard:
     def sessions(self) -> list[Session]:
         with self._lock:
             return [self._sessions[member_id] for member_id in sorted(self._sessions)]
+
+    def client_sessions(self) -> list[Session]:
+        return [session for session in self.sessions() if session.member.id != HELPER]
+
+    def is_online(self, member_id: int) -> bool:
+        with self._lock:
+            return member_id in self._sessions and self._sessions[member_id].online
 
     def name_of(self, member_id: int) -> str:
         with self._lock:

@@ -20,6 +20,7 @@ from fedthorn.core.training.weights import Layout, Slot, Weights
 
 BLOCK = 64
 CODES, SCALES = "packed.codes", "packed.scales"
+NEVER_NEGATIVE = ("running_var", "num_batches_tracked")
 _CODE_TYPES = {16: torch.int16, 8: torch.int8, 4: torch.uint8}
 
 Arrays = Mapping[str, ArrayLike]
@@ -36,6 +37,24 @@ class Codec:
     def buffers(self) -> dict[str, Slot]:
         """The buffers that do travel."""
         return {n: slot for n, slot in self.layout.buffers.items() if n not in self.constants}
+
+    @cached_property
+    def buffer_size(self) -> int:
+        return sum(slot.size for slot in self.buffers.values())
+
+    def buffer_vector(self, buffers: Mapping[str, Tensor]) -> Tensor:
+        """Those that travel, as one vector of float64."""
+        parts = [buffers[name].double().ravel() for name in self.buffers]
+        return torch.cat([torch.zeros(0, dtype=torch.float64), *parts])
+
+    def with_buffers_moved(self, weights: Weights, changes: Tensor) -> dict[str, Tensor]:
+        """The buffers that travel, each still a value that its type and its use allow."""
+        vector, moved = self.buffer_vector(weights.buffers) + changes, {}
+        parts = vector.split([slot.size for slot in self.buffers.values()] or [0])
+        for (name, slot), part in zip(self.buffers.items(), parts, strict=False):
+            part = part if slot.dtype.is_floating_point else part.round()
+            moved[name] = (part.relu() if name.endswith(NEVER_NEGATIVE) else part).view(slot.shape)
+        return moved
 
     @property
     def packed(self) -> bool:

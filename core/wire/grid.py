@@ -1,5 +1,6 @@
 """The part of Flower's Grid that is the same in a simulation and in a deployment."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterable
 
 from flwr.app import Message, RecordDict
@@ -25,6 +26,10 @@ class OwnGrid(Grid):
     ) -> Iterable[Message]:
         """`send_and_receive`. A grid that leaves this process idle calls `meanwhile` then."""
         return self.send_and_receive(messages, timeout=timeout)
+
+    @abstractmethod
+    def ask_helper(self, message: Message, timeout: float) -> Message:
+        """The reply of secure aggregation's helper, which is none of the nodes."""
 
     def create_message(
         self,

@@ -58,6 +58,17 @@ class Traffic:
 
 
 @dataclass(frozen=True)
+class Hiding:
+    """What the server got from the helper in a round of secure aggregation."""
+
+    numbers: int
+    """How many it learnt of each admitted update."""
+    summed: bool
+    bytes_up: int
+    bytes_down: int
+
+
+@dataclass(frozen=True)
 class Tiers:
     """What a round with assistants has beside its devices' outcomes."""
 

@@ -25,14 +25,20 @@ from fedthorn.core.kits.certificates import (
     create_authority,
     issue_certificate,
 )
-from fedthorn.core.kits.keys import PrivateKey, PublicKey, generate_key, private_key_bytes
+from fedthorn.core.kits.keys import (
+    PrivateKey,
+    PublicKey,
+    generate_key,
+    private_key_bytes,
+    write_file,
+)
 from fedthorn.core.kits.kit import Kit, Listener, Manifest, Uplink
-from fedthorn.core.kits.roster import Member, Roster
+from fedthorn.core.kits.roster import HELPER, HELPERS_NAME, Member, Roster
 
 _CA_KEY = "ca.key"
 _CLIENT_FILES = (
     *(files.CA_CERTIFICATE, files.ROOT_CERTIFICATE),
-    *(files.SCENARIO, files.SCHEMA, files.WEIGHTS, files.PUBLIC),
+    *(files.SCENARIO, files.SCHEMA, files.WEIGHTS, files.PUBLIC, files.HELPER_KEY),
 )
 
 
@@ -116,7 +122,14 @@ class Authority:
         ]
 
     def kit_folder(self, member: Member) -> Path:
-        return self.server.folder.parent / f"{self.server.listener.serves}-{member.id}"
+        name = HELPERS_NAME if member.id == HELPER else f"{self.server.listener.serves}-{member.id}"
+        return self.server.folder.parent / name
+
+    def add_helper(self, key: PublicKey, terms: bytes) -> None:
+        with _locked_roster(self.server) as file:
+            roster = Roster.read(file).with_new_member(HELPERS_NAME, key, HELPER)
+            self._write_helper_kit(roster).write(files.HELPER_TERMS, terms)
+            _write_roster(roster, file)
 
     def add(
         self, applicants: Sequence[tuple[str, PublicKey | None]], ids: Sequence[int] = ()
@@ -130,7 +143,7 @@ class Authority:
                 made.append((roster.members[-1], private))
             for member, private in made:
                 self._write_client_kit(member, private)
-            roster.write(file)
+            _write_roster(roster, file)
         return [member for member, _ in made]
 
     def add_client(self, name: str, site_key: PublicKey | None) -> tuple["Authority", Member]:
@@ -162,8 +175,13 @@ class Authority:
             private, public = _key_pair(site_key)
             roster = Roster.read(file)
             roster = roster.with_key(roster.find(name_or_id), public)
-            self._write_client_kit(member := roster.find(name_or_id), private)
-            roster.write(file)
+            if (member := roster.find(name_or_id)).id != HELPER:
+                self._write_client_kit(member, private)
+            elif site_key:
+                self._write_helper_kit(roster)
+            else:
+                raise InputError("the helper makes its own key; give its .pub with --public-key")
+            _write_roster(roster, file)
         return member
 
     def renew(self, other_hosts: Sequence[str] = (), days: int = CERTIFICATE_DAYS) -> Credentials:
@@ -179,6 +197,18 @@ class Authority:
         self.server.write(files.CERTIFICATE_KEY, credentials.key_pem, secret=True)
         self.server.write(files.CERTIFICATE, credentials.certificate_pem)
         return credentials
+
+    def _write_helper_kit(self, roster: Roster) -> Kit:
+        """Also puts the helper's key into every kit that is at hand."""
+        helper, federation = roster.find(str(HELPER)), self.own.manifest.federation
+        uplink = Uplink(address=self.server.listener.address, id=HELPER, name=helper.name)
+        manifest = Manifest(federation=federation, role="helper", uplink=uplink)
+        kit = Kit.create(self.kit_folder(helper), manifest)
+        kit.write(files.CA_CERTIFICATE, self.own.ca_pem())
+        for folder in (self.own.folder, self.server.folder, *map(self.kit_folder, roster.members)):
+            if folder.is_dir():
+                write_file(folder / files.HELPER_KEY, f"{helper.key}\n".encode())
+        return kit
 
     def _write_client_kit(self, member: Member, key: PrivateKey | None) -> None:
         uplink = Uplink(address=self.server.listener.address, id=member.id, name=member.name)
@@ -210,6 +240,20 @@ def _locked_roster(server: Kit) -> Iterator[Path]:
         yield path
 
 
+def _write_roster(roster: Roster, file: Path) -> None:
+    """The helper has a copy of its own, which counts once its operator has taken it over."""
+    roster.write(file)
+    if helper := helper_kit_beside(file.parent):
+        roster.write(helper / files.ROSTER)
+
+
+def helper_kit_beside(server: Path) -> Path | None:
+    folder, ours = server.parent / HELPERS_NAME, Kit.open(server, "server", "assistant").manifest
+    if (folder / files.MANIFEST).exists() and (server / files.HELPER_KEY).exists():
+        return folder if Kit.open(folder, "helper").manifest.federation == ours.federation else None
+    return None
+
+
 def open_hosts(folder: Path) -> list[Kit]:
     """The kits that have members, given one of them or the folder of all kits."""
     if not (folder / "server").is_dir():
@@ -231,7 +275,7 @@ def revoke(server: Kit, name_or_id: str) -> Member:
     """Needs no CA, so it can be done on the server's machine."""
     with _locked_roster(server) as file:
         roster = Roster.read(file)
-        roster.with_key(member := roster.find(name_or_id), None).write(file)
+        _write_roster(roster.with_key(member := roster.find(name_or_id), None), file)
     return member
 
 

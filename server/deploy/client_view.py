@@ -26,6 +26,7 @@ _CLIENT_KEYS: dict[str, Any] = {
     "federation": {"clients", "holdout"},
     "train": OWN_SETTINGS,
     "privacy": True,
+    "secure": {"enabled"},
 }
 
 

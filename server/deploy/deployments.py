@@ -1,12 +1,14 @@
 """What each topology makes of a deployment: who gets which kit, and what the server expects."""
 
 import io
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tomli_w
+from torch import Tensor
 
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.topology import Flat, TwoTiers, topology_of
@@ -19,10 +21,12 @@ from fedthorn.core.kits.address import Address
 from fedthorn.core.kits.keys import PublicKey
 from fedthorn.core.kits.kit import Kit
 from fedthorn.core.kits.roster import RosterFile
+from fedthorn.core.secure.limits import Limits
+from fedthorn.core.wire.messages import wire_bytes
 from fedthorn.server.deploy.authority import Authority
 from fedthorn.server.deploy.client_view import assistant_view, client_view
 
-MEMORY_PER_DEVICE = 2048
+MEMORY_PER_DEVICE, MOST_NUMBERS = 2048, 512
 
 Applicant = tuple[str, PublicKey | None]
 Files = dict[str, bytes]
@@ -60,8 +64,13 @@ class FlatDeployment:
         """The clients that a run has while the server has these members."""
         return members
 
-    def reply_bytes(self, model_bytes: int) -> int:
-        return model_bytes
+    def reply_bytes(self, tensors: Mapping[str, Tensor]) -> int:
+        return wire_bytes(tensors)
+
+    def quorum(self) -> int:
+        """Of the server's own members. With two tiers, the same share of the round's assistants."""
+        federation, members = self.scenario.federation, topology_of(self.scenario).members_per_round
+        return math.ceil(federation.quorum * members / federation.per_round)
 
     def _enrol(self, host: Authority, applicants: Mapping[int, Applicant]) -> None:
         attackers = self._ever_attack(self.scenario.attackers, self.scenario.federation.clients)
@@ -74,6 +83,16 @@ class FlatDeployment:
         attack = self.scenario.attack
         first = in_round(max((group.start_round for group in attack.groups), default=1))
         return frozenset(range(among)) if first and attack.schedule == "per-round" else first
+
+
+class SecureDeployment(FlatDeployment):
+    def reply_bytes(self, tensors: Mapping[str, Tensor]) -> int:
+        """A share, whose values take 8 bytes each, or the helper's measurements of all."""
+        values = sum(tensor.numel() for tensor in tensors.values())
+        return 8 * max(values, MOST_NUMBERS * self.scenario.federation.per_round)
+
+    def quorum(self) -> int:
+        return max(super().quorum(), Limits.of(self.scenario, 0).fewest_clients)
 
 
 class TieredDeployment(FlatDeployment):
@@ -111,12 +130,14 @@ class TieredDeployment(FlatDeployment):
     def clients_among(self, members: Collection[int]) -> Collection[int]:
         return range(self.scenario.federation.clients)
 
-    def reply_bytes(self, model_bytes: int) -> int:
+    def reply_bytes(self, tensors: Mapping[str, Tensor]) -> int:
         """An assistant also sends its rule's memory, which can hold three students."""
-        return 3 * model_bytes + MEMORY_PER_DEVICE * self.scenario.federation.clients
+        return 3 * wire_bytes(tensors) + MEMORY_PER_DEVICE * self.scenario.federation.clients
 
 
 def deployment_of(scenario: Scenario) -> FlatDeployment:
+    if scenario.hides_updates:
+        return SecureDeployment(scenario)
     return {Flat: FlatDeployment, TwoTiers: TieredDeployment}[type(topology_of(scenario))](scenario)
 
 

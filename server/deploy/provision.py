@@ -22,12 +22,14 @@ from fedthorn.core.kits.certificates import CERTIFICATE_DAYS
 from fedthorn.core.kits.keys import PublicKey
 from fedthorn.core.kits.roster import usable_name
 from fedthorn.core.privacy.check import check_privacy
+from fedthorn.core.secure.limits import HelperTerms, Limits
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
 from fedthorn.core.training.weight_files import read_weights_file
 from fedthorn.server.deploy.authority import Authority
 from fedthorn.server.deploy.deployments import Applicant, deployment_of
 from fedthorn.server.deploy.servers_data import with_servers_data
+from fedthorn.strategies.secure.setup import rule_and_intake
 
 
 def provision(
@@ -37,12 +39,20 @@ def provision(
     *,
     names: Sequence[str] = (),
     site_keys: Mapping[str, PublicKey] | None = None,
+    helper_key: PublicKey | None = None,
     other_hosts: Sequence[str] = (),
     assistant_addresses: Sequence[Address] = (),
     days: int = CERTIFICATE_DAYS,
     repeatable: bool = False,
 ) -> Authority:
     """Writes all kits or none. `site_keys` are by client name or id."""
+    if scenario.secure.enabled and helper_key is None:
+        raise InputError(
+            "[secure] needs a helper: have its operator run `fedthorn keygen`, "
+            "and give the .pub file with --helper-key"
+        )
+    if helper_key is not None and not scenario.secure.enabled:
+        raise InputError("--helper-key would hide nothing without --set secure.enabled=true")
     if scenario.data.sites and not names:
         names = [usable_name(name) for name in find_sites(scenario.data.sites)]
     applicants = _applicants(scenario.federation.clients, names, site_keys or {})
@@ -57,7 +67,10 @@ def provision(
         # A model that cannot be built should fail here, and not on every machine.
         model = build_model(scenario.model, splits.schema, scenario.seed)
         on_cpu = scenario.train.model_copy(update={"device": "cpu"})
-        check_privacy(scenario, Learner.of(model, splits.schema, on_cpu), splits.test)
+        learner = Learner.of(model, splits.schema, on_cpu)
+        check_privacy(scenario, learner, splits.test)
+        if helper_key:
+            rule_and_intake(scenario, learner.layout)
         for group in scenario.attack.groups:
             group.build().check(splits.schema)
         shared = {files.SCHEMA: splits.schema.model_dump_json(indent=2).encode()}
@@ -79,6 +92,10 @@ def provision(
             serves=topology_of(scenario).member,
         )
         deployment.issue_kits(authority, dict(enumerate(applicants)), addresses, shared, days)
+        if helper_key:
+            size = learner.layout.size
+            terms = HelperTerms(limits=Limits.of(scenario, size), parameters=size)
+            authority.add_helper(helper_key, terms.model_dump_json(indent=2).encode())
     return Authority.open(out)
 
 

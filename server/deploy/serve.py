@@ -1,6 +1,5 @@
 """One deployed run, from the server's kit to a finished folder."""
 
-import math
 from collections.abc import Sequence
 
 from flwr.app import Context, RecordDict
@@ -12,7 +11,6 @@ from fedthorn.core.log import Notify
 from fedthorn.core.transport.grid import Waiting
 from fedthorn.core.transport.replies import reply_limit
 from fedthorn.core.transport.superlink import host_superlink
-from fedthorn.core.wire.messages import wire_bytes
 from fedthorn.server.app import Job, make_server_app
 from fedthorn.server.deploy.audit_log import AuditLog
 from fedthorn.server.deploy.auditor import Auditor
@@ -35,12 +33,11 @@ def serve(
     splits = load_splits(scenario, plan.kit.schema())
     job = Job(scenario, splits, folder, simulated=False, resume=resume, names=plan.client_names)
     deployment, per_round = deployment_of(scenario), topology_of(scenario).members_per_round
-    model_bytes = wire_bytes(job.coordinator.arrays()) + job.coordinator.extra_bytes
-    model_bytes = deployment.reply_bytes(model_bytes)
-    # With two tiers, the same share of the round's assistants.
-    quorum = math.ceil(federation.quorum * per_round / federation.per_round)
+    model_bytes = deployment.reply_bytes(job.coordinator.arrays()) + job.coordinator.extra_bytes
     waiting = Waiting(
-        quorum=quorum, join_timeout=federation.join_timeout, patience=federation.patience
+        quorum=deployment.quorum(),
+        join_timeout=federation.join_timeout,
+        patience=federation.patience,
     )
     make_private_folder(folder.path)
     log = AuditLog(folder.audit_file, plan.credentials)

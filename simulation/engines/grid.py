@@ -13,13 +13,19 @@ Carry = Callable[[list[Message]], list[Message]]
 class CallGrid(OwnGrid):
     """Its node ids are client ids. It keeps no deadline, which would make results vary."""
 
-    def __init__(self, nodes: Sequence[int], carry: Carry) -> None:
+    def __init__(
+        self, nodes: Sequence[int], carry: Carry, helper: Callable[[Message], Message] | None = None
+    ) -> None:
         super().__init__()
-        self._nodes, self._carry = nodes, carry
+        self._nodes, self._carry, self._helper = nodes, carry, helper
         self._replies: dict[str, Message] = {}
 
     def get_node_ids(self) -> Sequence[int]:
         return self._nodes
+
+    def ask_helper(self, message: Message, timeout: float) -> Message:
+        assert self._helper is not None, "only a secure run has one"
+        return self._helper(message)
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         messages = list(messages)

@@ -31,8 +31,9 @@ from fedthorn.strategies.fedta.protocol import ASSISTANT, STUDENT, TEACHER, Assi
 from fedthorn.strategies.fedta.reports import Reports
 from fedthorn.strategies.gate import Gate
 from fedthorn.strategies.optimizers import server_optimizer
+from fedthorn.strategies.plan import RoundPlan
 from fedthorn.strategies.reference import Reference, Scorer, warn_if_thin
-from fedthorn.strategies.round import Round, RoundPlan, RoundResult
+from fedthorn.strategies.round import Round, RoundResult
 from fedthorn.strategies.sampling import draw
 from fedthorn.strategies.state import State, joined, section, with_prefix
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from fedthorn.strategies.reference import Reference
 
 ALL_REFUSED = Reason("all-refused", "every update was refused")
+TOO_FEW_TO_HIDE = Reason("too-few-to-hide", "too few clients count for a sum to hide each of them")
 NOT_FINITE = Reason("loss-not-finite", "its loss on the reference set is not finite")
 
 
@@ -83,8 +84,9 @@ class Verdict:
         shares[list(reasons)] = 0
         if not shares.any():
             return cls(None, shares, reasons, scores, ALL_REFUSED)
-        shares /= shares.sum()
         held = updates if isinstance(updates, Aggregator) else InTheClear(updates)
+        if not (shares := held.capped(shares / shares.sum(), torch.ones_like(shares))).any():
+            return cls(None, shares, reasons, scores, TOO_FEW_TO_HIDE)
         return cls(held.weighted_sum(shares), shares, reasons, scores)
 
 
@@ -126,6 +128,9 @@ class Rule(Settings):
             return self
         if self.needs_attackers and not size.simulated:
             raise Problems(("name", "only a simulation knows who the attackers are"))
+        if size.hidden and self.needs_clients and not isinstance(self, LinearRule):
+            cure = "use thorn, fltrust, fedavg or fedprox, with no transform"
+            raise Problems(("name", f"it needs whole updates, which [secure] hides; {cure}"))
         if self.fewest_updates > size.updates:
             f = getattr(self, "f", None)
             key, given = ("name", "") if f is None else ("f", f"with f = {f} ")
@@ -139,6 +144,15 @@ class LinearRule(Rule):
 
     @abstractmethod
     def judge(self, updates: Aggregator, context: Context) -> Verdict: ...
+
+    def within(self, numbers: int) -> Self:
+        """Itself with no more `numbers`, or else with as few as it can do with."""
+        return self
+
+    @property
+    def numbers(self) -> int:
+        """How many it takes of each update: one for each direction, and for each bucket."""
+        return 0
 
     def __call__(self, updates: Tensor, context: Context) -> Verdict:
         return self.judge(InTheClear(updates), context)

@@ -2,11 +2,20 @@
 
 from fedthorn.core.wire.reasons import Reason
 from fedthorn.strategies.aggregator import Aggregator
-from fedthorn.strategies.rules.base import ALL_REFUSED, Context, LinearRule, Verdict, refuse
+from fedthorn.strategies.rules.base import (
+    ALL_REFUSED,
+    TOO_FEW_TO_HIDE,
+    Context,
+    LinearRule,
+    Verdict,
+    refuse,
+)
 from fedthorn.strategies.rules.geometry import norms
 
 MOST_STRETCH = 1e30
 """Stretching an update by more would overflow float32."""
+FEWEST_BUCKETS = 16
+"""Of a sketch that must tell the length of a hidden update."""
 
 POINTS_AWAY = Reason("points-away", "it points away from the server's own update")
 TOO_SHORT = Reason("too-short", "it is too short to have a direction")
@@ -16,6 +25,10 @@ class FLTrust(LinearRule):
     """Updates rescaled to the server's own, and weighted by their cosine with it."""
 
     needs_reference = True
+
+    @property
+    def numbers(self) -> int:
+        return 1 + FEWEST_BUCKETS
 
     def judge(self, updates: Aggregator, context: Context) -> Verdict:
         own = context.reference.step()
@@ -32,4 +45,7 @@ class FLTrust(LinearRule):
             return Verdict(None, trust, reasons, {"cosine": alignment}, ALL_REFUSED)
         shares = trust / trust.sum()
         rescaled = (shares * own_length / lengths).where(trust > 0, 0)
-        return Verdict(updates.weighted_sum(rescaled), shares, reasons, {"cosine": alignment})
+        if not (capped := updates.capped(rescaled, own_length / lengths)).any():
+            return Verdict(None, capped, reasons, {"cosine": alignment}, TOO_FEW_TO_HIDE)
+        shares = (shares * capped / rescaled).nan_to_num(0)
+        return Verdict(updates.weighted_sum(capped), shares, reasons, {"cosine": alignment})

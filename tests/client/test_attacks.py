@@ -19,7 +19,7 @@ from fedthorn.core.scratch import MemoryBudget
 from fedthorn.simulation.engines.grid import CallGrid
 from fedthorn.strategies import Context, make_rule
 from fedthorn.strategies.coordinator import FlatCoordinator
-from fedthorn.strategies.round import RoundPlan
+from fedthorn.strategies.plan import RoundPlan
 from tests.support.cases import bowl, scene
 from tests.support.commands import run_locally
 

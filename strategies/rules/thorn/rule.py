@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from statistics import median
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, Self
 
 import torch
 from pydantic import Field
@@ -21,6 +21,8 @@ from fedthorn.strategies.rules.thorn.memory import Memory
 from fedthorn.strategies.rules.thorn.triggers import CUT_LENGTH, disarmed
 from fedthorn.strategies.rules.thorn.weigh import Sizes, weigh
 
+FEWEST_MEASUREMENTS = 20
+
 
 class ClientsPart(NamedTuple):
     step: Tensor
@@ -37,7 +39,7 @@ class Thorn(LinearRule):
     needs_reference = True
     remembers_clients = True
 
-    measurements: Annotated[int, Field(ge=20, le=320)] = 160
+    measurements: Annotated[int, Field(ge=FEWEST_MEASUREMENTS, le=320)] = 160
     """How many numbers are taken of each update: a fifth by the reference set, and a sketch."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.7
     """The most momentum. It is the share of the clients that a round leaves out, up to this."""
@@ -49,6 +51,14 @@ class Thorn(LinearRule):
     @property
     def fewest_updates(self) -> int:
         return 0
+
+    @property
+    def numbers(self) -> int:
+        return self.measurements + 1  # the flipped update is a direction too
+
+    def within(self, numbers: int) -> Self:
+        fitting = min(self.measurements, max(FEWEST_MEASUREMENTS, numbers - 1))
+        return self.model_copy(update={"measurements": fitting})
 
     def prepare(self, context: Context) -> None:
         ground, _ = self._begun(context)
@@ -89,7 +99,7 @@ class Thorn(LinearRule):
         sizes, credited = _sizes(context, judge, server.work, k)
         ledger, rows = memory.ledger.with_clients(context.clients)
         weighing, ledger = weigh(seen, sizes, server.pace, ledger, rows, k)
-
+        weighing = weighing.capped_by(updates)
         total = updates.weighted_sum(weighing.coefficients)
 
         # Momentum brings the examples of several rounds' clients into one step.

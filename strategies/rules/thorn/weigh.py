@@ -1,5 +1,6 @@
 """Stage 2: from the measurements to a weight for each client. It never sees an update."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch.nn.functional import normalize
 
 from fedthorn.core.wire.outcomes import DOUBTED, FLAGGED, TRUSTED, UNPROVEN
 from fedthorn.core.wire.reasons import Reason
+from fedthorn.strategies.aggregator import Aggregator
 from fedthorn.strategies.rules.base import Verdict, refuse
 from fedthorn.strategies.rules.thorn.constants import EVIDENCE, Constants
 from fedthorn.strategies.rules.thorn.judge import z_scores
@@ -44,6 +46,15 @@ class Weighing(NamedTuple):
     """What each update is multiplied by in the sum."""
     verdict: Verdict
     """All but its update."""
+    scales: Tensor
+
+    def capped_by(self, updates: Aggregator) -> "Weighing":
+        """No client gets more by a cap on the others than its credit would give it alone."""
+        asked = self.coefficients
+        used = updates.capped(asked, self.credit * self.scales)
+        shares = normalize((used / self.scales).nan_to_num(0), p=1, dim=0)
+        credit = self.credit * (used.sum() / asked.sum()).nan_to_num(1)
+        return Weighing(credit, used, replace(self.verdict, weights=shares), self.scales)
 
 
 def weigh(
@@ -92,7 +103,8 @@ def weigh(
     verdict = Verdict(None, shares, reasons, scores, standings=standings)
     # A mean of doubted clients is no surer than the best of them.
     sure = trust.max()
-    return Weighing(sure * credit, sure * shares * scales, verdict), ledger.updated(rows, own)
+    weighing = Weighing(sure * credit, sure * shares * scales, verdict, scales)
+    return weighing, ledger.updated(rows, own)
 
 
 def _harm(seen: Measured, sizes: Sizes, k: Constants) -> tuple[Tensor, dict[int, Reason]]:

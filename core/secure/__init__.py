@@ -1,0 +1,1 @@
+"""Secure aggregation with two servers. docs/secure.md has the protocol."""

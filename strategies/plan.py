@@ -1,0 +1,25 @@
+"""What a round is told, beside the weights."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from fedthorn.core.config.sections import PrivacySettings, TrainSettings
+from fedthorn.strategies.reference import Scorer
+
+
+@dataclass(frozen=True)
+class RoundPlan:
+    """All that differs from one round to the next, but for the weights and the replies."""
+
+    number: int
+    seed: int
+    """The seed of the rule's random choices."""
+    train: TrainSettings | None = None
+    """How the clients train, if that is known."""
+    attackers: Collection[int] = ()
+    """Clients whose replies are dropped unseen. Only controls have any."""
+    scorer: Scorer | None = None
+    """A way to spread the reference set's losses over workers."""
+    uploads: int = 1
+    """How many updates a client may expect to be asked for in all."""
+    privacy: PrivacySettings | None = None

@@ -1,0 +1,68 @@
+"""Asking the helper. Its answers are checked for their form, and believed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from flwr.app import Array, ArrayRecord, MessageType, RecordDict
+from pydantic import TypeAdapter
+
+from fedthorn.core.kits.roster import HELPER
+from fedthorn.core.secure import messages
+from fedthorn.core.secure.ring import Ring
+from fedthorn.core.text import printable
+from fedthorn.core.training.weights import Slot
+from fedthorn.core.wire.grid import OwnGrid
+from fedthorn.core.wire.messages import ARRAYS, address, payload_bytes, records_in
+from fedthorn.core.wire.reasons import Reason
+from fedthorn.strategies.gate import BadReply, checked_views
+from fedthorn.strategies.intake import RoundLost
+
+DECLINED = Reason("helper-declined", "the helper declined: {why}")
+SPENT = Reason("round-spent", "the helper served this round before a restart, so it is skipped")
+MALFORMED = Reason("helper-malformed", "the helper's answer is malformed")
+
+Said = TypeVar("Said")
+
+
+@dataclass
+class HelperLink:
+    """For one round."""
+
+    grid: OwnGrid
+    timeout: float
+    bytes_up: int = 0
+    bytes_down: int = 0
+
+    def says(self, request: messages.Request, kind: type[Said]) -> Said:
+        try:
+            return messages.body_in(self._ask(request), TypeAdapter(kind))
+        except ValueError:
+            raise RoundLost(MALFORMED) from None
+
+    def computes(
+        self,
+        request: messages.Request,
+        shape: tuple[int, ...],
+        arrays: Mapping[str, Array] | None = None,
+    ) -> Ring:
+        answer = records_in(self._ask(request, arrays), ArrayRecord).get(ARRAYS, ArrayRecord())
+        try:
+            (result,) = checked_views(answer, {messages.RESULT: Slot(shape, torch.int64)}).values()
+        except BadReply:
+            raise RoundLost(MALFORMED) from None
+        return result
+
+    def _ask(
+        self, request: messages.Request, arrays: Mapping[str, Array] | None = None
+    ) -> RecordDict:
+        content, run = messages.packed(request, arrays), self.grid.run.run_id
+        message = address(content, HELPER, MessageType.TRAIN, request.round, run)
+        reply = self.grid.ask_helper(message, self.timeout)
+        self.bytes_down += payload_bytes(message)
+        self.bytes_up += payload_bytes(reply)
+        if reply.has_error():
+            declined = DECLINED(why=printable(reply.error.reason or "no reason given"))
+            raise RoundLost(SPENT if reply.error.code == messages.SPENT_ERROR else declined)
+        return reply.content

@@ -6,7 +6,7 @@ DATA ?= data
 PACKAGES := cli api simulation server client strategies core
 IN_PARALLEL := --numprocesses 2 --dist worksteal
 
-.PHONY: install bytecode demo demo-containers demo-containers-fedta test test-quick test-thorough coverage test-install test-slow test-containers test-gpu bench lint
+.PHONY: install bytecode demo demo-containers demo-containers-fedta demo-containers-secure test test-quick test-thorough coverage test-install test-slow test-containers test-gpu bench lint
 
 install: $(READY)
 
@@ -26,6 +26,9 @@ demo-containers:
 
 demo-containers-fedta:
 	@docker/demo compose.fedta.yaml
+
+demo-containers-secure:
+	@docker/demo compose.secure.yaml
 
 # The tests start many processes, which may not be allowed to cache the bytecode.
 bytecode: $(READY)
@@ -82,6 +85,8 @@ bench: $(READY)
 	$(BIN)/python benchmarks/server_memory.py
 	$(BIN)/python benchmarks/many_clients.py
 	$(BIN)/python benchmarks/cut_link.py
+	$(BIN)/python benchmarks/secure.py --data $(DATA)
+	$(BIN)/python benchmarks/leakage.py --data $(DATA)
 
 # The folders install as fedthorn.X, so the checkers get links that have those names.
 lint: $(READY)

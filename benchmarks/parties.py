@@ -23,7 +23,7 @@ TIMEOUT_SECONDS = 900
 
 
 class Parties:
-    def __init__(self, folder: Path, scenario: str) -> None:
+    def __init__(self, folder: Path, scenario: str, *, with_helper: bool = False) -> None:
         self.folder, self.port = folder, free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.log = folder / "output.log"
@@ -35,7 +35,11 @@ class Parties:
             "FLWR_HOME": str(folder),
         }
         (folder / "scenario.toml").write_text(scenario)
-        self.run("fedthorn", "provision", "scenario.toml", address=self.address, out="kits")
+        options = {"address": self.address, "out": "kits"}
+        if with_helper:
+            self.run("fedthorn", "keygen", "helper.key")
+            options["helper_key"] = "helper.key.pub"
+        self.run("fedthorn", "provision", "scenario.toml", **options)
         self.server = folder / "kits" / "server"
         self.clients = sorted((folder / "kits").glob("client-*"))
 
@@ -44,9 +48,12 @@ class Parties:
         """Gives `fedthorn server`, once it waits for its clients."""
         self.log.write_text("")
         with self.start("fedthorn", "server", self.server, *options, out=out) as server:
-            self.await_line("to join", server)
+            self.await_line("waiting up to", server)
             (self.folder / "signature").write_text(RunFolder(self.folder / out).roster().model)
             yield server
+
+    def helper(self):
+        return self.start("fedthorn", "helper", "kits/helper", key="helper.key", out="record")
 
     def swarm(self, kits: Sequence[Path]):
         """One process that is all these clients, and trains none."""

@@ -23,7 +23,7 @@ def make_client_app(find_site: Callable[[Context], Site], keys: Keys | None = No
         site = find_site(context)
         if keys is None:
             return site.train(message)
-        sealer = Sealer.of(message, site.learner, keys.helper)
+        sealer = Sealer.of(message, site.learner, keys.helper, keys.run)
         return sealer.sealed(message, site.train(message), site.client, keys.own)
 
     @app.evaluate()

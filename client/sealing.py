@@ -2,7 +2,7 @@
 
 import secrets
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Self
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 
@@ -17,9 +17,12 @@ from fedthorn.core.wire.messages import ARRAYS, METRICS, Orders, failure, record
 from fedthorn.strategies.gate import BadReply, Gate
 
 
-class Keys(NamedTuple):
+@dataclass
+class Keys:
     own: PrivateKey
     helper: PublicKey
+    run: str = ""
+    """The one that the site has agreed to take part in."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Sealer:
     helper: PublicKey
 
     @classmethod
-    def of(cls, message: Message, learner: Learner, helper: PublicKey) -> Self:
+    def of(cls, message: Message, learner: Learner, helper: PublicKey, run: str = "") -> Self:
         """Made before any training, so that orders to send in the clear cost nothing."""
         codec, ticket = codec_for(learner, message, ARRAYS), field_in(message.content, TICKET)
         if not isinstance(ticket, str):
@@ -40,7 +43,7 @@ class Sealer:
         if codec.packed:  # an update with few distinct values could be read off the sum
             raise InputError("the server asks for a packed update, which this kit forbids")
         number, digest = Orders.read(message).server_round, seals.content_sha256(message.content)
-        terms = seals.Terms(ticket, number, digest, codec.layout.size, codec.buffer_size)
+        terms = seals.Terms(run, ticket, number, digest, codec.layout.size, codec.buffer_size)
         return cls(Gate(codec), read_weights(message, ARRAYS, codec), terms, helper)
 
     def sealed(self, asked: Message, reply: Message, client: int, key: PrivateKey) -> Message:

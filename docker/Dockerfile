@@ -20,8 +20,8 @@ RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))
 
 # A new volume takes its owner from the folder that it is mounted on.
 RUN useradd --uid 10001 --create-home fedthorn \
- && install -d -o fedthorn /work /data /state /kit /kits/server /kits/assistant-0 /kits/assistant-1 \
-      /kits/client-0 /kits/client-1 /kits/client-2 /kits/client-3 /kits/client-4
+ && install -d -o fedthorn /work /data /state /kit /kits/server /kits/helper \
+      /kits/assistant-0 /kits/assistant-1 /kits/client-0 /kits/client-1 /kits/client-2 /kits/client-3 /kits/client-4
 
 COPY . ./
 RUN pip install --quiet --no-deps . && cp -r docker/inside /demo && chmod -R a+rX /demo && rm -r /src/*

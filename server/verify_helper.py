@@ -13,10 +13,11 @@ from fedthorn.server.verify import Audit
 
 
 def check_helper(audit: Audit, folder: Path, kit: Kit) -> Iterator[str]:
-    facts = _of_this_run(audit, folder, kit)
+    facts, elsewhere = _of_this_run(audit, folder, kit)
     asked = Counter((one["event"], one["round"]) for one in facts if "answer_sha256" in one)
-    for (kind, number), _ in (one for one in asked.items() if one[1] > 1):
-        raise BrokenRecord(f"the helper answered twice to {kind} in round {number}")
+    for (kind, number), times in asked.items():
+        if times > 1:
+            raise BrokenRecord(f"the helper answered twice to {kind} in round {number}")
     sums = {one["round"]: one["weights"] for one in facts if one["event"] == "sum"}
     for record in audit.folder.rounds():
         counted = {str(one.id) for one in record.clients if one.weight}
@@ -30,19 +31,26 @@ def check_helper(audit: Audit, folder: Path, kit: Kit) -> Iterator[str]:
     declined = sum(one["event"] == "declined" for one in facts)
     yield f"The helper gave {len(sums):,} sums, one to a round, and declined {declined:,} times."
     yield f"It gave up to {max(learnt.values(), default=0):,} numbers of each site."
+    if elsewhere:
+        yield f"Its record also has {elsewhere:,} sums of other runs."
 
 
-def _of_this_run(audit: Audit, folder: Path, kit: Kit) -> list[Record]:
+def _of_this_run(audit: Audit, folder: Path, kit: Kit) -> tuple[list[Record], int]:
+    """Also how many sums it gave under other runs' names."""
     from fedthorn.core.secure.record import FILE, RUN, read_record
 
     first_line = audit.folder.audit_file.read_bytes().partition(b"\n")[0]
     ours, run, key, facts = chain.run_id_of(first_line), None, None, []
+    elsewhere = 0
     for entry in read_record(folder / FILE):
         key, run = entry.facts.get("key", key), entry.facts.get(RUN, run)
-        facts += [dict(entry.facts)] * (run == ours)
+        if run == ours:
+            facts.append(dict(entry.facts))
+        else:
+            elsewhere += entry.kind == "sum"
     # The last signature covers the hashes of all entries before it.
     if key != public_key_text(kit.helper_key()):
         raise BrokenRecord(f"{folder / FILE} is not signed by this kit's helper")
     if not facts:
         raise BrokenRecord(f"{folder / FILE} says nothing of this run")
-    return facts
+    return facts, elsewhere

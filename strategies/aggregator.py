@@ -1,7 +1,7 @@
 """What a rule may ask of a round's updates, whether or not the server can read them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -33,11 +33,10 @@ class Aggregator(ABC):
     def measure(self, directions: Iterable[Tensor], sketch: Sketch = NO_SKETCH) -> Measurements:
         """Each product is worked out in its direction's precision."""
 
-    def capped(self, weights: Tensor, ceilings: Tensor | None = None) -> Tensor:
-        """The weights that `weighted_sum` would use in place of these. They may all be 0.
+    def capped(self, weights: Tensor) -> Tensor:
+        """What `weighted_sum` makes of these weights, or of any multiple of the result.
 
-        One that hides the updates cuts the heaviest, and then raises all towards their former
-        total, but none beyond its ceiling. That is its own weight, unless one is given.
+        One that hides the updates cuts the heaviest, and all of them if too few count.
         """
         return weights
 
@@ -78,23 +77,14 @@ class Limited(InTheClear):
 
     limits: Limits
 
-    def capped(self, weights: Tensor, ceilings: Tensor | None = None) -> Tensor:
-        return within(self.limits, weights, ceilings)
+    def capped(self, weights: Tensor) -> Tensor:
+        return within(self.limits, weights)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         return super().weighted_sum(self.capped(weights.cpu().double()))
 
 
-def within(
-    limits: Limits, weights: Tensor, ceilings: Tensor | None, barred: Sequence[int] = ()
-) -> Tensor:
+def within(limits: Limits, weights: Tensor) -> Tensor:
     if not (weights.isfinite() & (weights >= 0)).all():
-        raise InputError(
-            "under secure aggregation, a rule's weights must be finite and not negative"
-        )
-    capped = weights.index_fill(0, torch.tensor(barred, dtype=torch.int64), 0)
-    capped.clamp_(max=limits.cap(capped.numpy()))
-    if ceilings is None or not capped.any():
-        return capped
-    room = (ceilings.maximum(weights) / capped)[capped > 0].min()
-    return capped * room.minimum(weights.sum() / capped.sum())
+        raise InputError("under [secure], a rule's weights must be finite and not negative")
+    return weights.clamp(max=limits.cap(weights.numpy()))

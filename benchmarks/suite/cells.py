@@ -60,6 +60,15 @@ ABLATIONS = [
     ("triggers", "mnist-shards", "lone patch", 0.2, "backdoor"),
 ]
 """The part left out, a setting that it is there for, and the result that shows it."""
+SECURE = [
+    *(("dirichlet", attack, 0.6) for attack in ("label-flip", "noisy alie")),
+    *(
+        (federation, *attack)
+        for federation in ("hospitals", "one-big-site", "friedman", "garments", "bank-ages")
+        for attack in [("none", 0), ("label-flip", 0.2), ("noisy alie", 0.4)]
+    ),
+]
+HIDING = [{}, {"secure.limits_only": True}, {"secure.enabled": True}]
 
 
 @dataclass(frozen=True)
@@ -137,9 +146,20 @@ def ablation_part(name: str) -> Iterator[Cell]:
             yield from attacked(name, attack, fraction, left_out(part))
 
 
+def hidden(name: str, attack: str, fraction: float, keys: dict) -> list[Cell]:
+    return seeded(name, keys) if attack == "none" else attacked(name, attack, fraction, keys)
+
+
+def secure_part(name: str) -> Iterator[Cell]:
+    for setting in SECURE:
+        for keys in HIDING if setting[0] == name else ():
+            yield from hidden(*setting, keys)
+
+
 PARTS = {
     "honest": honest_part,
     "attacked": attacked_part,
     "preset": preset_part,
     "ablation": ablation_part,
+    "secure": secure_part,
 }

@@ -112,6 +112,17 @@ class Results:
             row.append(flags if key == "caught" else shown(name, self.mean(runs, key)))
         return row
 
+    def secure_row(self, setting: tuple) -> list[str]:
+        name, attack, fraction = setting
+        plain, limited, secure = (self.mean(cells.hidden(*setting, one)) for one in cells.HIDING)
+        row = [name if attack == "none" else f"{name}, {attack} by {fraction:.0%}"]
+        row += [shown(name, one) for one in (plain, limited, secure)]
+        return [
+            *row,
+            marked(lead(name, limited, plain), -math.inf),
+            marked(lead(name, secure, limited), -0.5),
+        ]
+
     def swapped_row(self, name: str) -> list[str]:
         share = self.share(cells.honest(name), "caught_by_round_10", "guilty")
         return ["Swapped site flagged by round 10", share]
@@ -143,6 +154,11 @@ def tables(by_cell: dict[str, dict]) -> dict[str, str]:
             " | Highest backdoor success",
             results.preset_row,
             [*cells.PRESET_ATTACKS, "informed"],
+        ),
+        "secure": table(
+            "Setting | Clear | With the limits | Secure | Effect of the limits | Of the masks",
+            results.secure_row,
+            cells.SECURE,
         ),
         "ablation": table(
             "Without | Setting | Figure | With it | Without it",

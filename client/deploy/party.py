@@ -106,11 +106,14 @@ class SiteParty(Party):
         description = f"{len(site.examples):,} examples, model {model}, device {learner.device}"
         self.description = description + site.training.describe(site.examples)
         self._app, self._is_spent = make_client_app(lambda _: site, keys), False
+        self._keys = keys
         if keys:
             self.description += f"; masked, for the helper {fingerprint(keys.helper)}"
 
     def enter_run(self, run_id: str) -> None:
         self.site.state.load_state_dict(self.folder.enter_run(run_id) if self.folder else {})
+        if self._keys:
+            self._keys.run = run_id
 
     def work(self, message: Message, context: Context, server_round: int) -> Message:
         if self.folder:

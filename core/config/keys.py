@@ -40,6 +40,8 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             flat[key] = value
         elif not value and prefix == "attack.also.":  # an attack with all its defaults
             flat[f"{key}.name"] = name
+        elif not value and key == "secure":  # whoever writes the heading means it
+            flat["secure.enabled"] = True
         else:
             flat |= flatten(value, f"{key}.")
     return flat

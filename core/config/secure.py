@@ -1,10 +1,10 @@
 """The `[secure]` section."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from fedthorn.core.config.settings import Settings
+from fedthorn.core.config.settings import Problems, Settings
 
 
 class SecureSettings(Settings):
@@ -23,3 +23,9 @@ class SecureSettings(Settings):
     @classmethod
     def _implied(cls, given: Any) -> Any:
         return {"enabled": True} | given if given and isinstance(given, dict) else given
+
+    @model_validator(mode="after")
+    def _is_on(self) -> Self:
+        if not self.enabled and self.model_dump(exclude_defaults=True):
+            raise Problems(("enabled", "is false, so the other keys of [secure] would do nothing"))
+        return self

@@ -28,6 +28,7 @@ class Spent(Declined):
 class OpenRound:
     """Only ever in memory, so after a restart no seal of before opens."""
 
+    run: str
     number: int
     ticket: str = field(default_factory=partial(secrets.token_hex, 32))
     terms: seals.Terms | None = None
@@ -83,16 +84,18 @@ class Helper:
         return self._sum(self._round, self._round.terms, request)
 
     def _open(self, request: Open) -> Answer:
+        if self.record.run is None:
+            raise Declined("the server has not named its run")
         if self.record.is_spent(request.round):
             raise Spent("it has already been measured or summed")
-        self._round = OpenRound(request.round)
+        self._round = OpenRound(self.record.run, request.round)
         return packed(messages.Opened(ticket=self._round.ticket, limits=self.limits)), {}
 
     def _admit(self, current: OpenRound, request: Admit) -> Answer:
         if current.terms:
             raise Declined("the round's seals have already been admitted")
         about = request.model_dump(include={"content_sha256", "parameters", "buffers"})
-        current.terms = terms = seals.Terms(current.ticket, current.number, **about)
+        current.terms = terms = seals.Terms(current.run, current.ticket, current.number, **about)
         strangers, broken = [], []
         for client, seal in sorted(request.seals.items()):
             if (key := self.key_of(client)) is None:
@@ -128,7 +131,7 @@ class Helper:
         masks = [current.masks[client] for client in request.weights]
         # Without it, weights such as 2^20 and 2^20 + 1 would leave one update in the low bits.
         dither, shift = ring.Mask(self.dither_seed(current.number)), 63 - max(weights).bit_length()
-        result = np.empty(terms.parameters + terms.buffers, np.int64)
+        result = np.empty(terms.parameters + terms.buffers * request.with_buffers, np.int64)
         for columns, total in ring.weighted_sums(masks, weights, len(result)):
             result[columns] = total + (dither[columns] >> shift)
         return packed(None, {messages.RESULT: as_array(result)}), {"weights": request.weights}

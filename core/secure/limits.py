@@ -27,7 +27,7 @@ class Limits(Settings):
 
     @classmethod
     def of(cls, scenario: Scenario, parameters: int) -> Self:
-        secure, least = scenario.secure, NUMBERS_UNDER_PRIVACY * scenario.private
+        secure, least = scenario.secure, NUMBERS_UNDER_PRIVACY if scenario.private else 0
         return cls(
             largest_share=secure.largest_share,
             min_clients=secure.min_clients,

@@ -69,6 +69,7 @@ class Sum(Body):
     ask: Literal["sum"] = "sum"
     round: PositiveInt
     weights: dict[int, int]
+    with_buffers: bool = False
 
 
 Request = Open | Admit | Measure | Sum

@@ -23,6 +23,7 @@ Digest = Callable[[], str | None]
 class Record:
     """In memory, as a simulation keeps it."""
 
+    run: str | None = ""
     _spent = 0
 
     def is_spent(self, server_round: int) -> bool:
@@ -40,6 +41,7 @@ class SignedRecord(Record):
         self._file, self._key = file, key
         self._head = entries[-1].sha256 if entries else chain.NO_ENTRY
         self._run, self._is_over = "", True
+        self.run = None  # until the server names it, or its rounds could be had again under a name
         self._opened: dict[str, int] = {}
         self._spent_in: dict[str, int] = {}
         for entry in entries:
@@ -71,6 +73,7 @@ class SignedRecord(Record):
                 "if that is intended, name a new folder with --out"
             )
         self.note(RUN, {"run": run_id})
+        self.run = run_id
 
     def is_spent(self, server_round: int) -> bool:
         # The server opens each round here before it goes on, so a gap means lost entries.

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 Ring = NDArray[np.int64]
 
 SEED_BYTES = 32
-SCALE, BUFFER_SCALE = 2.0**22, 2.0**18
-"""Coarser than float32 weights are. Else an update's low bits would be zero, despite the dither."""
-LONGEST = 2.0**34
-"""The largest norm of an update. No sum or measurement overflows at eight times this."""
+SCALE, BUFFER_SCALE = 2.0**26, 2.0**18
+"""An update is about as fine as float32 weights are. Buffers need a wider range."""
+LONGEST = 2.0**35
+"""The largest norm of an update. No sum or measurement overflows at four times this."""
 TOTAL_WEIGHT = 1 << 24
 CHECKS = 40
 """Random rows of -1, 0 and 1. Each misses a value that wraps around with a chance of a half."""

@@ -27,6 +27,7 @@ class BrokenSeal(Exception):
 class Terms:
     """What a seal is bound to. All the seals in one sum have the same."""
 
+    run: str
     ticket: str
     """The helper draws one for each round of a run, so no seal opens in another."""
     round: int

@@ -16,7 +16,7 @@ provision() {
   kits=$(mktemp -d)
   trap 'rm -r "$kits"' EXIT
   fedthorn provision "/demo/$scenario.toml" --address server:9092 --out "$kits" "$@"
-  for kit in "$kits"/client-* "$kits"/assistant-* "$kits"/server; do
+  for kit in "$kits"/client-* "$kits"/assistant-* "$kits"/helper "$kits"/server; do
     [ -d "$kit" ] || continue
     volume=/kits/${kit##*/}
     find "$kit" -type f ! -name kit.json -exec cp -p {} "$volume" \;
@@ -25,10 +25,24 @@ provision() {
   done
 }
 
+# after FILE ROLE...: takes that role once the file is there.
+after() {
+  trap 'exit 143' TERM
+  until [ -s "$1" ]; do sleep 0.2; done
+  shift
+  "$@"
+}
+
+# helper: makes its own key, hands in the public half, and becomes secure aggregation's helper.
+helper() {
+  [ -e /state/key.pub ] || fedthorn keygen /state/key
+  cp /state/key.pub /work/.helper.pub && mv /work/.helper.pub /work/helper.pub
+  party helper --key /state/key --out /state/record
+}
+
 # party COMMAND [OPTION...]: becomes that party, once its kit is there.
 party() {
-  trap 'exit 143' TERM
-  until [ -e /kit/kit.json ]; do sleep 0.2; done
+  after /kit/kit.json true
   command=$1
   shift
   exec fedthorn "$command" /kit "$@" ${DEVICE:+--set "train.device=$DEVICE"}

@@ -128,7 +128,8 @@ class Authority:
     def add_helper(self, key: PublicKey, terms: bytes) -> None:
         with _locked_roster(self.server) as file:
             roster = Roster.read(file).with_new_member(HELPERS_NAME, key, HELPER)
-            self._write_helper_kit(roster).write(files.HELPER_TERMS, terms)
+            self.own.write(files.HELPER_TERMS, terms)
+            self._write_helper_kit(roster)
             _write_roster(roster, file)
 
     def add(
@@ -198,17 +199,17 @@ class Authority:
         self.server.write(files.CERTIFICATE, credentials.certificate_pem)
         return credentials
 
-    def _write_helper_kit(self, roster: Roster) -> Kit:
+    def _write_helper_kit(self, roster: Roster) -> None:
         """Also puts the helper's key into every kit that is at hand."""
         helper, federation = roster.find(str(HELPER)), self.own.manifest.federation
         uplink = Uplink(address=self.server.listener.address, id=HELPER, name=helper.name)
         manifest = Manifest(federation=federation, role="helper", uplink=uplink)
         kit = Kit.create(self.kit_folder(helper), manifest)
-        kit.write(files.CA_CERTIFICATE, self.own.ca_pem())
+        for name in (files.CA_CERTIFICATE, files.HELPER_TERMS):
+            kit.write(name, self.own.read(name))
         for folder in (self.own.folder, self.server.folder, *map(self.kit_folder, roster.members)):
             if folder.is_dir():
                 write_file(folder / files.HELPER_KEY, f"{helper.key}\n".encode())
-        return kit
 
     def _write_client_kit(self, member: Member, key: PrivateKey | None) -> None:
         uplink = Uplink(address=self.server.listener.address, id=member.id, name=member.name)

@@ -85,8 +85,9 @@ class Verdict:
         if not shares.any():
             return cls(None, shares, reasons, scores, ALL_REFUSED)
         held = updates if isinstance(updates, Aggregator) else InTheClear(updates)
-        if not (shares := held.capped(shares / shares.sum(), torch.ones_like(shares))).any():
+        if not (shares := held.capped(shares)).any():
             return cls(None, shares, reasons, scores, TOO_FEW_TO_HIDE)
+        shares /= shares.sum()
         return cls(held.weighted_sum(shares), shares, reasons, scores)
 
 

@@ -45,7 +45,7 @@ class FLTrust(LinearRule):
             return Verdict(None, trust, reasons, {"cosine": alignment}, ALL_REFUSED)
         shares = trust / trust.sum()
         rescaled = (shares * own_length / lengths).where(trust > 0, 0)
-        if not (capped := updates.capped(rescaled, own_length / lengths)).any():
+        if not (capped := updates.capped(rescaled)).any():
             return Verdict(None, capped, reasons, {"cosine": alignment}, TOO_FEW_TO_HIDE)
         shares = (shares * capped / rescaled).nan_to_num(0)
         return Verdict(updates.weighted_sum(capped), shares, reasons, {"cosine": alignment})

@@ -36,11 +36,13 @@ class Shares(Aggregator):
     limits: Limits
     round: int
     seed: int
+    with_buffers: bool
     numbers: int = 0
     """How many the server has learnt of each update."""
     out_of_range: list[int] = field(default_factory=list)
+    is_summed: bool = False
     buffers: Tensor | None = None
-    """The weighted mean of the changes to the buffers, once there is a sum."""
+    """The weighted mean of the changes to the buffers, if that is wanted."""
 
     def __len__(self) -> int:
         return len(self.shares)
@@ -65,8 +67,9 @@ class Shares(Aggregator):
         products = products * torch.tensor(steps, dtype=torch.float64)
         return Measurements(products, lengths, sketches[:, : sketch.buckets])
 
-    def capped(self, weights: Tensor, ceilings: Tensor | None = None) -> Tensor:
-        return within(self.limits, weights, ceilings, self.out_of_range)
+    def capped(self, weights: Tensor) -> Tensor:
+        barred = torch.tensor(self.out_of_range, dtype=torch.int64)
+        return within(self.limits, weights.index_fill(0, barred, 0))
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         weights, size = self.capped(weights.cpu().double()), len(self.like)
@@ -74,12 +77,13 @@ class Shares(Aggregator):
             return torch.zeros_like(self.like)
         whole = (weights / weights.sum() * ring.TOTAL_WEIGHT).round().long().tolist()
         asked = {client: one for client, one in zip(self.clients, whole, strict=True) if one}
-        length = len(self.shares[0])
-        theirs = self.helper.computes(messages.Sum(round=self.round, weights=asked), (length,))
+        length = len(self.shares[0]) if self.with_buffers else size
+        request = messages.Sum(round=self.round, weights=asked, with_buffers=self.with_buffers)
+        theirs, self.is_summed = self.helper.computes(request, (length,)), True
         total = torch.empty(length, dtype=self.like.dtype)
         for columns, ours in ring.weighted_sums(self.shares, whole, length):
             total.numpy()[columns] = (ours + theirs[columns]) / sum(whole)
-        self.buffers = total[size:] / ring.BUFFER_SCALE
+        self.buffers = total[size:] / ring.BUFFER_SCALE if self.with_buffers else None
         return total[:size].mul_(float(weights.sum()) / ring.SCALE).to(self.like.device)
 
     def rows(self) -> Tensor:

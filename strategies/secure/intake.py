@@ -1,7 +1,7 @@
 """A round's masked replies, on their way from the gate to the rule."""
 
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
@@ -32,27 +32,38 @@ OUT_OF_RANGE = Reason("out-of-range", "its values are beyond what a share can st
 NO_SUM = "a round had no sum, since [secure] needs %d clients that the rule accepts"
 
 
-class SecureIntake(Intake):
-    """`numbers` are the fewest that the rule needs of each update."""
+@dataclass(frozen=True)
+class Needs:
+    """What the server must be able to get in a round."""
 
+    numbers: int
+    clients: int
+    buffers: bool
+    """A rule with a reference set measures its own."""
+
+    def check(self, limits: Limits) -> None:
+        if limits.most_numbers < self.numbers or limits.fewest_clients > self.clients:
+            raise RunError(
+                f"the helper allows {limits}, but a round has {self.clients} clients and the rule "
+                f"needs {self.numbers} numbers; ask its operator for more, or start another run"
+            )
+
+
+class SecureIntake(Intake):
     def __init__(
-        self, gate: Gate, sent: Weights, plan: RoundPlan, limits: Limits, numbers: int
+        self, gate: Gate, sent: Weights, plan: RoundPlan, limits: Limits, needs: Needs
     ) -> None:
         super().__init__(gate, sent, plan)
-        self._limits, self._numbers = limits, numbers
+        self._limits, self._needs = limits, needs
         self._sealed: dict[int, tuple[Ring, bytes]] = {}
         self._held: Shares | None = None
 
     def open(self, grid: Grid, content: RecordDict, timeout: float) -> None:
         assert isinstance(grid, OwnGrid), "Flower's own grids know no helper"
         self._helper = HelperLink(grid, timeout)
-        opened = self._helper.says(messages.Open(round=self.plan.number), messages.Opened)
+        opened = self._helper.opens(self.plan.number)
         self._limits = self._limits.strictest(opened.limits)
-        if (most := self._limits.most_numbers) < (needed := self._numbers):
-            raise RunError(
-                f"the helper gives {most} numbers of an update, and the rule needs {needed}; "
-                "ask its operator for more, or start anew with a lower secure.measured_share"
-            )
+        self._needs.check(self._limits)
         content[messages.SECURE] = ConfigRecord({messages.TICKET: opened.ticket})
         self._content_sha256 = seals.content_sha256(content)
 
@@ -81,14 +92,22 @@ class SecureIntake(Intake):
                 self.refused[client] = reason
                 del self.counts[client]
         shares = [sealed[client][0] for client in self.counts]
-        about = self._helper, self._limits, self.plan.number, self.plan.seed
-        self._held = Shares(shares, list(self.counts), start.vector, *about)
+        self._held = Shares(
+            shares,
+            list(self.counts),
+            start.vector,
+            self._helper,
+            self._limits,
+            self.plan.number,
+            self.plan.seed,
+            self._needs.buffers,
+        )
         return self._held
 
     def conclude(self, verdict: Verdict) -> Verdict:
         if self._held is None:
             return verdict
-        if len(self._held) and self._held.buffers is None:
+        if len(self._held) and not (self._held.is_summed or self._helper.has_failed):
             log.warning(NO_SUM, self._limits.fewest_clients)
         self._held.shares = ()
         wrapped = dict.fromkeys(self._held.out_of_range, OUT_OF_RANGE)
@@ -101,5 +120,5 @@ class SecureIntake(Intake):
 
     def account(self) -> Hiding:
         held, helper = self._held, self._helper
-        numbers, summed = (0, False) if held is None else (held.numbers, held.buffers is not None)
+        numbers, summed = (0, False) if held is None else (held.numbers, held.is_summed)
         return Hiding(numbers, summed, helper.bytes_up, helper.bytes_down)

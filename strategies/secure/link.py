@@ -8,6 +8,7 @@ import torch
 from flwr.app import Array, ArrayRecord, MessageType, RecordDict
 from pydantic import TypeAdapter
 
+from fedthorn.core.errors import RunError
 from fedthorn.core.kits.roster import HELPER
 from fedthorn.core.secure import messages
 from fedthorn.core.secure.ring import Ring
@@ -23,6 +24,9 @@ DECLINED = Reason("helper-declined", "the helper declined: {why}")
 SPENT = Reason("round-spent", "the helper served this round before a restart, so it is skipped")
 MALFORMED = Reason("helper-malformed", "the helper's answer is malformed")
 
+ATTEMPTS = 2
+"""One fails if the helper gets a new key while it is asked."""
+
 Said = TypeVar("Said")
 
 
@@ -34,6 +38,17 @@ class HelperLink:
     timeout: float
     bytes_up: int = 0
     bytes_down: int = 0
+    has_failed: bool = False
+
+    def opens(self, server_round: int) -> messages.Opened:
+        """The run never goes past a round that the helper has not seen, or its record had a gap."""
+        for _ in range(ATTEMPTS):
+            try:
+                return self.says(messages.Open(round=server_round), messages.Opened)
+            except RoundLost as lost:
+                if (reason := lost.reason) == SPENT:
+                    raise
+        raise RunError(f"round {server_round} cannot begin: {reason}; go on with --resume")
 
     def says(self, request: messages.Request, kind: type[Said]) -> Said:
         try:
@@ -62,7 +77,8 @@ class HelperLink:
         reply = self.grid.ask_helper(message, self.timeout)
         self.bytes_down += payload_bytes(message)
         self.bytes_up += payload_bytes(reply)
-        if reply.has_error():
+        self.has_failed = reply.has_error()
+        if self.has_failed:
             declined = DECLINED(why=printable(reply.error.reason or "no reason given"))
             raise RoundLost(SPENT if reply.error.code == messages.SPENT_ERROR else declined)
         return reply.content

@@ -13,7 +13,7 @@ from fedthorn.strategies.intake import ClearIntake, Intake
 from fedthorn.strategies.methods.stack import Stack, named_method
 from fedthorn.strategies.plan import RoundPlan
 from fedthorn.strategies.rules.base import LinearRule, Rule
-from fedthorn.strategies.secure.intake import SecureIntake
+from fedthorn.strategies.secure.intake import Needs, SecureIntake
 
 
 def rule_and_intake(
@@ -32,4 +32,5 @@ def rule_and_intake(
         raise Problems(("secure.measured_share", f"{small}, but the rule needs {needed}; {cure}"))
     if scenario.secure.limits_only:
         return rule, partial(ClearIntake, limits=limits)
-    return rule, partial(SecureIntake, limits=limits, numbers=needed)
+    needs = Needs(needed, scenario.federation.per_round, buffers=not rule.needs_reference)
+    return rule, partial(SecureIntake, limits=limits, needs=needs)

@@ -20,7 +20,13 @@ def succeeds(*command):
 
 
 @pytest.mark.parametrize(
-    "files", [["compose.yaml"], ["compose.fedta.yaml"], ["compose.yaml", "compose.gpu.yaml"]]
+    "files",
+    [
+        ["compose.yaml"],
+        ["compose.fedta.yaml"],
+        ["compose.secure.yaml"],
+        ["compose.yaml", "compose.gpu.yaml"],
+    ],
 )
 def test_docker_compose_accepts_the_files_and_each_party_has_only_its_own_kit(files):
     options = [["docker", "compose"], ["docker-compose"]]
@@ -153,3 +159,15 @@ def test_fedta_learns_while_no_device_can_reach_the_teacher(tmp_path):
             assert "create_connection" in running.inside("client-0", "python", "-c", connect).stderr
         running.ends_with(0)
     assert summary_of(running.run)["accuracy"] > 0.9
+
+
+@pytest.mark.containers
+def test_the_secure_run_learns_through_a_restart_of_its_helper(tmp_path):
+    with demo(tmp_path, "compose.secure.yaml", ROUNDS="200") as running:
+        running.wait_for("round 1:")
+        assert 0 < running.rounds_done() < 200
+        running.ask("restart", running.container("helper"))
+        running.ends_with(0)
+    summary = summary_of(running.run)
+    assert summary["secure"]["sums"] >= 199 and summary["accuracy"] > 0.9
+    assert summary["flagged"] == summary["attackers"]

@@ -78,9 +78,9 @@ def test_the_readmes_commands_on_four_hospitals(start, tmp_path, shared_data):
 
     running = []
     for line in (line.replace("fl.example.org", "localhost") for line in lines):
-        sites = range(4 if line.startswith("fedthorn client") else 1)
+        sites = range((5 if "secure" in line else 4) if line.startswith("fedthorn client") else 1)
         running += [start(line.replace("-0", f"-{number}")) for number in sites]
-        while running and not line.startswith("fedthorn server"):
+        while running and not line.startswith(("fedthorn server", "fedthorn helper")):
             assert running.pop().wait(900) == 0, line
     assert summary_of(tmp_path / "runs/demo-1")["accuracy"] > 0.9
     assert summary_of(tmp_path / "runs/own-data-1")["attackers"] == []
@@ -89,6 +89,9 @@ def test_the_readmes_commands_on_four_hospitals(start, tmp_path, shared_data):
         assert summary_of(tmp_path / run)["auroc"] > 0.83
     assert all(one["admitted"] for one in rounds_of(tmp_path / "run")[-1]["clients"])
     assert len(summary_of(tmp_path / "run")["names"]) == 4
+    secure = summary_of(tmp_path / "secure-run")
+    assert secure["secure"]["sums"] == 30 and secure["accuracy"] > 0.9
+    assert secure["flagged"] == secure["attackers"] != []
 
 
 def test_a_hub_models_name_says_what_to_install(newest, tmp_path):

@@ -12,7 +12,8 @@ SMALL = ["federation.clients=5", "data.partition=iid", "rounds=3"]
 SECURE = [*SMALL, "secure.enabled=true"]
 MODELS = """
 from torch import nn
-def normed(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 90), nn.BatchNorm1d(90), nn.Linear(90, 10))
+def normed():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 90), nn.BatchNorm1d(90), nn.Linear(90, 10))
 def small(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 30), nn.ReLU(), nn.Linear(30, 10))
 def tiny(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
 """
@@ -91,6 +92,7 @@ def test_a_small_model_gets_fewer_numbers_and_a_tiny_one_needs_privacy(tmp_path,
         (["strategy.name=tofi"], "needs whole updates"),
         (["strategy.name=clip+fedavg"], "with no transform"),
         (["strategy.name=fedta"], "use one tier"),
+        (["secure.enabled=false", "secure.min_clients=4"], "would do nothing"),
         (["federation.bits=8"], "cannot pack"),
         (["federation.per_round=2"], "min_clients: is 3, but a round has only 2"),
         (["secure.largest_share=0.1"], "largest_share: is 0.1"),
@@ -104,3 +106,8 @@ def test_what_cannot_be_hidden_is_refused_at_the_start(pairs, why):
 @pytest.mark.parametrize("control", ["pooled", "server-only", "oracle"])
 def test_the_controls_of_a_comparison_run_beside_it(tmp_path, control):
     assert run_locally(tmp_path, *SECURE, f"strategy.name={control}")["accuracy"] > 0.5
+
+
+def test_a_bare_table_is_not_silently_off(tmp_path):
+    (file := tmp_path / "scenario.toml").write_text("[secure]\n")
+    assert load_scenario(file).hides_updates

@@ -27,13 +27,15 @@ from fedthorn.core.training.learner import Learner
 from fedthorn.core.wire.codec import Codec
 from fedthorn.core.wire.messages import ARRAYS, COUNT, address, answer, to_record, views_of
 from fedthorn.simulation.engines.grid import CallGrid
-from fedthorn.strategies import Verdict, make_rule
+from fedthorn.strategies import Context, Verdict, make_rule
+from fedthorn.strategies.aggregator import Limited
 from fedthorn.strategies.gate import Gate
 from fedthorn.strategies.plan import RoundPlan
 from fedthorn.strategies.round import Round
 from fedthorn.strategies.rules.base import LinearRule
-from fedthorn.strategies.secure.intake import SecureIntake
+from fedthorn.strategies.secure.intake import Needs, SecureIntake
 from fedthorn.strategies.sketch import Sketch
+from tests.strategies.rules.test_thorn_steps import line
 
 LIMITS = Limits(largest_share=0.5, min_clients=3, most_numbers=60)
 HELPERS_KEY, KEYS = generate_key(), defaultdict(generate_key)
@@ -51,11 +53,12 @@ class Federation:
         self.codec, self.weights = Codec(self.learner.layout), self.learner.read()
         members = {client: KEYS[client].public_key() for client in range(len(self.updates))}
         self.helper = Helper(HELPERS_KEY, members.get, limits, **helpers)
+        self.run_id = self.helper.record.run
         self.seen_by_server, self.seen_by_helper = [], []
 
     def reply(self, message, key=None):
         client = message.metadata.dst_node_id
-        sealer = Sealer.of(message, self.learner, HELPERS_KEY.public_key())
+        sealer = Sealer.of(message, self.learner, HELPERS_KEY.public_key(), self.run_id)
         tensors = self.codec.encode(sealer.received.moved(self.updates[client % len(self.updates)]))
         plain = answer(
             message, to_record(tensors), {COUNT: self.counts[client] if self.counts else 1}
@@ -78,7 +81,7 @@ class Federation:
             return self.helper.answer(message)
 
         clients = range(len(self.updates)) if clients is None else clients
-        intake = partial(SecureIntake, limits=self.limits, numbers=0)
+        intake = partial(SecureIntake, limits=self.limits, needs=Needs(0, 100, True))
         secure, grid = (
             Round(Gate(self.codec), rule, intake=intake),
             CallGrid(clients, carry, to_helper),
@@ -105,7 +108,7 @@ def drawn(clients, length, seed=0):
 @given(
     st.sampled_from([1, 7, 4096, 4097, 70_000]),
     st.lists(st.tuples(st.integers(1, 10**6), st.booleans()), min_size=2, max_size=9),
-    st.sampled_from([1e-4, 1.0, 10.0]),
+    st.sampled_from([1e-6, 1e-3, 1.0]),
 )
 def test_the_secure_sum_is_the_plain_one_within_the_fixed_point_error(length, sites, size):
     counts, stay = zip(*sites, strict=True)
@@ -156,7 +159,7 @@ def test_each_party_gets_only_the_listed_fields_and_no_mask_repeats():
         (set(), set(), 1),
         ({"content_sha256", "parameters", "buffers", "seals"}, set(), 1),
         ({"buckets", "check_seed"}, {"0", "1", "places"}, 2),
-        ({"weights"}, set(), 1),
+        ({"weights", "with_buffers"}, set(), 1),
     ]
     assert (
         len(
@@ -192,9 +195,9 @@ def test_values_that_wrap_around_where_the_sketch_is_blind_are_refused():
 
 
 def test_a_long_part_that_the_sketch_misses_still_counts_in_the_length():
-    hidden = dict(zip(same_bucket(), [2**31, -(2**31)], strict=True))
+    hidden = dict(zip(same_bucket(), [2**34, -(2**34)], strict=True))
     result, _ = Federation(drawn(4, 1000), tamper=adding(hidden)).run(Measuring())
-    assert result.outcomes[0].scores["length"] == pytest.approx(2**0.5 * 2**31 * UNIT, rel=0.5)
+    assert result.outcomes[0].scores["length"] == pytest.approx(2**0.5 * 2**34 * UNIT, rel=0.5)
 
 
 def with_seal(change):
@@ -232,7 +235,7 @@ def test_a_bad_seal_or_share_costs_its_sender_the_round_and_nobody_else(cheat, c
 
 @pytest.mark.parametrize("secret", [b"short", bytes(33)])
 def test_a_well_signed_seal_with_no_seed_inside_does_not_open(secret):
-    terms = seals.Terms("t", 1, "h", 10, 0)
+    terms = seals.Terms("run", "t", 1, "h", 10, 0)
     seal = seals.sealed(secret, terms, 0, KEYS[0], HELPERS_KEY.public_key())
     with pytest.raises(seals.BrokenSeal):
         seals.opened(seal, terms, 0, KEYS[0].public_key(), HELPERS_KEY)
@@ -303,7 +306,7 @@ class Cheat:
 
 def admitted(clients=4, length=100, **options):
     cheat = (
-        Cheat(Federation(0.01 * drawn(clients, length), **options)).open().collect(range(clients))
+        Cheat(Federation(0.001 * drawn(clients, length), **options)).open().collect(range(clients))
     )
     assert cheat.admit() == {"strangers": [], "broken": []}
     return cheat
@@ -408,8 +411,8 @@ def test_a_cap_never_lifts_a_client_that_the_rule_has_cut_down():
         def judge(self, updates, context):
             return Verdict(updates.weighted_sum(torch.tensor([0.5, 0.5, 1e-4])))
 
-    _, moved = Federation([[1.0], [1.0], [-1000.0]]).run(Cutting())
-    assert moved.item() == pytest.approx(2e-3 - 0.1, abs=1e-6)
+    _, moved = Federation([[1.0], [1.0], [-500.0]]).run(Cutting())
+    assert moved.item() == pytest.approx(2e-3 - 0.05, abs=1e-6)
 
 
 def test_a_request_that_is_no_request_is_declined():
@@ -478,11 +481,45 @@ def test_the_server_cannot_get_the_same_updates_again_by_starting_another_run(tm
         assert federation.run(make_rule("fedavg"))[1].any()
 
 
-def test_a_helper_that_gives_too_few_numbers_stops_the_run_before_anyone_trains():
+@pytest.mark.parametrize("needs", [Needs(61, 3, True), Needs(0, 2, True)])
+def test_a_helper_too_strict_for_any_round_stops_the_run_before_anyone_trains(needs):
     federation = Federation(drawn(3, 10))
     grid = CallGrid(range(3), None, federation.helper.answer)
-    intake = partial(SecureIntake, limits=LIMITS, numbers=61)
-    with pytest.raises(RunError, match="gives 60 numbers"):
+    intake = partial(SecureIntake, limits=LIMITS, needs=needs)
+    with pytest.raises(RunError, match=r"sums of 3 clients .* 60 numbers"):
         Round(Gate(federation.codec), Measuring(), intake=intake).run(
             grid, range(3), federation.weights, RoundPlan(1, 0), 1
         )
+
+
+def test_no_round_opens_before_the_server_has_named_its_run(tmp_path):
+    with SignedRecord.held(tmp_path, HELPERS_KEY, {}) as record:
+        federation = Federation(drawn(3, 10), record=record)
+        with pytest.raises(RunError, match=r"round 1 cannot begin: .* not named its run"):
+            federation.run(make_rule("fedavg"))
+
+
+def test_the_sites_and_the_helper_must_be_in_the_same_run(tmp_path):
+    with started(tmp_path) as federation:
+        federation.run_id = "another"
+        assert {one.code for one in federation.run(make_rule("fedavg"))[0].outcomes} == {
+            "broken-seal"
+        }
+
+
+@pytest.mark.parametrize("rule", ["fltrust", "thorn"])
+@pytest.mark.parametrize("sizes", [[1e-3, 1, 1, 1, 1], [1, 15, 15, 15, 15], [1, 1, 15]])
+def test_no_cap_lets_short_or_long_updates_lengthen_the_step(rule, sizes):
+    rows, counts = (
+        torch.tensor([[0.4 * size, 0] for size in sizes]),
+        [10**4] + [50] * (len(sizes) - 1),
+    )
+
+    def step(updates):
+        context = Context(range(len(sizes)), counts, reference_set=line())
+        asked = []
+        vars(updates)["weighted_sum"] = lambda weights: asked.append(weights) or 0 * rows[0]
+        make_rule(rule).judge(updates, context)
+        return float(asked[0] @ rows[:, 0].double())
+
+    assert 0 < step(Limited(rows, LIMITS)) <= {"fltrust": 0.25, "thorn": 2 * 0.75}[rule] + 1e-6

@@ -49,12 +49,14 @@ class Weighing(NamedTuple):
     scales: Tensor
 
     def capped_by(self, updates: Aggregator) -> "Weighing":
-        """No client gets more by a cap on the others than its credit would give it alone."""
-        asked = self.coefficients
-        used = updates.capped(asked, self.credit * self.scales)
-        shares = normalize((used / self.scales).nan_to_num(0), p=1, dim=0)
-        credit = self.credit * (used.sum() / asked.sum()).nan_to_num(1)
-        return Weighing(credit, used, replace(self.verdict, weights=shares), self.scales)
+        """What a cap takes goes to all, but gives none more than its credit would give it alone."""
+        capped = updates.capped(self.coefficients)
+        asked, left = ((one / self.scales).nan_to_num(0) for one in (self.coefficients, capped))
+        room = (self.credit.maximum(asked) / left).where(left > 0, torch.inf).min()
+        factor = room.minimum(asked.sum() / left.sum()).nan_to_num(1, 1)
+        credit = self.credit * (factor * left.sum() / asked.sum()).nan_to_num(1)
+        verdict = replace(self.verdict, weights=normalize(left, p=1, dim=0))
+        return Weighing(credit, factor * capped, verdict, self.scales)
 
 
 def weigh(

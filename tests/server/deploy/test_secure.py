@@ -115,6 +115,10 @@ def test_an_added_client_is_in_the_helpers_list_and_gets_its_key(tmp_path):
     }
     with pytest.raises(InputError, match="makes its own key"):
         fedthorn("kits", "rekey", kits, "helper")
+    handed_over = shutil.move(kits / "helper", tmp_path / "elsewhere")
+    fedthorn("keygen", tmp_path / "new")
+    fedthorn("kits", "rekey", kits, "helper", "--public-key", tmp_path / "new.pub")
+    assert all((kits / "helper" / one.name).exists() for one in handed_over.iterdir())
 
 
 def test_a_site_that_pins_a_helper_joins_with_no_other_and_never_in_the_clear(tmp_path):

@@ -25,6 +25,8 @@ KEYS = {
     "rule": "strategy.assistant_rule.name",
     "attack": "attack.name",
     "data_dir": "data.dir",
+    "sheet": "data.sheet",
+    "day_first": "data.day_first",
     "device": "train.device",
     "threads": "train.threads",
 }
@@ -73,6 +75,13 @@ OwnData = Annotated[
     ),
 ]
 DataDir = Annotated[Path | None, typer.Option(help="Where the named data set is on this machine.")]
+Sheet = Annotated[
+    str | None, typer.Option(metavar="NAME", help="This site's data.sheet, in a workbook.")
+]
+DayFirst = Annotated[
+    bool | None,
+    typer.Option("--day-first/--month-first", help="This site's data.day_first, for 03/04/2025."),
+]
 ViaProxy = Annotated[
     str | None,
     typer.Option(metavar="URL", envvar="FEDTHORN_PROXY", help="An HTTP proxy to connect through."),
@@ -109,6 +118,8 @@ def client(
     helper_key: HelperKey = None,
     address: Uplink = None,
     data_dir: DataDir = None,
+    sheet: Sheet = None,
+    day_first: DayFirst = None,
     device: Device = None,
     threads: Threads = None,
     wait: Wait = 3600,
@@ -165,6 +176,8 @@ def check(
     helper_key: HelperKey = None,
     address: Uplink = None,
     data_dir: DataDir = None,
+    sheet: Sheet = None,
+    day_first: DayFirst = None,
     device: Device = None,
     proxy: ViaProxy = None,
     epsilon: Epsilon = None,

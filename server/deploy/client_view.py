@@ -21,6 +21,8 @@ _CLIENT_KEYS: dict[str, Any] = {
         "keep",
         "group",
         "group_pattern",
+        "sheet",
+        "day_first",
     },
     "model": {"name", "train", "lora"},
     "federation": {"clients", "holdout"},

@@ -24,6 +24,8 @@ from fedthorn.server.deploy.deployments import deployment_of
 # Each party has its own value for these.
 _LOCAL_KEYS = {
     "data.dir",
+    "data.sheet",
+    "data.day_first",
     "train.device",
     "train.threads",
     "train.mixed_precision",

@@ -18,7 +18,7 @@ class Constants(NamedTuple):
     memory: float = 0.75
     pardon: float = 0.01
     most_doubt: float = 2 * EVIDENCE**2
-    sharpness: float = 4.0
+    sharpness: float = 8.0
     waiver: float = 2.0
     half_weight: float = 150.0
     largest_claim: float = 10.0

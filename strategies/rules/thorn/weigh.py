@@ -91,7 +91,8 @@ def weigh(
     own = own._replace(leads=k.memory * own.leads + helps - mean)
     credit = trust * _discount(excess ** (1 - z_scores(own.leads) / (2 * EVIDENCE)).relu(), k)
     # An update that hardly moves would only dilute the others.
-    effort = (norms / usual).nan_to_num(1).clamp(max=1).where(pace > 0, 1) ** k.effort
+    enough = usual.minimum(norms.where(credit > 0, 0).max()) / k.waiver
+    effort = (norms / enough).nan_to_num(1).clamp(max=1).where(pace > 0, 1) ** k.effort
 
     for row in own.flagged.nonzero().ravel().tolist():
         reasons.setdefault(row, PAST_HARM(share=float(own.refusals[row] / own.uploads[row])))

@@ -10,9 +10,7 @@ from fedthorn.client.deploy.budget import Budget
 from fedthorn.client.site import Site
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.topology import topology_of
-from fedthorn.core.data.arrays import read_npz
-from fedthorn.core.data.examples import Examples
-from fedthorn.core.data.sources import ArraySource
+from fedthorn.core.data.public import unpacked
 from fedthorn.core.data.splits import load_site
 from fedthorn.core.errors import InputError
 from fedthorn.core.kits import kit as files
@@ -90,11 +88,8 @@ def load_assistant(
             "data; leave out --data, or if that limit is for other data, name another --state"
         )
     torch.set_num_threads(scenario.train.threads)
-    schema, stored = kit.schema(), read_npz(kit.folder / files.PUBLIC)
-    if stored.keys() != {"inputs", "labels"}:
-        raise InputError(f"{kit.folder / files.PUBLIC} is damaged; copy the kit again")
-    public = Examples.of(ArraySource(stored["inputs"]), stored["labels"], schema)
-    public = replace(public, augment=scenario.data.augment)
+    schema = kit.schema()
+    public = replace(unpacked(kit.folder / files.PUBLIC, schema), augment=scenario.data.augment)
     conduct = (drill_conduct if drill else assistants_conduct)(scenario, public)
     private = load_site(scenario, schema, 0, data) if data else None
     assistant = Assistant(scenario, public, conduct, private)

@@ -1,19 +1,17 @@
 """What each topology makes of a deployment: who gets which kit, and what the server expects."""
 
-import io
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import tomli_w
 from torch import Tensor
 
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.topology import Flat, TwoTiers, topology_of
 from fedthorn.core.data.examples import Examples
-from fedthorn.core.data.sources import CPU
+from fedthorn.core.data.public import packed
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import read_json
 from fedthorn.core.kits import kit as files
@@ -158,11 +156,4 @@ def _toml(view: Mapping[str, Any]) -> bytes:
 def _npz(examples: Examples) -> bytes:
     if not len(examples):
         raise InputError("fedta needs a public set: give data.public, or data.public_size")
-    if not examples.schema.shape:
-        raise InputError(
-            f"an assistant's kit cannot hold a public set of {examples.schema.kind} data"
-        )
-    stream = io.BytesIO()
-    inputs = examples.source.take(examples.rows, CPU).numpy()
-    np.savez_compressed(stream, inputs=inputs, labels=examples.labels)
-    return stream.getvalue()
+    return packed(examples)

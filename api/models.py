@@ -31,7 +31,8 @@ class Model:
         """Gives the columns that `fedthorn predict` writes, as `pandas.DataFrame` takes them.
 
         `prediction` is the class or the number; for multi-label, the labels with `|` between them;
-        and for segmentation, the mask. `p(NAME)` is each class's probability.
+        for segmentation, the mask; for survival, the log hazard; and for a language model, what it
+        writes. `p(NAME)` is each class's probability, and `prediction(NAME)` each output.
 
         Args:
             data: A DataFrame, a text or a list of texts, an image or a list of images, an array,
@@ -39,7 +40,7 @@ class Model:
             ignore_checks: Go on although a column is evidently in another unit than the run's.
         """
         found = self._predictions(data, ignore_checks)
-        columns = found.task.predictions(found.outputs)
+        columns = found.columns()
         if masks := found.masks():
             return {"prediction": masks} | columns
         schema = self.stored.schema

@@ -114,6 +114,8 @@ def details(figures: Record) -> list[str]:
     }:
         weakest, shown = min(values, key=values.__getitem__), METRICS[leading]
         lines.append(f"lowest {shown.title} {shown.text(values[weakest])}, for class {weakest}")
+    for name, own in list(figures.get("by_output", {}).items())[:MOST_IDS]:
+        lines.append(f"{name}: {headline(own, leading if leading in own else 'rmse')}")
     return lines
 
 

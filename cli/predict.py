@@ -60,7 +60,7 @@ def predict(
         with writing(out):
             out.parent.mkdir(parents=True, exist_ok=True)
             replace_file(out, table.getvalue())  # or a full disk would leave half of the rows
-    if found.figures is not None:
+    if found.figures is not None and not text:
         scores = ", ".join([headline(found.figures), *details(found.figures)])
         messages.print(f"On {found.figures['examples']:,} labelled examples: {scores}")
 

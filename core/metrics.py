@@ -50,7 +50,10 @@ METRICS = {
     "f1": Metric("F1", ".3f"),
     "dice": Metric("Dice", ".3f"),
     "iou": Metric("IoU", ".3f"),
+    "concordance": Metric("concordance", ".3f"),
+    "deviance": Metric("Poisson deviance", ".4g", higher_is_better=False),
     "rmse": Metric("RMSE", ".4g", higher_is_better=False),
+    "perplexity": Metric("perplexity", ".4g", higher_is_better=False),
     "loss": Metric("loss", ".4g", higher_is_better=False),
 }
 OF_ATTACKS = {

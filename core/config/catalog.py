@@ -144,6 +144,7 @@ MODELS = Catalog(
     "fedthorn.models",
     "fedthorn.core.training",
     {
+        "linear": "networks:linear",
         "mlp": "networks:mlp",
         "mlp-medium": "networks:mlp_medium",
         "mlp-large": "networks:mlp_large",
@@ -168,6 +169,9 @@ HUBS = {
 TASKS = {
     "classification": "fedthorn.core.tasks.classification:Classification",
     "regression": "fedthorn.core.tasks.regression:Regression",
+    "counts": "fedthorn.core.tasks.counts:Counts",
+    "survival": "fedthorn.core.tasks.survival:Survival",
+    "language-model": "fedthorn.core.tasks.language_model:LanguageModel",
     "multi-label": "fedthorn.core.tasks.multi_label:MultiLabel",
     "segmentation": "fedthorn.core.tasks.segmentation:Segmentation",
 }

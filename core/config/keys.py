@@ -19,7 +19,7 @@ SITES = "data.sites"
 OBSERVERS = "observers"
 PATH_KEYS = {"data.dir", SITES, "model.weights", *DATA_KEYS}
 TEXT_KEYS = {"data.label", "data.text", "data.positive", "data.split_by", *PATH_KEYS}
-TEXT_KEYS |= {"data.group", "data.group_pattern", "data.sheet"}
+TEXT_KEYS |= {"data.group", "data.group_pattern", "data.sheet", "data.event", "data.prompt"}
 WHOLE_KEYS = {"data.categories", "train.class_weights", SITES, *DATA_KEYS}
 """Their tables are no sections: the keys in them are names of columns, classes or sites."""
 CODE_KEYS = {"model.name", "model.assistant", "model.teacher", "strategy.name", "attack.name"}

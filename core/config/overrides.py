@@ -107,6 +107,6 @@ def _parse_override(pair: str) -> tuple[str, Any]:
         value = parse_toml(f"value = {text}", f"the value of {key[:60]}")["value"]
     except tomllib.TOMLDecodeError:
         return key, text  # a word needs no quotes
-    is_list_of_sites = key == SITES and isinstance(value, list)
-    as_typed = key in TEXT_KEYS and not isinstance(value, str) and not is_list_of_sites
+    is_list_of_names = key in (SITES, "data.label") and isinstance(value, list)
+    as_typed = key in TEXT_KEYS and not isinstance(value, str) and not is_list_of_names
     return key, text if as_typed else value

@@ -30,7 +30,7 @@ from fedthorn.core.metrics import METRICS
 OWN_DATA_KEYS = ("path", "sites", "test")
 """Any of these keys of `[data]` takes the place of a named data set."""
 
-LOSSES = ("auto", "cross-entropy", "focal", "mse", "mae", "huber")
+LOSSES = ("auto", "cross-entropy", "focal", "mse", "mae", "huber", "poisson", "cox")
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -88,18 +88,23 @@ class DataSettings(Settings):
     """Training examples that become FedTA's public set: 5,000, or a fifth of a small set."""
     augment: bool = False
     """Train on random crops of images, and mirror all but digits."""
-    label: str | None = None
-    """The column, or the array, that holds the labels: `label` if left out."""
+    label: str | Annotated[Names, Field(min_length=1, max_length=limits.MAX_CLASSES)] | None = None
+    """The column or array of the labels: `label` if left out. A list is a regression's outputs."""
+    event: str | None = None
+    """For `survival`, the column that is 1 if the event came at the time in `label`, else 0."""
     sheet: str | None = None
     """The sheet to read, where a workbook has several with data."""
     day_first: bool | None = None
     """Whether 03/04/2025 is 3 April, in a file where no date shows its order."""
     text: str | None = None
-    """A table's column of free text. It is then the only input."""
+    """A table's column of free text: the only input, or what a `language-model` learns to write."""
+    prompt: str | None = None
+    """For `language-model`, the column of the prompts that `text` answers."""
     max_tokens: Annotated[int, Field(ge=8, le=1_000_000)] | None = None
     """The length at which a text is cut off: what the model can take, up to 512."""
     task: Annotated[str, _one_of("task", "auto", *TASKS)] = "auto"
-    """`multi-label`, `segmentation`, or what `auto` tells apart: `classification`, `regression`."""
+    """`survival`, `language-model`, `counts`, `multi-label`, `segmentation`, or what `auto` tells
+    apart: `classification`, `regression`."""
     classes: Annotated[Names, Field(min_length=2)] | None = None
     """All the classes, where the server's data lacks some. For multi-label, the labels' names."""
     positive: Annotated[str, BeforeValidator(str)] | None = None
@@ -141,6 +146,48 @@ class DataSettings(Settings):
         """Whether neither the test set nor the reference set is split off from `path`."""
         return self.test is not None and self.reference is not None
 
+    @property
+    def named_task(self) -> str:
+        """`task`, or the one that other keys imply. It is `auto` if only the labels can tell."""
+        implied = {
+            "survival": self.event,
+            "language-model": self.prompt,
+            "regression": self.targets,
+        }
+        return next(filter(implied.get, implied), "auto") if self.task == "auto" else self.task
+
+    @property
+    def targets(self) -> list[str] | None:
+        """The names of a regression's several outputs."""
+        return self.label if isinstance(self.label, list) else None
+
+    @property
+    def label_name(self) -> str | None:
+        """The one column or array of labels. A language model's are the texts that it writes."""
+        if self.named_task == "language-model":
+            return self.text
+        return None if isinstance(self.label, list) else self.label
+
+    @model_validator(mode="after")
+    def _keys_suit_the_task(self) -> Self:
+        task = self.named_task
+        if self.name is not None and task in ("survival", "language-model", "counts"):
+            raise Problems(("task", f"{task} takes data of your own; give data.path or data.sites"))
+        if self.classes and task in ("regression", "counts", "survival", "language-model"):
+            raise Problems(("classes", f"the task {task} has none"))
+        if self.targets and task not in ("regression", "counts"):
+            cure = "; list the columns in data.classes" * (task == "multi-label")
+            raise Problems(("label", f"is a list, which means a regression, not {task}{cure}"))
+        for key, needed in [("event", "survival"), ("prompt", "language-model")]:
+            if getattr(self, key) is not None and task != needed:
+                raise Problems((key, f"is for the task {needed}, not {task}"))
+            if getattr(self, key) == (self.label_name or "label"):
+                raise Problems((key, "must be a column of its own"))
+        if task == "language-model" and (self.label or not self.text):
+            cure = "name the column to write in data.text, and any prompts in data.prompt"
+            raise Problems(("label" if self.label else "text", f"for a language model, {cure}"))
+        return self
+
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
         if self.sites is not None and (self.name or self.path or self.split_by):
@@ -150,8 +197,6 @@ class DataSettings(Settings):
             raise Problems((key, "cannot go with a named data set; give data.path or data.test"))
         if self.name is not None and self.split_by:
             raise Problems(("split_by", "takes a column of the table in data.path"))
-        if self.classes and self.task == "regression":
-            raise Problems(("classes", "a regression has none"))
         return self
 
     @field_validator("group_pattern")
@@ -270,7 +315,8 @@ class TrainSettings(Settings):
     weight_decay: RateOrZero = 0.0
     """The weight decay, as in torch's optimisers."""
     loss: Name = "auto"
-    """`cross-entropy` or `focal`; for numbers `mse`, `mae` or `huber`; or `module:function`."""
+    """`cross-entropy` or `focal`; for numbers `mse`, `mae` or `huber`; for counts `poisson`; or
+    `module:function`."""
     class_weights: Literal["balanced"] | dict[str, Rate] | None = None
     """Weights in the loss: by class name, or `balanced` by the server's own share of each class."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d{1,2})?)$")] = "auto"

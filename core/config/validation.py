@@ -114,7 +114,10 @@ def _model_conflicts(scenario: Scenario) -> Iterator[tuple[str, str]]:
     if data.name and (data.group or data.group_pattern):
         yield "data.group", f"takes data of your own; {data.name} has no groups"
     if data.text and MODELS.is_built_in(model.name):
-        example = "hf:sentence-transformers/all-MiniLM-L6-v2"
+        writes = data.named_task == "language-model"
+        example = (
+            "hf:distilbert/distilgpt2" if writes else "hf:sentence-transformers/all-MiniLM-L6-v2"
+        )
         yield "model.name", f"{model.name} cannot read data.text; name one such as {example}"
     if data.task == "segmentation" and is_pretrained(model.name):
         yield "model.name", "hf: and timm: give no masks; use unet, or a model of your own"

@@ -37,6 +37,9 @@ class RawArrays(Raw):
         wanted = [reading.label] if reading.label else LABEL_NAMES
         groups = arrays.pop(group := reading.group or GROUPS, None)
         key = next((name for name in arrays if name in wanted or name.lower() in wanted), None)
+        if (names := reading.label_columns) and arrays.keys() >= set(names):
+            key = " and ".join(names)
+            arrays[key] = _side_by_side([arrays.pop(name) for name in names], f"{path}: {key}")
         labels = arrays.pop(key) if key else None
         if len(arrays) != 1:
             raise InputError(
@@ -151,6 +154,12 @@ def _claimed_bytes(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> int:
     if member.file_size < size <= MAX_ARRAY_BYTES and not dtype.hasobject:
         raise ValueError(f"{member.filename} is shorter than its header says")
     return abs(size)
+
+
+def _side_by_side(columns: Sequence[np.ndarray[Any, Any]], origin: str) -> np.ndarray[Any, Any]:
+    if len({one.shape[:1] for one in columns} | {(one.size,) for one in columns}) > 1:
+        raise InputError(f"{origin} must each hold one number for each example")
+    return np.stack([one.ravel() for one in columns], axis=1)
 
 
 def _as_torch_has_it(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

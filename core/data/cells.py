@@ -128,9 +128,9 @@ class Cells:
             with self._naming_the_row(hint):
                 numbers = self._quantities.values(self.habits, mean).take(self._encoded[1])
         if not -FLOAT32_MAX <= numbers.min() <= numbers.max() <= FLOAT32_MAX:  # or one is NaN
-            self._refuse(np.abs(numbers) > FLOAT32_MAX, "is infinite, or too large to train on", "")
+            self.refuse(np.abs(numbers) > FLOAT32_MAX, "is infinite, or too large to train on")
             if not allow_missing:
-                self._refuse(np.isnan(numbers), "is empty or missing", self.cure_for_gaps)
+                self.refuse(np.isnan(numbers), "is empty or missing", self.cure_for_gaps)
         return numbers
 
     def unit(self, expected: str = "") -> str:
@@ -145,7 +145,7 @@ class Cells:
         with self._naming_the_row(hint):
             days = days_of(self._present, self.habits).take(self._encoded[1])
         if not allow_missing:
-            self._refuse(np.isnan(days), "is empty or missing", self.cure_for_gaps)
+            self.refuse(np.isnan(days), "is empty or missing", self.cure_for_gaps)
         return days
 
     @property
@@ -195,10 +195,10 @@ class Cells:
                 f"the federation's {what} ({listed}), which data.{what} can list in full"
             )
         if not allow_missing:
-            self._refuse(codes == -1, "is empty or missing", self.cure_for_gaps)
+            self.refuse(codes == -1, "is empty or missing", self.cure_for_gaps)
         return codes
 
-    def _refuse(self, bad: NDArray[np.bool_], complaint: str, cure: str) -> None:
+    def refuse(self, bad: NDArray[np.bool_], complaint: str, cure: str = "") -> None:
         if bad.any():
             more = f" ({bad.sum():,} rows in all)" if bad.sum() > 1 else ""
             raise CellError(f"{self.where(int(bad.argmax()))} {complaint}{more}", cure)

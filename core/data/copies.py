@@ -70,7 +70,8 @@ def _columns(sets: Sequence[Examples], rows: Rows) -> list[digests.Digests]:
     """These rows' values in each column, and their label. A text's columns are its two halves."""
     inputs = [one.stored_inputs() for one in sets]
     if sets[0].schema.kind == "text":
-        words = [text.split() for texts in inputs for text in texts]
+        columns = [one if isinstance(one, tuple) else (one,) for one in inputs]
+        words = [" ".join(texts).split() for one in columns for texts in zip(*one, strict=True)]
         halves = [(one[: len(one) // 2], one[len(one) // 2 :]) for one in words]
         table = np.array(
             [[digests.of_item(" ".join(half)) for half in one] for one in halves], "u8"

@@ -7,7 +7,7 @@ from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.groups import GROUPS, UnclearGroup, candidates, chosen, unnamed_group
 from fedthorn.core.data.header import key_of
-from fedthorn.core.data.raw import Raw
+from fedthorn.core.data.raw import Raw, Reading
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import Rows
 from fedthorn.core.data.tables import NO_INPUT
@@ -19,7 +19,8 @@ TAKEN = "the column %r is taken as the group: rows with one value stay together,
 
 def with_group(data: DataSettings, files: Sequence[Raw], first: Raw) -> DataSettings:
     """The settings with the group filled in, and with the other columns like it ignored."""
-    used = [data.label or "label", data.text or "", data.split_by or "", *(data.classes or [])]
+    reading = Reading.of(data)
+    used = [*reading.label_names, *reading.columns, data.split_by or "", *(data.classes or [])]
     tables = [raw.file for raw in files if raw.file]
     found = candidates(tables, used := [*used, *data.keep, *data.categories])
     if not (group := data.group) and (group := chosen(found, data.ignore)):
@@ -55,7 +56,7 @@ def own_group(raw: Raw, schema: Schema, data: DataSettings) -> str | None:
     """A site may have several rows for each patient where the server's data has one."""
     if raw.file is None:
         return GROUPS if raw.groups and GROUPS not in data.keep else None
-    used = [schema.label or "label", schema.text or "", *(schema.classes or [])]
+    used = [*Reading.under(schema).label_names, schema.text or "", *(schema.classes or [])]
     used += [*data.keep, *(column.name for column in schema.columns)]
     return chosen(candidates([raw.file], used), [])
 

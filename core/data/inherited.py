@@ -19,7 +19,7 @@ from fedthorn.core.text import list_names
 KEY = "fedthorn.schema"
 MOST_NEW = 0.1
 """The share of the rows whose categories may be new, and count as "other"."""
-OF_THE_FILES = ("format", "label", "fill_missing", "drop_unlabelled")
+OF_THE_FILES = ("format", "label", "event", "text", "fill_missing", "drop_unlabelled")
 """The fields that say how files are read, and not what a model takes and gives."""
 
 
@@ -73,6 +73,8 @@ def _differences(earlier: Schema, fresh: Schema) -> Iterator[str]:
         return
     if earlier.labels_as_given != fresh.labels_as_given:
         yield "whose targets were scaled for another kind of loss; see train.loss"
+    if [*map(key_of, earlier.targets or [])] != [*map(key_of, fresh.targets or [])]:
+        yield f"that predicted {list_names(earlier.targets or ['one number'])}; see data.label"
     if new := [name for name in fresh.classes or [] if name not in (earlier.classes or [])]:
         yield f"that had no class {list_names(new)}; start without them"
     before, now = ({key_of(one.name): one for one in s.columns} for s in (earlier, fresh))

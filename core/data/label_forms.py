@@ -17,6 +17,7 @@ from fedthorn.core.data.cells import Cells, vocabulary
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.tasks.base import IGNORED, Labels
+from fedthorn.core.tasks.language_model import label_of
 
 MOST_UNREPEATED = 20
 """More labels than this are no classes if they hardly repeat."""
@@ -24,6 +25,7 @@ VOID = 255
 """Among class numbers, this marks a pixel without a label, as in Pascal VOC and Cityscapes."""
 MOST_GUESSED_CLASSES = 32
 """More values than this point to masks that were blurred, or saved as JPEG."""
+NO_AND_YES = ["0", "1", "no", "yes", "false", "true"]
 
 Fields = dict[str, Any]
 
@@ -42,11 +44,21 @@ class LabelArrays:
             place = np.unravel_index(bad.argmax(), bad.shape)
             raise InputError(f"{self.where(int(place[0]))} holds {self.values[place]}, {complaint}")
 
+    def columns(self) -> list[Cells]:
+        if self.values.ndim != 2 or self.values.shape[1] > MAX_CLASSES:
+            shape = list(self.values.shape[1:])
+            raise InputError(
+                f"{self.where(0)} has shape {shape}, not a row of up to {MAX_CLASSES:,} numbers"
+            )
+        return [Cells(pa.array(one), self.where) for one in self.values.T.astype(np.float64)]
+
 
 class Labelled(Protocol):
     """Some data. Each method raises an `InputError` if its labels have the other form."""
 
     def given_labels(self) -> Cells: ...
+
+    def label_cells(self, schema: Schema) -> list[Cells]: ...
 
     def label_arrays(self, schema: Schema) -> LabelArrays: ...
 
@@ -69,20 +81,78 @@ class Form(ABC):
     @abstractmethod
     def encode(self, part: Labelled, schema: Schema) -> Labels: ...
 
+    def text_inputs(
+        self, texts: list[str], labels: Cells | None, schema: Schema
+    ) -> Sequence[str | tuple[str, str]]:
+        """What a model is given for each of a table's texts."""
+        return texts
 
-class Number(Form):
+
+@dataclass(frozen=True)
+class Numbers(Form):
+    """One, or one for each of the schema's `targets`."""
+
+    are_counts: bool = False
+
     def describe(self, parts: Sequence[Labelled], data: DataSettings, inputs: Schema) -> Fields:
-        return {"label_unit": parts[0].given_labels().unit()}
+        units = [cells.unit() for cells in parts[0].label_cells(inputs)]
+        if len(units) == 1 and not data.targets:
+            return {"label_unit": units[0]}
+        return {"label_unit": units, "targets": data.targets or [*map(str, range(len(units)))]}
 
     def encode(self, part: Labelled, schema: Schema) -> Labels:
-        labels = part.given_labels()
-        # No check of a site looks at the size of its labels, so 12 must not meet 0.12 unseen.
-        if (labels.unit(schema.label_unit) == "%") != (schema.label_unit == "%"):
+        columns, units = part.label_cells(schema), np.atleast_1d(schema.label_unit).tolist()
+        if len(columns) != schema.outputs:
+            problem = f"has {len(columns)} numbers, not {schema.outputs}; see data.label"
+            raise InputError(f"{columns[0].where(0)} {problem}")
+        numbers = [_numbers(cells, unit) for cells, unit in zip(columns, units, strict=True)]
+        for cells, values in zip(columns, numbers, strict=True) if self.are_counts else ():
+            cells.refuse(values < 0, "is negative, so it is no count")
+        return schema.task.scaled(np.stack(numbers, axis=1))
+
+
+class EventAndTime(Form):
+    def describe(self, parts: Sequence[Labelled], data: DataSettings, inputs: Schema) -> Fields:
+        columns = [self._columns(part, inputs) for part in parts]
+        if not any(yes_or_no(events).any() for events, _ in columns):
+            raise Problems(("data.event", "the server's data has no event to score a model on"))
+        return {"label_unit": columns[0][1].unit()}
+
+    def encode(self, part: Labelled, schema: Schema) -> Labels:
+        events, times = self._columns(part, schema)
+        came = yes_or_no(events)
+        events.refuse(came == IGNORED, "is empty or missing", events.cure_for_gaps)
+        durations = _numbers(times, str(schema.label_unit))
+        times.refuse(durations < 0, "is negative, so it is no time to an event")
+        return np.stack([came, durations], axis=1).astype(np.float32)
+
+    def _columns(self, part: Labelled, schema: Schema) -> list[Cells]:
+        if len(columns := part.label_cells(schema)) != 2:
             raise InputError(
-                f"{labels.where(0)} begins labels that have a % sign either here or at the "
-                "server, but not at both; write them alike"
+                f"{columns[0].where(0)} is no event with its time: name a table's time in "
+                "data.label and its event in data.event, or give each label as (event, time)"
             )
-        return schema.task.scaled(labels.numbers()[:, None])
+        if (times := columns[1]).holds_dates:
+            raise InputError(f"{times.where(0)} is a date; give the time since follow-up began")
+        return columns
+
+
+class Answer(Form):
+    """A text to write. The model is given it after its prompt, and says how likely it is."""
+
+    def encode(self, part: Labelled, schema: Schema) -> Labels:
+        texts = (cells := part.given_labels()).texts()
+        if cells.from_tensors:
+            raise InputError(f"{cells.where(0)} is in no table, which a language model needs")
+        cells.refuse(np.array([not text for text in texts]), "is empty", cells.cure_for_gaps)
+        return np.fromiter(map(label_of, texts), np.int64)
+
+    def text_inputs(
+        self, texts: list[str], labels: Cells | None, schema: Schema
+    ) -> Sequence[tuple[str, str]]:
+        blank = [""] * len(texts)
+        prompts = blank if schema.text == schema.label else texts
+        return list(zip(prompts, blank if labels is None else labels.texts(), strict=True))
 
 
 class OneClass(Form):
@@ -120,7 +190,8 @@ class Flags(Form):
         labels, names = part.label_arrays(schema), schema.task.classes
         if (shape := list(labels.values.shape[1:])) != [len(names)]:
             raise InputError(f"{labels.where(0)} has shape {shape}, not {len(names)} labels")
-        labels.refuse(~np.isin(labels.values, [0, 1, IGNORED]), f"not 0, 1 or {IGNORED} for none")
+        cure = f'not 0, 1 or {IGNORED} for none; numbers need "regression" or "survival"'
+        labels.refuse(~np.isin(labels.values, [0, 1, IGNORED]), cure)
         by_name = sorted(labels.names) == sorted(names)
         order = [labels.names.index(name) for name in names] if by_name else slice(None)
         return labels.values[:, order].astype(np.float32)
@@ -155,19 +226,50 @@ class Mask(Form):
         return labels
 
 
-FORMS: dict[str, Form] = {"number": Number(), "class": OneClass(), "flags": Flags(), "mask": Mask()}
+FORMS: dict[str, Form] = {
+    "numbers": Numbers(),
+    "counts": Numbers(are_counts=True),
+    "event and time": EventAndTime(),
+    "answer": Answer(),
+    "class": OneClass(),
+    "flags": Flags(),
+    "mask": Mask(),
+}
+
+
+def form_of(schema: Schema) -> Form:
+    return FORMS[schema.task.label_form]
 
 
 def encoded_labels(part: Labelled, schema: Schema) -> Labels:
-    return FORMS[schema.task.label_form].encode(part, schema)
+    return form_of(schema).encode(part, schema)
+
+
+def yes_or_no(cells: Cells) -> NDArray[Any]:
+    """1, 0, or `IGNORED` for an empty cell."""
+    codes = cells.codes(NO_AND_YES, "", allow_missing=True, other=True)
+    if (neither := codes == len(NO_AND_YES)).any():
+        row = int(neither.argmax())
+        raise InputError(f"{cells.where(row)}: {cells.texts()[row][:60]!r} is not 0 or 1")
+    return np.where(codes < 0, IGNORED, codes % 2)
+
+
+def _numbers(labels: Cells, unit: str) -> NDArray[np.float64]:
+    # No check of a site looks at the size of its labels, so 12 must not meet 0.12 unseen.
+    if (labels.unit(unit) == "%") != (unit == "%"):
+        raise InputError(
+            f"{labels.where(0)} begins labels that have a % sign either here or at the "
+            "server, but not at both; write them alike"
+        )
+    return labels.numbers()
 
 
 def _hardly_repeats(values: int, examples: int) -> str:
     return (
         f"the label has {values:,} different values in {examples:,} examples, so they are no "
-        'classes. For a quantity, set data.task = "regression". Answers in free text need a '
-        "language model's task, which FedThorn does not have. If they are classes, list them in "
-        "data.classes"
+        'classes. For a quantity, set data.task = "regression". For answers in free text, name '
+        'them in data.text and their prompts in data.prompt, for the task "language-model". '
+        "If they are classes, list them in data.classes"
     )
 
 

@@ -147,9 +147,11 @@ def _describe(
         raise Problems(("data.text", f"takes a column, but {first.origin} is not a table"))
     if of_inputs["kind"] == "image":
         of_inputs |= preparation(scenario)
-    inputs = Schema(**of_inputs, classes=None, label=data.label)
+    inputs = Schema(
+        **of_inputs, classes=None, label=data.label_name, targets=data.targets, event=data.event
+    )
     with complaints.noting():
-        task = import_object(TASKS[name := _task_of(servers, data)])
+        task = import_object(TASKS[name := _task_of(servers, data, scenario.train.loss)])
         # A schema tells these two by whether it has classes.
         named = None if name in ("classification", "regression") else name
         as_given = task.standardises_labels and scenario.train.has_own_loss
@@ -162,9 +164,11 @@ def _describe(
     raise AssertionError("the labels were complained of")
 
 
-def _task_of(files: Sequence[Raw], data: DataSettings) -> str:
-    if data.task != "auto":
-        return data.task
+def _task_of(files: Sequence[Raw], data: DataSettings, loss: str) -> str:
+    if loss == "poisson" and data.named_task in ("auto", "regression") and not data.classes:
+        return "counts"
+    if data.named_task != "auto":
+        return data.named_task
     if data.classes is not None:
         return "classification"
     labels, table = [raw.given_labels() for raw in files], isinstance(files[0], RawTable)

@@ -36,8 +36,7 @@ QUARTER_TURNS = (5, 6, 7, 8)
 class RawMasked(RawImages):
     masks: Sequence[str] = ()
 
-    @property
-    def has_labels(self) -> bool:
+    def has_labels(self, schema: Schema) -> bool:
         return bool(self.masks)
 
     def label_arrays(self, schema: Schema) -> LabelArrays:

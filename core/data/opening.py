@@ -95,7 +95,7 @@ def _open_path(path: Path, reading: Reading) -> Raw:
         raise InputError(
             f"cannot read {path}: data is {FORMATS}, a folder of images, or module:function"
         )
-    expected = [*(reading.label_columns or [reading.label or "label"]), *reading.columns]
+    expected = [*reading.label_names, *reading.columns]
     return _open_table(read_table_file(path, expected, reading.sheet, parts), reading)
 
 

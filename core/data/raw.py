@@ -20,7 +20,8 @@ from fedthorn.core.data.table_file import TableFile
 from fedthorn.core.errors import InputError
 from fedthorn.core.tasks.base import IGNORED
 
-AS_IN_THE_SCENARIO = {"label", "task", "drop_unlabelled", "group", "sheet", "day_first"}
+CURE_FOR_LABELS = "; set data.drop_unlabelled = true to leave such rows out"
+AS_IN_THE_SCENARIO = {"event", "drop_unlabelled", "group", "sheet", "day_first"}
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Reading:
     """What must be known in order to open data."""
 
     label: str | None = None
+    targets: Sequence[str] = ()
+    event: str | None = None
     task: str | None = None
     classes: Sequence[str] = ()
     columns: Sequence[str] = ()
@@ -43,10 +46,13 @@ class Reading:
 
     @classmethod
     def of(cls, data: DataSettings) -> Self:
-        known = {**data.categories, data.label or "label": data.classes}
+        known = {**data.categories, data.label_name or "label": data.classes}
         return cls(
+            label=data.label_name,
+            targets=data.targets or (),
+            task=data.named_task,
             classes=data.classes or (),
-            columns=[data.text] if data.text else [],
+            columns=[name for name in (data.prompt, data.text) if name],
             known={name: values for name, values in known.items() if values},
             **data.model_dump(include=AS_IN_THE_SCENARIO),
         )
@@ -57,6 +63,8 @@ class Reading:
         return replace(
             cls.of(data or DataSettings()),
             label=schema.label,
+            targets=schema.targets or (),
+            event=schema.event,
             task=schema.task_name,
             classes=schema.classes or (),
             columns=[schema.text] if schema.text else [*known],
@@ -67,7 +75,14 @@ class Reading:
     @property
     def label_columns(self) -> Sequence[str]:
         """With several labels for an example, a table has a column for each."""
-        return self.classes if self.task == "multi-label" else ()
+        if self.event:
+            return [self.event, self.label or "label"]
+        return self.classes if self.task == "multi-label" else self.targets
+
+    @property
+    def label_names(self) -> Sequence[str]:
+        """The columns that hold the labels, whether one or several."""
+        return self.label_columns or [self.label or "label"]
 
 
 class Raw(ABC):
@@ -95,9 +110,10 @@ class Raw(ABC):
     def row_names(self) -> Sequence[str | int]:
         """How a user would find each example."""
 
-    @property
-    def has_labels(self) -> bool:
-        return self.labels is not None
+    def has_labels(self, schema: Schema) -> bool:
+        if self.file is None:
+            return self.labels is not None
+        return all(map(self.file.has, Reading.under(schema).label_names))
 
     def original_size(self, row: int) -> tuple[int, int] | None:
         """The width and height of an example that is resized for the model."""
@@ -115,9 +131,18 @@ class Raw(ABC):
         if isinstance(self.labels, LabelArrays):
             raise InputError(
                 f"{self.labels.where(0)} has shape {list(self.labels.values.shape[1:])}, and is "
-                'not one label; set data.task to "multi-label" or "segmentation"'
+                'not one label; set data.task to "regression" for several numbers, "survival" for '
+                'an event and its time, "multi-label" or "segmentation"'
             )
         return self.labels
+
+    def label_cells(self, schema: Schema) -> list[Cells]:
+        """A column for each of the numbers that an example's label consists of."""
+        if self.file is not None and (names := Reading.under(schema).label_columns):
+            return [replace(self.file.column(one), cure_for_gaps=CURE_FOR_LABELS) for one in names]
+        if isinstance(self.labels, LabelArrays):
+            return self.labels.columns()
+        return [self.given_labels()]
 
     def label_arrays(self, schema: Schema) -> LabelArrays:
         """An array of labels for each example."""

@@ -23,8 +23,9 @@ def target_scaling(schema: Schema, sets: Sequence[Examples]) -> dict[str, Any]:
     if not schema.task.standardises_labels or schema.labels_as_given:
         return {}
     labels = np.concatenate([one.labels for one in sets]).astype(np.float64)
-    (mean,), (std,) = _moments(labels, groups_of(sets), schema)
-    return {"target_mean": float(mean), "target_std": float(std)}
+    scaling = schema.task.label_scaling(*_moments(labels, groups_of(sets), schema))
+    mean, std = (one.tolist() if schema.targets else one.item() for one in scaling)
+    return {"target_mean": mean, "target_std": std}
 
 
 def input_scaling(schema: Schema, sets: Sequence[Examples]) -> dict[str, Any]:

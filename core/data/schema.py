@@ -84,14 +84,12 @@ class Schema(Signature):
     """Whether an image keeps its label when mirrored."""
     columns: list[Column] = []
     """A table's columns, in the order of the model's inputs. Each category takes one input."""
-    label_unit: str = ""
-    """What the server's file has beside each label of a regression."""
+    label_unit: str | list[str] = ""
+    """What the server's file has beside each label that is a number. A list goes with `targets`."""
     fill_missing: bool = False
     drop_unlabelled: bool = False
     pixel_bits: int | None = None
     """The depth of images with more than 8 bits. Left out, it is 16."""
-    text: str | None = None
-    """The name of the column of text."""
     resizing: Resizing | None = None
     """Set where a pretrained model dictates the images' shape and scaling."""
     pixel_scale: Literal["stated", "measured", "signed"] = "stated"

@@ -90,14 +90,14 @@ class ItemSource(Source):
 
 @dataclass(frozen=True)
 class TextSource(ItemSource):
-    """Texts as they are. The tokenizer belongs to the model."""
+    """Texts as they are, or prompts with their answers. The tokenizer belongs to the model."""
 
-    texts: Sequence[str]
+    texts: Sequence[str | tuple[str, str]]
 
     def __len__(self) -> int:
         return len(self.texts)
 
-    def item(self, row: int) -> str:
+    def item(self, row: int) -> str | tuple[str, str]:
         return self.texts[row]
 
 

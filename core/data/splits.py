@@ -109,6 +109,8 @@ def load_splits(scenario: Scenario, stored: Schema | None = None) -> Splits:
         train, test = (prepared(one, fields) for one in load_named(data.name, Path(data.dir)))
         splits = _cut(scenario, {"path": train, "test": test})
         schema = splits.schema
+    if conflicts := list(schema.task.conflicts(scenario)):
+        raise Problems(*conflicts)
     if stored is None:
         labels = np.concatenate([examples.labels for examples in splits.servers_sets])
         facts = {

@@ -16,21 +16,18 @@ from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.dates import date_inputs, periods_of
 from fedthorn.core.data.header import key_of
 from fedthorn.core.data.identifiers import is_row_names, why_no_input
-from fedthorn.core.data.label_forms import LabelArrays
-from fedthorn.core.data.raw import Raw, Reading
+from fedthorn.core.data.label_forms import LabelArrays, form_of, yes_or_no
+from fedthorn.core.data.raw import CURE_FOR_LABELS, Raw, Reading
 from fedthorn.core.data.schema import Column, Schema
 from fedthorn.core.data.sources import ArraySource, Rows, Source, TextSource
 from fedthorn.core.data.table_file import TableFile
 from fedthorn.core.errors import InputError
 from fedthorn.core.log import log
-from fedthorn.core.tasks.base import IGNORED
 from fedthorn.core.text import list_names
 
 MAX_CATEGORIES = 200
 OTHER_USES = "if the column holds categories, name it in data.categories; to drop it, data.ignore"
 NO_INPUT = "the column %r %s, so it is no input; data.keep can make it one"
-CURE_FOR_LABELS = "; set data.drop_unlabelled = true to leave such rows out"
-NO_AND_YES = ["0", "1", "no", "yes", "false", "true"]
 BLOCK_VALUES = 1 << 17
 """Inputs are laid out this many at a time, so that they stay in the CPU's cache."""
 
@@ -41,12 +38,10 @@ class RawTable(Raw):
 
     def __init__(self, file: TableFile, reading: Reading) -> None:
         label, self.label_columns = reading.label or "label", reading.label_columns
-        if (
-            reading.drop_unlabelled
-            and not self.label_columns
-            and (unlabelled := file.column(label).missing()).any()
-        ):
-            file = file.only(~unlabelled)
+        # Multi-label learns from the labels that a row does have.
+        if reading.drop_unlabelled and reading.task != "multi-label":
+            unlabelled = np.any([file.column(one).missing() for one in reading.label_names], 0)
+            file = file.only(~unlabelled) if unlabelled.any() else file
         self.file, self.label, self.origin = file, label, str(file.path)
         self.labels = None
         if file.has(label):
@@ -54,10 +49,6 @@ class RawTable(Raw):
 
     def given_labels(self) -> Cells:
         return self.labels if isinstance(self.labels, Cells) else self.file.column(self.label)
-
-    @property
-    def has_labels(self) -> bool:
-        return all(map(self.file.has, self.label_columns or [self.label]))
 
     def label_arrays(self, schema: Schema) -> LabelArrays:
         """From a column of 0 and 1 for each label. An empty cell is a label to ignore."""
@@ -67,7 +58,7 @@ class RawTable(Raw):
                 "in data.classes; it cannot hold masks"
             )
         columns = [self.file.column(name) for name in self.label_columns]
-        values = np.stack([_yes_or_no(cells) for cells in columns], axis=1)
+        values = np.stack([yes_or_no(cells) for cells in columns], axis=1)
         return LabelArrays(values, columns[0].where, self.label_columns)
 
     def row_names(self) -> list[int]:
@@ -78,9 +69,9 @@ class RawTable(Raw):
         cls, files: Sequence[Self], data: DataSettings, complaints: Complaints
     ) -> dict[str, Any]:
         first = files[0].file
-        if data.text:
-            first.column(data.text)
-            of_text = {"kind": "text", "shape": [], "text": data.text}
+        if text := data.prompt or data.text:
+            first.column(text)
+            of_text = {"kind": "text", "shape": [], "text": text}
             return of_text | data.model_dump(include={"max_tokens", "drop_unlabelled"})
         unused = {key_of(name) for name in [files[0].label, data.split_by or "", *data.ignore]}
         unused |= set(map(key_of, files[0].label_columns))
@@ -130,7 +121,9 @@ class RawTable(Raw):
 
     def _source(self, schema: Schema) -> Source:
         if schema.text:
-            return TextSource(self.file.column(schema.text).texts())
+            texts = self.file.column(schema.text).texts()
+            labels = self.labels if isinstance(self.labels, Cells) else None
+            return TextSource(form_of(schema).text_inputs(texts, labels, schema))
         complaints, parts = Complaints(), []
         for column in schema.columns:
             with complaints.noting():
@@ -170,14 +163,6 @@ class RawTable(Raw):
         cells.unit(column.unit)
         numbers = cells.numbers(allow_missing=fill, mean=column.mean)
         return np.where(np.isnan(numbers), column.mean, numbers) if fill else numbers
-
-
-def _yes_or_no(cells: Cells) -> NDArray[Any]:
-    codes = cells.codes(NO_AND_YES, "", allow_missing=True, other=True)
-    if (neither := codes == len(NO_AND_YES)).any():
-        row = int(neither.argmax())
-        raise InputError(f"{cells.where(row)}: {cells.texts()[row][:60]!r} is not 0 or 1")
-    return np.where(codes < 0, IGNORED, codes % 2)
 
 
 def _describe(

@@ -29,8 +29,16 @@ class Network:
     """The names of the layers that are new, or that make the outputs."""
     lora: dict[str, Any] = field(default_factory=dict)
     """Its own arguments to peft's `LoraConfig`."""
-    input_hook: Callable[..., Any] | None = None
-    """A forward pre-hook that prepares the inputs, as a tokenizer does."""
+    adapt_inputs: Callable[[nn.Module], None] | None = None
+    """Makes the finished model take the schema's inputs, as by giving it a tokenizer."""
+
+
+class Writer(ABC):
+    """The `forward` of a model that can also write."""
+
+    @abstractmethod
+    def write(self, prompts: list[str], answers: list[str]) -> list[str]:
+        """The model's own answer to each prompt. Without prompts, it goes on from `answers`."""
 
 
 @dataclass(frozen=True)

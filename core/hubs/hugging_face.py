@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from transformers.utils import logging
 
 from fedthorn.core.errors import InputError
 from fedthorn.core.hubs.base import Hub, Network, Transform
+from fedthorn.core.hubs.causal import Causal, sees_ahead
 from fedthorn.core.hubs.tokenizing import Format1Tokenize, Tokenize
 from fedthorn.core.tasks.signature import Signature
 
@@ -58,13 +60,15 @@ class HuggingFace(Hub):
     def network(self, signature: Signature, outputs: int) -> Network:
         if signature.kind == "table":
             raise InputError(f"hf:{self.source} takes text or images; see data.text")
+        if signature.task_name == "language-model":
+            return self._language_model(signature)
         of_text = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
         if signature.kind == "text":
             self._require(of_text, "text")
         reads_text = (
             len(signature.shape) < 3 and type(self._load(transformers.AutoConfig)) in of_text
         )
-        names = signature.classes or [signature.label or "label"]
+        names = signature.classes or signature.targets or [signature.label or "label"]
         model, report = self._load(
             transformers.AutoModelForSequenceClassification
             if reads_text
@@ -81,8 +85,40 @@ class HuggingFace(Hub):
             head = _with_new_outputs(model, head, report)
         if not reads_text:
             return Network(model, head)
-        hook = self._tokenize(model, signature) if signature.kind == "text" else None
-        return Network(model, head, {"task_type": "SEQ_CLS"}, hook)
+        lora = {"task_type": "SEQ_CLS"}
+        if signature.kind != "text":
+            return Network(model, head, lora)
+        tokenize = self._tokenize(model, signature)
+        if model.config.pad_token_id is None:  # by which a classifier finds a text's end
+            model.config.pad_token_id = tokenize.tokenizer.pad_token_id
+        return Network(model, head, lora, tokenize.install)
+
+    def _language_model(self, signature: Signature) -> Network:
+        config = self._load(transformers.AutoConfig)
+        not_causal = InputError(
+            f"hf:{self.source} is a {config.model_type} model, which does not write from left to "
+            "right; name a causal one, such as hf:distilbert/distilgpt2"
+        )
+        if (
+            type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            or config.is_encoder_decoder
+        ):
+            raise not_causal
+        model, report = self._load(
+            transformers.AutoModelForCausalLM, output_loading_info=True, dtype=torch.float32
+        )
+        if sees_ahead(model):  # transformers also loads BERT so, which would read the answers off
+            raise not_causal
+        if missing := report["missing_keys"]:
+            raise InputError(
+                f"hf:{self.source} is no whole language model: it lacks {min(missing)}"
+            )
+        if (tokenize := self._tokenize(model, signature)).tokenizer.eos_token_id is None:
+            raise InputError(f"the tokenizer of hf:{self.source} has no token to end a text with")
+        head = [n for n, part in model.named_modules() if part is model.get_output_embeddings()]
+        lora = {"task_type": "CAUSAL_LM", "modules_to_save": None}  # its head is trained already
+        prompted = signature.text != signature.label
+        return Network(model, head, lora, partial(Causal.install, tokenize, prompted))
 
     def _head(self, model: Any, missing: set[str]) -> list[str]:
         """The layers above the body, and those in it that the checkpoint lacks, as a pooler."""
@@ -102,8 +138,6 @@ class HuggingFace(Hub):
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise InputError(f"hf:{self.source} has no tokenizer; save one in its folder")
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        if config.pad_token_id is None:
-            config.pad_token_id = tokenizer.pad_token_id
         limits = [tokenizer.model_max_length, getattr(config, "max_position_embeddings", None)]
         most = min(signature.max_tokens or MOST_TOKENS, *filter(None, limits))
         return (Format1Tokenize if signature.format == 1 else Tokenize)(tokenizer, most)

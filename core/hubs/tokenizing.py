@@ -26,18 +26,22 @@ class Tokenize:
             own = backend.pre_tokenizer
             backend.pre_tokenizer = cut if own is None else pre_tokenizers.Sequence([own, cut])
 
+    def install(self, model: nn.Module) -> None:
+        model.register_forward_pre_hook(self, with_kwargs=True)
+
     def __call__(self, model: nn.Module, arguments: tuple[Any, ...], keywords: Any) -> Any:
         if not (arguments and isinstance(arguments[0], list)):
             return None
         return (), {**keywords, **self._tokens(arguments[0]).to(next(model.parameters()).device)}
 
-    def _tokens(self, texts: list[str]) -> Any:
+    def encode(self, texts: list[str], **options: Any) -> Any:
         split = hasattr(self.tokenizer, "backend_tokenizer")
         if not split:  # told to split, those written in Python would lose their other added tokens
             texts = [re.sub(self._start_of_special, r"\g<0> ", text) for text in texts]
-        tokens = self.tokenizer(
-            texts, truncation=True, max_length=self.max_tokens, split_special_tokens=split
-        )
+        return self.tokenizer(texts, split_special_tokens=split, **options)
+
+    def _tokens(self, texts: list[str]) -> Any:
+        tokens = self.encode(texts, truncation=True, max_length=self.max_tokens)
         # A text without any token would leave some models nothing to classify.
         lone = {"input_ids": self.tokenizer.pad_token_id, "attention_mask": 1}
         filled = {key: [row or [lone.get(key, 0)] for row in rows] for key, rows in tokens.items()}

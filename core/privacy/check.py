@@ -31,6 +31,8 @@ TOLERANCE = 1e-4
 def check_privacy(scenario: Scenario, learner: Learner, examples: Examples) -> None:
     if not scenario.private:
         return
+    if why := (task := examples.schema.task).why_not_private:
+        raise InputError(f"{task} cannot be trained with privacy: {why}")
     changing = learner.layout.buffers.keys() - constant_buffers(learner, examples).keys()
     before = learner.read()
     learner.start_training()
@@ -70,6 +72,8 @@ def _faults_in_running(learner: Learner, examples: Examples) -> list[str]:
             return ["an example's output depends on those before it; no layer may keep a state"]
         if examples.schema.shape and _mixes(learner, examples, rows):
             return ["an example's output depends on the others in its batch; no layer may mix them"]
+        if learner.own_loss and _only_compares(learner, examples, rows):
+            return ["train.loss only compares examples, and DP-SGD gives it one at a time"]
     except ChangedItself as change:
         return [str(change)]
     except Exception as error:
@@ -86,6 +90,18 @@ def _mixes(learner: Learner, examples: Examples, rows: Rows) -> bool:
         if _differ(given[kept], _outputs(learner, examples, others)[kept]):
             return True
     return False
+
+
+def _only_compares(learner: Learner, examples: Examples, rows: Rows) -> bool:
+    """Whether the loss has a slope on a batch but on none of its examples, as Cox's does."""
+    outputs, (_, labels) = _outputs(learner, examples, rows), examples.batch(rows, learner.device)
+
+    def has_slope(outputs: Tensor, labels: Tensor) -> bool:
+        loss = learner.loss(outputs := outputs.clone().requires_grad_(), labels)
+        return loss.requires_grad and bool(torch.autograd.grad(loss, outputs)[0].nan_to_num().any())
+
+    alone = map(has_slope, outputs.split(1), labels.split(1))
+    return not any(alone) and has_slope(outputs, labels)
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, ClassVar, cast
@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.sections import DataSettings, TrainSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.errors import suggest
@@ -39,6 +40,14 @@ class Task(ABC):
     label_form: ClassVar[str]
     """How its labels are read: one of `FORMS` in `core/data/label_forms.py`."""
     standardises_labels: ClassVar[bool] = False
+    logarithm_of: ClassVar[str] = ""
+    """What its outputs are the logarithms of, if they are. The model must then not bound them."""
+    max_grad_norm: ClassVar[float | None] = None
+    """A batch's gradient is clipped to this, where the loss is too steep for any fixed rate."""
+    gives_likelihoods: ClassVar[bool] = False
+    """Whether a model sees the labels, and gives their log-likelihood in place of logits."""
+    why_not_private: ClassVar[str] = ""
+    """Why DP-SGD, which takes each example's gradient by itself, cannot train it."""
 
     @property
     def classes(self) -> list[str]:
@@ -53,6 +62,22 @@ class Task(ABC):
     def output_shape(self) -> list[int]:
         return [self.outputs]
 
+    def admits(self, shape: list[int]) -> bool:
+        """Whether a model may give outputs of this shape for an example."""
+        return shape == self.output_shape
+
+    def conflicts(self, scenario: Scenario) -> Iterator[tuple[str, str]]:
+        """Keys whose values it cannot honour, each with the reason."""
+        yield from ()
+
+    def inputs_for(self, inputs: Any, labels: Tensor) -> Any:
+        """What a model is given to learn these labels, which an attack may have changed."""
+        return inputs
+
+    def common(self, outputs: Tensor) -> Tensor:
+        """The part of a batch's outputs that shows no knowledge of any one example."""
+        return outputs.mean(0)
+
     def logits(self, outputs: Tensor) -> Tensor:
         """A model's outputs in the task's own form, where it admits a shorter one."""
         return outputs
@@ -64,6 +89,10 @@ class Task(ABC):
     def label_facts(self, labels: Labels, data: DataSettings) -> dict[str, Any]:
         """The signature's fields that say how the server's labels are spread. Lists are counts."""
         return {}
+
+    def label_scaling(self, mean: Labels, std: Labels) -> tuple[Labels, Labels]:
+        """The signature's `target_mean` and `target_std`, from the server's labels' moments."""
+        return mean, std
 
     def scaled(self, labels: Labels) -> Labels:
         """Labels that were encoded before the schema had its scaling, with that applied."""

@@ -18,6 +18,12 @@ class Signature(Settings):
     """The task. Left out, it is `classification` if there are classes, and else `regression`."""
     label: str | None = None
     """The name of the label column."""
+    targets: list[str] | None = None
+    """In its place, the names of a regression's several outputs, in the model's order."""
+    event: str | None = None
+    """The name of the column that says whether the label is the time of an event."""
+    text: str | None = None
+    """The name of the column of text. Without prompts, a language model's is its label too."""
     classes: list[str] | None
     """The classes' names, in the order of the model's outputs; none for regression."""
     class_counts: list[int] | None = None
@@ -26,9 +32,10 @@ class Signature(Settings):
     """For each of several labels, how many of the server's examples lack it."""
     positive: str | None = None
     """Which of two classes is the one to find. Left out, it is the last."""
-    target_mean: float = 0.0
-    target_std: float = 1.0
-    """A regression model learns `(label - target_mean) / target_std`."""
+    target_mean: float | list[float] = 0.0
+    target_std: float | list[float] = 1.0
+    """A regression model learns `(label - target_mean) / target_std`. Lists go with `targets`.
+    A model of counts gives `log(label / target_mean)`, and `target_std` only scales its loss."""
     labels_as_given: bool = False
     """Whether a regression's labels stay as they are, for a loss of the user's own."""
     mask_shape: list[int] | None = None

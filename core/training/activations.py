@@ -37,6 +37,8 @@ def activation_problem(
     for training in (True, False):
         if examples.schema.classes:
             problem = _of_classifier(learner, inputs, training)
+        elif examples.schema.task.logarithm_of:
+            problem = _of_logarithms(learner, examples, inputs, training)
         else:
             problem = _of_regression(learner, examples, inputs, training)
         if problem:
@@ -71,6 +73,21 @@ def _of_regression(
         f"the model's outputs are {_bounds(reach)}, but the labels go from {labels.min():.3g} to "
         f"{labels.max():.3g}{' once they are standardised' * standardised}; remove its last "
         "activation, or name a loss of your own, which gets the labels as they are"
+    )
+
+
+def _of_logarithms(
+    learner: Learner, examples: Examples, inputs: Inputs, training: bool
+) -> str | None:
+    def covers(low: float, high: float) -> bool:
+        return low <= -SURE < SURE <= high
+
+    reach = reach_of(learner.model, inputs, training, lambda seen: covers(seen.low, seen.high))
+    if not reach or covers(reach.low, reach.high) or covers(reach.floor, reach.ceiling):
+        return None
+    return (
+        f"the model's outputs are {_bounds(reach)}, but they are taken as the logarithm of "
+        f"{examples.schema.task.logarithm_of}; end it in a linear layer"
     )
 
 

@@ -33,11 +33,20 @@ def train_together(
             for copies, inputs, labels in _by_shape(step):
                 theirs = stacks if len(copies) == len(step) else [one[copies] for one in stacks]
                 losses(theirs, inputs, labels).sum().backward()
+            if learner.max_grad_norm:
+                _clip([one.grad for one in stacks if one.grad is not None], learner.max_grad_norm)
             optimizer.step()
             for stack in stacks:
                 stack.grad = None
     named = dict(zip(learner.named, stacks, strict=True))
     return learner.layout.flatten(named, start.vector.device, (len(batches),))
+
+
+def _clip(gradients: Sequence[Tensor], limit: float) -> None:
+    """Each copy's by itself."""
+    norms = torch.cat([one.reshape(len(one), -1) for one in gradients], 1).norm(dim=1)
+    for one in gradients:
+        one.mul_((limit / norms).clamp(max=1).view(-1, *[1] * (one.ndim - 1)))
 
 
 def _by_shape(step: Sequence[Batch]) -> Iterator[tuple[list[int], Tensor, Tensor]]:

@@ -26,8 +26,8 @@ def fine_tuned(network: Network, settings: ModelSettings) -> nn.Module:
         model = _with_lora(network, settings.lora)
     elif settings.train == "head":
         _freeze_body(network)
-    if network.input_hook:
-        model.register_forward_pre_hook(network.input_hook, with_kwargs=True)
+    if network.adapt_inputs:
+        network.adapt_inputs(model)
     return model
 
 

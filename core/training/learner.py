@@ -54,6 +54,8 @@ class Learner:
         self.chunk = CPU_CHUNK if device == CPU else GPU_CHUNK
         self.reader = reader_of(model)
         self.logits: Callable[[Tensor], Tensor] = lambda outputs: outputs
+        self.inputs_for: Callable[[Inputs, Tensor], Inputs] = lambda inputs, labels: inputs
+        self.max_grad_norm: float | None = None
         self.own_loss: Loss | None = None
         self._fixed, self._modules = fixed_modules(model), list(model.modules())
         self._precision, self._mixed_precision = precision_of(model), mixed_precision
@@ -66,7 +68,8 @@ class Learner:
         device, task = prepared_device(settings), schema.task
         own_loss = _imported_loss(settings, device) if settings.has_own_loss else None
         learner = cls(model, own_loss or task.loss(settings), device, settings.mixed_precision)
-        learner.logits = task.logits
+        learner.logits, learner.inputs_for = task.logits, task.inputs_for
+        learner.max_grad_norm = task.max_grad_norm
         if own_loss:
             learner.use_own_loss(own_loss)
         if not schema.shape or schema.resizing or schema.mask_shape:
@@ -102,7 +105,7 @@ class Learner:
         return self.logits(self.reader.logits(self.model, inputs, partial(self.run, model=model)))
 
     def loss_on(self, inputs: Inputs, labels: Tensor) -> Tensor:
-        return self.loss(self.forward(inputs), labels)
+        return self.loss(self.forward(self.inputs_for(inputs, labels)), labels)
 
     def loss_with(self, values: Sequence[Tensor], inputs: Inputs, labels: Tensor) -> Tensor:
         """The loss with other values in the place of `trained`, as torch's transforms need it."""
@@ -115,7 +118,7 @@ class Learner:
         }
         # Torch's own tying never restores the parameters of a layer that is listed twice.
         model = partial(torch.func.functional_call, self.model, named, tie_weights=False)
-        return self.loss(self.forward(inputs, model), labels)
+        return self.loss(self.forward(self.inputs_for(inputs, labels), model), labels)
 
     def start_training(self) -> None:
         """Training mode, in which frozen layers still keep their statistics."""
@@ -152,7 +155,7 @@ class Learner:
         `objective`, a function of inputs and labels, replaces the plain loss.
         """
         loss = objective or self.loss_on
-        steps = (partial(_backward, loss, batch) for batch in batches)
+        steps = (partial(self._backward, loss, batch) for batch in batches)
         return self.descend(start, steps, optimizer or make_optimizer(self.trained, settings), seed)
 
     def descend(
@@ -176,6 +179,11 @@ class Learner:
         chunks = examples.in_order(self.chunk, self.device)
         return torch.cat([self.forward(inputs) for inputs, _ in chunks]).cpu()
 
+    def _backward(self, objective: Callable[[Inputs, Tensor], Tensor], batch: Batch) -> None:
+        objective(*batch).backward()
+        if self.max_grad_norm:
+            nn.utils.clip_grad_norm_(self.trained, self.max_grad_norm)
+
     def _kernels(self) -> AbstractContextManager[object]:
         if self.model.training:
             # Scores stay in full precision: rules go by small differences between them.
@@ -192,10 +200,6 @@ class Learner:
     def _buffers(self) -> dict[str, Tensor]:
         # Looked up each time: a module may replace a buffer where others change it in place.
         return dict(self.model.named_buffers()) if self.layout.buffers else {}
-
-
-def _backward(objective: Callable[[Inputs, Tensor], Tensor], batch: Batch) -> None:
-    objective(*batch).backward()
 
 
 def _imported_loss(settings: TrainSettings, device: torch.device) -> Loss:

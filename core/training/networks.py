@@ -9,6 +9,11 @@ from torch import nn
 from fedthorn.core.errors import InputError
 
 
+def linear(input_shape: Sequence[int], outputs: int) -> nn.Module:
+    """No hidden layer: linear, logistic, Poisson or Cox regression, as the task has it."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(input_shape), outputs))
+
+
 def mlp(input_shape: Sequence[int], outputs: int, hidden: int = 100) -> nn.Module:
     """One hidden layer of 100 units. Takes any input."""
     return nn.Sequential(

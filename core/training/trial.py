@@ -62,7 +62,7 @@ def _check_outputs(learner: Learner, examples: Examples) -> None:
         outputs = learner.forward(inputs)
     except Exception as error:
         raise InputError(f"the model fails on {describe_inputs(inputs)}: {error}") from error
-    if (list(outputs.shape[1:]) or [1]) != task.output_shape:
+    if not task.admits(list(outputs.shape[1:]) or [1]):
         raise InputError(
             f"the model gives outputs of shape {list(given.shape[1:]) or [1]}, "
             f"but the data needs {task.output_shape}"

@@ -105,6 +105,21 @@ def label_mix(
     return figure
 
 
+def survival_curves(
+    times: Sequence[float], groups: Mapping[str, Sequence[Any]], unit: str
+) -> Figure:
+    """Each group's share without an event at each time, or `None` once nobody is followed."""
+    figure = Figure((WIDTH, 3.8))
+    axes = figure.subplots()
+    for number, (name, shares) in enumerate(groups.items()):
+        line = _line(axes, times, 100 * np.array([shares], float), number)
+        line.set(drawstyle="steps-post", label=name)
+    axes.set(xlabel=_short(unit), ylabel="without the event, %", xlim=(0, None), ylim=(0, 102))
+    axes.grid(alpha=0.25)
+    figure.legend(loc="outside lower center", ncols=len(groups), handlelength=3)
+    return figure
+
+
 def heat_map(values: NDArray[Any], rows: Sequence[Sequence[str]], columns: Sequence[str]) -> Figure:
     """Each of `rows` is a name, and then a text for each value."""
     figure = Figure((min(WIDTH * 1.6, 2.5 + 1.1 * len(columns)), 0.9 + 0.38 * len(rows)))
@@ -122,7 +137,7 @@ def heat_map(values: NDArray[Any], rows: Sequence[Sequence[str]], columns: Seque
     return figure
 
 
-def _line(axes: Axes, rounds: Sequence[int], values: NDArray[Any], number: int) -> Any:
+def _line(axes: Axes, rounds: Sequence[float], values: NDArray[Any], number: int) -> Any:
     colour = COLOURS[number % len(COLOURS)]
     if len(values) > 1:
         axes.fill_between(rounds, values.min(0), values.max(0), color=colour, alpha=0.15, lw=0)

@@ -27,14 +27,15 @@ def run_page(folder: RunFolder) -> Page:
     clients = Tier("client", [one.clients for one in records], roster.names, scenario.attackers)
     assistants = [one.assistants for one in records]
     sections = [_findings(roster), *_purified(summary), _learning(records, clients)]
-    sections += clients.sections()
+    sections += _risk_groups(summary, folder) + clients.sections()
     sections += Tier("assistant", assistants, {}, scenario.attacking_assistants).sections()
     if roster.labels and clients.order:
         counts = np.array(roster.labels)[clients.order]
         shares = counts / counts.sum(1, keepdims=True).clip(min=1)
         mix = plots.label_mix(shares, clients.labels, clients.guilty, folder.schema().classes or [])
         sections.append(Section("Label mix", "What each client holds.", Chart("labels", mix)))
-    sections += [_recall(summary), _by_class(summary), _sites(records, clients), *_cost(records)]
+    sections += [_recall(summary), *(_by_part(summary, one) for one in ("class", "output"))]
+    sections += [_sites(records, clients), *_cost(records)]
     sections.append(Section("Scenario", code=_shareable(folder)))
     filled = [one for one in sections if len(one.table) != 1]  # a header alone says nothing
     facts = _facts(scenario, records, summary)
@@ -128,14 +129,30 @@ def _recall(summary: Record) -> Section:
     return Section("Recall by class", table=[["Class", "Recall"], *rows])
 
 
-def _by_class(summary: Record) -> Section:
-    classes = summary.get("by_class", {})
-    shown = {name: METRICS[name] for figures in classes.values() for name in figures}
+def _by_part(summary: Record, part: str) -> Section:
+    parts = summary.get(f"by_{part}", {})
+    shown = {name: METRICS[name] for figures in parts.values() for name in figures}
     rows = [
         [label, *(metric.text(figures[name]) for name, metric in shown.items())]
-        for label, figures in classes.items()
+        for label, figures in parts.items()
     ]
-    return Section("By class", table=[["Class", *(one.title for one in shown.values())], *rows])
+    header = [part.capitalize(), *(one.title for one in shown.values())]
+    return Section(f"By {part}", table=[header, *rows])
+
+
+def _risk_groups(summary: Record, folder: RunFolder) -> list[Section]:
+    if not (curves := summary.get("kaplan_meier")):
+        return []
+    times, groups = curves["times"], curves["groups"]
+    shares = {name: group["survival"] for name, group in groups.items()}
+    drawn = plots.survival_curves(times, shares, folder.schema().label or "time")
+    places = range(0, len(times), 10 if len(times) <= 60 else 20)[1:]  # those times are rounder
+    table = [["Group", "Examples", "Events", *(f"At risk at {times[n]:g}" for n in places)]]
+    for name, group in groups.items():
+        counts = [group["examples"], group["events"], *(group["at_risk"][n] for n in places)]
+        table.append([name, *(f"{count:,}" for count in counts)])
+    text = "Kaplan-Meier curves of the test set, cut into thirds by the model's risk."
+    return [Section("Survival by risk group", text, Chart("survival", drawn), table)]
 
 
 def _sites(records: Sequence[RoundRecord], clients: Tier) -> Section:

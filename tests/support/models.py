@@ -10,6 +10,8 @@ from fedthorn.api import simulate
 
 FOUR_SITES = {"federation.clients": 4, "data.partition": "iid", "rounds": 6, "train.steps": 20}
 ADAM = {"train.optimizer": "adam", "train.lr": 0.02}
+TO_THE_OPTIMUM = {"model.name": "linear", "strategy.name": "pooled", "data.reference_size": 0}
+TO_THE_OPTIMUM |= {"rounds": 12, "train.batch_size": 4096, "train.lr": 0.3, "train.momentum": 0.9}
 WORDS = {"pets": ["cat", "dog", "fish"], "food": ["rice", "soup", "cake"]}
 FILLERS = ["a", "the", "some", "nice", "old", "new"]
 
@@ -18,6 +20,11 @@ def run(out, overrides=None, **arguments):
     """Four sites without an attacker, in this process."""
     options = {"engine": "local", "progress": False} | arguments
     return simulate(FOUR_SITES, out=out, overrides=overrides, **options)
+
+
+def slopes(inputs, values):
+    """The coefficients of a linear model, from what it predicts."""
+    return np.linalg.lstsq(np.c_[inputs, np.ones(len(inputs))], values)[0][:-1]
 
 
 class Linear(nn.Linear):

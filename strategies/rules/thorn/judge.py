@@ -2,6 +2,7 @@
 
 import math
 from itertools import pairwise, takewhile
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,17 @@ from fedthorn.strategies.reference import Reference
 
 MOST_EXAMPLES, MOST_OUTPUTS = 500, 1 << 24
 """A model's outputs are held all at once, so large masks get fewer examples."""
+
+
+class Line(NamedTuple):
+    """About the outputs after any multiple of a step, from two or three runs of the model."""
+
+    start: Tensor
+    change: Tensor
+    bend: Tensor | float = 0.0
+
+    def at(self, part: float) -> Tensor:
+        return self.start + part * self.change + part * (part - 1) * self.bend
 
 
 class Judge:
@@ -32,28 +44,36 @@ class Judge:
     def outputs(self, update: Tensor | None = None) -> Tensor:
         return self.reference.model(update)(self.inputs)
 
+    def along(self, update: Tensor, way: Tensor) -> Line:
+        """From the model after `update`."""
+        start = self.outputs(update)
+        change = self.outputs(update + way) - start
+        if not self.reference.task.gives_likelihoods:
+            return Line(start, change)
+        # Along a straight line likelihoods would rise for ever, and show no best step.
+        return Line(start, change, (self.outputs(update + 2 * way) - start) / 2 - change)
+
     def loss(self, outputs: Tensor) -> float:
         return float(self.reference.loss_of(outputs, self.labels))
 
     def losses(self, outputs: Tensor, confidence: float = 1) -> Tensor:
         """Each block's total."""
-        parts = tempered(outputs, confidence).split(self.sizes), self.labels.split(self.sizes)
+        parts = self.tempered(outputs, confidence).split(self.sizes), self.labels.split(self.sizes)
         means = torch.stack([*map(self.reference.loss_of, *parts)])
         return means.cpu().double() * torch.tensor(self.sizes)
 
     def confidence(self, outputs: Tensor) -> float:
         """The factor, from 1 down to `least`, past which `tempered` lowers the loss no more."""
-        losses = pairwise(self.loss(tempered(outputs, factor)) for factor in self._factors)
+        losses = pairwise(self.loss(self.tempered(outputs, factor)) for factor in self._factors)
         return self._factors[sum(1 for _ in takewhile(lambda two: two[1] < two[0], losses))]
 
     def calibrated_losses(self, update: Tensor) -> Tensor:
         outputs = self.outputs(update)
         return self.losses(outputs, self.confidence(outputs))
 
-
-def tempered(outputs: Tensor, factor: float) -> Tensor:
-    """Drawn towards their mean. An overconfident model is judged as if it were calibrated."""
-    return outputs.mean(0).lerp(outputs, factor)
+    def tempered(self, outputs: Tensor, factor: float) -> Tensor:
+        """Drawn towards their mean. An overconfident model is judged as if it were calibrated."""
+        return self.reference.task.common(outputs).lerp(outputs, factor)
 
 
 def rise(before: Tensor, after: Tensor) -> float:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedthorn.strategies.aggregator import Aggregator
-from fedthorn.strategies.rules.thorn.judge import Judge, tempered
+from fedthorn.strategies.rules.thorn.judge import Judge
 from fedthorn.strategies.sketch import Sketch
 
 MOST_KEPT = 1 << 26
@@ -44,7 +44,9 @@ class Probes:
         self.confidence = judge.confidence(outputs)
         self.losses = judge.losses(outputs, self.confidence)
         # For a model that gives one answer to all, the way down is the way to the true label.
-        self._ways = [_ways_down(judge, tempered(outputs, one)) for one in (0, self.confidence)]
+        self._ways = [
+            _ways_down(judge, judge.tempered(outputs, one)) for one in (0, self.confidence)
+        ]
         pairs = zip(self._ways[0], outputs.split(judge.sizes), strict=True)
         self._margins = torch.stack([(way * part).sum() for way, part in pairs]).cpu().double()
         self._of_flipped = self._flipped.new_zeros(len(judge.blocks), 2)
@@ -86,4 +88,4 @@ def _ways_down(judge: Judge, outputs: Tensor) -> list[Tensor]:
     """Centred in each block: a site with other shares of the classes shifts all outputs alike."""
     loss = judge.reference.loss_of(outputs.requires_grad_(), judge.labels)
     ways = (-len(outputs) * torch.autograd.grad(loss, outputs)[0]).split(judge.sizes)
-    return [(way - way.mean(0)) / max(1, len(way) - 1) for way in ways]
+    return [(way - judge.reference.task.common(way)) / max(1, len(way) - 1) for way in ways]

@@ -59,13 +59,13 @@ def trained_on(
     server = server._replace(pace=own.norm().cpu().double())
     if needs_all:
         return update + share * own, server
-    start = held.outputs(update)
-    change, parts = held.outputs(update + own) - start, np.linspace(share, k.furthest, 17).tolist()
+    line, parts = held.along(update, own), np.linspace(share, k.furthest, 17).tolist()
     # It takes evidence to go beyond its share. How far is then a matter of the best guess.
-    centred = change - change.mean(0)  # its own shares of the classes are nothing to teach
-    at_share, beyond = (held.losses(start + part * centred) for part in parts[:2])
+    # Its own shares of the classes are nothing to teach.
+    centred = line._replace(change=line.change - reference.task.common(line.change))
+    at_share, beyond = (held.losses(centred.at(part)) for part in parts[:2])
     if rise(beyond, at_share) > EVIDENCE:
-        share = min(parts, key=lambda part: held.loss(start + part * change))
+        share = min(parts, key=lambda part: held.loss(line.at(part)))
         # A model that still learns from the server holds nothing that the clients' past protects.
         server = server._replace(rounds=NONE, examples=NONE)
     return update + share * own, server._replace(taught=server.taught + share)

@@ -87,6 +87,9 @@ def _facts(scenario: Scenario, records: Sequence[RoundRecord], summary: Record) 
         facts["Kept"] = f"round {summary['best_round']}"
     if summary.get("threshold") is not None:
         facts["Threshold"] = f"{summary['threshold']:.3g}"
+    if secure := summary.get("secure"):
+        facts["Secure sums"] = f"{secure['sums']:,}"
+        facts["Most numbers learnt of a site"] = f"{max([0, *secure['numbers_learnt'].values()]):,}"
     return facts
 
 

@@ -163,7 +163,7 @@ def _sizes(context: Context, judge: Judge, proven: Tensor, k: Constants) -> tupl
     credited = counts.clamp(max=k.largest_claim * own)
     # With epochs a larger site takes more steps, and gets about their root further.
     work = (credited / own).sqrt().clamp(1, None if reference.settings.epochs else 1).fmax(proven)
-    widening = (1 + k.own_noise * len(judge.labels) / counts).sqrt()
+    noise, scarcity = reference.noise_lengths(counts), len(judge.labels) / counts
     by_epochs = reference.settings.epochs or not reference.trains_as_clients
     steps = counts / own if by_epochs else torch.ones_like(counts)
-    return Sizes(counts, work, steps, reference.noise_lengths(counts), widening), credited
+    return Sizes(counts, work, steps, noise, scarcity), credited

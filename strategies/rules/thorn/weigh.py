@@ -35,8 +35,12 @@ class Sizes(NamedTuple):
     """How many times as many steps as the server it may take."""
     noise: Tensor
     """How long the noise of private training makes its update."""
-    widening: Tensor
-    """Of its standard errors: its own examples are a sample too, and a few can harm by chance."""
+    scarcity: Tensor
+    """How many examples judge for each of its own. Its own are a sample too, and can mislead."""
+
+    def widening(self, k: Constants) -> Tensor:
+        """Of its standard errors."""
+        return (1 + k.own_noise * self.scarcity).sqrt()
 
 
 class Weighing(NamedTuple):
@@ -73,7 +77,7 @@ def weigh(
     refused = torch.tensor([row in reasons for row in range(len(rows))])
 
     helps = (seen.helps * scales[:, None]).nan_to_num(0, 0, 0)
-    can_tell = z_scores(seen.model_margins) / sizes.widening > EVIDENCE
+    can_tell = z_scores(seen.model_margins) / sizes.widening(k) > EVIDENCE
     own = _after_upload(ledger.part(rows), refused, helps, can_tell, k)
     norms = seen.lengths * scales / (sizes.steps.sqrt() * seen.flipped_length + sizes.noise)
     own = _with_sketches(own, seen.sketches, norms.nan_to_num(0, 0), k)
@@ -113,10 +117,13 @@ def weigh(
 def _harm(seen: Measured, sizes: Sizes, k: Constants) -> tuple[Tensor, dict[int, Reason]]:
     """A site with only some classes undoes margin too, but is unlike training on false labels."""
     margin = seen.model_margins.mean().abs()
-    tolerated = k.tolerance * (abs(seen.flipped_margin) * sizes.work).fmax(margin)
+    # Where a site's sample shows the signal only faintly, it can lack a good part of it by chance.
+    signal = z_scores(seen.model_margins).relu() / sizes.scarcity.sqrt()
+    share = (1 / signal).clamp(k.tolerance, 1 / EVIDENCE)
+    tolerated = (share * abs(seen.flipped_margin) * sizes.work).fmax(k.tolerance * margin)
     tolerated += (1 - seen.confidence) * margin  # honest sites take back overconfidence
-    z = z_scores(-seen.margins - tolerated[:, None]) / sizes.widening
-    cosines, alike = seen.like_flipped, seen.like_flipped.relu() / sizes.widening
+    z = z_scores(-seen.margins - tolerated[:, None]) / sizes.widening(k)
+    cosines, alike = seen.like_flipped, seen.like_flipped.relu() / sizes.widening(k)
     # In few dimensions a cosine must be near 1 to mean anything, and in many only beat chance.
     resemblance = (alike / (1 - alike)).maximum(alike / seen.chance - EVIDENCE)
     guilty = (z * resemblance > EVIDENCE).nonzero().ravel().tolist()

@@ -153,7 +153,7 @@ def test_the_same_harm_is_proof_against_a_large_site_and_not_against_a_tiny_one(
     verdict = judged(reference_of(inputs, inputs), [[-0.4, 0.2]] * 2, [100, 1])
     harm = verdict.scores["harm"]
     assert list(verdict.reasons) == [0] and verdict.standings[1] != "trusted"
-    assert harm[0] / harm[1] == pytest.approx(((1 + 25) / (1 + 1 / 4)) ** 0.5)
+    assert harm[0] > harm[1] * ((1 + 25) / (1 + 1 / 4)) ** 0.5  # its wider errors, and tolerance
 
 
 def evidence(z):
@@ -182,7 +182,7 @@ class Book:
             confidence=1.0,
             model_margins=evidence(5 * can_tell),
         )
-        sizes = Sizes(torch.tensor(counts or 500) * ones, ones, ones, 0 * ones, ones)
+        sizes = Sizes(torch.tensor(counts or 500) * ones, ones, ones, 0 * ones, 0 * ones)
         weighing, self.ledger = weigh(seen, sizes, self.pace, *self.ledger.with_clients(clients), K)
         return weighing
 

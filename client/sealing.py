@@ -4,13 +4,13 @@ import secrets
 from dataclasses import dataclass
 from typing import Self
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message
 
 from fedthorn.client.site import codec_for, read_weights
 from fedthorn.core.errors import InputError
 from fedthorn.core.kits.keys import PrivateKey, PublicKey
 from fedthorn.core.secure import ring, seals
-from fedthorn.core.secure.messages import SEAL, SECURE, SHARE, TICKET, as_array, field_in
+from fedthorn.core.secure.messages import SEAL, SECURE, SHARE, TICKET, field_in, packed, unfilled_share
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.messages import ARRAYS, METRICS, Orders, failure, records_in
@@ -56,9 +56,10 @@ class Sealer:
             return failure(asked, f"its update cannot be masked: {error.reason}")
         changes = codec.buffer_vector(upload.buffers) - codec.buffer_vector(self.received.buffers)
         seed = secrets.token_bytes(ring.SEED_BYTES)
-        share = ring.masked(upload.update.numpy(), changes.numpy(), ring.Mask(seed))
-        content = RecordDict({METRICS: reply.content[METRICS]})
-        content[ARRAYS] = ArrayRecord({SHARE: as_array(share)})
+        share, values = unfilled_share(len(upload.update) + len(changes))
+        ring.masked(upload.update.numpy(), changes.numpy(), ring.Mask(seed), values)
+        content = packed(None, {SHARE: share})
+        content[METRICS] = reply.content[METRICS]
         seal = seals.sealed(seed, self.terms, client, key, self.helper)
         content[SECURE] = ConfigRecord({SEAL: seal})
         return Message(content, reply_to=asked)

@@ -131,10 +131,12 @@ class Helper:
         masks = [current.masks[client] for client in request.weights]
         # Without it, weights such as 2^20 and 2^20 + 1 would leave one update in the low bits.
         dither, shift = ring.Mask(self.dither_seed(current.number)), 63 - max(weights).bit_length()
-        result = np.empty(terms.parameters + terms.buffers * request.with_buffers, np.int64)
+        array, result = messages.unfilled_share(
+            terms.parameters + (terms.buffers if request.with_buffers else 0)
+        )
         for columns, total in ring.weighted_sums(masks, weights, len(result)):
             result[columns] = total + (dither[columns] >> shift)
-        return packed(None, {messages.RESULT: as_array(result)}), {"weights": request.weights}
+        return packed(None, {messages.RESULT: array}), {"weights": request.weights}
 
 
 def _rows(request: Measure, content: RecordDict, length: int) -> ring.Rows:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 from fedthorn.core.audit.receipts import Sha256
 from fedthorn.core.secure.limits import Limits
-from fedthorn.core.secure.ring import SEED_BYTES
+from fedthorn.core.secure.ring import SEED_BYTES, Ring
 from fedthorn.core.secure.seals import MOST_BYTES
 from fedthorn.core.wire import npy
 from fedthorn.core.wire.messages import ARRAYS, NUMPY
@@ -80,8 +80,17 @@ def as_array(values: NDArray[Any]) -> Array:
     return Array(str(values.dtype), values.shape, NUMPY, npy.to_bytes(values))
 
 
+def unfilled_share(length: int) -> tuple[Array, Ring]:
+    array = Array("int64", (length,), NUMPY, b"")
+    array.data, values = npy.unfilled(length, "<i8")  # type: ignore[assignment]
+    return array, values
+
+
 def packed(body: Body | None, arrays: Mapping[str, Array] | None = None) -> RecordDict:
-    content = RecordDict({ARRAYS: ArrayRecord(dict(arrays))} if arrays else {})
+    content, record = RecordDict(), ArrayRecord()
+    if arrays:
+        record.update(arrays)  # its constructor takes only `bytes`
+        content[ARRAYS] = record
     if body is not None:
         content[SECURE] = ConfigRecord({"json": body.model_dump_json()})
     return content

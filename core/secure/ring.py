@@ -85,9 +85,8 @@ class Rows:
         return ((drawn & 1) + (drawn >> 7)).astype(np.int8).reshape(CHECKS, -1)
 
 
-def masked(update: NDArray[Any], buffers: NDArray[Any], mask: Mask) -> Ring:
-    """The server's share of an update and of its change to the buffers. Too long ones are cut."""
-    share = np.empty(len(update) + len(buffers), np.int64)
+def masked(update: NDArray[Any], buffers: NDArray[Any], mask: Mask, share: Ring) -> Ring:
+    """Fills the server's share of an update and of the buffers' change. Too long ones are cut."""
     norm = np.sqrt(np.einsum("i,i", update, update, dtype=np.float64))
     factor = LONGEST / max(norm, LONGEST / SCALE)
     for columns in _ranges(len(update), _COLUMNS):

@@ -37,6 +37,14 @@ def to_bytes(array: NDArray[Any]) -> bytes:
     return b"".join([_written(array.shape, array.dtype.str), array.ravel().data])
 
 
+def unfilled(length: int, dtype: str) -> tuple[memoryview, NDArray[Any]]:
+    """The bytes of a vector, and the view to fill it through. That saves copying a large one."""
+    header = _written((length,), dtype)
+    data = np.empty(len(header) + length * np.dtype(dtype).itemsize, np.uint8)
+    data.data[: len(header)] = header
+    return data.data, data[len(header) :].view(dtype)
+
+
 @lru_cache(maxsize=4096)
 def _parsed(header: bytes) -> Header:
     stream = io.BytesIO(header)

@@ -29,7 +29,12 @@ def test_a_mask_is_chacha20s_keystream_as_rfc_8439_gives_it_in_appendix_a(key, b
 
 
 def test_a_long_mask_never_repeats_from_one_range_of_columns_to_the_next():
-    share = ring.masked(np.zeros(200_000, np.float32), np.zeros(3), ring.Mask(bytes(range(32))))
+    share = ring.masked(
+        np.zeros(200_000, np.float32),
+        np.zeros(3),
+        ring.Mask(bytes(range(32))),
+        np.empty(200_003, np.int64),
+    )
     assert len(np.unique(share)) == len(share)
     assert np.array_equal(-share, ring.Mask(bytes(range(32)))[0:200_003])
 
@@ -63,7 +68,10 @@ def test_the_checks_are_minus_one_zero_and_one_in_the_ratio_1_2_1():
 
 def test_an_update_that_is_too_long_keeps_its_direction():
     mask = ring.Mask(bytes(32))
-    values = ring.masked(np.array([3e30, -4e30], np.float32), np.zeros(0), mask) + mask[0:2]
+    values = (
+        ring.masked(np.array([3e30, -4e30], np.float32), np.zeros(0), mask, np.empty(2, np.int64))
+        + mask[0:2]
+    )
     assert values / ring.LONGEST == pytest.approx([0.6, -0.8])
 
 

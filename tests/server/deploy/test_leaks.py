@@ -43,7 +43,8 @@ def table(first, count, odd=None):
 def contents(kit):
     """Its files as text, and every number in them."""
     texts = [file.read_bytes().decode(errors="ignore") for file in kit.glob("*.[jt]*")]
-    numbers = re.findall(r"-?\d+\.?\d*(?:e[+-]?\d+)?", "".join(texts))
+    without_id = re.sub(r'"federation": "\w+"', "", "".join(texts))  # whose digits are random
+    numbers = re.findall(r"-?\d+\.?\d*(?:e[+-]?\d+)?", without_id)
     for file in kit.glob("*.npz"):
         numbers += np.load(io.BytesIO(file.read_bytes()))["inputs"].ravel().tolist()
     return "".join(texts), np.array(numbers, float)

@@ -10,7 +10,15 @@ from fedthorn.client.site import codec_for, read_weights
 from fedthorn.core.errors import InputError
 from fedthorn.core.kits.keys import PrivateKey, PublicKey
 from fedthorn.core.secure import ring, seals
-from fedthorn.core.secure.messages import SEAL, SECURE, SHARE, TICKET, field_in, packed, unfilled_share
+from fedthorn.core.secure.messages import (
+    SEAL,
+    SECURE,
+    SHARE,
+    TICKET,
+    field_in,
+    packed,
+    unfilled_share,
+)
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.messages import ARRAYS, METRICS, Orders, failure, records_in

@@ -64,7 +64,7 @@ SECURE = [
     *(("dirichlet", attack, 0.6) for attack in ("label-flip", "noisy alie")),
     *(
         (federation, *attack)
-        for federation in ("hospitals", "one-big-site", "friedman", "garments", "bank-ages")
+        for federation in ("hospitals", "wine-regression", "alike", "garments", "bank-ages")
         for attack in [("none", 0), ("label-flip", 0.2), ("noisy alie", 0.4)]
     ),
 ]

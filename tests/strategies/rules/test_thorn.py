@@ -1,5 +1,7 @@
 """Thorn's whole runs, and the attacks that rehearse against a rule."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -123,7 +125,13 @@ def test_not_being_picked_is_no_flag(tmp_path, rule):
 @pytest.mark.parametrize("attack", ["gaussian", *thorough("wrong-label")])
 def test_a_lying_majority_is_flagged(tmp_path, attack):
     summary = run_locally(tmp_path, *THORN, f"attack.name={attack}", "attack.fraction=0.6")
-    assert summary["flagged"] == summary["attackers"]
+    sizes = [*map(sum, json.loads((tmp_path / "clients.json").read_text())["labels"])]
+    attackers = set(summary["attackers"])
+    # So few honest examples could do the same harm by chance, so those only lose their weight.
+    tiny = {one for one in attackers if sizes[one] < 20 and attack == "wrong-label"}
+    assert attackers - tiny <= set(summary["flagged"]) <= attackers
+    outcomes = [one for line in rounds_of(tmp_path) for one in line["clients"]]
+    assert not any(one["weight"] for one in outcomes if one["id"] in tiny)
     assert summary["accuracy"] > 0.9
 
 

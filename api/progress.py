@@ -135,7 +135,7 @@ def print_summary(summary: Record, report: Path) -> None:
         if name in summary:
             clean = summary["clean_model"][name]
             table.add_row(title, f"succeeds on {summary[name]:.1%}; on a clean model, {clean:.1%}")
-    for number, line in enumerate(purification(summary) if "purified" in summary else []):
+    for number, line in enumerate(purification(summary)):
         table.add_row("" if number else "Purified", line)
     if "validation" in summary:
         table.add_row("Validation", headline(summary["validation"], metric))

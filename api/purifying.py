@@ -21,7 +21,7 @@ from fedthorn.server.run_folder import RunFolder
 
 MAY_CHANGE = {
     *(*DATA_KEYS, SITES, "data.dir", "model.name", "model.weights", "attack.name", "strategy.name"),
-    *("train.loss", "train.device", "train.threads", "purify.steps"),
+    *("train.loss", "train.device", "train.threads", "purify.steps", "purify.max_cost"),
 }
 """What says where the run's data and code are now, and how to purify."""
 
@@ -32,6 +32,7 @@ def purify(
     out: Where,
     unlabelled: Any = None,
     steps: int | None = None,
+    max_cost: float | None = None,
     overrides: Mapping[str, Any] | None = None,
     model: Any = None,
     data: Any = None,
@@ -52,11 +53,14 @@ def purify(
         out: A new folder, which becomes a finished run with the fresh model.
         unlabelled: More clean inputs, in any form that `predict` takes. Labels are passed over.
         steps: How many batches to train on: 2,500, or 400 for a model from a hub.
+        max_cost: The most points of the test score that it may cost: 2. A point is 0.01 of a
+            share such as accuracy, or 2% of an error such as RMSE.
         overrides: Where the run's data is now, as in `{"data.dir": "/data"}`.
         progress: Whether to show the progress and the summary.
 
     Raises:
         InputError: Something that was given is wrong. It is a `ValueError`.
+        RunError: The fresh model lost more than `max_cost`. Nothing was written.
     """
     source, folder = RunFolder(Path(run)), RunFolder(Path(out))
     refuse_site_folder(source.path, "purify the server's folder, where its clean data is")
@@ -64,7 +68,7 @@ def purify(
     if folder.path.exists() and (folder.path.is_file() or any(folder.path.glob("[!.]*"))):
         raise InputError(f"{folder.path} is not an empty folder; choose another with --out")
     with borrowed_process():
-        own = {"purify.unlabelled": unlabelled, "purify.steps": steps}
+        own = {"purify.unlabelled": unlabelled, "purify.steps": steps, "purify.max_cost": max_cost}
         of_data = {"data": data, "sites": sites, "test": test, "reference": reference}
         changes = Arguments().changes(
             {**(overrides or {}), **own}, model=model, attack=attack, loss=loss, **of_data

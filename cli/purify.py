@@ -19,6 +19,12 @@ def purify(
         int | None,
         typer.Option(help="Batches to train on.", show_default="2,500; 400 for a hub's model"),
     ] = None,
+    max_cost: Annotated[
+        float | None,
+        typer.Option(
+            metavar="POINTS", help="The most test score that it may cost.", show_default="2"
+        ),
+    ] = None,
     overrides: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Where data or code is, if it moved."),
@@ -26,4 +32,6 @@ def purify(
 ) -> None:
     """Distil a run's model into a fresh one, which leaves its backdoors behind."""
     changes = parse_overrides(overrides or [])
-    api.purify(run, out=out, unlabelled=unlabelled, steps=steps, overrides=changes)
+    api.purify(
+        run, out=out, unlabelled=unlabelled, steps=steps, max_cost=max_cost, overrides=changes
+    )

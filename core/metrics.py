@@ -1,5 +1,6 @@
 """The metrics that a run can lead with, and how each is shown. The tasks compute them."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import pvariance, quantiles
@@ -44,6 +45,11 @@ class Metric:
     def merit(self, value: float) -> float:
         """The value, or its negative where lower is better."""
         return value if self.higher_is_better else -value
+
+    def points_lost(self, before: float, after: float) -> float:
+        """A point is 0.01 of a share, or 2% of an error."""
+        point = 0.01 if self.is_a_share else max(0.02 * abs(before), sys.float_info.epsilon)
+        return (self.merit(before) - self.merit(after)) / point
 
 
 METRICS = {

@@ -45,6 +45,7 @@ MAY_CHANGE = {
     *("rounds", "evaluate_every", "data.dir", "train.device", "train.threads"),
     *("train.deterministic", "server.memory_gb", "observers"),
     *("select.stop_after", "purify.enabled", "purify.unlabelled", "purify.steps"),
+    "purify.max_cost",
     *(f"federation.{key}" for key in ("quorum", "deadline", "join_timeout", "patience")),
     *("federation.linger", "federation.verdicts"),
 }
@@ -194,7 +195,7 @@ class Job:
         self.selection.note_in(summary)
         summary |= totals(self.scenario, records, simulated=self.simulated)
         kept = records[summary.get("best_round", len(records)) - 1].figures
-        if "sites" in kept and not self.purifier:  # the sites have not seen a purified model
+        if "sites" in kept and "purified" not in summary:  # the sites have not seen that model
             summary["sites"] = kept["sites"]
         about_data = {
             "group": self.splits.group,

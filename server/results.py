@@ -1,7 +1,8 @@
 """A run's final models, with their figures."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import inf
 from statistics import fmean
 from typing import Self
 
@@ -10,6 +11,8 @@ import safetensors.torch
 from fedthorn.core.checksums import tensors_sha256
 from fedthorn.core.data.inherited import as_metadata
 from fedthorn.core.files import replace_file
+from fedthorn.core.metrics import METRICS
+from fedthorn.core.tasks.base import finite
 from fedthorn.core.training.finetuning import save_adapter
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.personal_file import OwnModel
@@ -46,10 +49,16 @@ class Results:
         return cls(models, evaluator, measured, evaluator.record(measured, in_full=True))
 
     def purified(self, purifier: Purifier) -> Self:
+        """If that costs too much, they are the old models, and their figures say so."""
         models, facts = purifier(self.models)
         fresh = self.of(models, self.evaluator)
+        pairs = zip(self.measured.values(), fresh.measured.values(), strict=True)
+        cost = max(_cost(old.test, new.test, self.evaluator.metric) for old, new in pairs)
+        if cost > purifier.max_cost:
+            why = {"cost": finite(cost), "max_cost": purifier.max_cost}
+            return replace(self, figures=self.figures | {"not_purified": why})
         old, new = (next(iter(one.measured.values())).test for one in (self, fresh))
-        facts |= {"changed": old.difference(new), "before": self.figures}
+        facts |= {"changed": old.difference(new), "cost": cost, "before": self.figures}
         fresh.figures["purified"] = facts
         return fresh
 
@@ -82,6 +91,15 @@ class Results:
         is_personal = bool(scores) and evaluator.scenario.has_personal_models
         folder.write_samples(evaluator.samples(self.measured, on_tests if is_personal else None))
         return {"personal": _overview([*scores.values()], hashes)} if is_personal else {}
+
+
+def _cost(old: Scores, new: Scores, metric: str) -> float:
+    """In points. Where the test set leaves the metric undefined, it goes by the loss."""
+    name = "loss" if old.metric(metric) is None else metric
+    before, after = old.metric(name), new.metric(name)
+    if before is None or after is None or new.metric("loss") is None:
+        return inf
+    return round(METRICS[name].points_lost(before, after), 6)  # so that 0.02 is 2 points
 
 
 def _overview(sites: list[SiteScores], hashes: dict[str, str]) -> Record:

@@ -65,7 +65,8 @@ def measure(cell: Cell, files: dict) -> dict:
             if any(cell in runs for runs in with_unlabelled(cell.federation)):
                 ways["more"] = unlabelled(keys, splits)
             for way, more in ways.items():
-                fresh = api.purify(run, out=Path(name, way), unlabelled=more, progress=False)
+                given = {"unlabelled": more, "max_cost": 100, "progress": False}
+                fresh = api.purify(run, out=Path(name, way), **given)
                 result[way] = figures(fresh.summary)
                 result[way]["seconds"] = fresh.summary["purified"]["seconds"]
     return result

@@ -21,8 +21,7 @@ from fedthorn.core.errors import InputError
 REPLACES = {
     "data.path": {"data.name", SITES},
     SITES: {"data.name", "data.path", "data.split_by", "federation.clients"},
-    "purify.steps": {"purify.enabled"},
-    "purify.unlabelled": {"purify.enabled"},
+    **{f"purify.{key}": {"purify.enabled"} for key in ("steps", "unlabelled", "max_cost")},
 }
 """Given on the command line, a key drops these from the file."""
 

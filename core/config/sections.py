@@ -386,7 +386,10 @@ class PurifySettings(Settings):
     """Clean inputs to distil on beside the reference set. They need no labels."""
     steps: Steps | None = None
     """Batches that the fresh model trains on: 2,500, or 400 for a model from a hub."""
-    enabled: bool = Field(default_factory=lambda given: any(given.values()))
+    max_cost: Annotated[float, Field(ge=0)] | None = None
+    """The most points of the test score that purifying may cost: 2. A point is 0.01 of a share
+    such as accuracy, or 2% of an error such as RMSE."""
+    enabled: bool = Field(default_factory=lambda given: set(given.values()) != {None})
     """Distil the final model into a fresh one, to shed backdoors. The other keys imply it."""
 
 

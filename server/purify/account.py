@@ -1,5 +1,6 @@
 """What purifying cost and changed, for the terminal and the report. It needs no torch."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,11 +14,23 @@ NOTABLE = 0.02
 
 
 def purification(summary: Summary) -> list[str]:
+    if "not_purified" in summary:
+        return [f"no: {why_not(summary)}"]
+    if "purified" not in summary:
+        return []
     changes = [
         f"{title} from {shown.text(before)} to {shown.text(after)}"
         for title, shown, before, after in before_and_after(summary)
     ]
     return [*effort(summary), *changes]
+
+
+def why_not(summary: Summary) -> str:
+    cost, allowed = (summary["not_purified"][key] for key in ("cost", "max_cost"))
+    if cost is None:
+        return "the fresh model's loss on the test set is not finite"
+    lost = f"{math.ceil(10 * cost) / 10:g} points of {SHOWN[leading_metric(summary)].title}"
+    return f"the fresh model loses {lost}, and purify.max_cost allows {allowed:g}"
 
 
 def effort(summary: Summary) -> list[str]:

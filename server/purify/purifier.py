@@ -19,6 +19,7 @@ from fedthorn.server.records import Record
 
 Progress = Callable[[int, int], None]
 """Is told how many steps are done, and of how many."""
+MAX_COST = 2.0
 
 
 class Purifier:
@@ -26,6 +27,7 @@ class Purifier:
 
     def __init__(self, scenario: Scenario, splits: Splits, progress: Progress) -> None:
         self.scenario, self.schema, self.progress = scenario, splits.schema, progress
+        self.max_cost = MAX_COST if scenario.purify.max_cost is None else scenario.purify.max_cost
         # A rule that has no use for the reference set leaves all of it to `select`.
         all_taken = splits.validation_is_reference and not len(splits.reference)
         self.labelled = splits.validation if all_taken else splits.reference

@@ -9,7 +9,7 @@ from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.stored import read_stored
 from fedthorn.core.metrics import METRICS, OF_ATTACKS, SHOWN, leading_metric
 from fedthorn.core.training.site_scores import TITLES
-from fedthorn.server.purify.account import before_and_after, effort
+from fedthorn.server.purify.account import before_and_after, effort, why_not
 from fedthorn.server.records import Record, Roster, RoundRecord
 from fedthorn.server.report import plots
 from fedthorn.server.report.page import Chart, Page, Section
@@ -101,6 +101,8 @@ def _findings(roster: Roster) -> Section:
 
 
 def _purified(summary: Record) -> list[Section]:
+    if "not_purified" in summary:
+        return [Section("Not purified", f"The model is as it was trained: {why_not(summary)}.")]
     if "purified" not in summary:
         return []
     rows = [[title, *map(shown.text, pair)] for title, shown, *pair in before_and_after(summary)]

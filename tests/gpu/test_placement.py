@@ -118,7 +118,7 @@ def test_every_task(card, tmp_path, task):
         f"model.name={__file__}:normalised strategy.name=median federation.holdout=0.2",
         f"model.name={__file__}:Recurrent train.optimizer=adam train.keep_state=true",
         "federation.bits=8 attack.name=alie select.keep=best data.validation_size=50",
-        "purify.steps=3",
+        "purify.steps=3 purify.max_cost=100",
         f"strategy.name=clip+{__file__}:NumpyMean attack.name=ipm-tuned",
         pytest.param("privacy.epsilon=8", marks=pytest.mark.system),
     ],

@@ -63,7 +63,7 @@ def test_a_run_opens_whole_and_resumes(tmp_path, name, as_first_asked):
 def test_its_runs_predict_as_they_did_and_are_purified_and_reported_on(tmp_path):
     command("predict", "finished/visits", "--data=visits.csv", "--out", tmp_path / "p")
     assert (tmp_path / "p").read_text() == Path("predicted.csv").read_text()
-    command("purify", "finished/visits", "--steps=25", "--out", tmp_path / "pure")
+    command("purify", "finished/visits", "--steps=25", "--max-cost=100", "--out", tmp_path / "pure")
     before = summary_of(tmp_path / "pure")["purified"]["before"]
     assert before["accuracy"] == summary_of(Path("finished/visits"))["accuracy"]
     command("report", grid := shutil.copytree("grid", tmp_path / "grid"))

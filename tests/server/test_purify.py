@@ -16,6 +16,7 @@ from fedthorn.core.data.datasets import in_memory
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import CPU, TextSource
+from fedthorn.core.metrics import METRICS
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.randomness import seeded_torch
 from fedthorn.server.purify.distillation import FROM_SCRATCH, Distillation
@@ -28,6 +29,7 @@ from tests.support.commands import fedthorn, run_locally, summary_of
 BACKDOORED = ["strategy.name=fedavg", "data.partition=iid", "rounds=40", "attack.name=backdoor"]
 BACKDOORED += ["attack.boost=1", "strategy.weighted=false"]
 QUIET = {"progress": False, "engine": "local"}
+ANY_COST = {"max_cost": 100, "progress": False}
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +57,7 @@ def test_the_backdoor_is_left_behind_and_the_accuracy_is_not(tmp_path):
 def test_what_changed_is_what_predict_shows(tmp_path):
     run_locally(tmp_path / "run", *hospitals(tmp_path), "rounds=20")
     more = patients(500, 9).drop(columns="label")
-    new = api.purify(tmp_path / "run", out=tmp_path / "new", unlabelled=more, steps=100)
+    new = api.purify(tmp_path / "run", out=tmp_path / "new", unlabelled=more, steps=100, **ANY_COST)
     test = pd.read_csv(tmp_path / "test.csv")
     old, fresh = (
         pd.Series(api.load_model(one).predict(test)["prediction"])
@@ -72,16 +74,53 @@ def test_what_changed_is_what_predict_shows(tmp_path):
 def test_a_scenario_gets_the_same_model_as_the_command_and_keeps_it_on_a_resume(
     backdoored, tmp_path
 ):
-    after = api.purify(backdoored, out=tmp_path / "after", steps=30, progress=False)
-    at_end = run_locally(tmp_path / "at-end", *BACKDOORED, "purify.steps=30")
+    after = api.purify(backdoored, out=tmp_path / "after", steps=30, **ANY_COST)
+    at_end = run_locally(tmp_path / "at-end", *BACKDOORED, "purify.steps=30", "purify.max_cost=100")
     again = api.simulate(out=after.folder, resume=True, **QUIET).summary
     assert after.summary["model_sha256"] == at_end["model_sha256"] == again["model_sha256"]
     assert at_end["model_sha256"] != summary_of(backdoored)["model_sha256"]
 
 
+def test_a_model_that_costs_too_much_is_not_handed_out(backdoored, tmp_path):
+    with pytest.raises(api.RunError, match=r"points of accuracy, and purify\.max_cost allows 2,"):
+        api.purify(backdoored, out=tmp_path / "new", steps=2, progress=False)
+    assert not any(tmp_path.iterdir())
+    new = api.purify(backdoored, out=tmp_path / "dear", steps=2, **ANY_COST).summary
+    lost = 100 * (summary_of(backdoored)["accuracy"] - new["accuracy"])
+    assert new["purified"]["cost"] == pytest.approx(lost) and lost > 2
+    api.purify(backdoored, out=tmp_path / "just", steps=2, max_cost=lost + 0.01, progress=False)
+    with pytest.raises(api.RunError):
+        api.purify(backdoored, out=tmp_path / "new", steps=2, max_cost=lost - 0.01, progress=False)
+
+
+def test_a_run_keeps_its_own_model_until_the_cost_is_allowed(backdoored, tmp_path, capsys):
+    run_locally(tmp_path, *BACKDOORED, "purify.steps=2")
+    kept = api.simulate(out=tmp_path, resume=True, engine="local").summary
+    assert kept["model_sha256"] == summary_of(backdoored)["model_sha256"]
+    assert kept["not_purified"]["cost"] > 2 and "purified" not in kept
+    assert "no: the fresh model loses" in "".join(capsys.readouterr())
+    assert "Not purified" in (tmp_path / "report.html").read_text()
+    allowed = {"purify.max_cost": 100}
+    fresh = api.simulate(out=tmp_path, resume=True, overrides=allowed, **QUIET).summary
+    assert fresh["purified"]["cost"] == kept["not_purified"]["cost"] and "not_purified" not in fresh
+
+
+@pytest.mark.parametrize(
+    ("metric", "before", "after", "points"),
+    [
+        ("accuracy", 0.9, 0.87, 3),
+        ("auroc", 0.7, 0.71, -1),
+        ("rmse", 50, 53, 3),
+        ("loss", -2, -1, 25),
+    ],
+)
+def test_a_point_is_a_hundredth_of_a_share_or_a_fiftieth_of_an_error(metric, before, after, points):
+    assert METRICS[metric].points_lost(before, after) == pytest.approx(points)
+
+
 def test_each_of_fedtas_models_is_purified(tmp_path):
     old = run_locally(tmp_path / "run", *SMALL_FEDTA)["models"]
-    new = api.purify(tmp_path / "run", out=tmp_path / "new", steps=200, progress=False)
+    new = api.purify(tmp_path / "run", out=tmp_path / "new", steps=200, **ANY_COST)
     for tier, figures in new.summary["models"].items():
         assert figures["model_sha256"] != old[tier]["model_sha256"]
         assert figures["accuracy"] == pytest.approx(old[tier]["accuracy"], abs=0.1)
@@ -122,6 +161,7 @@ def test_mistakes_are_named_and_write_nothing(backdoored, tmp_path):
         ({"unlabelled": patients(5, 0)}, "is not image data"),
         ({"overrides": {"seed": 3}}, "seed: is the run's own"),
         ({"steps": 0}, "purify.steps"),
+        ({"max_cost": -1}, "purify.max_cost"),
     ]:
         with pytest.raises(api.InputError, match=cause):
             api.purify(**{"run": backdoored, "out": tmp_path / "new"} | arguments)
@@ -216,6 +256,8 @@ def test_many_triggers_of_one_class_are_left_behind(tmp_path):
 
 @pytest.mark.system
 def test_the_command_says_what_it_cost(backdoored, tmp_path):
-    shown = fedthorn("purify", backdoored, "--out", tmp_path, "--steps", 50).stdout
+    shown = fedthorn(
+        "purify", backdoored, "--out", tmp_path, "--steps", 50, "--max-cost", 100
+    ).stdout
     assert "accuracy from" in shown and "backdoor success from" in shown and "changed" in shown
     assert "Purified" in (tmp_path / "report.html").read_text()

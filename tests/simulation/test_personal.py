@@ -164,7 +164,7 @@ def test_each_task_is_tuned_and_judged(tmp_path, task):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("key", ["secure.enabled=true", "privacy.epsilon=8", "purify.steps=20"])
+@pytest.mark.parametrize("key", ["secure.enabled=true", "privacy.epsilon=8", "purify.steps=300"])
 def test_it_follows_a_secure_a_private_and_a_purified_run(tmp_path, key):
     pairs = [*hospitals(tmp_path, south=contrary(200, 2)), *TUNED, key]
     assert "1" in run_locally(tmp_path / "run", *pairs)["personal"]["sha256"]

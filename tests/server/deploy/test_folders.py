@@ -173,7 +173,7 @@ def test_a_sites_folder_is_not_taken_for_a_run(done, site, tmp_path, command):
 
 
 def test_only_the_owner_can_read_the_folders_and_only_one_file_has_the_seed(done):
-    pure = api.purify(done.run.path, out=done.folder / "pure", steps=1, progress=False).folder
+    pure = api.purify(done.run.path, out=done.folder / "pure", steps=1, max_cost=100).folder
     folders = [done.run.path, pure, done.folder / "site-0", done.folder / "site-1"]
     assert {mode(one) for one in folders} == {0o700}
     assert {mode(one) for folder in folders for one in folder.glob("[!.]*")} == {0o600}

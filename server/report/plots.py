@@ -1,11 +1,12 @@
 """The figures. None leans on hue: lines differ in marker and dash, and maps in lightness."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.colors import LinearSegmentedColormap, ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
@@ -31,9 +32,10 @@ COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 MARKERS = "osD^vPX*"
 DASHES = ["-", "--", "-.", ":"]
 ACCEPTED = LinearSegmentedColormap.from_list("accepted", ["#CFE5F5", "#3F97D6"]).with_extremes(
-    under="black", bad="white"
+    bad="white"
 )
-REFUSED = -1.0
+MARKS = {"refused": "black", "doubted": "#B84A00", "no weight": "#A0A0A0", "absent": "#F0E442"}
+"""What a map of weights shows in place of a weight."""
 
 Curve = Sequence[Mapping[int, float]]
 """A value by round, for each seed."""
@@ -70,21 +72,24 @@ def curves(panels: Mapping[str, Mapping[str, Curve]], measure: str) -> Figure:
     return figure
 
 
-def verdict_map(weights: NDArray[Any], labels: Sequence[str], attackers: int, party: str) -> Figure:
-    """`weights` is parties by rounds: NaN without a reply, or `REFUSED`. Attackers come first."""
+def verdict_map(
+    weights: NDArray[Any], marks: NDArray[Any], labels: Sequence[str], attackers: int, party: str
+) -> Figure:
+    """Both are parties by rounds, with NaN for none. A mark is a place in `MARKS`."""
     figure = Figure((WIDTH, min(7.5, 1.5 + 0.17 * len(labels))))
     axes = figure.subplots()
     extent = (0.5, weights.shape[1] + 0.5, len(labels) - 0.5, -0.5)
     top = max(float(np.nanmax(weights)), 1e-9)
-    image = axes.imshow(
-        weights, ACCEPTED, vmin=0, vmax=top, aspect="auto", interpolation="none", extent=extent
-    )
+    draw = partial(axes.imshow, vmin=0, aspect="auto", interpolation="none", extent=extent)
+    image = draw(weights, ACCEPTED, vmax=top)
+    draw(marks, ListedColormap([*MARKS.values()]), vmax=len(MARKS) - 1)
     axes.set_xlabel("round")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     _name_rows(axes, labels, attackers, party)
     figure.colorbar(image, label="weight, if accepted", fraction=0.04, pad=0.015)
-    keys = [Patch(color="black"), Patch(facecolor="white", edgecolor="grey")]
-    figure.legend(keys, ["refused", "absent or not drawn"], loc="outside lower center", ncols=2)
+    shown = MARKS | {"not drawn": "white"}
+    keys = [Patch(facecolor=colour, edgecolor="grey") for colour in shown.values()]
+    figure.legend(keys, shown, loc="outside lower center", ncols=len(shown))
     return figure
 
 

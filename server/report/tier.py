@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedthorn.core.wire.outcomes import FLAGGED, Outcome
+from fedthorn.core.wire.outcomes import DOUBTED, FLAGGED, Outcome
 from fedthorn.core.wire.reasons import commonest
 from fedthorn.server.records import flagged_in
 from fedthorn.server.report import plots
@@ -24,6 +24,14 @@ class Turn(NamedTuple):
     round: int
     outcome: Outcome
     attacked: bool
+
+    @property
+    def mark(self) -> str | None:
+        """One of `plots.MARKS`, unless the update simply had a weight."""
+        one = self.outcome
+        if one.absent or one.refused:
+            return "absent" if one.absent else "refused"
+        return "no weight" if not one.weight else "doubted" if one.standing == DOUBTED else None
 
 
 class Tier:
@@ -55,7 +63,7 @@ class Tier:
         if not self.history:
             return []
         title = f"{self.party.capitalize()}s"
-        drawn = plots.verdict_map(self._weights(), self.labels, self.guilty, self.party)
+        drawn = plots.verdict_map(*self._maps(), self.labels, self.guilty, self.party)
         sections = [Section(f"{title}, round by round", chart=Chart(f"{self.party}s", drawn))]
         if self.attackers:
             text = "Precision: of those refused, how many attacked. Recall: the reverse."
@@ -65,14 +73,14 @@ class Tier:
         text = f"Those that were sampled, the most refused first. {STANDINGS}"
         return [*sections, Section(f"{title}, one by one", text, table=self._table())]
 
-    def _weights(self) -> np.ndarray:
-        weights = np.full((len(self.order), len(self.rounds)), np.nan, np.float32)
+    def _maps(self) -> tuple[np.ndarray, np.ndarray]:
+        weights, marks = np.full((2, len(self.order), len(self.rounds)), np.nan, np.float32)
+        places = {mark: place for place, mark in enumerate(plots.MARKS)}
         for row, party in enumerate(self.order):
             for seen in self.history[party]:
-                if not (outcome := seen.outcome).absent:
-                    weight = plots.REFUSED if outcome.refused else abs(outcome.weight)
-                    weights[row, seen.round - 1] = weight
-        return weights
+                weights[row, seen.round - 1] = abs(seen.outcome.weight)
+                marks[row, seen.round - 1] = places.get(seen.mark or "", np.nan)
+        return weights, marks
 
     def _detection(self) -> list[list[str]]:
         def row(name: str, accused: Collection[object], guilty: Collection[object]) -> list[str]:
@@ -96,7 +104,7 @@ class Tier:
         def refused(party: int) -> float:
             return float(np.mean([seen.outcome.refused for seen in self.history[party]]))
 
-        counts = ["Sampled", "Absent", "Late", "Refused"]
+        counts = ["Sampled", "Absent", "Late", "Refused", "No weight", "Doubted"]
         rows = [[self.party.capitalize(), "Standing", *counts, "Mean weight", "Reasons"]]
         for party in sorted(self.history, key=lambda party: (-refused(party), party)):
             history = self.history[party]
@@ -113,6 +121,8 @@ class Tier:
                     f"{np.mean([one.absent for one in outcomes]):.0%}",
                     f"{np.mean([one.age > 0 for one in outcomes]):.0%}",
                     f"{refused(party):.0%}",
+                    f"{np.mean([seen.mark == 'no weight' for seen in history]):.0%}",
+                    f"{np.mean([one.standing == DOUBTED for one in outcomes]):.0%}",
                     f"{np.mean([seen.outcome.weight for seen in history]):.3f}",
                     "; ".join(f"{latest.reason} ({count})" for latest, count in reasons),
                 ]

@@ -273,8 +273,8 @@ def assistant(
         budget = Budget(connection.fingerprint, folder=state)
         middle = load_assistant(own, scenario, data=data, drill=attack is not None, budget=budget)
         join.check_data(middle.private, data, strict=strict, ignore_checks=ignore_checks)
-        student, timeout = middle.learners["student"], scenario.federation.join_timeout
-        with host_devices(own, student, listen=listen, join_timeout=timeout, notify=say) as devices:
+        student = middle.learners["student"]
+        with host_devices(own, student, scenario.federation, listen=listen, notify=say) as devices:
             AssistantParty(middle, devices, say).take_part(own.uplink, connection, wait)
             devices.dismiss(scenario.federation.linger, scenario.federation.deadline)
     results.print("The run is over.")

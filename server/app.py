@@ -47,7 +47,7 @@ MAY_CHANGE = {
     *("select.stop_after", "purify.enabled", "purify.unlabelled", "purify.steps"),
     "purify.max_cost",
     *(f"federation.{key}" for key in ("quorum", "deadline", "join_timeout", "patience")),
-    *("federation.linger", "federation.verdicts"),
+    *("federation.join_grace", "federation.linger", "federation.verdicts"),
 }
 """The keys that a resume may change. Any other would make it another experiment."""
 MAY_CHANGE_DEPLOYED = {"federation.per_round", "model.weights", "data.sites", *DATA_KEYS}

@@ -136,7 +136,7 @@ class FlatCoordinator(Coordinator):
         federation, nodes = self.scenario.federation, []
         if self.round.rule.needs_clients:
             seed = derive(self.scenario.secret_seed, "sample", number)
-            nodes = draw(grid.get_node_ids(), federation.per_round, seed)
+            nodes = draw(grid.get_node_ids(), federation.sample_size, seed)
         plan = self._plan(number, scorer)
         result = self.round.run(grid, nodes, self.weights, plan, federation.deadline)
         self.weights = self.learner.layout.rounded(result.weights)

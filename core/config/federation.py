@@ -24,6 +24,8 @@ class FederationSettings(Settings):
     """Seconds that a deployed round waits for replies."""
     join_timeout: Amount = 600.0
     """Seconds that a deployment waits for every party before its first round."""
+    join_grace: Amount = 30.0
+    """With its quorum there, it starts once no further party has joined for so many seconds."""
     patience: Amount = 1800.0
     """Seconds that a deployment stays below quorum before it stops."""
     linger: Amount = 60.0
@@ -50,6 +52,11 @@ class FederationSettings(Settings):
     """How many assistants share a round's `per_round` devices: 5, or all if there are fewer."""
     assignment: Literal["random", "similar"] = "random"
     """How devices get their assistant. `similar` groups them by their updates, in simulation."""
+
+    @property
+    def sample_size(self) -> int:
+        """Where `per_round` is all the clients, it also covers those that are added later."""
+        return limits.MAX_CLIENTS if self.per_round == self.clients else self.per_round
 
     @model_validator(mode="after")
     def _counts_fit(self) -> Self:

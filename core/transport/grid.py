@@ -25,6 +25,8 @@ class Waiting:
     """The fewest clients that a round needs, both connected before it and answering in it."""
     join_timeout: float
     """Seconds to wait for every member before the first round."""
+    join_grace: float
+    """With the quorum there, seconds to wait for each further member."""
     patience: float
     """Seconds to wait below the quorum before the run stops."""
 
@@ -44,7 +46,7 @@ class LinkGrid(OwnGrid):
         self._switchboard.name_run(run_id)
 
     def get_node_ids(self) -> list[int]:
-        """The connected clients, once there are enough. The first call waits for all."""
+        """The connected clients, once there are enough. The first call waits for more."""
         with self._switchboard.changed:
             if not self._started:
                 self._wait_for_everyone()
@@ -194,15 +196,23 @@ class LinkGrid(OwnGrid):
         self._wait_for_count(needed, lambda: len(questions) - len(missing()), missing, "answered")
 
     def _wait_for_everyone(self) -> None:
-        deadline = time.monotonic() + self._waiting.join_timeout
+        deadline = latest = time.monotonic() + self._waiting.join_timeout
+        awaited = enough = max(1, self._waiting.quorum)
 
         def status() -> str:
             seconds = max(deadline - time.monotonic(), 0)
             return f"waiting up to {seconds:.0f} s for {self._names(self._offline())} to join"
 
-        if self._offline():
+        def has_news() -> bool:
+            return len(self._online()) >= awaited or not self._offline()
+
+        if not has_news():
             self._notify(status())
-        self._wait(lambda: not self._offline(), deadline, status)
+        while self._wait(has_news, deadline, status) and self._offline():
+            deadline = min(latest, time.monotonic() + self._waiting.join_grace)
+            if awaited == enough:
+                self._notify(status())
+            awaited = len(self._online()) + 1
         if self._offline() and len(self._online()) >= self._waiting.quorum:
             self._notify(f"starting without {self._names(self._offline())}")
 

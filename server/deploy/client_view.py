@@ -46,6 +46,6 @@ def assistant_view(scenario: Scenario, *, attacks: bool) -> dict[str, Any]:
     view = client_view(scenario, attacks=attacks)
     view["model"]["assistant"] = scenario.model.assistant
     view["federation"] |= scenario.federation.model_dump(
-        include={"assistants", "join_timeout", "linger"}
+        include={"assistants", "join_timeout", "join_grace", "linger"}
     )
     return view | {"strategy": scenario.strategy.model_dump(exclude={"server_rule"})}

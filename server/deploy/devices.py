@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 
+from fedthorn.core.config.federation import FederationSettings
 from fedthorn.core.kits import kit as files
 from fedthorn.core.kits.kit import Kit
 from fedthorn.core.kits.roster import RosterFile
@@ -14,7 +15,12 @@ from fedthorn.server.deploy.plan import listening
 
 
 def host_devices(
-    kit: Kit, student: Learner, *, listen: str | None, join_timeout: float, notify: Notify
+    kit: Kit,
+    student: Learner,
+    federation: FederationSettings,
+    *,
+    listen: str | None,
+    notify: Notify,
 ) -> AbstractContextManager[LinkGrid]:
     address, credentials = listening(kit, listen, notify)
     notify(f"listening on {address} as {kit.listener.address}")
@@ -25,6 +31,11 @@ def host_devices(
         max_reply_bytes=reply_limit(student.layout.bytes),
         model=student.signature,
         # It has no quorum: with no device at all it still answers the server.
-        waiting=Waiting(quorum=0, join_timeout=join_timeout, patience=0),
+        waiting=Waiting(
+            quorum=0,
+            join_timeout=federation.join_timeout,
+            join_grace=federation.join_grace,
+            patience=0,
+        ),
         notify=notify,
     )

@@ -32,6 +32,7 @@ _LOCAL_KEYS = {
     "train.deterministic",
     "server.memory_gb",
     "federation.join_timeout",
+    "federation.join_grace",
     "federation.linger",
 }
 _EXPIRY_WARNING = timedelta(days=30)

@@ -37,6 +37,7 @@ def serve(
     waiting = Waiting(
         quorum=deployment.quorum(),
         join_timeout=federation.join_timeout,
+        join_grace=federation.join_grace,
         patience=federation.patience,
     )
     make_private_folder(folder.path)

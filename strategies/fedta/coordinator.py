@@ -149,7 +149,7 @@ class FedTACoordinator(Coordinator):
             ASSISTANT: to_record(self.rounds[ASSISTANT].gate.codec.encode(self.weights[ASSISTANT])),
         }
         seed, count = derive(scenario.secret_seed, number), federation.assistants_per_round
-        devices = range(0 if self.config.public_only else federation.per_round)
+        devices = range(0 if self.config.public_only else federation.sample_size)
         codec, contents = self.rounds[STUDENT].gate.codec, {}
         common = to_record(codec.encode(self.weights[STUDENT]))
         for place, assistant in enumerate(draw(grid.get_node_ids(), count, seed)):

@@ -101,7 +101,7 @@ class Toys(ExitStack):
             self.roster = self.roster.with_new_member(f"site-{number}", key.public_key())
         self.said = Lines()
 
-    def superlink(self, *, quorum=1, join_timeout=LONG, patience=LONG, **options):
+    def superlink(self, *, quorum=1, join_timeout=LONG, join_grace=LONG, patience=LONG, **options):
         defaults = {
             "credentials": issue_certificate(self.ca, ["127.0.0.1"]),
             "max_reply_bytes": LIMIT,
@@ -110,7 +110,9 @@ class Toys(ExitStack):
         return host_superlink(
             listen=self.address,
             roster=lambda: self.roster,
-            waiting=Waiting(quorum=quorum, join_timeout=join_timeout, patience=patience),
+            waiting=Waiting(
+                quorum=quorum, join_timeout=join_timeout, join_grace=join_grace, patience=patience
+            ),
             notify=self.said.append,
             **(defaults | options),
         )

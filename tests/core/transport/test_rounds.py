@@ -1,6 +1,7 @@
 """Identity, deadline, quorum and reconnection, between a real SuperLink and real nodes."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -116,6 +117,18 @@ def test_the_run_starts_after_the_join_timeout_without_the_absent(toys):
     toys.said.wait_for("(2 of 3 connected)")
     assert grid.get_node_ids() == [0, 2]
     assert toys.said.has("starting without site-1")
+
+
+@pytest.mark.parametrize("quorum", [0, 1])
+def test_the_grace_begins_only_with_the_quorum_or_an_assistants_first_device(toys, quorum):
+    grid = toys.host(quorum=quorum, join_timeout=1e6, join_grace=0)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(grid.get_node_ids)
+        toys.said.wait_for("for site-0, site-1, site-2 to join")
+        toys.node(1)
+        assert first.result(LONG) == [1]
+    toys.node(2)
+    eventually(lambda: grid.get_node_ids() == [1, 2])
 
 
 def test_too_few_connected_clients_stop_the_run_and_are_named(toys):

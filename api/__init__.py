@@ -1,6 +1,7 @@
 """Run FedThorn from Python. The commands do no more than call these."""
 
 from fedthorn.api.comparisons import Grid, compare
+from fedthorn.api.exporting import export
 from fedthorn.api.models import Model, load_model
 from fedthorn.api.purifying import purify
 from fedthorn.api.runs import Run, simulate
@@ -18,6 +19,7 @@ __all__ = [
     "RunError",
     "RunStart",
     "compare",
+    "export",
     "load_model",
     "purify",
     "simulate",

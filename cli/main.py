@@ -13,6 +13,7 @@ from fedthorn.api.console import messages, results
 from fedthorn.api.process import showing_warnings
 from fedthorn.cli import (
     compare,
+    export,
     helper,
     kits,
     listing,
@@ -36,6 +37,7 @@ app.command()(simulate.simulate)
 app.command()(compare.compare)
 app.command()(compare.report)
 app.command()(predict.predict)
+app.command()(export.export)
 app.command()(purify.purify)
 app.command("list")(listing.show)
 for command in (

@@ -20,9 +20,21 @@ from fedthorn.core.text import visible
 if TYPE_CHECKING:
     from fedthorn.server.predict import Predictions
 
+RunOrSite = Annotated[Path, typer.Argument(help="The folder of a run, or that of a site.")]
+ModelCode = Annotated[
+    str | None, typer.Option(metavar="MODULE:FUNCTION", help="The model's code, if it moved.")
+]
+Shared = Annotated[
+    bool, typer.Option("--shared", help="In a site's folder, pass over its personal model.")
+]
+DayFirst = Annotated[
+    bool | None,
+    typer.Option("--day-first/--month-first", help="In place of the run's data.day_first."),
+]
+
 
 def predict(
-    run: Annotated[Path, typer.Argument(help="The folder of a run, or that of a site.")],
+    run: RunOrSite,
     data: Annotated[
         str | None, typer.Option(metavar="PATH", help="A table, images or an .npz file.")
     ] = None,
@@ -33,23 +45,16 @@ def predict(
         Path | None,
         typer.Option(help="A new CSV file. Masks go beside it.", show_default="standard output"),
     ] = None,
-    model: Annotated[
-        str | None, typer.Option(metavar="MODULE:FUNCTION", help="The model's code, if it moved.")
-    ] = None,
+    model: ModelCode = None,
     ignore_checks: Annotated[
         bool,
         typer.Option("--ignore-checks", help="Go on although a column looks like another unit."),
     ] = False,
-    shared: Annotated[
-        bool, typer.Option("--shared", help="In a site's folder, pass over its personal model.")
-    ] = False,
+    shared: Shared = False,
     sheet: Annotated[
         str | None, typer.Option(metavar="NAME", help="In place of the run's data.sheet.")
     ] = None,
-    day_first: Annotated[
-        bool | None,
-        typer.Option("--day-first/--month-first", help="In place of the run's data.day_first."),
-    ] = None,
+    day_first: DayFirst = None,
 ) -> None:
     """Use a run's model. Data that has labels is scored as well."""
     if (data is None) == (not text):

@@ -1,4 +1,4 @@
-"""Stops Flower, Ray and the model hubs' libraries from calling other hosts."""
+"""Stops Flower, Ray, onnxruntime and the model hubs' libraries from calling other hosts."""
 
 import os
 
@@ -8,6 +8,7 @@ QUIET_ENVIRONMENT = {
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DISABLE_SAFETENSORS_CONVERSION": "1",  # or else transformers asks the hub to convert a model
+    "ORT_DISABLE_TELEMETRY": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 

@@ -37,18 +37,21 @@ class StoredModel:
     own_loss: bool
     """Whether it was trained on a user's loss, which is not imported."""
     data: DataSettings
+    scenario: Scenario
+    figures: Record
+    """Those of its latest evaluation. A site's folder has none."""
     is_personal: bool = False
     """Whether it is a site's own version of the run's model."""
 
 
 def load_stored_model(
-    folder: RunFolder, code: str | None = None, *, shared: bool = False
+    folder: RunFolder, code: str | None = None, *, shared: bool = False, device: str = "auto"
 ) -> StoredModel:
     """Imports only the model's code, which `code` names if it has moved."""
     if not (folder.summary_file.exists() or folder.checkpoint_file.exists()):
         raise InputError(f"{folder.path} holds no run that has finished a round")
     summary = folder.summary() if folder.summary_file.exists() else None
-    changes: dict[str, object] = {"train.device": "auto"} | ({"model.name": code} if code else {})
+    changes: dict[str, object] = {"train.device": device} | ({"model.name": code} if code else {})
     changes |= {"model.weights": None} if summary else {}  # the model's file has every layer
     scenario, schema = read_stored(folder.scenario_file, changes), folder.schema()
     if own_loss := scenario.train.has_own_loss:
@@ -72,7 +75,9 @@ def load_stored_model(
         metric = task.default_metric
     if own_loss and metric == "loss":  # which is not imported
         metric = task.metrics[0]
-    return StoredModel(learner, schema, task, metric, own_loss, scenario.data, is_personal)
+    return StoredModel(
+        learner, schema, task, metric, own_loss, scenario.data, scenario, figures, is_personal
+    )
 
 
 def load_results(folder: RunFolder, scenario: Scenario) -> Models:

@@ -1,11 +1,18 @@
-"""The libraries for pretrained models, which a plain install leaves out."""
+"""The libraries that a plain install leaves out."""
 
 from collections.abc import Iterator
 from importlib.util import find_spec
 
 from fedthorn.core.config.sections import ModelSettings
+from fedthorn.core.errors import InputError
 
 HUB_PACKAGES = {"hf": "transformers", "timm": "timm"}
+
+
+def require(package: str, *, extra: str, by: str) -> None:
+    """`by` is the key or the option that needs it."""
+    if find_spec(package) is None:
+        raise InputError(f"{by} needs {package}: pip install 'fedthorn[{extra}]'")
 
 
 def missing_packages(model: ModelSettings) -> Iterator[tuple[str, str]]:

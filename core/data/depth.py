@@ -49,7 +49,7 @@ class Depth:
         if values is None:
             self._admit_8_bits()
             return self
-        if self._black <= int(values.min()) and int(values.max()) < 1 << self.bits:
+        if self.black <= int(values.min()) and int(values.max()) < 1 << self.bits:
             return self
         need = self.needed_by(values)
         if need.scale == "signed" != self.scale:
@@ -57,7 +57,7 @@ class Depth:
                 "has negative values, and the server's images have none; save it on their scale, "
                 f"or start anew with at least {FEWEST_IMAGES} such images on the server"
             )
-        if (self.bits, self._black) == (8, 0) and need in (Depth(15), Depth(16)):
+        if (self.bits, self.black) == (8, 0) and need in (Depth(15), Depth(16)):
             return Depth(16)  # it fills its file's range, as the others do theirs
         if need.bits > self.bits:
             raise UnfitError(
@@ -69,12 +69,12 @@ class Depth:
     def levels(self, values: NDArray[Any]) -> NDArray[np.float32]:
         """From 0 to 255, with fractions."""
         levels = values.astype(np.float32)
-        levels -= self._black
-        levels *= 256 / ((1 << self.bits) - self._black)
+        levels -= self.black
+        levels *= 256 / ((1 << self.bits) - self.black)
         return np.clip(levels, 0, 255.999, out=levels)
 
     @property
-    def _black(self) -> int:
+    def black(self) -> int:
         return -(1 << self.bits) if self.scale == "signed" else 0
 
     def _admit_8_bits(self) -> None:

@@ -92,7 +92,7 @@ class Examples:
     def batch(self, positions: Rows, device: torch.device = CPU) -> Batch:
         inputs = self.source.take(self.rows[positions], device)
         labels = as_targets(self.labels[positions]).to(device, non_blocking=True)
-        return self._scaled(inputs), labels
+        return self.scaled(inputs), labels
 
     def training_batches(
         self, size: int, steps: int, generator: np.random.Generator, device: torch.device = CPU
@@ -133,7 +133,8 @@ class Examples:
         moved = _crop_and_mirror(with_masks, self.schema.mirror, generator)
         return moved[:, :-1], moved[:, -1].to(labels)
 
-    def _scaled(self, inputs: Inputs) -> Inputs:
+    def scaled(self, inputs: Inputs) -> Inputs:
+        """Stored inputs as the model takes them. `export` traces this."""
         unscaled = self.schema.mean == [0.0] and self.schema.std == [1.0]
         if unscaled and self.schema.kind not in ("image", "table") and not self.schema.bound:
             return inputs  # as the user made them: token ids stay integers

@@ -98,8 +98,11 @@ class RawImages(Raw):
                 )
         return examples
 
+    def decoder(self, schema: Schema) -> Decoder:
+        return self._format_1_decoder(schema) if schema.format == 1 else self._decoder(schema)
+
     def _source(self, schema: Schema) -> Source:
-        decode = self._format_1_decoder(schema) if schema.format == 1 else self._decoder(schema)
+        decode = self.decoder(schema)
         shape = (len(self.images), *schema.shape)
         fits = np.prod(shape) * decode.dtype.itemsize <= MAX_RESIDENT_BYTES
         resident = np.empty(shape, decode.dtype) if fits else None

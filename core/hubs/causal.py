@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from fedthorn.core.hubs.base import Writer
-from fedthorn.core.hubs.tokenizing import Tokenize
+from fedthorn.core.hubs.tokenizing import TOKENIZE, Tokenize
 
 MOST_LOGITS = 1 << 26
 """A batch that could have more is run in parts, and each part again for its gradient."""
@@ -44,6 +44,7 @@ class Causal(Writer):
 
     @classmethod
     def install(cls, tokenize: Tokenize, prompted: bool, model: Any) -> None:
+        setattr(model, TOKENIZE, tokenize)
         model.forward = cls(tokenize, prompted, model)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:

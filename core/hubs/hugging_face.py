@@ -149,7 +149,7 @@ class HuggingFace(Hub):
             )
 
     def _load(self, kind: Any, **options: Any) -> Any:
-        with self.loading(), _quiet():
+        with self.loading(), quiet():
             try:
                 return kind.from_pretrained(self.source, trust_remote_code=False, **options)
             except ValueError as error:
@@ -164,7 +164,7 @@ def _with_new_outputs(model: Any, head: list[str], report: dict[str, Any]) -> li
     """Renews the layers whose size depends on the classes, and gives a head that holds them."""
     config, held = deepcopy(model.config), model.state_dict()
     config.num_labels += 1
-    with torch.device("meta"), _quiet():
+    with torch.device("meta"), quiet():
         wider = type(model)(config).state_dict()
     sized = [key for key, one in wider.items() if one.shape != held[key].shape]
     new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
@@ -190,7 +190,7 @@ def _processor_class(name: str) -> Any:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """transformers reports the new head, and draws a bar, each time that a party loads a model."""
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

@@ -7,6 +7,9 @@ from typing import Any
 from tokenizers import Regex, pre_tokenizers
 from torch import nn
 
+TOKENIZE = "_fedthorn_tokenize"
+"""The attribute of a model that holds its `Tokenize`."""
+
 
 @dataclass
 class Tokenize:
@@ -27,6 +30,7 @@ class Tokenize:
             backend.pre_tokenizer = cut if own is None else pre_tokenizers.Sequence([own, cut])
 
     def install(self, model: nn.Module) -> None:
+        setattr(model, TOKENIZE, self)
         model.register_forward_pre_hook(self, with_kwargs=True)
 
     def __call__(self, model: nn.Module, arguments: tuple[Any, ...], keywords: Any) -> Any:

@@ -144,6 +144,13 @@ class Task(ABC):
         return None
 
     @abstractmethod
+    def answers(self, outputs: Tensor) -> dict[str, Tensor]:
+        """`probabilities` or `prediction`, and then any more. A class is given by its number.
+
+        `predictions` is made of these. `export` traces them, so they use nothing but torch.
+        """
+
+    @abstractmethod
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
         """The columns that `predict` gives, by heading: lists of names, or arrays of numbers."""
 

@@ -127,10 +127,14 @@ class Classification(Task):
         return rankings[0].best_threshold(metric) if rankings else None
 
     def decisions(self, outputs: Tensor) -> Labels:
+        return self._decided(outputs).numpy()
+
+    def _decided(self, outputs: Tensor) -> Tensor:
         if self.threshold is None:
-            return outputs.argmax(1).numpy()
-        found = outputs.double().softmax(1)[:, self.positive].numpy() >= self.threshold
-        return np.where(found, self.positive, 1 - self.positive)
+            return outputs.argmax(1)
+        chances = outputs.double().softmax(1)[:, self.positive]
+        found = chances >= chances.new_tensor(self.threshold)  # ONNX would round a plain float
+        return torch.where(found, self.positive, 1 - self.positive)
 
     def _tally(self, decided: Labels, labels: Labels) -> list[Labels]:
         """How often each class is rightly predicted, is the label, and is predicted."""
@@ -144,11 +148,14 @@ class Classification(Task):
             return []
         return [Ranking.of(chances[:, one], labels == one) for one in wanted]
 
+    def answers(self, outputs: Tensor) -> dict[str, Tensor]:
+        return {"probabilities": outputs.softmax(1), "prediction": self._decided(outputs)}
+
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
-        chances = zip(self.classes, outputs.softmax(1).numpy().T, strict=True)
+        chances, decided = (one.numpy() for one in self.answers(outputs).values())
         return {
-            "prediction": [self.classes[chosen] for chosen in self.decisions(outputs).tolist()],
-            **{f"p({name})": column for name, column in chances},
+            "prediction": [self.classes[chosen] for chosen in decided.tolist()],
+            **{f"p({name})": one for name, one in zip(self.classes, chances.T, strict=True)},
         }
 
     def flipped(self, labels: Tensor) -> Tensor:

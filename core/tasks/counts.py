@@ -62,7 +62,7 @@ class Counts(Regression):
         return self._mean / self._std
 
     def _values(self, outputs: Tensor) -> Tensor:
-        return outputs.double().reshape(len(outputs), -1).exp() * self._mean
+        return outputs.double().reshape(outputs.shape[0], -1).exp() * self._mean
 
     def _by_output(self, metric: str, outputs: Tensor, labels: Labels) -> Tensor:
         logarithms = outputs.double().reshape(labels.shape) + self._mean.log()

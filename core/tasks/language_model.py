@@ -81,10 +81,13 @@ class LanguageModel(Task):
     def score(self, metric: str, outputs: Tensor, labels: Labels) -> float | None:
         return finite(_per_token(outputs.double()).exp().item())
 
-    def predictions(self, outputs: Tensor) -> dict[str, Any]:
+    def answers(self, outputs: Tensor) -> dict[str, Tensor]:
         """Of the answers that were given, if any were."""
         gain, blind, tokens = outputs.T
-        return {"perplexity": ((blind - gain) / tokens).exp().numpy()} if tokens.any() else {}
+        return {"perplexity": ((blind - gain) / tokens).exp()} if tokens.any() else {}
+
+    def predictions(self, outputs: Tensor) -> dict[str, Any]:
+        return {name: one.numpy() for name, one in self.answers(outputs).items()}
 
     def flipped(self, labels: Tensor) -> Tensor:
         """Each prompt gets another of the batch's answers."""

@@ -75,11 +75,15 @@ class MultiLabel(Task):
         rows = zip(self.classes, f1s, aurocs, strict=True)
         return {"by_class": {name: {"auroc": auroc, "f1": f1} for name, f1, auroc in rows}}
 
+    def answers(self, outputs: Tensor) -> dict[str, Tensor]:
+        return {"probabilities": outputs.sigmoid(), "prediction": outputs > 0}
+
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
-        names, chances = np.array(self.classes), outputs.sigmoid().numpy().T
+        names = np.array(self.classes)
+        chances, flags = (one.numpy() for one in self.answers(outputs).values())
         return {
-            "prediction": ["|".join(names[found]) for found in (outputs > 0).numpy()],
-            **{f"p({name})": column for name, column in zip(self.classes, chances, strict=True)},
+            "prediction": ["|".join(names[found]) for found in flags],
+            **{f"p({name})": one for name, one in zip(self.classes, chances.T, strict=True)},
         }
 
     def decisions(self, outputs: Tensor) -> Labels:

@@ -72,10 +72,15 @@ class Regression(Task):
         }
         return {"by_output": by_output}
 
+    def answers(self, outputs: Tensor) -> dict[str, Tensor]:
+        values = self._values(outputs)
+        is_one = values.shape[1] == 1 and len(self.targets) != 1
+        return {"prediction": values[:, 0] if is_one else values}
+
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
-        columns = self._values(outputs).numpy().T
-        if len(columns) == 1 and len(self.targets) != 1:
-            return {"prediction": columns[0]}
+        columns = self.answers(outputs)["prediction"].numpy().T
+        if columns.ndim == 1:
+            return {"prediction": columns}
         names = self.targets if len(columns) == self.outputs else map(str, range(len(columns)))
         return {f"prediction({name})": one for name, one in zip(names, columns, strict=True)}
 
@@ -101,7 +106,7 @@ class Regression(Task):
 
     def _values(self, outputs: Tensor) -> Tensor:
         """What the outputs predict in the labels' own units, with a row for each example."""
-        return outputs.double().reshape(len(outputs), -1) * self._std + self._mean
+        return outputs.double().reshape(outputs.shape[0], -1) * self._std + self._mean
 
     def _by_output(self, metric: str, outputs: Tensor, labels: Labels) -> Tensor:
         if outputs.numel() != labels.size:

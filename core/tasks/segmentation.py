@@ -67,13 +67,22 @@ class Segmentation(Classification):
     def details(self, outputs: Tensor, labels: Labels) -> Figures:
         return {"by_class": dict(zip(self.classes, self._overlaps(outputs, labels), strict=True))}
 
+    def answers(self, outputs: Tensor) -> dict[str, Tensor]:
+        return super().answers(outputs) | {"shares": self._shares(outputs)}
+
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
-        shares = self._areas(self.decisions(outputs)) / outputs[0, 0].numel()
-        return {f"share({name})": one for name, one in zip(self.classes, shares.T, strict=True)}
+        shares = self._shares(outputs).numpy().T
+        return {f"share({name})": one for name, one in zip(self.classes, shares, strict=True)}
 
     def masks(self, outputs: Tensor) -> Labels:
         values = self.signature.mask_values or []
         return np.array(values, np.min_scalar_type(max(values))).take(self.decisions(outputs))
+
+    def _shares(self, outputs: Tensor) -> Tensor:
+        """Of each example's pixels, by their predicted class."""
+        masks = self._decided(outputs).flatten(1)
+        areas = torch.stack([(masks == one).sum(1) for one in range(self.outputs)], 1)
+        return areas.double() / masks.shape[1]
 
     def _areas(self, masks: Labels) -> Labels:
         """Each example's pixels by class."""

@@ -71,8 +71,11 @@ class Survival(Task):
         }
         return {"kaplan_meier": {"times": times, "groups": groups}}
 
+    def answers(self, outputs: Tensor) -> dict[str, Tensor]:
+        return {"prediction": outputs.ravel()}
+
     def predictions(self, outputs: Tensor) -> dict[str, Any]:
-        return {"prediction": outputs.numpy().ravel()}
+        return {"prediction": self.answers(outputs)["prediction"].numpy()}
 
     def flipped(self, labels: Tensor) -> Tensor:
         """All have the event, and those who were followed longest have it first."""

@@ -27,7 +27,7 @@ class CachedForward:
         images = arguments[0] if len(arguments) == 1 and not keywords else None
         # On a GPU the body is quick, and reading the pixels back is not.
         plain = isinstance(images, Tensor) and images.is_cpu and not images.requires_grad
-        fixed = self._usable and not self.model.training
+        fixed = self._usable and not (self.model.training or torch.compiler.is_compiling())
         if plain and fixed and images is not None and images.dtype == torch.float32:
             rows = [self._features_of(image) for image in images.contiguous()]
             if self._usable:

@@ -1,0 +1,174 @@
+"""One ONNX file: an entrance, the traced network, and the classes' names."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from torch import Tensor
+
+from fedthorn.core.errors import InputError
+from fedthorn.core.files import replace_file, writing
+from fedthorn.core.tasks.base import Task
+from fedthorn.server.export.card import Card, meaning_of_number, rule_for_classes
+from fedthorn.server.export.checks import checked_difference, explaining
+from fedthorn.server.export.entrance import Entrance
+from fedthorn.server.export.graph import BATCH, OPSET, Graph, Shape, Value, run
+from fedthorn.server.export.images import Images
+from fedthorn.server.export.markdown import code, literal, literals, table
+from fedthorn.server.export.network import Network
+from fedthorn.server.export.tables import Table
+from fedthorn.server.export.tensors import Tensors
+from fedthorn.server.stored_model import StoredModel
+
+MOST_BYTES = 2_000_000_000
+"""Of weights. A protobuf holds 2 GiB."""
+CURE = (
+    "its forward must be one that torch.export can trace for any batch size, with no branch on "
+    "a tensor's values and no NumPy"
+)
+
+
+def export_onnx(stored: StoredModel, card: Card, out: Path, data: Any) -> list[Path]:
+    card_file = out.with_suffix(".md")
+    if card_file == out:
+        raise InputError(f"{out} would be the model card's name too; end it in .onnx")
+    for file in (out, card_file):
+        if os.path.lexists(file):
+            raise InputError(f"{file} exists already; choose another name with --out")
+    weights = stored.learner.model.state_dict().values()
+    if 4 * sum(one.numel() for one in weights if isinstance(one, Tensor)) > MOST_BYTES:
+        raise InputError("the model is larger than 2 GB, which is the limit of one ONNX file")
+
+    entrance = _entrance(stored, data)
+    graph, content, difference = _checked(stored, entrance)
+    usage = _usage(graph.proto, entrance, stored.task, out.name)
+    facts = {"File": f"{literal(out.name)}, SHA-256 `{hashlib.sha256(content).hexdigest()}`"}
+    text = card.text(usage, facts, difference)
+    with writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+    replace_file(card_file, text)  # first, so that no model is ever without its card
+    try:
+        replace_file(out, content)
+    except BaseException:
+        card_file.unlink()
+        raise
+    return [out, card_file]
+
+
+def _entrance(stored: StoredModel, data: Any) -> Entrance:
+    schema = stored.schema
+    is_picture = schema.kind == "image" and schema.shape[0] in (1, 3)
+    if not (is_picture or schema.kind == "table"):
+        return Tensors.of(stored, data)
+    if data is not None:
+        raise InputError(
+            f"--data is for arrays and Datasets, and this is a model of {schema.kind}s"
+        )
+    return Images(schema) if is_picture else Table(schema, stored.data.day_first)
+
+
+def _checked(stored: StoredModel, entrance: Entrance) -> tuple[Graph, bytes, float]:
+    probes, graph = entrance.probes(), Graph(entrance.inputs)
+    network = Network(stored, probes[0].source)
+    with explaining("the model fails on the inputs that it is checked with"):
+        wanted = [network.answers(probe.source) for probe in probes]
+    with explaining("the model cannot be exported", CURE):
+        traced = network.to_onnx()
+    answers = dict(zip(wanted[0], graph.include(traced, entrance.build(graph)), strict=True))
+    _add_outputs(graph, answers, wanted[0], stored.task, entrance)
+
+    model = graph.model(producer_name="FedThorn", producer_version=version("fedthorn"))
+    facts = stored.schema.model_dump(include={"classes", "positive", "targets"})
+    facts["threshold"] = stored.task.threshold
+    known = {key: json.dumps(value) for key, value in facts.items() if value is not None}
+    onnx.helper.set_model_props(model, known)
+    content = model.SerializeToString()
+    with explaining("onnxruntime cannot run the exported model, so it was not written"):
+        onnx.checker.check_model(content)
+        found = run(content, (probe.feed for probe in probes))
+    leading = [next(iter(one.values())).numpy() for one in wanted]
+    return graph, content, checked_difference(found, leading)
+
+
+def _add_outputs(
+    graph: Graph,
+    answers: Mapping[str, Value],
+    examples: Mapping[str, Tensor],
+    task: Task,
+    entrance: Entrance,
+) -> None:
+    for name, value in answers.items():
+        example = examples[name].numpy()
+        shape: Shape = [BATCH, *example.shape[1:]]
+        if name != "prediction" or not task.classes:
+            graph.output(name, value, example.dtype, shape)
+        elif values := task.signature.mask_values:
+            dtype = np.min_scalar_type(max(values))
+            masks = graph.constant(np.array(values, dtype)).then("Gather", value)
+            masks, shape = entrance.restored(graph, masks, shape)
+            graph.output(name, masks, dtype, shape)
+        elif example.dtype == bool:
+            graph.output(name, _joined(value, task.classes), object, [BATCH])
+        else:
+            graph.output(name, graph.constant(task.classes).then("Gather", value), object, shape)
+
+
+def _joined(flags: Value, labels: list[str]) -> Value:
+    """Each row's labels, with `|` between them."""
+    texts = flags.then("Gather", 0, axis=1).choose(labels[0], "")
+    for place, label in enumerate(labels[1:], 1):
+        added = texts.then("Equal", "").choose(label, f"|{label}")
+        texts = texts.then("StringConcat", flags.then("Gather", place, axis=1).choose(added, ""))
+    return texts
+
+
+def _usage(graph: onnx.GraphProto, entrance: Entrance, task: Task, file: str) -> list[str]:
+    """The card's paragraphs on how to call the file."""
+    meanings = _meanings(task)
+    feed = [f"    {one.name!r}: ...," for one in graph.input]
+    call = [
+        "import onnxruntime",
+        "",
+        f"session = onnxruntime.InferenceSession({file!r})",
+        *("inputs = {  # NumPy's arrays", *feed, "}"),
+        f"{', '.join(one.name for one in graph.output)}, = session.run(None, inputs)",
+    ]
+    return [
+        "## Inputs",
+        _ports(graph.input, entrance.inputs.values()),
+        *entrance.notes,
+        "## Outputs",
+        _ports(graph.output, (meanings.get(one.name.rstrip("_"), "") for one in graph.output)),
+        "## Use",
+        f"The file has only standard operators, of ONNX's set {OPSET}. onnxruntime sends telemetry "
+        "to Microsoft unless the environment has `ORT_DISABLE_TELEMETRY=1`.",
+        code(call),
+    ]
+
+
+def _meanings(task: Task) -> dict[str, str]:
+    if not task.classes:
+        return {"prediction": meaning_of_number(task)}
+    meanings = {"probabilities": f"Along the second axis, of {literals(task.classes)}"}
+    if values := task.signature.mask_values:
+        meanings["shares"] = "The share of the pixels that each of those classes has"
+        return meanings | {"prediction": f"The mask, in which those classes are {values}"}
+    return meanings | {"prediction": rule_for_classes(task)}
+
+
+def _ports(ports: Iterable[onnx.ValueInfoProto], meanings: Iterable[str]) -> str:
+    rows = []
+    for port, meaning in zip(ports, meanings, strict=True):
+        tensor = port.type.tensor_type
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+        shape = " x ".join(axis.dim_param or str(axis.dim_value) for axis in tensor.shape.dim)
+        rows.append(
+            [literal(port.name), dtype.replace("object", "string"), literal(shape), meaning]
+        )
+    return table(["Name", "Type", "Shape", "Content"], rows)

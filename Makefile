@@ -81,6 +81,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/finetuning.py --data $(DATA)
 	$(BIN)/python benchmarks/scale.py --data $(DATA)
 	$(BIN)/python benchmarks/tables.py
+	$(BIN)/python benchmarks/watchers.py --data $(DATA)
 	$(BIN)/python benchmarks/deployment.py
 	$(BIN)/python benchmarks/server_memory.py
 	$(BIN)/python benchmarks/many_clients.py

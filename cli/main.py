@@ -22,6 +22,7 @@ from fedthorn.cli import (
     server,
     simulate,
     site,
+    status,
     verify,
 )
 from fedthorn.core.config.settings import Problems
@@ -35,6 +36,7 @@ SERVICES = {"server", "client", "assistant", "helper"}
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(simulate.simulate)
 app.command()(compare.compare)
+app.command()(status.status)
 app.command()(compare.report)
 app.command()(predict.predict)
 app.command()(export.export)

@@ -1,5 +1,7 @@
 """`fedthorn server`."""
 
+from contextlib import AbstractContextManager, ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -8,12 +10,15 @@ import typer
 from fedthorn.api.progress import Terminal, headline
 from fedthorn.cli.service import KitFolder, Listen, say, service
 from fedthorn.cli.simulate import Overrides
+from fedthorn.core.errors import InputError
+from fedthorn.core.kits.address import Address
 from fedthorn.core.metrics import leading_metric
 from fedthorn.core.wire.reasons import LATE, NO_REPLY, NOT_PICKED
 from fedthorn.server.observers import Observer, RunStart
 from fedthorn.server.records import RoundRecord
 from fedthorn.server.report import Reporter
 from fedthorn.server.run_folder import RunFolder
+from fedthorn.server.status.watcher import RunWatcher
 
 
 def server(
@@ -24,20 +29,38 @@ def server(
     ] = False,
     overrides: Overrides = None,
     listen: Listen = None,
+    metrics: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Serve /metrics for Prometheus, and /healthz, without TLS or a login.",
+        ),
+    ] = None,
 ) -> None:
     """Run a federation. Clients may join before or after it starts."""
-    with service("stopped; to go on, run the same command with --resume"):
+    with service("stopped; to go on, run the same command with --resume"), ExitStack() as stack:
         from fedthorn.server.deploy.plan import ServerPlan
 
-        folder = RunFolder(out)
+        folder, watcher = RunFolder(out), RunWatcher("server")
         folder.check(resume)
+        if metrics is not None:  # first, so that a probe is answered while the data loads
+            stack.enter_context(_serving_metrics(Address.parse(metrics), watcher))
+            say(f"serving /metrics and /healthz on {metrics}")
         plan = ServerPlan.read(kit, overrides=overrides or [], listen=listen, notify=say)
 
         from fedthorn.server.deploy.serve import serve
 
         with Terminal(plan.scenario) as terminal:
             observers = [ClientNews(), Reporter(), terminal]
-            serve(plan, folder, resume=resume, observers=observers, notify=say)
+            serve(plan, folder, resume=resume, observers=observers, watcher=watcher, notify=say)
+
+
+def _serving_metrics(address: Address, watcher: RunWatcher) -> AbstractContextManager[None]:
+    if find_spec("prometheus_client") is None:
+        raise InputError("--metrics needs prometheus-client: pip install 'fedthorn[metrics]'")
+    from fedthorn.server.status.prometheus import serving
+
+    return serving(address, watcher.status)
 
 
 class ClientNews(Observer):

@@ -150,12 +150,15 @@ def client(
         from fedthorn.client.deploy.load import load_client
         from fedthorn.client.deploy.party import SiteParty
         from fedthorn.client.deploy.site_folder import RECORDS, SiteFolder
+        from fedthorn.client.deploy.watcher import PartyWatcher
         from fedthorn.core.kits.kit import Kit
 
         own = Kit.open(kit, "client")
         folder = SiteFolder.open(out, own) if out else None
+        watcher = PartyWatcher("site", own.uplink)
         if folder:
             stack.enter_context(folder.recording())
+            stack.enter_context(watcher.published(folder.path))
         connection = join.connect(own, address=address, key=key, proxy=proxy)
         data, scenario = _as_given(own, context.params)
         if scenario.has_personal_models and not folder:
@@ -169,7 +172,7 @@ def client(
         stack.enter_context(budget.held(scenario))
         site = load_client(own, scenario, data=data, drill=attack is not None, budget=budget)
         join.check_data(site.examples, data, strict=strict, ignore_checks=ignore_checks)
-        party = SiteParty(site, folder, say, keys)
+        party = SiteParty(site, folder, say, watcher, keys)
         ending = Ending(site, folder, party.notify, alone)
         if ending.take_up():
             results.print("This site has finished. If the run has gone on, start it again to join.")
@@ -210,6 +213,7 @@ def check(
         from fedthorn.client.deploy.budget import Budget
         from fedthorn.client.deploy.load import load_client
         from fedthorn.client.deploy.party import SiteParty
+        from fedthorn.client.deploy.watcher import PartyWatcher
         from fedthorn.core.data.checks import log_findings, refuse_serious
         from fedthorn.core.kits.kit import Kit
 
@@ -220,7 +224,7 @@ def check(
         budget = Budget(connection.fingerprint, epsilon, delta, state)
         budget.check(scenario)
         site = load_client(own, scenario, data=data, drill=False, budget=budget)
-        party = SiteParty(site, None, say, keys)
+        party = SiteParty(site, None, say, PartyWatcher("site", own.uplink), keys)
         results.print(f"The data loads and the model trains: {party.description}.")
         findings = join.check_data(site.examples, data, strict=False, ignore_checks=True)
         trouble = join.check_connection(connection, party.signature)
@@ -257,17 +261,23 @@ def assistant(
     ignore_checks: IgnoreChecks = False,
     proxy: ViaProxy = None,
     state: StateFolder = None,
+    out: Annotated[Path | None, typer.Option(help="A folder for `fedthorn status`.")] = None,
 ) -> None:
     """Be a FedTA assistant: join the server, and serve a group of devices."""
-    with service("stopped"):
+    with service("stopped"), ExitStack() as stack:
         from fedthorn.client.deploy import join
         from fedthorn.client.deploy.budget import Budget
         from fedthorn.client.deploy.load import load_assistant
         from fedthorn.client.deploy.party import AssistantParty
+        from fedthorn.client.deploy.watcher import PartyWatcher, make_status_folder
         from fedthorn.core.kits.kit import Kit
         from fedthorn.server.deploy.devices import host_devices
 
         own = Kit.open(kit, "assistant")
+        watcher = PartyWatcher("assistant", own.uplink)
+        if out:
+            make_status_folder(out)
+            stack.enter_context(watcher.published(out))
         connection = join.connect(own, address=address, key=key, proxy=proxy)
         data, scenario = _as_given(own, context.params)
         budget = Budget(connection.fingerprint, folder=state)
@@ -275,7 +285,7 @@ def assistant(
         join.check_data(middle.private, data, strict=strict, ignore_checks=ignore_checks)
         student = middle.learners["student"]
         with host_devices(own, student, scenario.federation, listen=listen, notify=say) as devices:
-            AssistantParty(middle, devices, say).take_part(own.uplink, connection, wait)
+            AssistantParty(middle, devices, say, watcher).take_part(own.uplink, connection, wait)
             devices.dismiss(scenario.federation.linger, scenario.federation.deadline)
     results.print("The run is over.")
 

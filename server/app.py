@@ -33,6 +33,7 @@ from fedthorn.server.records import DataFinding, Record, Roster, RoundRecord
 from fedthorn.server.results import Results, SiteResult
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.server.selection import Selection
+from fedthorn.server.status.watcher import RunWatcher
 from fedthorn.server.summary import totals
 from fedthorn.server.watchdog import Watchdog
 from fedthorn.strategies.controls import ControlCoordinator
@@ -80,6 +81,7 @@ class Job:
     """The clients that the run has now, if they can be others than the scenario's."""
     site_results: Callable[[Results, int], Iterable[SiteResult]] = lambda results, rounds: ()
     """What the sites make of the final model, which only a simulation knows."""
+    watcher: RunWatcher = field(default_factory=lambda: RunWatcher("simulation"))
 
     def __post_init__(self) -> None:
         torch.set_num_threads(self.scenario.train.threads)
@@ -100,9 +102,8 @@ class Job:
         recorder = Recorder(self.folder, self._roster, self._tensors)
         watchdog, others = Watchdog(self.scenario), [*self.observers, *self.named_observers]
         # The watchdog comes last, so that all have heard of the round at which it stops the run.
-        tell = Observers([self.selection, recorder, *others, watchdog]).tell
-        with self.folder.claimed():
-            start = self._begin()
+        tell = Observers([self.selection, recorder, self.watcher, *others, watchdog]).tell
+        with self.folder.claimed(), self.watcher.following(start := self._begin()):
             try:
                 tell(methodcaller("on_start", start))
                 log_findings(self.findings)

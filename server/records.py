@@ -1,13 +1,13 @@
 """What the files of a run folder must hold to count as whole, and what its rounds come to."""
 
 import json
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
-from fedthorn.core.wire.outcomes import DOUBTED, FLAGGED, Hiding, Outcome, Tiers
+from fedthorn.core.wire.outcomes import FLAGGED, Hiding, Outcome, Tiers, TrackRecord
 
 Record = dict[str, Any]
 
@@ -104,17 +104,8 @@ def of_model(figures: Record, name: str) -> Record:
 
 def flagged_in(rounds: Iterable[Iterable[Outcome]]) -> list[int]:
     """The clients that a rule holds to be bad, or else that were refused more often than not."""
-    balance: Counter[int] = Counter()
-    standings: dict[int, str] = {}
+    by_client: dict[int, TrackRecord] = defaultdict(TrackRecord)
     for clients in rounds:
         for client in clients:
-            if client.standing:
-                standings[client.id] = client.standing
-            elif client.refused and standings.get(client.id) != FLAGGED:
-                standings.pop(client.id, None)  # the rule has not seen what the gate refused
-            if not client.absent:
-                balance[client.id] += 1 if client.refused else -1
-    # A few updates that pass at the end do not clear a client whom the rule still doubts.
-    mostly_refused = (client for client, excess in balance.items() if excess > 0)
-    standings |= {one: FLAGGED for one in mostly_refused if standings.get(one, DOUBTED) == DOUBTED}
-    return sorted(client for client, standing in standings.items() if standing == FLAGGED)
+            by_client[client.id].add(client)
+    return sorted(client for client, one in by_client.items() if one.standing == FLAGGED)

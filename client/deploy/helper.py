@@ -5,6 +5,7 @@ from pathlib import Path
 from flwr.app import Context, Message
 from platformdirs import user_state_path
 
+from fedthorn.client.deploy.watcher import PartyWatcher
 from fedthorn.core.audit import chain
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import read_json
@@ -45,7 +46,8 @@ def serve_as_helper(
         return parse_public_key(known) if known else None
 
     folder = out or user_state_path("fedthorn") / f"helper-{kit.manifest.federation}"
-    with SignedRecord.held(folder, key, {"limits": limits.model_dump()}) as record:
+    watcher, facts = PartyWatcher("helper", kit.uplink), {"limits": limits.model_dump()}
+    with SignedRecord.held(folder, key, facts) as record, watcher.published(folder):
         helper, declined = Helper(key, key_of, limits, record), set()
 
         def answer(message: Message, context: Context) -> Message:
@@ -59,5 +61,6 @@ def serve_as_helper(
         notify(f"it allows {limits}")
         notify(f"its record is in {folder}")
         connection.max_message_bytes += MOST_DIRECTIONS * terms.parameters
-        Node(connection, answer, HELPER, wait, notify, on_run=record.enter_run).serve()
+        watcher.node = Node(connection, answer, HELPER, wait, notify, on_run=record.enter_run)
+        watcher.node.serve()
         record.note(chain.CLOSE, {})

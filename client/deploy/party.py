@@ -9,6 +9,7 @@ from fedthorn.client.app import make_assistant_app, make_client_app
 from fedthorn.client.assistant import Assistant
 from fedthorn.client.attacks import Silence
 from fedthorn.client.deploy.site_folder import Final, SiteFolder
+from fedthorn.client.deploy.watcher import PartyWatcher
 from fedthorn.client.sealing import Keys
 from fedthorn.client.site import Site, read_weights
 from fedthorn.core.audit.receipts import Receipt, model_files, read_receipts, rounds_trained
@@ -18,15 +19,18 @@ from fedthorn.core.files import WriteError
 from fedthorn.core.kits.keys import fingerprint
 from fedthorn.core.kits.kit import Uplink
 from fedthorn.core.log import Notify
+from fedthorn.core.status.snapshot import Score
 from fedthorn.core.text import printable
 from fedthorn.core.training.personal_file import OwnModel
 from fedthorn.core.transport.connection import FleetConnection
 from fedthorn.core.transport.grid import LinkGrid
 from fedthorn.core.transport.node import Node
 from fedthorn.core.wire.codec import Codec
-from fedthorn.core.wire.messages import ARRAYS, DECLINED, answer, records_in, upload_sha256
+from fedthorn.core.wire.messages import ARRAYS, DECLINED, EPSILON, answer, records_in, upload_sha256
 from fedthorn.core.wire.notices import Notice, Result, Verdicts, attach_device_uploads
-from fedthorn.core.wire.reasons import commonest
+from fedthorn.core.wire.outcomes import Outcome
+from fedthorn.core.wire.reasons import NO_BUDGET, commonest
+from fedthorn.strategies.fedta.protocol import AssistantReport
 from fedthorn.strategies.gate import read_figures
 
 MOST_REASONS = 5
@@ -38,6 +42,7 @@ class Party(ABC):
 
     scenario: Scenario
     notify: Notify
+    watcher: PartyWatcher
     signature: str
     """Describes its models, which the server compares with its own."""
     description: str
@@ -59,9 +64,10 @@ class Party(ABC):
             self.notify(f"this is a drill: it attacks with {self.scenario.attack.name}")
         # An assistant is also sent its rule's memory, which can hold three students.
         connection.max_message_bytes += 4 * self.model_bytes
-        Node(
+        self.watcher.node = Node(
             connection, self._answer, uplink.id, wait, self.notify, self.signature, self.enter_run
-        ).serve()
+        )
+        self.watcher.node.serve()
 
     def _answer(self, message: Message, context: Context) -> Message | None:
         if (task := message.metadata.message_type) == MessageType.QUERY:
@@ -79,6 +85,7 @@ class Party(ABC):
 
     def receive(self, message: Message) -> Notice:
         notice = Notice.read(message)
+        self.watcher.on_notice(notice)
         if notice.result is None:
             for one in notice.own.refused:
                 self.notify(f"round {one.round}: the server refused the update: {one.reason}")
@@ -97,7 +104,12 @@ class Party(ABC):
 
 class SiteParty(Party):
     def __init__(
-        self, site: Site, folder: SiteFolder | None, notify: Notify, keys: Keys | None = None
+        self,
+        site: Site,
+        folder: SiteFolder | None,
+        notify: Notify,
+        watcher: PartyWatcher,
+        keys: Keys | None = None,
     ) -> None:
         """With `keys`, no update leaves unmasked."""
         self.site, self.scenario, self.folder = site, site.scenario, folder
@@ -111,6 +123,8 @@ class SiteParty(Party):
         self.final: Final | None = None
         """Once the final model has come, if the site has more to do with it."""
         self._trained_in = rounds_trained(read_receipts(folder.path) if folder else [])
+        self.watcher, spent = watcher, site.training.claims().get(EPSILON)
+        watcher.on_ready(site.scenario.privacy.epsilon, spent, self._trained_in)
         if keys:
             self.description += f"; masked, for the helper {fingerprint(keys.helper)}"
 
@@ -132,9 +146,15 @@ class SiteParty(Party):
             Receipt(site=self.site.client, round=server_round, sent=digest).write(self.folder.path)
         if reply.has_content() and records_in(reply.content, ArrayRecord):
             self._trained_in.add(server_round)
-        if reply.has_content() and DECLINED in read_figures(reply.content) and not self._is_spent:
+        figures = read_figures(reply.content) if reply.has_content() else {}
+        if DECLINED in figures and not self._is_spent:
             self._is_spent = True
             self.notify(f"round {server_round}: this update would exceed the privacy budget")
+        if message.metadata.message_type == MessageType.TRAIN:
+            self.watcher.on_update(figures.get(EPSILON), NO_BUDGET if DECLINED in figures else None)
+        elif figures:
+            metric = self.site.examples.schema.task.default_metric
+            self.watcher.on_score(Score(metric, figures.get(metric), server_round))
         return reply
 
     def receive(self, message: Message) -> Notice:
@@ -165,8 +185,11 @@ class SiteParty(Party):
 class AssistantParty(Party):
     """It passes notices down to its devices, and the hashes of their updates up."""
 
-    def __init__(self, assistant: Assistant, devices: LinkGrid, notify: Notify) -> None:
+    def __init__(
+        self, assistant: Assistant, devices: LinkGrid, notify: Notify, watcher: PartyWatcher
+    ) -> None:
         self.scenario, self.devices, self.notify = assistant.scenario, devices, notify
+        self.watcher, watcher.links = watcher, lambda: devices.links("site")
         devices.get_node_ids()  # waits for them, so that the server's first round finds them there
         devices.on_reply = self._note_reply
         models, (student, own) = assistant.scenario.model, assistant.learners.values()
@@ -188,6 +211,10 @@ class AssistantParty(Party):
         reply = self._app(message, context)
         if reply.has_content():
             attach_device_uploads(reply, self._uploads)
+            report, _ = AssistantReport.read(reply.content)
+            outcomes = [Outcome(**dict(device)) for device in report.devices]
+            self.watcher.devices.add("site", server_round, outcomes, time.time())
+        self.watcher.on_update(None, None)
         return reply
 
     def receive(self, message: Message) -> Notice:

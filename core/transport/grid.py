@@ -10,6 +10,7 @@ from flwr.app import Message, MessageType, Metadata, RecordDict
 
 from fedthorn.core.errors import RunError
 from fedthorn.core.kits.roster import HELPER
+from fedthorn.core.status.snapshot import Awaiting, Links, Role
 from fedthorn.core.text import list_names
 from fedthorn.core.transport.protocol import reply_to, with_id
 from fedthorn.core.transport.switchboard import Question, Switchboard
@@ -70,6 +71,9 @@ class LinkGrid(OwnGrid):
     def members(self) -> list[int]:
         return [session.member.id for session in self._switchboard.client_sessions()]
 
+    def links(self, role: Role) -> Links:
+        return self._switchboard.links(role)
+
     def tell(self, client_id: int, content: RecordDict) -> None:
         """Leaves a message for a member, connected or not. Nothing waits for its answer."""
         self._switchboard.ask(self.create_message(content, MessageType.QUERY, client_id, ""))
@@ -119,7 +123,8 @@ class LinkGrid(OwnGrid):
             self._wait(
                 lambda: len(left()) < max(1, len(questions)),
                 until,
-                lambda: f"waiting for {self._names([*left().values()])}",
+                "answer",
+                lambda: [*left().values()],
             )
             return list(left())
 
@@ -149,6 +154,8 @@ class LinkGrid(OwnGrid):
                     if not self._wait(
                         lambda: bool(question.answer is not None or not self._has_helper()),
                         time.monotonic() + timeout,
+                        "answer",
+                        lambda: [HELPER],
                         lambda: "waiting for the helper's answer",
                     ):
                         raise RunError(f"the helper gave no answer in {timeout:g} s; {_CURE}")
@@ -164,7 +171,8 @@ class LinkGrid(OwnGrid):
             return
         patience = self._waiting.patience
         self._notify(status := f"waiting up to {patience:g} s for the helper")
-        if not self._wait(self._has_helper, time.monotonic() + patience, lambda: status):
+        deadline = time.monotonic() + patience
+        if not self._wait(self._has_helper, deadline, "quorum", lambda: [HELPER], lambda: status):
             raise RunError(f"stopped after waiting {patience:g} s for the helper; {_CURE}")
 
     def _close(self, message_ids: list[str]) -> None:
@@ -183,9 +191,7 @@ class LinkGrid(OwnGrid):
         quorum = min(self._waiting.quorum, len(questions))
         needed = 0 if categories == {MessageType.EVALUATE} else quorum
         while True:
-            self._wait(
-                nobody_to_wait_for, deadline, lambda: f"waiting for {self._names(missing())}"
-            )
+            self._wait(nobody_to_wait_for, deadline, "answer", missing)
             self._wait_for_answered(needed, questions)
             # A lost client that has come back to make the quorum may not be the only one.
             if time.monotonic() >= deadline or nobody_to_wait_for():
@@ -208,7 +214,7 @@ class LinkGrid(OwnGrid):
 
         if not has_news():
             self._notify(status())
-        while self._wait(has_news, deadline, status) and self._offline():
+        while self._wait(has_news, deadline, "join", self._offline, status) and self._offline():
             deadline = min(latest, time.monotonic() + self._waiting.join_grace)
             if awaited == enough:
                 self._notify(status())
@@ -234,21 +240,30 @@ class LinkGrid(OwnGrid):
             return f"below quorum ({shortfall()}): waiting up to {seconds:.0f} s for {absent()}"
 
         self._notify(status())
-        if not self._wait(lambda: count() >= needed, deadline, status):
+        if not self._wait(lambda: count() >= needed, deadline, "quorum", missing, status):
             raise RunError(
                 f"stopped below quorum ({shortfall()}) after waiting "
                 f"{self._waiting.patience:g} s for {absent()}; {_CURE}"
             )
 
-    def _wait(self, done: Callable[[], bool], deadline: float, status: Callable[[], str]) -> bool:
+    def _wait(
+        self,
+        done: Callable[[], bool],
+        deadline: float,
+        reason: Awaiting,
+        whom: Callable[[], list[int]],
+        reminder: Callable[[], str] | None = None,
+    ) -> bool:
         """Whether `done` came true in time. A long wait says what it is for, now and then."""
-        while True:
-            remaining = deadline - time.monotonic()
-            if self._switchboard.changed.wait_for(done, max(min(remaining, _REMINDER_SECONDS), 0)):
-                return True
-            if remaining <= _REMINDER_SECONDS:
-                return False
-            self._notify(status())
+        changed = self._switchboard.changed
+        with self._switchboard.waiting(reason, whom, deadline - time.monotonic()):
+            while True:
+                remaining = deadline - time.monotonic()
+                if changed.wait_for(done, max(min(remaining, _REMINDER_SECONDS), 0)):
+                    return True
+                if remaining <= _REMINDER_SECONDS:
+                    return False
+                self._notify(reminder() if reminder else f"waiting for {self._names(whom())}")
 
     def _online(self) -> list[int]:
         return [

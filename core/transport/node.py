@@ -6,13 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from flwr.app import Context, Error, Message, RecordDict
+from flwr.app import Context, Error, Message, Metadata, RecordDict
 
 from fedthorn.core.errors import Halt, InputError, RunError
 from fedthorn.core.files import WriteError
 from fedthorn.core.log import Notify
+from fedthorn.core.status.snapshot import Answer, Connection
 from fedthorn.core.transport.connection import FleetConnection, LinkDownError, TooLargeError
-from fedthorn.core.transport.protocol import HEARTBEAT_SECONDS, Refusal, RefusedError
+from fedthorn.core.transport.protocol import HEARTBEAT_SECONDS, Refusal, RefusedError, answer_to
 
 # A ClientApp is one of these. Returning None leaves the message unanswered.
 Handler = Callable[[Message, Context], Message | None]
@@ -49,6 +50,16 @@ class Node:
         self._connected = False
         # Kept until the server has it, so that a cut link does not cost the work twice.
         self._unsent: tuple[str, Message] | None = None
+        self.working_on: Metadata | None = None
+        self.last_answer: Answer | None = None
+        self.obstacle: str | None = None
+        """Why the server is out of reach, while it is."""
+
+    @property
+    def link(self) -> Connection:
+        if self._stopping.is_set():
+            return "left"
+        return "connected" if self._connected else "lost" if self._has_joined else "not-joined"
 
     def serve(self) -> None:
         """Returns when the run is over, or after `stop`."""
@@ -88,6 +99,7 @@ class Node:
                 if told or not self._has_joined:
                     self.notify(f"joined {address}")
                 self._has_joined = self._connected = True
+                self.obstacle = None
                 return
             if self._stopping.is_set():
                 return
@@ -96,7 +108,7 @@ class Node:
                 raise RunError(f"gave up on {address} after {self.wait:g} s: {why}")
             if cause and cause != told:
                 self.notify(f"waiting for {address}: {cause}")
-                told = cause
+                self.obstacle = told = cause
             self._stopping.wait(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
 
@@ -120,13 +132,15 @@ class Node:
                     self._run_id = self.connection.run_id
                     self.on_run(self._run_id)
                 if message:
+                    self.working_on = message.metadata
                     self._answer(message)
+                    self.working_on = None
             return
         except LinkDownError:
             pass
         except RefusedError as error:
             self._heed(error)
-        self._connected = False
+        self._connected, self.working_on = False, None
         # Without a pause, a server that admits us and then fails each call would be hammered.
         self._stopping.wait(_FIRST_PAUSE)
 
@@ -146,6 +160,7 @@ class Node:
             self._unsent = message.metadata.message_id, reply
         try:
             self._send(self._unsent[1], message)
+            self.last_answer = answer_to(message.metadata) or self.last_answer
         except RefusedError as error:
             if error.refusal not in (Refusal.BAD_REPLY, Refusal.LATE_REPLY):
                 raise

@@ -13,12 +13,13 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-from flwr.app import ArrayRecord, Error, Message, Metadata, RecordDict
+from flwr.app import ArrayRecord, Error, Message, MessageType, Metadata, RecordDict
 from flwr.app.message.message import make_message
 from flwr.common.serde import recorddict_to_proto
 from flwr.common.serde_utils import error_to_proto, metadata_from_proto, metadata_to_proto
 from flwr.proto.message_pb2 import Message as MessageProto
 
+from fedthorn.core.status.snapshot import Answer
 from fedthorn.core.transport.parts import announced, travels_in_parts
 
 JOIN = "/flwr.proto.Fleet/ActivateNode"
@@ -150,3 +151,14 @@ def own_version() -> str:
 def release_series(full_version: str) -> str:
     """Versions that share major and minor number work together."""
     return ".".join(full_version.split(".")[:2])
+
+
+def round_of(question: Metadata) -> int | None:
+    """A notice belongs to no round."""
+    is_work = question.message_type != MessageType.QUERY and question.group_id.isdecimal()
+    return int(question.group_id) if is_work else None
+
+
+def answer_to(question: Metadata) -> Answer | None:
+    """How a status tells of an answer that is given now."""
+    return None if (number := round_of(question)) is None else Answer(number, time.time())

@@ -88,7 +88,7 @@ def all_interfaces(port: int) -> Address:
     return Address("::" if socket.has_dualstack_ipv6() else "0.0.0.0", port)
 
 
-def require_free(listen: Address) -> None:
+def require_free(listen: Address, option: str = "--listen") -> None:
     """gRPC does not say why it cannot bind, and is content with half of a dual-stack port."""
     try:
         family = socket.getaddrinfo(listen.host, listen.port, type=socket.SOCK_STREAM)[0][0]
@@ -96,7 +96,7 @@ def require_free(listen: Address) -> None:
         socket.create_server((listen.host, listen.port), family=family, dualstack_ipv6=dual).close()
     except OSError as error:
         causes = {
-            errno.EADDRINUSE: f"port {listen.port} is in use; stop what uses it, or set --listen",
+            errno.EADDRINUSE: f"port {listen.port} is in use; stop what uses it, or set {option}",
             errno.EADDRNOTAVAIL: "this machine does not have that address",
             errno.EACCES: "ports below 1024 need privileges",
         }

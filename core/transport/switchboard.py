@@ -3,6 +3,7 @@
 An answer goes into a slot that the question opened, so a client never chooses where it is filed.
 """
 
+import math
 import secrets
 import threading
 import time
@@ -15,9 +16,10 @@ from flwr.app import Error, Message, MessageType, RecordDict
 from fedthorn.core.kits.keys import PublicKey, fingerprint, public_key_text
 from fedthorn.core.kits.roster import HELPER, Member, Roster
 from fedthorn.core.log import Notify, Witness
+from fedthorn.core.status import snapshot
 from fedthorn.core.text import list_names
 from fedthorn.core.transport.parts import Assembly
-from fedthorn.core.transport.protocol import Refusal, RefusedError, with_id
+from fedthorn.core.transport.protocol import Refusal, RefusedError, answer_to, with_id
 
 Answer = RecordDict | Error
 
@@ -62,6 +64,13 @@ class Session:
     unanswered: dict[str, Question] = field(default_factory=dict)
     upload: Upload | None = None
     listeners: list[Callable[[], object]] = field(default_factory=list)
+    last_answer: snapshot.Answer | None = None
+
+    @property
+    def connection(self) -> snapshot.Connection:
+        if self.dismissed or (self.joins and not self.instance):
+            return "left"
+        return "connected" if self.online else "lost" if self.joins else "not-joined"
 
     def wake(self) -> None:
         for listener in self.listeners:
@@ -93,6 +102,7 @@ class Switchboard:
         self._roster = Roster()
         self._silence = silence
         self._sessions: dict[int, Session] = {}
+        self._waiting: Callable[[], snapshot.Wait] | None = None
         self._sessions_by_key: dict[str | None, Session] = {}
         self._follow_roster(announce=False)
 
@@ -110,6 +120,40 @@ class Switchboard:
     def name_of(self, member_id: int) -> str:
         with self._lock:
             return self._roster.names.get(member_id, f"client {member_id}")
+
+    def links(self, role: snapshot.Role) -> snapshot.Links:
+        """How all stand now. The members but for the helper have that `role`."""
+
+        def link(member: Member) -> snapshot.SiteStatus:
+            session = self._sessions.get(member.id)
+            return snapshot.SiteStatus(
+                "helper" if member.id == HELPER else role,
+                member.id,
+                member.name,
+                connection=session.connection if session else "revoked",
+                last_answer=session.last_answer if session else None,
+            )
+
+        with self._lock:
+            members = [link(member) for member in self._roster.members]
+            return snapshot.Links(members, self._waiting() if self._waiting else None)
+
+    @contextmanager
+    def waiting(
+        self, reason: snapshot.Awaiting, whom: Callable[[], list[int]], seconds: float
+    ) -> Iterator[None]:
+        """In the block, `links` tells of this wait."""
+        until = time.time() + seconds if math.isfinite(seconds) else None
+
+        def wait() -> snapshot.Wait:
+            names = {member.id: member.name for member in self._roster.members}
+            return snapshot.Wait(reason, [names.get(one, str(one)) for one in whom()], until)
+
+        self._waiting = wait
+        try:
+            yield
+        finally:
+            self._waiting = None
 
     def name_run(self, run_id: str) -> None:
         with self._lock:
@@ -209,6 +253,7 @@ class Switchboard:
         with self._lock:
             question = self.open_question(session, question_id)
             question.answer = answer
+            session.last_answer = answer_to(question.message.metadata) or session.last_answer
             self.withdraw(question)
             self.changed.notify_all()
 
@@ -240,8 +285,14 @@ class Switchboard:
 
             if away := [one.member.name for one in left() if one.unanswered and not one.online]:
                 self.notify(f"waiting up to {linger:g} s for {list_names(away)} to get the model")
-            self.changed.wait_for(lambda: not left(), linger)
-            self.changed.wait_for(lambda: not any(one.online for one in left()), deadline)
+            with self.waiting("fetch", lambda: [one.member.id for one in left()], linger):
+                self.changed.wait_for(lambda: not left(), linger)
+
+            def fetching() -> list[int]:
+                return [one.member.id for one in left() if one.online]
+
+            with self.waiting("fetch", fetching, deadline):
+                self.changed.wait_for(lambda: not fetching(), deadline)
 
     def dismiss_if_over(self, session: Session) -> None:
         with self._lock:

@@ -47,6 +47,30 @@ class Outcome:
         return self.code is not None and self.code not in BLAMELESS
 
 
+@dataclass
+class TrackRecord:
+    """What one client's outcomes so far come to."""
+
+    updates: int = 0
+    refusals: int = 0
+    rules_word: str | None = None
+
+    def add(self, outcome: Outcome) -> None:
+        if outcome.standing:
+            self.rules_word = outcome.standing
+        elif outcome.refused and self.rules_word != FLAGGED:
+            self.rules_word = None  # the rule has not seen what the gate refused
+        self.updates += not outcome.absent
+        self.refusals += outcome.refused
+
+    @property
+    def standing(self) -> str | None:
+        # A few updates that pass at the end do not clear a client whom the rule still doubts.
+        is_mostly_refused = 2 * self.refusals > self.updates
+        is_uncleared = self.rules_word in (None, DOUBTED)
+        return FLAGGED if is_mostly_refused and is_uncleared else self.rules_word
+
+
 @dataclass(frozen=True)
 class AssistantOutcome(Outcome):
     note: str | None = None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import tomli_w
 from torch import Tensor
@@ -20,6 +20,7 @@ from fedthorn.core.kits.keys import PublicKey
 from fedthorn.core.kits.kit import Kit
 from fedthorn.core.kits.roster import RosterFile
 from fedthorn.core.secure.limits import Limits
+from fedthorn.core.status.snapshot import Role
 from fedthorn.core.wire.messages import wire_bytes
 from fedthorn.server.deploy.authority import Authority
 from fedthorn.server.deploy.client_view import assistant_view, client_view
@@ -32,6 +33,8 @@ Files = dict[str, bytes]
 
 @dataclass(frozen=True)
 class FlatDeployment:
+    members_role: ClassVar[Role] = "site"
+
     scenario: Scenario
 
     def members_view(self, *, attacks: bool) -> dict[str, Any]:
@@ -94,6 +97,8 @@ class SecureDeployment(FlatDeployment):
 
 
 class TieredDeployment(FlatDeployment):
+    members_role = "assistant"
+
     def members_view(self, *, attacks: bool) -> dict[str, Any]:
         return assistant_view(self.scenario, attacks=attacks)
 

@@ -1,6 +1,7 @@
 """One deployed run, from the server's kit to a finished folder."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from flwr.app import Context, RecordDict
 
@@ -18,6 +19,7 @@ from fedthorn.server.deploy.deployments import deployment_of
 from fedthorn.server.deploy.plan import ServerPlan
 from fedthorn.server.observers import Observer
 from fedthorn.server.run_folder import RunFolder
+from fedthorn.server.status.watcher import RunWatcher
 
 
 def serve(
@@ -26,6 +28,7 @@ def serve(
     *,
     resume: bool,
     observers: Sequence[Observer],
+    watcher: RunWatcher,
     notify: Notify,
 ) -> None:
     """Runs it. The observers hear of its end while the sites fetch the model."""
@@ -56,7 +59,9 @@ def serve(
         notify(f"listening on {plan.listen} as {plan.kit.listener.address}")
         context = Context(grid.run.run_id, 0, node_config={}, state=RecordDict(), run_config={})
         job.members = lambda: deployment.clients_among(grid.members)
+        job.watcher, watcher.links = watcher, partial(grid.links, deployment.members_role)
         # The auditor comes first, so that none of these can keep an event out of the log.
         job.observers = [Auditor(log, grid, job), *observers]
         make_server_app(job)(grid, context)
-        grid.dismiss(federation.linger, federation.deadline)
+        with watcher.published(folder.path):
+            grid.dismiss(federation.linger, federation.deadline)

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,8 @@ from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data.splits import Splits, load_splits
 from fedthorn.core.defaults import sized
 from fedthorn.core.errors import InputError
+from fedthorn.core.status.snapshot import Status
+from fedthorn.core.status.watcher import Watcher
 from fedthorn.core.training.models import build_model
 from fedthorn.core.training.process import keep_freed_memory
 from fedthorn.server.comparison import Cell, Comparison
@@ -25,6 +27,12 @@ Files = dict[str, bytes]
 Result = tuple[Cell, Exception | None]
 
 
+class _ComparisonWatcher(Watcher):
+    def describe(self) -> Status:
+        """Its runs are counted from their folders, when someone asks."""
+        return Status("comparison")
+
+
 def run_comparison(
     planned: Sequence[Planned],
     out: Path,
@@ -33,7 +41,7 @@ def run_comparison(
     on_result: Callable[[Cell], None],
 ) -> Comparison:
     """Finished runs are skipped, stopped ones resume, and failed ones are tried again."""
-    with RunFolder(out).claimed():
+    with RunFolder(out).claimed(), ExitStack() as stack:
         planned = [_with_earlier_run(one, out) for one in planned]
         for one in planned:
             if (done := len(RunFolder(out / one.cell.folder).rounds())) > one.scenario.rounds:
@@ -41,6 +49,7 @@ def run_comparison(
                     f"rounds is {one.scenario.rounds}, but the runs in {out} have {done}"
                 )
         Comparison(out, cells := [one.cell for one in planned]).save()
+        stack.enter_context(_ComparisonWatcher().published(out))
         waiting = []
         for one in {one.cell.folder: one for one in planned}.values():
             summary = RunFolder(out / one.cell.folder).summary_if_any()

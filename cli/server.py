@@ -1,7 +1,6 @@
 """`fedthorn server`."""
 
 from contextlib import AbstractContextManager, ExitStack
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +9,7 @@ import typer
 from fedthorn.api.progress import Terminal, headline
 from fedthorn.cli.service import KitFolder, Listen, say, service
 from fedthorn.cli.simulate import Overrides
-from fedthorn.core.errors import InputError
+from fedthorn.core.config.extras import require
 from fedthorn.core.kits.address import Address
 from fedthorn.core.metrics import leading_metric
 from fedthorn.core.wire.reasons import LATE, NO_REPLY, NOT_PICKED
@@ -56,8 +55,7 @@ def server(
 
 
 def _serving_metrics(address: Address, watcher: RunWatcher) -> AbstractContextManager[None]:
-    if find_spec("prometheus_client") is None:
-        raise InputError("--metrics needs prometheus-client: pip install 'fedthorn[metrics]'")
+    require("prometheus_client", extra="metrics", by="--metrics")
     from fedthorn.server.status.prometheus import serving
 
     return serving(address, watcher.status)

@@ -19,7 +19,7 @@ from fedthorn.server.status.reading import status_of
 
 STATES = {
     "frozen": "frozen: its process exists, but does not run",
-    "dead": "dead: its process ended without a word",
+    "dead": "dead: its process is gone, and had not finished",
     "unfinished": "unfinished; the release that ran it kept no status, so it may still be running",
 }
 WAITS = {

@@ -104,7 +104,7 @@ class _Scraped(Collector):
 
     def wait_for_last_scrape(self) -> None:
         """Or Prometheus would never learn the result, and take a finished run for a dead one."""
-        if self.status().is_over and len(times := list(self._times)) == 2:
+        if len(times := list(self._times)) == 2 and self.status().state in ("finished", "failed"):
             interval = times[1] - times[0]
             overdue = times[1] + 2 * interval - time.monotonic()
             if self._has_told_the_end.wait(min(overdue, LONGEST_FAREWELL)):
@@ -160,6 +160,5 @@ def serving(address: Address, status: Callable[[], Status]) -> Iterator[None]:
         try:
             yield
         finally:
-            if status().state != "stopped":
-                server.scraped.wait_for_last_scrape()
+            server.scraped.wait_for_last_scrape()
             server.shutdown()

@@ -116,9 +116,10 @@ def _of_stored_run(folder: Path) -> Status:
     except ValidationError:
         raise InputError(f"{folder / SCENARIO} is damaged: it is no complete scenario") from None
     roster, roll = read_json(folder / ROSTER, Roster), Roll()
+    summary = read_json(folder / SUMMARY, _Verdicts) if (folder / SUMMARY).exists() else None
     status = Status(
         "simulation" if roster.simulated else "server",
-        _state((folder / SUMMARY).exists()),
+        _state(summary is not None),
         rounds=scenario.rounds,
         clients=scenario.federation.clients,
         epsilon_limit=scenario.privacy.epsilon,
@@ -126,16 +127,16 @@ def _of_stored_run(folder: Path) -> Status:
     records = _recent_rounds(folder, scenario.evaluate_every)
     for record in records:
         status = after_round(status, roll, record, None)
-    sites = roll.sites(roster.names)
+    told_of = [*summary.flagged, *summary.unproven, *summary.privacy.sites] if summary else []
+    sites = roll.sites({number: str(number) for number in told_of} | roster.names)
     if len(records) < status.round:
         sites = [replace(site, updates=None, refusals=None) for site in sites]
     status = replace(status, sites=sites)
-    return _with_summary(status, folder) if status.state == "finished" else status
+    return _with_summary(status, summary) if summary else status
 
 
-def _with_summary(status: Status, folder: Path) -> Status:
+def _with_summary(status: Status, summary: _Verdicts) -> Status:
     """It goes by all the rounds, and so overrules the recent ones."""
-    summary = read_json(folder / SUMMARY, _Verdicts)
     standings = dict.fromkeys(summary.unproven, UNPROVEN) | dict.fromkeys(summary.flagged, FLAGGED)
 
     def settled(site: SiteStatus) -> SiteStatus:

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
+from fedthorn.server.status.reading import status_of
 from tests.support.commands import ROOT, rounds_of, summary_of
 from tests.support.parties import fedthorn
 
@@ -79,3 +80,19 @@ def check_ends_as_it_did(run, *options):
     assert hashes(ours) == hashes(theirs) and ours["rounds"] == theirs["rounds"]
     assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-5)
     return ours, theirs
+
+
+def check_status(run):
+    status, rounds = status_of(run), rounds_of(run)
+    assert (status.round, status.rounds) == (len(rounds), 4)
+    sampled = {client["id"] for record in rounds for client in record["clients"]}
+    assert sampled <= {site.id for site in status.sites if site.role == "site"}
+    if len(rounds) < 4:
+        assert status.state == "unfinished"
+    else:
+        summary = summary_of(run)
+        assert status.state == "finished" and status.score.value == summary[status.score.metric]
+        flagged = [
+            one.id for one in status.sites if (one.role, one.standing) == ("site", "flagged")
+        ]
+        assert flagged == summary["flagged"]

@@ -12,7 +12,14 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from fedthorn.core.resolver import load_scenario
-from tests.released.releases import check_ends_as_it_did, released, resume, settings_of
+from fedthorn.server.status.reading import status_of
+from tests.released.releases import (
+    check_ends_as_it_did,
+    check_status,
+    released,
+    resume,
+    settings_of,
+)
 from tests.support.commands import (
     fedthorn,
     flwr_run,
@@ -114,6 +121,14 @@ def test_a_stopped_run_is_reported_on_and_resumes(old, tmp_path, name):
     command("report", run)
     assert "2 of 4 so far" in (run / "report.html").read_text()
     assert resume(run)["rounds"] == 4
+
+
+def test_status_tells_of_its_runs_and_its_comparison(old):
+    for name in SCENARIOS:
+        check_status(old.stored / "finished" / name)
+    for name in STOPPED:
+        check_status(old.stored / "stopped" / name)
+    assert status_of(old.stored / "grid").state == "finished"
 
 
 @pytest.mark.parametrize("name", ["clipping", "fedta"])

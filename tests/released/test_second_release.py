@@ -9,7 +9,7 @@ import pytest
 
 from fedthorn.api import load_model, simulate
 from fedthorn.core.errors import InputError
-from tests.released.releases import check_ends_as_it_did, released, resume
+from tests.released.releases import check_ends_as_it_did, check_status, released, resume
 from tests.support.cases import hospitals, patients, visits
 from tests.support.commands import rounds_of, sets, summary_of
 from tests.support.parties import Party
@@ -48,6 +48,12 @@ def old(tmp_path_factory, worker_id, monkeypatch):
     folder = released("aa8f0d9", tmp_path_factory, worker_id, plan_for)
     monkeypatch.chdir(folder / "stored")
     return folder
+
+
+def test_status_tells_of_its_runs():
+    for name in SCENARIOS:
+        check_status(Path("finished", name))
+        check_status(Path("stopped", name))
 
 
 @pytest.mark.parametrize("as_first_asked", [False, True])

@@ -13,7 +13,7 @@ import pytest
 from fedthorn.core.errors import InputError
 from fedthorn.core.kits.address import Address
 from fedthorn.core.status import watcher
-from fedthorn.core.status.snapshot import Status
+from fedthorn.core.status.snapshot import Score, Status
 from fedthorn.server.status.prometheus import serving
 from fedthorn.server.status.reading import status_of
 from tests.server.deploy.test_secure import Secure, scenario
@@ -183,6 +183,18 @@ def test_an_assistant_and_its_devices(tmp_path):
         assert [one.refusals for one in status.sites[1:]] == [0, 1]
     (own,) = status_of(tmp_path / "drill").sites
     assert (own.standing, own.code) == ("flagged", status.sites[2].code)
+
+
+def test_a_site_shows_why_it_failed_and_then_its_own_score(tmp_path):
+    settings = SCENARIO | {"rounds": 1, "federation": {"clients": 1, "holdout": 0.2}}
+    with Federation(tmp_path, settings, loopback()) as federation:
+        options = ["--out", site := tmp_path / "site", "--no-alone"]
+        federation.client(0, *options, "--wait=0").ends_with(1)
+        assert "gave up on" in command("status", site, status=1).stdout
+        for party in (federation.server(), federation.client(0, *options)):
+            party.ends_with(0)
+    (claimed,) = federation.run.summary()["sites"]
+    assert status_of(site).score == Score("accuracy", claimed["accuracy"], 1)
 
 
 def test_bad_metrics_options_are_refused_before_anything_is_written(tmp_path, monkeypatch):

@@ -2,6 +2,13 @@
 
 # Any Debian-like image with Python 3.11 or later and venv.
 ARG BASE=docker.io/library/python:3.12-slim
+
+# In a stage of its own, so that no other change of pyproject.toml installs them all again.
+FROM ${BASE} AS requirements
+ARG EXTRAS="metrics onnx"
+COPY pyproject.toml docker/requirements.py ./
+RUN python3 requirements.py $EXTRAS > /requirements.txt
+
 FROM ${BASE}
 
 # Where torch comes from. Empty means pip's own index, whose Linux builds include CUDA.
@@ -14,9 +21,8 @@ COPY constraints.txt ./
 RUN python3 -m venv /opt/fedthorn \
  && pip install --quiet --constraint constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch torchvision
 
-COPY pyproject.toml ./
-RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" > requirements.txt \
- && pip install --quiet --constraint constraints.txt --requirement requirements.txt
+COPY --from=requirements /requirements.txt ./
+RUN pip install --quiet --constraint constraints.txt --requirement requirements.txt
 
 # A new volume takes its owner from the folder that it is mounted on.
 RUN useradd --uid 10001 --create-home fedthorn \

@@ -1,4 +1,4 @@
-"""Stops Flower, Ray, onnxruntime and the model hubs' libraries from calling other hosts."""
+"""Stops Flower, Ray, MLflow, onnxruntime and the model hubs' libraries from calling other hosts."""
 
 import os
 
@@ -9,10 +9,11 @@ QUIET_ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DISABLE_SAFETENSORS_CONVERSION": "1",  # or else transformers asks the hub to convert a model
     "ORT_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 
 
 def stay_offline() -> None:
-    """Call before importing Flower, which reads its switches once."""
+    """Call before importing Flower or MLflow, which read their switches once."""
     os.environ.update(QUIET_ENVIRONMENT)

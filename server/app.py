@@ -35,6 +35,7 @@ from fedthorn.server.run_folder import RunFolder
 from fedthorn.server.selection import Selection
 from fedthorn.server.status.watcher import RunWatcher
 from fedthorn.server.summary import totals
+from fedthorn.server.tracking import trackers
 from fedthorn.server.watchdog import Watchdog
 from fedthorn.strategies.controls import ControlCoordinator
 from fedthorn.strategies.coordinator import Coordinator, FlatCoordinator
@@ -44,7 +45,7 @@ from fedthorn.strategies.state import State
 
 MAY_CHANGE = {
     *("rounds", "evaluate_every", "data.dir", "train.device", "train.threads"),
-    *("train.deterministic", "server.memory_gb", "observers"),
+    *("train.deterministic", "server.memory_gb", "observers", "track.to", "track.linger"),
     *("select.stop_after", "purify.enabled", "purify.unlabelled", "purify.steps"),
     "purify.max_cost",
     *(f"federation.{key}" for key in ("quorum", "deadline", "join_timeout", "patience")),
@@ -88,6 +89,7 @@ class Job:
         self.scenario = sized(self.scenario, self.splits)
         _warn_of_idle_momentum(self.scenario.train)
         self.named_observers = named_observers(self.scenario.observers)
+        self.named_observers += trackers(self.scenario.track)
         self.fingerprints = self.splits.fingerprints(self.scenario)
         self.budget = MemoryBudget(self.scenario.server.memory_gb, self.folder.path)
         self.coordinator = self._new_coordinator()

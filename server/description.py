@@ -36,6 +36,7 @@ def describe(scenario: Scenario, splits: Splits | None = None, *, simulated: boo
         **({"Personal": _personal(scenario)} if scenario.has_personal_models else {}),
         **({"Privacy": _privacy(scenario, simulated)} if scenario.privacy.epsilon else {}),
         **({"Secure": _secure(scenario)} if scenario.secure.enabled else {}),
+        **({"Trackers": ", ".join(scenario.track.to)} if scenario.track.to else {}),
         "Device": str(choose_device(scenario.train.device)),
     }
     return topology_of(scenario).described(lines)

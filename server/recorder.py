@@ -22,11 +22,18 @@ class Recorder(Observer):
     """The parts of a checkpoint."""
 
     def on_start(self, run: RunStart) -> None:
-        self.folder.write_roster(self.roster())
+        self._names = run.names
+        self._write_roster()
 
     def on_round(self, record: RoundRecord) -> None:
+        if self._names() != self._written:  # a client has been added
+            self._write_roster()
         self.folder.finish_round(record, self.tensors())
 
     def on_finish(self, summary: Record) -> None:
-        self.folder.write_roster(self.roster())  # clients may have been added
+        self._write_roster()
         self.folder.write_summary(summary)
+
+    def _write_roster(self) -> None:
+        self.folder.write_roster(roster := self.roster())
+        self._written = roster.names

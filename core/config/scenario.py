@@ -26,6 +26,7 @@ from fedthorn.core.config.sections import (
 )
 from fedthorn.core.config.secure import SecureSettings
 from fedthorn.core.config.settings import Settings
+from fedthorn.core.config.track import TrackSettings
 from fedthorn.core.seeds import numpy_generator
 
 POOLED, ALONE = "pooled", "alone"
@@ -56,6 +57,7 @@ class Scenario(Settings):
     purify: PurifySettings = PurifySettings()
     strategy: StrategySettings = StrategySettings()
     attack: AttackSettings = AttackSettings()
+    track: Annotated[TrackSettings, Field(exclude_if=lambda track: not track.to)] = TrackSettings()
 
     @property
     def secret_seed(self) -> int:

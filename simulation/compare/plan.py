@@ -27,6 +27,7 @@ from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.sites import find_sites
 from fedthorn.core.config.stored import dump_scenario
 from fedthorn.core.config.topology import topology_of
+from fedthorn.core.config.track import TrackSettings
 from fedthorn.core.config.validation import SECTIONS, parse_scenario
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
@@ -49,6 +50,8 @@ def plan_comparison(draft: Draft) -> list[Planned]:
     base, axes = dict(draft.values), dict(draft.axes)
     for key in (key for key, values in axes.items() if not values):
         raise InputError(f"vary takes lists, as in seed = [0, 1]; {key} has none")
+    for key in (key for key in axes if key.startswith("track.")):
+        raise InputError(f"{key} is the same for all runs of a comparison; give it with --set")
     if not axes and "data.sites" not in base:
         raise InputError("name what to compare, as in --vary strategy.name=tofi,krum")
     rules = axes.pop(RULE, [base.get(RULE, Scenario().strategy.name)])
@@ -168,7 +171,7 @@ def _state_of(path: Path) -> str:
 
 def _folder_name(values: Mapping[str, Any], scenario: Scenario) -> str:
     """The same experiment gets the same folder, also when it is only made longer."""
-    scenario = scenario.model_copy(update={"observers": []})
+    scenario = scenario.model_copy(update={"observers": [], "track": TrackSettings()})
     topology = topology_of(scenario)
     if topology.can_be_extended and "rounds" not in values:
         scenario = scenario.model_copy(update={"rounds": 1})

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.config.track import TrackSettings
 from fedthorn.core.data.splits import Splits, load_splits
 from fedthorn.core.defaults import sized
 from fedthorn.core.errors import InputError
@@ -17,6 +18,7 @@ from fedthorn.core.training.models import build_model
 from fedthorn.core.training.process import keep_freed_memory
 from fedthorn.server.comparison import Cell, Comparison
 from fedthorn.server.run_folder import RunFolder
+from fedthorn.server.tracking import tracked, trackers
 from fedthorn.simulation.compare.plan import Planned, states_of_files
 from fedthorn.simulation.engines.cluster import GpuNeed, ray_session
 from fedthorn.simulation.memory import gpu_need
@@ -41,8 +43,9 @@ def run_comparison(
     on_result: Callable[[Cell], None],
 ) -> Comparison:
     """Finished runs are skipped, stopped ones resume, and failed ones are tried again."""
+    followers = trackers(planned[0].scenario.track)
     with RunFolder(out).claimed(), ExitStack() as stack:
-        planned = [_with_earlier_run(one, out) for one in planned]
+        planned = [_with_earlier_run(_untracked(one), out) for one in planned]
         for one in planned:
             if (done := len(RunFolder(out / one.cell.folder).rounds())) > one.scenario.rounds:
                 raise InputError(
@@ -50,6 +53,7 @@ def run_comparison(
                 )
         Comparison(out, cells := [one.cell for one in planned]).save()
         stack.enter_context(_ComparisonWatcher().published(out))
+        stack.enter_context(tracked(out, followers))
         waiting = []
         for one in {one.cell.folder: one for one in planned}.values():
             summary = RunFolder(out / one.cell.folder).summary_if_any()
@@ -70,6 +74,11 @@ def run_comparison(
                 Comparison(out, cells).save()
             on_result(cell)
     return Comparison(out, cells)
+
+
+def _untracked(one: Planned) -> Planned:
+    """The trackers follow the comparison as a whole."""
+    return replace(one, scenario=one.scenario.model_copy(update={"track": TrackSettings()}))
 
 
 def _with_earlier_run(one: Planned, out: Path) -> Planned:

@@ -18,7 +18,7 @@ from fedthorn.simulation.run import simulate
 
 
 def later_rounds(*pairs: str) -> Figures:
-    """The mean of the later half, by when the trackers have started. They send every two seconds."""
+    """The mean of the later half, in which the trackers are up and send every two seconds."""
     ends: list[float] = []
     with tempfile.TemporaryDirectory() as folder:
         os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder}/mlflow.db"

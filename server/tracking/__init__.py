@@ -66,7 +66,7 @@ class Tracker(Observer):
         self._relay.join(seconds)
         if sender.poll() != 0:
             log.warning(
-                "%s may lack part of the curves; a resume sends it, also of a finished run",
+                "%s may lack part of the curves; to send it, resume the run or compare again",
                 self.name,
             )
 

@@ -7,6 +7,7 @@ sends what is left, and ends within the seconds that it was given, whatever the 
 import os
 import re
 import sys
+import textwrap
 import threading
 import time
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from typing import NoReturn
 from filelock import FileLock
 
 from fedthorn.core.offline import stay_offline
-from fedthorn.core.text import printable
+from fedthorn.core.text import visible
 from fedthorn.server.comparison import MANIFEST, Comparison
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.server.tracking.destination import Destination, Status, Update
@@ -130,10 +131,14 @@ def _stamp(file: Path) -> tuple[int, int] | None:
     return None
 
 
-def _cause(error: Exception) -> str:
-    """In one line, without the password that an address may hold."""
-    text = re.sub(r"//\S*@", "//", " ".join(str(error).split()))
-    return printable(text[:1000]) or type(error).__name__
+def _cause(error: BaseException) -> str:
+    """How its message begins and what first went wrong, without an address's password."""
+    origin = error
+    while earlier := origin.__cause__ or origin.__context__:
+        origin = earlier
+    texts = dict.fromkeys(str(one) or type(one).__name__ for one in (error, origin))
+    parts = (textwrap.shorten(re.sub(r"//\S*@", "//", text), 160) for text in texts)
+    return visible(" ".join(parts))
 
 
 if __name__ == "__main__":

@@ -41,12 +41,12 @@ SMALL |= {"strategy.name": "median"}
 BOTH = {"track.to": ["tensorboard", "mlflow"], "track.linger": LONG}
 QUIETLY = {"engine": "local", "progress": False}
 WORDS = {
-    "a/b": "0-a_b",
-    "a_b": "1-a_b",
-    "..": "2-..",
-    "Zu\u0308rich 東京": "3-Zürich 東京",
-    "**St. Mary's** <b>[x](y)</b> `&`": "4-__St. Mary_s__ _b__x__y___b_ ___",
-    "n" * 300: "5-" + "n" * 58,
+    "**St. Mary's** <b>[x](y)</b> `&`": "0-__St. Mary_s__ _b__x__y___b_ ___",
+    "../up": "1-.._up",
+    "a/b": "2-a_b",
+    "a?b": "3-a_b",
+    "n" * 300: "4-" + "n" * 58,
+    "zürich 東京": "5-zürich 東京",
 }
 
 
@@ -94,17 +94,17 @@ def test_a_resume_that_switches_tracking_on_sends_the_whole_run_with_the_sites_n
     tmp_path, mlflow, monkeypatch, said
 ):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "Herz & Kreislauf")
-    sites = {name: patients(120, seed) for seed, name in enumerate(WORDS)}
+    table = patients(200 * len(WORDS), 0).assign(site=[*WORDS] * 200)
     scenario = {"rounds": 4, "evaluate_every": 2, "train.steps": 2, "strategy.name": "fedavg"}
-    scenario |= {"federation.holdout": 0.25, "select.keep": "best"}
-    start = partial(simulate, sites=sites, out=tmp_path / "heart", resume=True, **QUIETLY)
+    scenario |= {"federation.holdout": 0.25, "select.keep": "best", "data.split_by": "site"}
+    start = partial(simulate, data=table, out=tmp_path / "heart", resume=True, **QUIETLY)
     with pytest.raises(KeyboardInterrupt):
         start(scenario, observers=[OnRound(stop_after(2))])
     done = start(scenario | BOTH)
 
     (run,) = mlflow_runs(mlflow, "Herz & Kreislauf")
     check_both(done.folder, mlflow, run, list(WORDS.values()))
-    assert {"validation/auroc", "sites/0-a_b/loss", "sites/1-a_b/loss"} < run.data.metrics.keys()
+    assert {"validation/auroc", "sites/2-a_b/loss", "sites/3-a_b/loss"} < run.data.metrics.keys()
     assert (run.info.run_name, run.info.status) == ("heart", "FINISHED")
     assert run.data.params["strategy.name"] == "fedavg"
     assert run.data.metrics["summary/loss"] == done.summary["loss"]
@@ -129,10 +129,14 @@ def test_a_killed_server_doubles_no_point_and_keeps_its_secret_seed(tmp_path, ml
     with Federation(tmp_path, scenario, f"127.0.0.1:{free_port()}") as federation:
         folder, kits = federation.run.path, federation.kits
         server = federation.server()
-        federation.client(0), federation.client(1, "--attack", "malformed")
-        federation.go_on(server, 3)
+        federation.client(0), federation.client(1)
+        federation.go_on(server)
+        fedthorn("kits", "add", kits, "süd.2")
+        federation.go_on(server)
         server.kill()
         eventually(lambda: [one.info.status for one in mlflow_runs(mlflow)] == ["KILLED"])
+        assert mlflow_runs(mlflow)[0].data.tags["site.2"] == "süd.2"
+        fedthorn("kits", "revoke", kits, "süd.2")  # or the resume would wait for it
         federation.finish()
     (run,) = mlflow_runs(mlflow)
     check_both(folder, mlflow, run, ["0-client-0", "1-client-1"])
@@ -189,7 +193,7 @@ def test_a_run_outlasts_an_mlflow_server_that_dies_and_then_hangs(
 @pytest.mark.system
 @pytest.mark.parametrize("engine", ["local", pytest.param("ray", marks=pytest.mark.thorough)])
 def test_a_comparison_groups_its_runs_and_sends_those_that_it_reuses(tmp_path, mlflow, engine):
-    grid = partial(compare, out=tmp_path / "grid", engine=engine, workers=None, progress=False)
+    grid = partial(compare, out=tmp_path / "grid", engine=engine, progress=False)
     before = grid(SMALL, vary={"seed": [0]}).results
     done = grid(SMALL | BOTH, vary={"seed": [0, 1]})
     assert all(row in done.results for row in before)
@@ -257,7 +261,8 @@ def test_an_event_file_that_was_cut_anywhere_is_completed(tmp_path):
 
 
 def test_a_line_that_is_being_written_is_sent_once_it_is_whole(tmp_path, mlflow):
-    folder = simulate(SMALL, out=tmp_path / "run", **QUIETLY).folder
+    attacked = {"attack.name": "malformed", "attack.fraction": 0.3}
+    folder = simulate(SMALL | attacked, out=tmp_path / "run", **QUIETLY).folder
     content = (file := folder / "rounds.jsonl").read_bytes()
     mirrors = [Mirror(tracker, folder) for tracker in ("tensorboard", "mlflow")]
     (folder / "summary.json").unlink()
@@ -266,6 +271,7 @@ def test_a_line_that_is_being_written_is_sent_once_it_is_whole(tmp_path, mlflow)
         for mirror in mirrors:
             mirror.update(Status.RUNNING)
         check_both(folder, mlflow, *mlflow_runs(mlflow))
+    assert (1, 1) in recorded(folder)["clients/refused"]
 
 
 def test_a_moved_run_goes_on_in_mlflow_and_a_copy_that_went_another_way_does_not(tmp_path, mlflow):

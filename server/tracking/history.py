@@ -48,7 +48,7 @@ class History:
 
         self.figures = dict(_numbers({name: summary.get(name) for name in FIGURES}))
         """Of the model that the run kept, which need not be the last. Empty until it finishes."""
-        self.model_sha256: str | None = summary.get("model_sha256")
+        self.hashes: dict[str, str] = {"model_sha256": summary["model_sha256"]} if summary else {}
         self.settings = {key: visible(str(value)) for key, value in settings.items()}
         self._shows_sites = settings["federation.clients"] <= MOST_SITES
         self.names = {site: visible(name) for site, name in names.items() if self._shows_sites}

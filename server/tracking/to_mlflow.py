@@ -114,7 +114,7 @@ class TrackedRun:
         """A parameter can never change, so the value that a resume gives it becomes a tag."""
         history = self.history
         tags = {f"site.{site}": name[:MAX_PARAM_VAL_LENGTH] for site, name in history.names.items()}
-        tags |= {"model_sha256": history.model_sha256} if history.model_sha256 else {}
+        tags |= history.hashes
         return tags | {
             key: value
             for key, value in settings.items()

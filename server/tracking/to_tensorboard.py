@@ -56,8 +56,11 @@ class EventFile:
             values = [Summary.Value(tag=tag, simple_value=one) for tag, one in step.values.items()]
             summary = Summary(value=values)
             yield Event(wall_time=started + step.elapsed, step=step.round, summary=summary)
-        result = history.model_sha256 and history.figures | {"model_sha256": history.model_sha256}
-        texts = {"scenario": history.settings, "site names": history.names, "summary": result}
+        texts: dict[str, Mapping[Any, object]] = {
+            "scenario": history.settings,
+            "site names": history.names,
+            "summary": history.figures | history.hashes,
+        }
         for tag, facts in texts.items():
             if facts and (text := _verbatim(facts)).encode() != self._texts.get(tag):
                 summary = text_pb(tag, text)

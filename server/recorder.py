@@ -1,10 +1,12 @@
 """The observer that writes the run folder."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from fedthorn.core.errors import InputError
 from fedthorn.server.observers import Observer, RunStart
 from fedthorn.server.records import Record, Roster, RoundRecord
 from fedthorn.server.run_folder import RunFolder
@@ -26,8 +28,9 @@ class Recorder(Observer):
         self._write_roster()
 
     def on_round(self, record: RoundRecord) -> None:
-        if self._names() != self._written:  # a client has been added
-            self._write_roster()
+        with suppress(InputError):  # the kit's list of names may be half copied just now
+            if self._names() != self._written:  # a client has been added
+                self._write_roster()
         self.folder.finish_round(record, self.tensors())
 
     def on_finish(self, summary: Record) -> None:

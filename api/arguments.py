@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fedthorn.core.config.from_run import FROM_RUN
 from fedthorn.core.config.keys import DATA_KEYS, SITES, anchored, flatten, holds_code
 from fedthorn.core.config.limits import MAX_WORKERS
 from fedthorn.core.config.objects import DataName, ObjectName
@@ -54,7 +55,7 @@ class Arguments:
         elif scenario is not None:
             start = Draft.read(find_scenario(os.fspath(scenario)))
         else:  # own data never inherits the demo's attack
-            own = has_own_data(changes | axes)
+            own = has_own_data(changes | axes) or FROM_RUN in changes | axes
             start = Draft("own-data") if own else Draft.read(PRESETS["demo"])
         return start.changed(changes, axes)
 

@@ -12,6 +12,7 @@ from fedthorn.api.console import messages, results
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.metrics import METRICS, leading_metric
 from fedthorn.core.text import visible
+from fedthorn.server import succession
 from fedthorn.server.description import learnt
 from fedthorn.server.observers import Observer, RunStart
 from fedthorn.server.purify.account import purification
@@ -131,6 +132,9 @@ def print_summary(summary: Record, report: Path) -> None:
     table.add_row("Test", headline(summary))
     for line in details(summary):
         table.add_row("", line)
+    if old := summary.get("from_run"):
+        table.add_row("Before", f"{headline(old)}, by {succession.whose(summary)}")
+        table.add_row("Change", succession.change(summary))
     for name, title in [("backdoor_success", "Backdoor"), ("flip_success", "Flip")]:
         if name in summary:
             clean = summary["clean_model"][name]

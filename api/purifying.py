@@ -21,7 +21,14 @@ from fedthorn.server.run_folder import RunFolder
 
 MAY_CHANGE = {
     *(*DATA_KEYS, SITES, "data.dir", "model.name", "model.weights", "attack.name", "strategy.name"),
-    *("train.loss", "train.device", "train.threads", "purify.steps", "purify.max_cost"),
+    *(
+        "model.from_run",
+        "train.loss",
+        "train.device",
+        "train.threads",
+        "purify.steps",
+        "purify.max_cost",
+    ),
 }
 """What says where the run's data and code are now, and how to purify."""
 

@@ -17,8 +17,13 @@ def file_sha256(path: Path) -> str:
 
 
 def shared_sha256(tensors: Mapping[str, Tensor]) -> str:
-    """The same at every party. peft's unused copy of the head may differ between kinds of CPU."""
-    return tensors_sha256({n: one for n, one in tensors.items() if ".original_module." not in n})
+    """The same at every party."""
+    return tensors_sha256({name: one for name, one in tensors.items() if is_shared(name)})
+
+
+def is_shared(tensor: str) -> bool:
+    """peft's unused copy of the head may differ between kinds of CPU."""
+    return ".original_module." not in tensor
 
 
 def tensors_sha256(tensors: Mapping[str, Tensor]) -> str:

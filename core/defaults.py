@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedthorn.core.config.catalog import is_pretrained
+from fedthorn.core.config.from_run import keys_passed_on
 from fedthorn.core.config.keys import nest
 from fedthorn.core.config.objects import cached_for_call
 from fedthorn.core.config.scenario import Scenario
@@ -24,6 +25,7 @@ FEWEST_CLIENTS, MOST_CLIENTS = 2, 10
 
 
 def with_defaults(flat: Mapping[str, Any]) -> dict[str, Any]:
+    flat = keys_passed_on(flat) | dict(flat)
     defaults: dict[str, Any] = {"data.dir": str(Path(DataSettings().dir).resolve())}
     if has_own_data(flat):
         defaults |= OWN_DATA | ({} if "federation.clients" in flat else _clients(flat))

@@ -46,6 +46,11 @@ class Metric:
         """The value, or its negative where lower is better."""
         return value if self.higher_is_better else -value
 
+    def sign(self, ends: Sequence[float]) -> int:
+        """1 if an interval of a difference shows a gain, -1 if a loss, and else 0."""
+        merits = [*map(self.merit, ends)]
+        return (min(merits) > 0) - (max(merits) < 0)
+
     def points_lost(self, before: float, after: float) -> float:
         """A point is 0.01 of a share, or 2% of an error."""
         point = 0.01 if self.is_a_share else max(0.02 * abs(before), sys.float_info.epsilon)
@@ -85,6 +90,14 @@ def interval(resampled: Iterable[float | None]) -> list[float] | None:
         return None
     cuts = quantiles(defined, n=40, method="inclusive")
     return [cuts[0], cuts[-1]]
+
+
+def paired_interval(
+    ours: Iterable[float | None], theirs: Iterable[float | None]
+) -> list[float] | None:
+    """Of one model's metric less another's, on the same bootstrap samples."""
+    pairs = zip(ours, theirs, strict=True)
+    return interval(one - other for one, other in pairs if one is not None and other is not None)
 
 
 def wilson_interval(share: float, resampled: Iterable[float | None], units: int) -> list[float]:

@@ -138,6 +138,9 @@ class Job:
         scenario, coordinator, folder = self.scenario, self.coordinator, self.folder
         may_change = MAY_CHANGE if self.simulated else MAY_CHANGE | MAY_CHANGE_DEPLOYED
         folder.check(self.resume)
+        folder.check_start(self.evaluator.start_sha256)
+        if folder.started_from():  # it is the same model, wherever it lies now
+            may_change = may_change | {"model.from_run", "model.weights"}
         folder.check_model(coordinator.signature)
         folder.check_same(scenario, may_change)
         folder.check_data(self.fingerprints)
@@ -182,6 +185,7 @@ class Job:
             names=dict(self.names()),
             labels=self.labels,
             model=self.coordinator.signature,
+            start=self.evaluator.start_sha256,
             data=self.fingerprints,
             findings=[DataFinding(**asdict(one)) for one in self.findings],
         )

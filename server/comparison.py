@@ -6,6 +6,7 @@ import io
 import math
 import re
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -131,6 +132,7 @@ class Comparison:
                 f"On {known[0]['examples']:,} test examples, one run's {SHOWN[name].title} is "
                 f"uncertain by about ±{SHOWN[name].text(half)} (95%)."
             )
+        remarks += self._earlier_models()
         remarks += [f"Warning: {t}" for one in summaries for t in one.get("data_warnings", [])]
         remarks += [f"{self._label(cell, RULE)}: {cell.note}" for cell in cells if cell.note]
         remarks += [f"{cell.folder} failed: {cell.error}" for cell in cells if cell.error]
@@ -140,7 +142,7 @@ class Comparison:
         """Writes `results.csv`, and gives its rows."""
         figures = [name for name in FIGURES if any(name in one for one in self._summaries.values())]
         figures += ["seconds", "bytes_up", "bytes_down", "model_sha256"]
-        rows = []
+        rows, has_earlier = [], any("from_run" in one for one in self._summaries.values())
         for cell in self.cells:
             summary = self.summary(cell)
             low, high = summary.get("interval") or (None, None)
@@ -150,11 +152,23 @@ class Comparison:
                 | {name: summary.get(name) for name in figures}
                 | {"folder": cell.folder, "note": cell.error or cell.note}
                 | {"metric": summary.get("metric"), "interval_low": low, "interval_high": high}
+                | (_beside_earlier(summary) if has_earlier else {})
                 | flag_rates(summary, self.run(cell).rounds() if summary else [])
             )
         write_csv(text := io.StringIO(), [list(rows[0]), *(list(row.values()) for row in rows)])
         replace_file(self.path / "results.csv", text.getvalue())
         return rows
+
+    def _earlier_models(self) -> list[str]:
+        scores, shown = defaultdict(list), SHOWN[self.metric]
+        for old in (one.get("from_run", {}) for one in self._summaries.values()):
+            if old.get(self.metric) is not None:
+                scores[old["run"]].append(old[self.metric])
+        return [
+            f"Before these runs, the model of {run} has {shown.title} "
+            f"{shown.text(statistics.fmean(values))} on the same test data."
+            for run, values in scores.items()
+        ]
 
     def _table(self, figure: str) -> Table:
         """An attack's own figure has columns only for the attacks that give it."""
@@ -202,3 +216,10 @@ class Comparison:
         name, parameters = self.naming(cell, main)
         others = [f"{key.removeprefix('attack.')}={value}" for key, value in parameters.items()]
         return " ".join([name, *others]).lstrip()
+
+
+def _beside_earlier(summary: Record) -> Record:
+    old = summary.get("from_run", {})
+    low, high = old.get("difference_interval") or (None, None)
+    change = {"change": old.get("difference"), "change_low": low, "change_high": high}
+    return {"before": old.get(old.get("metric"))} | change

@@ -30,6 +30,7 @@ def describe(scenario: Scenario, splits: Splits | None = None, *, simulated: boo
         f"{scenario.rounds:,} rounds",
         "Partition": _partition(scenario, simulated),
         "Model": _model(scenario),
+        **_start(scenario, splits),
         "Rule": _rule(scenario)
         + f", then {server.optimizer} at {server.lr:g}" * (server != ServerSettings()),
         "Attack": _attack(scenario),
@@ -75,6 +76,16 @@ def _model(scenario: Scenario) -> str:
     model = scenario.model
     part = f", with LoRA of rank {model.lora}" if model.lora else ""
     return short_name(model.name) + part + ", its head alone" * (model.train == "head")
+
+
+def _start(scenario: Scenario, splits: Splits | None) -> Description:
+    if not (splits and splits.earlier):
+        run = scenario.model.from_run
+        return {"Start": f"the model of {Path(run).name}"} if run else {}
+    from fedthorn.core.data.matching import Match
+
+    news = "; ".join(Match.of(splits.earlier.schema, splits.schema).news())
+    return {"Start": f"the model of {splits.earlier.origin.run}" + f", adding {news}" * bool(news)}
 
 
 def _personal(scenario: Scenario) -> str:

@@ -13,6 +13,7 @@ from fedthorn.core.training.clean_model import clean_model
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.scoring import Scores
 from fedthorn.core.training.weights import Weights
+from fedthorn.server.predecessor import Predecessor
 from fedthorn.server.records import Record, Sample, Samples
 from fedthorn.strategies.reference import warn_if_thin
 
@@ -53,6 +54,11 @@ class Evaluator:
                 attack.check(splits.schema)
             except Problems as error:  # an attack does not know under which key it was given
                 raise error.moved("attack", section) from None
+        self.predecessor = Predecessor.of(scenario, splits)
+
+    @property
+    def start_sha256(self) -> str | None:
+        return self.predecessor.sha256 if self.predecessor else None
 
     def measure(self, models: Models) -> dict[str, Measured]:
         return {name: self._measure(*model) for name, model in models.items()}
@@ -77,6 +83,12 @@ class Evaluator:
             return {}
         clean = clean_model(self.scenario, self._pool, "baseline")
         return {"clean_model": self._attack_figures(clean)}
+
+    def beside_predecessor(self, measured: Mapping[str, Measured]) -> Record:
+        if self.predecessor is None:
+            return {}
+        tests = {name: one.test for name, one in measured.items()}
+        return {"from_run": self.predecessor.beside(tests, self.metric)}
 
     def samples(
         self, measured: Mapping[str, Measured], personal: Mapping[int, Scores] | None = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from fedthorn.core.config.scenario import ALONE, POOLED
-from fedthorn.core.metrics import METRICS, Metric, interval
+from fedthorn.core.metrics import METRICS, Metric, paired_interval
 from fedthorn.core.training.site_scores import Estimate
 from fedthorn.server.comparison import ATTACK, RULE, SEED, Cell, Comparison
 from fedthorn.server.records import Sample, Samples
@@ -124,11 +124,8 @@ def _interval(ours: Sample | Estimate, theirs: Sample | Estimate) -> list[float]
     if isinstance(ours, Estimate) and isinstance(theirs, Estimate):
         return ours.interval_over(theirs)
     assert isinstance(ours, Sample) and isinstance(theirs, Sample)
-    samples = zip(ours.resampled, theirs.resampled, strict=True)
-    return interval(one - other for one, other in samples if one is not None and other is not None)
+    return paired_interval(ours.resampled, theirs.resampled)
 
 
 def _verdict(ends: Sequence[float], metric: Metric) -> str:
-    if not (merits := list(map(metric.merit, ends))):
-        return ""
-    return "helps" if min(merits) > 0 else "harms" if max(merits) < 0 else "cannot be told"
+    return {1: "helps", -1: "harms", 0: "cannot be told"}[metric.sign(ends)] if ends else ""

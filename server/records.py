@@ -75,6 +75,8 @@ class Roster(Stored):
     """Each client's examples by class, which only a simulation knows."""
     model: str | None = None
     """The model's signature, which covers its frozen weights."""
+    start: str | None = None
+    """The hash of the earlier run's model that it started from."""
     data: Mapping[str, str] = {}
     """The fingerprint of each set."""
     findings: Sequence[DataFinding] = ()

@@ -9,7 +9,7 @@ from typing import Self
 import safetensors.torch
 
 from fedthorn.core.checksums import tensors_sha256
-from fedthorn.core.data.inherited import as_metadata
+from fedthorn.core.data.earlier import as_metadata
 from fedthorn.core.files import replace_file
 from fedthorn.core.metrics import METRICS
 from fedthorn.core.tasks.base import finite
@@ -69,6 +69,7 @@ class Results:
             name: _save_model(folder, name, *model, metadata) for name, model in self.models.items()
         }
         main, figures = next(iter(facts)), self.figures | self.evaluator.baseline(self.measured)
+        figures |= self.evaluator.beside_predecessor(self.measured)
         if main != "model":
             replace_file(folder.model_file(), folder.model_file(main).read_bytes())
         if "models" in figures:

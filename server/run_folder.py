@@ -185,6 +185,17 @@ class RunFolder:
                 f"it had {before}, and now has {signature}"
             )
 
+    def started_from(self) -> str | None:
+        return self.roster().start if self._has_rounds else None
+
+    def check_start(self, sha256: str | None) -> None:
+        """The run is compared with that model, and has any frozen layers from it."""
+        if (before := self.started_from()) not in (None, sha256):
+            raise InputError(
+                f"{self.path} was begun from the model with sha256 {before!s:.16}, which is no "
+                "longer the one that is named; put that run back, or set model.from_run to it"
+            )
+
     def check_data(self, fingerprints: Mapping[str, str]) -> None:
         """Its figures, and the best model so far, hold only for the data that it was begun with."""
         before = self.roster().data if self._has_rounds else {}

@@ -52,7 +52,8 @@ def load_stored_model(
         raise InputError(f"{folder.path} holds no run that has finished a round")
     summary = folder.summary() if folder.summary_file.exists() else None
     changes: dict[str, object] = {"train.device": device} | ({"model.name": code} if code else {})
-    changes |= {"model.weights": None} if summary else {}  # the model's file has every layer
+    if summary:  # the model's file has every layer
+        changes |= {"model.weights": None, "model.from_run": None}
     scenario, schema = read_stored(folder.scenario_file, changes), folder.schema()
     if own_loss := scenario.train.has_own_loss:
         scenario = scenario.with_section("train", loss="auto")

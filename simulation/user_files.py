@@ -12,6 +12,7 @@ from fedthorn.core.config.keys import code_files, code_names
 from fedthorn.core.config.objects import find_object, is_object
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
+from fedthorn.core.data.earlier import start_files
 from fedthorn.core.files import LOCAL_COPIES
 
 
@@ -21,7 +22,7 @@ class UserFiles:
 
     @classmethod
     def of(cls, scenario: Scenario, *, remote: bool) -> "UserFiles":
-        """For a cluster: the `.py` files that it names, those beside them, and `model.weights`."""
+        """For a cluster: the `.py` files that it names, those beside them, and any weights."""
         for name, key in code_names(scenario).items():
             if is_object(name):
                 _check_picklable(name, key)
@@ -29,7 +30,7 @@ class UserFiles:
             return cls()
         folders = {file.parent for file in code_files(scenario)}
         paths = [path for folder in folders for path in folder.glob("*.py")]
-        paths += [Path(scenario.model.weights)] if scenario.model.weights else []
+        paths += start_files(scenario.model)
         return cls({path: path.read_bytes() for path in paths})
 
     def unpack(self) -> None:

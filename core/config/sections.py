@@ -213,6 +213,8 @@ class ModelSettings(Settings):
     """The model that clients train: a built-in, `module:function`, `hf:NAME` or `timm:NAME`."""
     weights: str | None = None
     """A safetensors or `.pt` file with its starting weights."""
+    from_run: str | None = None
+    """In their place, a finished run. It also gives its schema, and its model's and data's keys."""
     train: Literal["all", "head"] = "all"
     """With `head`, only the last layer trains, and the rest is frozen."""
     lora: Annotated[int, Field(ge=1, le=1024)] | None = None

@@ -224,6 +224,12 @@ def vocabulary(columns: Iterable[Cells], key: str) -> list[str]:
     return [spellings[key] for key in sorted(spellings)]
 
 
+def extended(known: Sequence[str], found: Iterable[str]) -> list[str]:
+    """The known names in their places, and after them those that are new in any spelling."""
+    spellings = set(map(folded, known))
+    return [*known, *(name for name in found if folded(name) not in spellings)]
+
+
 def _cast(texts: pa.Array | pa.ChunkedArray) -> NDArray[np.float64] | None:
     with suppress(pa.ArrowInvalid):
         return as_numpy(texts.cast(pa.float64()))

@@ -1,88 +1,92 @@
-"""The schema that `model.weights` were trained under. With any other they mean nothing."""
+"""An earlier run's schema for new data: as it was, with any new classes and categories added."""
 
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
-from pydantic import TypeAdapter
-from safetensors import SafetensorError, safe_open
-
-from fedthorn.core.config.settings import Problems
-from fedthorn.core.data.cells import folded
+from fedthorn.core.config.sections import DataSettings
+from fedthorn.core.data.cells import extended, folded
+from fedthorn.core.data.earlier import Earlier
 from fedthorn.core.data.header import key_of
-from fedthorn.core.data.schema import Schema
-from fedthorn.core.data.table_file import TableFile
-from fedthorn.core.files import parse_json, read_json
+from fedthorn.core.data.matching import Match
+from fedthorn.core.data.schema import Column, Schema
 from fedthorn.core.log import log
-from fedthorn.core.text import list_names
 
-KEY = "fedthorn.schema"
-MOST_NEW = 0.1
-"""The share of the rows whose categories may be new, and count as "other"."""
 OF_THE_FILES = ("format", "label", "event", "text", "fill_missing", "drop_unlabelled")
 """The fields that say how files are read, and not what a model takes and gives."""
+NEW_COLUMN = "the earlier run had no input %r, so it is left out; data.keep adds it"
+RETIRED = (
+    'the earlier run had values of %r that are rare or gone here. They now count as "other", '
+    "since a kit must name no one person's value; data.categories can keep them"
+)
 
 
-def as_metadata(schema: Schema) -> dict[str, str]:
-    """For a model's file, so that it keeps its meaning when it is copied from its folder."""
-    extremes = {"columns": {"__all__": {"profile"}}} if schema.format == 1 else None
-    return {KEY: schema.model_dump_json(exclude=extremes)}
+def read_as(old: Schema, data: DataSettings) -> DataSettings:
+    """The settings, with what the earlier run found out no longer left to a guess."""
+    changes: dict[str, Any] = {}
+    if data.named_task == "auto":
+        changes["task"] = old.task_name or ("classification" if old.classes else "regression")
+    listed = _listed(data)
+    # Format 1 took even names and ids for inputs, so its columns are judged anew.
+    settled = [one for one in old.columns if old.format > 1 or key_of(one.name) in listed]
+    categories = {
+        key_of(one.name): listed.get(key_of(one.name), []) if one.other else []
+        for one in settled
+        if one.categories is not None
+    }
+    changes |= {"keep": [*data.keep, *(one.name for one in settled)]}
+    return data.model_copy(update=changes | {"categories": listed | categories})
 
 
-def schema_of_weights(location: str | None) -> Schema | None:
-    """There is one only if a run made them."""
-    if location is None:
-        return None
-    try:
-        with safe_open(location, "np") as file:
-            metadata = file.metadata() or {}
-    except (OSError, SafetensorError):
-        return None  # loading them says what is wrong, if anything is
-    if KEY in metadata:
-        return parse_json(metadata[KEY], TypeAdapter(Schema), location)
-    beside = Path(location).with_name("schema.json")
-    in_a_run = beside.exists() and beside.with_name("summary.json").exists()
-    return read_json(beside, Schema) if in_a_run else None
+def inherited(earlier: Earlier, fresh: Schema, data: DataSettings) -> Schema:
+    """`fresh` describes the new data by itself. The result's scaling is still to be set."""
+    old, match = earlier.schema, Match.of(earlier.schema, fresh)
+    if purposes := [*match.other_purposes()]:
+        raise earlier.refusal(*purposes)
+    if old.kind == "image" and data.image_size and {*old.shape[1:]} != {data.image_size}:
+        raise earlier.refusal(f"had images of shape {old.shape}; leave out data.image_size")
+    changes = {name: getattr(fresh, name) for name in OF_THE_FILES}
+    changes |= {"max_tokens": fresh.max_tokens or old.max_tokens} | _classes(earlier, fresh)
+    if old.columns:
+        listed, now = _listed(data), {key_of(one.name): one for one in fresh.columns}
+        columns = [_widened(one, now[key_of(one.name)], listed, old) for one in old.columns]
+        for name in match.new_columns:
+            if key_of(name) in (*map(key_of, data.keep), *listed):
+                columns.append(now[key_of(name)])
+            else:
+                log.warning(NEW_COLUMN, name)
+        changes |= {"columns": columns, "shape": [sum(one.width for one in columns)]}
+    return old.model_copy(update=changes)
 
 
-def inherited(earlier: Schema, fresh: Schema, table: TableFile | None) -> Schema:
-    """The earlier schema, if the data that `fresh` describes fits it."""
-    if differences := [*_differences(earlier, fresh), *_new_categories(earlier, fresh, table)]:
-        raise Problems(*(("model.weights", f"come from a run {one}") for one in differences))
-    return earlier.model_copy(update={name: getattr(fresh, name) for name in OF_THE_FILES})
+def _classes(earlier: Earlier, fresh: Schema) -> dict[str, Any]:
+    """A class that has gone keeps its output, unless it would need a column of labels."""
+    old = earlier.schema
+    if not (old.classes and fresh.classes) or old.task.label_form == "flags":
+        return {"classes": fresh.classes}
+    classes = extended(old.classes, fresh.classes)
+    changes = {"classes": classes, "positive": old.positive if len(classes) == 2 else None}
+    if not (old.mask_values and fresh.mask_values):
+        return changes
+    value_of = dict(zip(fresh.classes, fresh.mask_values, strict=True))
+    values = [*old.mask_values, *map(value_of.get, classes[len(old.classes) :])]
+    if len({*values, old.void_value}) <= len(values):
+        pairs = ", ".join(map("{} for {}".format, old.mask_values, old.classes))
+        raise earlier.refusal(f"had masks with {pairs}; a new class needs a value of its own")
+    return changes | {"mask_values": values}
 
 
-def _new_categories(earlier: Schema, fresh: Schema, table: TableFile | None) -> Iterator[str]:
-    known = {key_of(one.name): one.categories for one in earlier.columns}
-    for column in fresh.columns:
-        before = [*map(folded, known.get(key_of(column.name)) or [])]
-        new = [name for name in column.categories or [] if folded(name) not in before]
-        if not (table and before and new):
-            continue
-        codes = table.column(column.name).codes(new, "", allow_missing=True, other=True)
-        fact = f"in which {column.name} was never {list_names(new)}"
-        if not column.other or np.isin(codes, range(len(new))).mean() > MOST_NEW:
-            yield f"{fact}; start without them"
-        else:
-            log.warning('model.weights come from a run %s, so those few count as "other"', fact)
+def _widened(old: Column, now: Column, listed: Mapping[str, list[str]], of: Schema) -> Column:
+    if old.categories is None:
+        return old
+    given = listed.get(key_of(old.name), [])
+    found, known, other = extended(given, now.categories or []), old.categories, old.other
+    if of.format == 1:  # it names even a value that one person has
+        known = [name for name in known if folded(name) in {*map(folded, found)}]
+        other = not given or known != old.categories
+        if known != old.categories:
+            log.warning(RETIRED, old.name)
+    return old.model_copy(update={"categories": extended(known, found), "other": other})
 
 
-def _differences(earlier: Schema, fresh: Schema) -> Iterator[str]:
-    if (earlier.kind, type(earlier.task)) != (fresh.kind, type(fresh.task)):
-        yield f"on {earlier.kind} data ({earlier.task}), not {fresh.kind} data ({fresh.task})"
-        return
-    if earlier.labels_as_given != fresh.labels_as_given:
-        yield "whose targets were scaled for another kind of loss; see train.loss"
-    if [*map(key_of, earlier.targets or [])] != [*map(key_of, fresh.targets or [])]:
-        yield f"that predicted {list_names(earlier.targets or ['one number'])}; see data.label"
-    if new := [name for name in fresh.classes or [] if name not in (earlier.classes or [])]:
-        yield f"that had no class {list_names(new)}; start without them"
-    before, now = ({key_of(one.name): one for one in s.columns} for s in (earlier, fresh))
-    if lost := [before[key].name for key in before if key not in now]:
-        yield f"with the input {list_names(lost)}, which is none here; see data.keep"
-    if new := [now[key].name for key in now if key not in before]:
-        yield f"without the input {list_names(new)}; see data.ignore"
-    # Format 1 names even a category that one person has, and kits would pass that on.
-    for key in sorted(before.keys() & now.keys()) if earlier.format == 1 else []:
-        if set(before[key].categories or []) - set(now[key].categories or []):
-            yield f"with values of {now[key].name} that are rare here; see data.categories"
+def _listed(data: DataSettings) -> dict[str, list[str]]:
+    return {key_of(name): values for name, values in data.categories.items()}

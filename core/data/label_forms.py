@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fedthorn.core.config.limits import MAX_CLASSES
 from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.config.settings import Problems
-from fedthorn.core.data.cells import Cells, vocabulary
+from fedthorn.core.data.cells import Cells, extended, vocabulary
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.tasks.base import IGNORED, Labels
@@ -75,7 +75,10 @@ def labels_of_array(
 
 class Form(ABC):
     def describe(self, parts: Sequence[Labelled], data: DataSettings, inputs: Schema) -> Fields:
-        """The schema's fields that say what a label is, from the server's own data."""
+        """The schema's fields that say what a label is, from the server's own data.
+
+        Any classes that `inputs` has are an earlier run's.
+        """
         return {}
 
     @abstractmethod
@@ -160,11 +163,12 @@ class OneClass(Form):
         labels = [part.given_labels() for part in parts]
         no_class = str(IGNORED) if labels[0].from_tensors else None
         classes = data.classes or [c for c in vocabulary(labels, "data.classes") if c != no_class]
+        classes = extended(known := inputs.classes or [], classes)
         if not 2 <= len(classes) <= MAX_CLASSES:
             problem = f"the labels have {len(classes):,} different values, not 2 to {MAX_CLASSES:,}"
             raise Problems(("data.classes", f"{problem}; list the classes, or check data.label"))
         examples = sum(map(len, labels))
-        if data.classes is None and len(classes) > max(MOST_UNREPEATED, examples / 2):
+        if data.classes is None and len(classes) > len(known) + max(MOST_UNREPEATED, examples / 2):
             raise Problems(("data.label", _hardly_repeats(len(classes), examples)))
         return {"classes": classes}
 

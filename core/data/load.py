@@ -15,10 +15,11 @@ from fedthorn.core.config.sites import find_sites
 from fedthorn.core.data.cells import vocabulary
 from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.copies import with_clusters
+from fedthorn.core.data.earlier import Earlier
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.grouping import grouped, with_group
 from fedthorn.core.data.header import key_of
-from fedthorn.core.data.inherited import inherited
+from fedthorn.core.data.inherited import inherited, read_as
 from fedthorn.core.data.label_forms import FORMS
 from fedthorn.core.data.opening import open_raw, splits_at
 from fedthorn.core.data.preparation import preparation
@@ -53,17 +54,17 @@ class OwnData:
     sites: Sites | None = None
 
 
-def read_own(scenario: Scenario, stored: Schema | None, earlier: Schema | None) -> OwnData:
+def read_own(scenario: Scenario, stored: Schema | None, earlier: Earlier | None) -> OwnData:
     """Reads all the files that a scenario names.
 
     A `stored` schema is kept, so that a run or a kit reads its data as it did at first.
-    So is the `earlier` one of the starting weights, if the data fits it.
+    Otherwise that of the `earlier` run is, with what is new in the data added.
     """
     data, complaints, files = scenario.data, Complaints(), []
     sites = find_sites(data.sites) if data.sites else {}
     wanted = [("path", location) for location in sites.values()] + list(data.locations.items())
     reading = Reading.of(data)
-    if known := stored or earlier:
+    if known := stored or (earlier.schema if earlier else None):
         reading = replace(reading, known=Reading.under(known).known)
     for key, location in [*wanted, *_further_splits(wanted, data)]:
         with complaints.noting():
@@ -78,12 +79,13 @@ def read_own(scenario: Scenario, stored: Schema | None, earlier: Schema | None) 
     named, keeps_clusters = bool(data.group or data.group_pattern), not stored or stored.format > 1
     if keeps_clusters:
         data = with_group(data, [raw for _, raw in files], servers[0])
+    settled = read_as(earlier.schema, data) if earlier else data
     schema = stored or _describe(
-        servers, files, scenario.model_copy(update={"data": data}), complaints
+        servers, files, scenario.model_copy(update={"data": settled}), complaints, known
     )
-    if earlier:
+    if earlier and not stored:
         complaints.raise_any()
-        schema = inherited(earlier, schema, servers[0].file)
+        schema = inherited(earlier, schema, data)
     schema = schema.unscaled() if known else schema
     parts = defaultdict(list)
     for key, raw in files:
@@ -137,6 +139,7 @@ def _describe(
     files: Sequence[tuple[str, Raw]],
     scenario: Scenario,
     complaints: Complaints,
+    earlier: Schema | None,
 ) -> Schema:
     """All of the schema that needs no split. It leaves out the columns that are complained of."""
     data, first = scenario.data, servers[0]
@@ -156,7 +159,8 @@ def _describe(
         named = None if name in ("classification", "regression") else name
         as_given = task.standardises_labels and scenario.train.has_own_loss
         schema = inputs.model_copy(update={"task_name": named, "labels_as_given": as_given})
-        return schema.model_copy(update=FORMS[task.label_form].describe(servers, data, schema))
+        known = schema.model_copy(update={"classes": earlier and earlier.classes})
+        return schema.model_copy(update=FORMS[task.label_form].describe(servers, data, known))
     for _, raw in files:  # the labels are at fault, and the inputs may be too
         with complaints.noting():
             raw.inputs(inputs)

@@ -10,16 +10,18 @@ from typing import Any, cast
 
 import numpy as np
 
+from fedthorn.core.config.from_run import start_file
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.topology import topology_of
 from fedthorn.core.data.checks import check_inputs, profiled
 from fedthorn.core.data.coarse import rounded_count
 from fedthorn.core.data.copies import with_clusters
+from fedthorn.core.data.earlier import Earlier
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.grouping import site_examples
-from fedthorn.core.data.inherited import schema_of_weights
 from fedthorn.core.data.load import Sites, read_own
+from fedthorn.core.data.matching import Match
 from fedthorn.core.data.named import load_named, prepared
 from fedthorn.core.data.opening import open_raw
 from fedthorn.core.data.overlap import unseen
@@ -30,6 +32,7 @@ from fedthorn.core.data.scaling import input_scaling, is_scaled_as, target_scali
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.data.sources import Rows
 from fedthorn.core.errors import InputError
+from fedthorn.core.log import log
 from fedthorn.core.seeds import numpy_generator
 
 REFERENCE_SIZE = 500
@@ -55,6 +58,8 @@ class Splits:
     """The name of the column, array or attribute that says whose each example is."""
     left_out: int = 0
     """How many test examples are not scored, because the other sets have them or their groups."""
+    earlier: Earlier | None = None
+    """The run that the starting weights come from."""
 
     @property
     def site_names(self) -> list[str]:
@@ -101,11 +106,11 @@ class Splits:
 
 def load_splits(scenario: Scenario, stored: Schema | None = None) -> Splits:
     """`stored` is the schema of the run or the kit that this data must still fit."""
-    data = scenario.data
+    data, earlier = scenario.data, Earlier.of(scenario.model, stored)
     if data.name is None:
-        splits, schema = _own_splits(scenario, stored)
+        splits, schema = _own_splits(scenario, stored, earlier)
     else:
-        fields = preparation(scenario, stored)
+        fields = preparation(scenario, stored or (earlier.schema if earlier else None))
         train, test = (prepared(one, fields) for one in load_named(data.name, Path(data.dir)))
         splits = _cut(scenario, {"path": train, "test": test})
         schema = splits.schema
@@ -113,15 +118,20 @@ def load_splits(scenario: Scenario, stored: Schema | None = None) -> Splits:
         raise Problems(*conflicts)
     if stored is None:
         labels = np.concatenate([examples.labels for examples in splits.servers_sets])
+        settled = data.model_copy(update={"positive": data.positive or schema.positive})
         facts = {
             name: [*map(rounded_count, fact)] if isinstance(fact, list) else fact
-            for name, fact in schema.task.label_facts(labels, data).items()
+            for name, fact in schema.task.label_facts(labels, settled).items()
         }
         schema = schema.model_copy(update=facts | {"columns": profiled(splits.servers_sets)})
     elif stored.shape != schema.shape or not is_scaled_as(stored, schema.scaling):
         raise InputError("the server's data is no longer what the stored schema.json describes")
     final = stored or schema
-    splits = splits.changed(
+    if earlier and (misfits := Match.of(earlier.schema, final).misfits()):
+        raise earlier.refusal(*misfits)
+    if earlier and not stored:
+        _caution(earlier, scenario, splits)
+    splits = replace(splits, earlier=earlier).changed(
         lambda one: replace(one, schema=final, labels=final.task.scaled(one.labels)),
         *("train", "test", "reference", "validation", "public"),
     )
@@ -132,9 +142,10 @@ def load_splits(scenario: Scenario, stored: Schema | None = None) -> Splits:
     )
 
 
-def _own_splits(scenario: Scenario, stored: Schema | None) -> tuple[Splits, Schema]:
+def _own_splits(
+    scenario: Scenario, stored: Schema | None, earlier: Earlier | None
+) -> tuple[Splits, Schema]:
     """The sets, still unscaled, and the schema with its scaling."""
-    earlier = None if stored else schema_of_weights(scenario.model.weights)
     read = read_own(scenario, stored, earlier)
     splits = replace(_cut(scenario, read.sets), sites=read.sites, group=read.group)
     splits = replace(splits, test_is_the_sites="test" not in read.sets)
@@ -146,15 +157,29 @@ def _own_splits(scenario: Scenario, stored: Schema | None) -> tuple[Splits, Sche
     )
 
     schema, own = splits.schema, splits.servers_sets
-    for finding in check_inputs(test, "this data") if earlier else ():
-        if finding.other_unit:
-            raise Problems(("model.weights", f"come from a run that was unlike {finding.text}"))
-    if scenario.model.weights and (known := stored or earlier):  # it goes with the weights
-        return splits, schema.model_copy(update=known.scaling)
+    if earlier and (unlike := [one for one in check_inputs(test, "this data") if one.other_unit]):
+        raise earlier.refusal(*(f"was unlike {one.text}" for one in unlike))
+    if stored and start_file(scenario.model):  # the scaling goes with the weights
+        return splits, schema.model_copy(update=stored.scaling)
     scaling = target_scaling(schema, own)
     if scenario.data.standardise and not (test.source.as_given or schema.resizing):
         scaling |= input_scaling(schema, own)
-    return splits, schema.model_copy(update=scaling | preparation(scenario, stored or schema))
+    schema = schema.model_copy(update=scaling | preparation(scenario, stored or schema))
+    if earlier:
+        kept = earlier.schema.model_dump(include={"channels_last", "bound"})
+        schema = schema.model_copy(update=kept | Match.of(earlier.schema, schema).scaling())
+    return splits, schema
+
+
+def _caution(earlier: Earlier, scenario: Scenario, splits: Splits) -> None:
+    has = {"privacy": scenario.privacy.epsilon, "secure": scenario.secure.enabled}
+    for section in (name for name in earlier.origin.protections if not has.get(name)):
+        log.warning("the earlier run had [%s], and this scenario has none", section)
+    if splits.test_is_the_sites:
+        log.warning(
+            "the test set is cut from the training data. If the earlier run trained on any of it, "
+            "both models' scores are too good; give data.test"
+        )
 
 
 def split_holdout(examples: Examples, scenario: Scenario, client: int) -> tuple[Examples, Examples]:

@@ -1,21 +1,23 @@
 """Building the model that a scenario names."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from fedthorn.core.config.catalog import MODELS, is_pretrained, short_name
 from fedthorn.core.config.extras import missing_packages
+from fedthorn.core.config.from_run import start_file
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.sections import ModelSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.topology import topology_of
+from fedthorn.core.data.earlier import Earlier
 from fedthorn.core.data.inputs import Inputs
+from fedthorn.core.data.matching import Match
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.generators import seeded_globals
@@ -23,6 +25,7 @@ from fedthorn.core.hubs.base import Network, open_hub
 from fedthorn.core.seeds import derive
 from fedthorn.core.training.chances import READER, Reader, reader_of
 from fedthorn.core.training.finetuning import ADAPTED_PREFIX, fine_tuned
+from fedthorn.core.training.growing import Growth
 from fedthorn.core.training.heads import last_defined, last_run
 from fedthorn.core.training.layers import HEAD
 from fedthorn.core.training.outputs import run_model
@@ -35,24 +38,34 @@ def build_model(settings: ModelSettings, schema: Schema, seed: int) -> nn.Module
     """Every party builds the same starting weights, so frozen layers need never be sent."""
     if problems := list(missing_packages(settings)):
         raise Problems(*problems)
-    name = short_name(settings.name)
-    state = read_weights_file(Path(settings.weights)) if settings.weights else None
-    of_adapter = bool(settings.lora) and any(key.startswith(ADAPTED_PREFIX) for key in state or ())
+    file, earlier = start_file(settings), Earlier.of(settings, schema)
+    state: Mapping[str, Tensor] | None = read_weights_file(file) if file else None
+    if state and earlier and (match := Match.of(earlier.schema, schema)):
+        as_saved = settings if _has_adapter(state) else settings.model_copy(update={"lora": None})
+        state = Growth(earlier, match, partial(_assembled, as_saved, seed)).weights(state)
+    return _assembled(settings, seed, schema, state)
+
+
+def _assembled(
+    settings: ModelSettings, seed: int, schema: Schema, state: Mapping[str, Tensor] | None
+) -> nn.Module:
+    name, file = short_name(settings.name), start_file(settings)
+    under_new_adapter = bool(settings.lora) and not _has_adapter(state or {})
     try:
         with seeded_globals(derive(seed, "model")):
             network = _network(settings, schema)
-            if state is not None and not of_adapter:
-                load_weights(network.module, state, settings.weights)
+            if state is not None and under_new_adapter:
+                load_weights(network.module, state, file)
             model = fine_tuned(network, settings)
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"building {name} failed: {type(error).__name__}: {error}") from error
-    if state is not None and of_adapter:
-        load_weights(model, state, settings.weights)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"{name} has no parameter to train")
-    widen(model)
+    widen(model)  # first, or half precision would round the weights
+    if state is not None and not under_new_adapter:
+        load_weights(model, state, file)
     setattr(model, HEAD, network.head)
     if not (is_pretrained(settings.name) or MODELS.is_built_in(settings.name)):  # those give logits
         setattr(model, READER, reader := Reader.of(schema))
@@ -106,6 +119,10 @@ class Nested(nn.Module):
             for part in (self.student, self.own)
         )
         return torch.stack([self.logits(outputs) for outputs in parts]).mean(0)
+
+
+def _has_adapter(state: Mapping[str, Tensor]) -> bool:
+    return any(name.startswith(ADAPTED_PREFIX) for name in state)
 
 
 def _network(settings: ModelSettings, schema: Schema) -> Network:

@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import safetensors.torch
+from torch import nn
 
+from fedthorn.core.config.from_run import start_file
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.sites import find_sites
 from fedthorn.core.config.stored import dump_scenario
 from fedthorn.core.config.topology import topology_of
-from fedthorn.core.data.splits import load_splits
+from fedthorn.core.data.splits import Splits, load_splits
 from fedthorn.core.defaults import sized
 from fedthorn.core.errors import InputError, suggest
 from fedthorn.core.kits import kit as files
@@ -25,10 +27,11 @@ from fedthorn.core.privacy.check import check_privacy
 from fedthorn.core.secure.limits import HelperTerms, Limits
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
-from fedthorn.core.training.weight_files import read_weights_file
+from fedthorn.core.training.weight_files import read_weights_file, tensors_in
 from fedthorn.server.deploy.authority import Authority
-from fedthorn.server.deploy.deployments import Applicant, deployment_of
+from fedthorn.server.deploy.deployments import Applicant, Files, deployment_of
 from fedthorn.server.deploy.servers_data import with_servers_data
+from fedthorn.server.predecessor import checked_sha256
 from fedthorn.strategies.methods.stack import Stack, own_methods
 from fedthorn.strategies.secure.setup import rule_and_intake
 
@@ -67,6 +70,7 @@ def provision(
         scenario = sized(scenario, splits)
         # A model that cannot be built should fail here, and not on every machine.
         model = build_model(scenario.model, splits.schema, scenario.seed)
+        of_sites, of_server = _starting_weights(scenario, splits, model)
         on_cpu = scenario.train.model_copy(update={"device": "cpu"})
         learner = Learner.of(model, splits.schema, on_cpu)
         check_privacy(scenario, learner, splits.test)
@@ -76,11 +80,9 @@ def provision(
         for group in scenario.attack.groups:
             group.build().check(splits.schema)
         shared = {files.SCHEMA: splits.schema.model_dump_json(indent=2).encode()}
-        if scenario.model.weights is not None:
-            shared[files.WEIGHTS] = safetensors.torch.save(
-                read_weights_file(Path(scenario.model.weights))
-            )
-            scenario = scenario.with_section("model", weights=files.WEIGHTS)
+        if of_sites:
+            scenario = scenario.with_section("model", weights=files.WEIGHTS, from_run=None)
+            shared |= of_sites
         own_scenario = dump_scenario(scenario).encode()
         scenario = scenario.with_section("data", group=splits.group)  # if it was only found
         deployment = deployment_of(scenario)
@@ -90,7 +92,7 @@ def provision(
             other_hosts=other_hosts,
             days=days,
             client_files=shared | deployment.members_files(splits.public),
-            server_files=shared | {files.SCENARIO: own_scenario},
+            server_files=shared | of_server | {files.SCENARIO: own_scenario},
             serves=topology_of(scenario).member,
         )
         deployment.issue_kits(authority, dict(enumerate(applicants)), addresses, shared, days)
@@ -99,6 +101,18 @@ def provision(
             terms = HelperTerms(limits=Limits.of(scenario, size), parameters=size)
             authority.add_helper(helper_key, terms.model_dump_json(indent=2).encode())
     return Authority.open(out)
+
+
+def _starting_weights(scenario: Scenario, splits: Splits, model: nn.Module) -> tuple[Files, Files]:
+    """For the sites, and for the server if it needs the earlier run's model as that was."""
+    if (file := start_file(scenario.model)) is None:
+        return {}, {}
+    save, state = safetensors.torch.save, read_weights_file(file)
+    if (earlier := splits.earlier) is None:
+        return {files.WEIGHTS: save(state)}, {}
+    checked_sha256(earlier)
+    grown = tensors_in(model.state_dict())
+    return {files.WEIGHTS: save(grown)}, {files.WEIGHTS: save(state, earlier.metadata)}
 
 
 def _applicants(

@@ -13,6 +13,7 @@ from fedthorn.core.transport.grid import Waiting
 from fedthorn.core.transport.replies import reply_limit
 from fedthorn.core.transport.superlink import host_superlink
 from fedthorn.server.app import Job, make_server_app
+from fedthorn.server.deploy import same_kits
 from fedthorn.server.deploy.audit_log import AuditLog
 from fedthorn.server.deploy.auditor import Auditor
 from fedthorn.server.deploy.deployments import deployment_of
@@ -33,8 +34,10 @@ def serve(
 ) -> None:
     """Runs it. The observers hear of its end while the sites fetch the model."""
     scenario, federation = plan.scenario, plan.scenario.federation
+    same_kits.check_schema(scenario, plan.kit.schema())
     splits = load_splits(scenario, plan.kit.schema())
     job = Job(scenario, splits, folder, simulated=False, resume=resume, names=plan.client_names)
+    signature = same_kits.as_in_kits(job.coordinator.signature, scenario, splits.test)
     deployment, per_round = deployment_of(scenario), topology_of(scenario).members_per_round
     model_bytes = deployment.reply_bytes(job.coordinator.arrays()) + job.coordinator.extra_bytes
     waiting = Waiting(
@@ -50,7 +53,7 @@ def serve(
         credentials=plan.credentials,
         roster=plan.roster,
         max_reply_bytes=reply_limit(model_bytes),
-        model=job.coordinator.signature,
+        model=signature,
         waiting=waiting,
         notify=notify,
         witness=log.witness,

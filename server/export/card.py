@@ -68,6 +68,7 @@ class Card:
         remarks = {
             ", so far: the run has not finished": "unfinished" in summary,
             f". The model is that of round {summary.get('best_round')}": "best_round" in summary,
+            ". It started from an earlier run's model": "from_run" in summary,
             ". The model was then purified": "purified" in summary,
             ". A site then made the model its own": stored.is_personal,
         }
@@ -125,6 +126,8 @@ class Card:
         rehearsal = (
             " **This was a simulation, whose noise follows from its seed and hides nothing.**"
         )
+        if "from_run" in self.summary:
+            text += " The run started from an earlier model, whose training those counts may omit."
         return text + rehearsal * bool(privacy.get("rehearsal"))
 
     def _audit(self) -> str:

@@ -38,7 +38,7 @@ MOST_MEASURED = 1000
 def training_for(scenario: Scenario) -> TrainSettings:
     """Any model but a built-in one trains as its clients did, which is known to suit it."""
     model, usual = scenario.model, FROM_SCRATCH
-    if model.weights or not MODELS.is_built_in(model.name):
+    if model.weights or model.from_run or not MODELS.is_built_in(model.name):
         usual = scenario.train
     steps = PRETRAINED_STEPS if is_pretrained(model.name) else FROM_SCRATCH.steps
     return usual.model_copy(update={"steps": scenario.purify.steps or steps, "schedule": "cosine"})

@@ -26,6 +26,7 @@ def purify_run(source: RunFolder, out: RunFolder, scenario: Scenario, progress: 
     splits = load_splits(scenario, source.schema())
     source.check_data(splits.fingerprints(scenario))
     evaluator = Evaluator(scenario, splits, itemgetter(0))
+    source.check_start(evaluator.start_sha256)
     purifier = Purifier(scenario, splits, progress)
     models = load_results(source, scenario)
     if summary["loss"] is None:

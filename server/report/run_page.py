@@ -8,7 +8,9 @@ from rich.filesize import decimal
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.stored import read_stored
 from fedthorn.core.metrics import METRICS, OF_ATTACKS, SHOWN, leading_metric
+from fedthorn.core.text import list_names
 from fedthorn.core.training.site_scores import TITLES
+from fedthorn.server import succession
 from fedthorn.server.purify.account import before_and_after, effort, why_not
 from fedthorn.server.records import Record, Roster, RoundRecord
 from fedthorn.server.report import plots
@@ -27,7 +29,8 @@ def run_page(folder: RunFolder) -> Page:
     folder.check_rounds(len(records), summary.get("rounds", 0))
     clients = Tier("client", [one.clients for one in records], roster.names, scenario.attackers)
     assistants = [one.assistants for one in records]
-    sections = [_findings(roster), *_purified(summary), _learning(records, clients)]
+    sections = [_findings(roster), *_beside_earlier(summary), *_purified(summary)]
+    sections.append(_learning(records, clients))
     sections += _risk_groups(summary, folder) + clients.sections()
     sections += Tier("assistant", assistants, {}, scenario.attacking_assistants).sections()
     if roster.labels and clients.order:
@@ -98,6 +101,19 @@ def _findings(roster: Roster) -> Section:
     rows = [["Warning" if one.serious else "Note", one.text] for one in roster.findings]
     text = "A warning is probably a mistake in the data. A note may well be an honest difference."
     return Section("Checks of the sites' data", text, table=[["", "Finding"], *rows])
+
+
+def _beside_earlier(summary: Record) -> list[Section]:
+    if not (old := summary.get("from_run")):
+        return []
+    text = (
+        f"The run started from {succession.whose(summary)}, and both are scored on this run's "
+        f"{old['examples']:,} test examples. Change in {METRICS[old['metric']].title}: "
+        f"{succession.change(summary)}."
+    )
+    if classes := old["new_classes"]:
+        text += f" The earlier model had no class {list_names(classes)}, so it misses those."
+    return [Section("Beside the earlier model", text, table=succession.rows(summary))]
 
 
 def _purified(summary: Record) -> list[Section]:

@@ -29,6 +29,7 @@ from fedthorn.core.config.stored import dump_scenario
 from fedthorn.core.config.topology import topology_of
 from fedthorn.core.config.track import TrackSettings
 from fedthorn.core.config.validation import SECTIONS, parse_scenario
+from fedthorn.core.data.earlier import start_files
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.resolver import Draft, from_flat
@@ -139,7 +140,7 @@ def _shared_by_controls(
 
 def states_of_files(scenario: Scenario) -> Iterator[str]:
     """The sizes and times of the user's files, so that a run is made anew once they change."""
-    places = [*scenario.data.locations.values(), *filter(None, [scenario.model.weights])]
+    places = [*scenario.data.locations.values(), *map(str, start_files(scenario.model))]
     places += find_sites(scenario.data.sites).values() if scenario.data.sites else []
     if is_pretrained(scenario.model.name):  # it may lie in a folder
         places.append(scenario.model.name.partition(":")[2])

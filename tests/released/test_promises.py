@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -103,6 +104,24 @@ def plan_for(folder):
 @pytest.fixture(autouse=True)
 def where_it_was_stored(old, monkeypatch):
     monkeypatch.chdir(old.stored)
+
+
+@pytest.mark.parametrize("name", ["table", "tofi", "fedta"])
+def test_a_new_run_starts_from_a_finished_ones_model(old, tmp_path, name):
+    stored = old.stored / "finished" / name
+    pairs = [f"model.from_run={stored}", "strategy.name=fedavg", "federation.clients=12"]
+    ours = run_locally(tmp_path, *pairs, "rounds=1", "train.lr=1e-9")
+    if name == "table":  # today's cut of it is another
+        file, found = old.clinics / "test.csv", tmp_path / "found.csv"
+        command("predict", tmp_path, f"--data={file}", f"--out={found}")
+        now, then = (pd.read_csv(one).filter(like="p(") for one in (found, "predicted.csv"))
+        assert now.to_numpy() == pytest.approx(then.to_numpy(), abs=1e-3)
+    else:
+        theirs = summary_of(stored)
+        assert (
+            ours["from_run"]["accuracy"]
+            == theirs.get("models", {}).get("student", theirs)["accuracy"]
+        )
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

@@ -33,6 +33,7 @@ def plan_for(folder):
     hospitals(stored)
     frame = visits(60, each=5).assign(ward=["rare", *"ab" * 149, "a"])
     pd.concat([frame, frame[:40]]).to_csv(stored / "visits.csv", index=False)
+    patients(300, 0).assign(ward=frame.ward.to_numpy()).to_csv(stored / "wards.csv", index=False)
     patients(300, 0).eval("label = 3 * age + 0.5").to_csv(stored / "doses.csv", index=False)
     np.savez(stored / "series.npz", x=np.random.rand(90, 8, 2) * [1, 50], y=[0, 1] * 45)
     pairs = {name: [*SHORT, *own] for name, own in SCENARIOS.items()}
@@ -40,7 +41,11 @@ def plan_for(folder):
     commands = [["provision", "empty.toml", *where, *sets(*SHORT, "data.sites=sites")]]
     commands.append(["predict", "finished/visits", "--data=visits.csv", "--out=predicted.csv"])
     commands.append(["compare", "--engine=local", "--out=grid", *sets(*pairs["sites"][:5])])
-    return {"finished": pairs, "stopped": [*pairs], "commands": commands}
+    return {
+        "finished": pairs | {"wards": [*SHORT, "data.path=wards.csv"]},
+        "stopped": [*pairs],
+        "commands": commands,
+    }
 
 
 @pytest.fixture(autouse=True)
@@ -82,23 +87,38 @@ def test_its_weights_start_a_run_under_their_schema_unless_that_names_a_person(t
     old, new = (load_model(one).predict("test.csv")["p(ill)"] for one in ("finished/sites", run))
     assert new == pytest.approx(old, abs=1e-4)
     weights |= {"model.weights": "finished/visits/model.safetensors"}
-    with pytest.raises(InputError, match=r"(?s)input patient_id.*values of ward that are rare"):
+    with pytest.raises(InputError, match="had the input patient_id"):
         simulate(weights, data="visits.csv", out=tmp_path / "other", engine="local")
 
 
-def test_its_kits_deploy(tmp_path):
-    kits = shutil.copytree("kits", tmp_path / "kits")
+def test_a_run_goes_on_from_its_model_without_the_value_that_one_person_had(tmp_path):
+    frame = pd.read_csv("wards.csv").assign(ward=np.resize(["a", "b", "c"], 300))
+    start = {"model.from_run": "finished/wards", "train.lr": 1e-9, "strategy.name": "fedavg"}
+    run = simulate(start | {"rounds": 1}, data=frame, out=tmp_path / "new", engine="local")
+    known = frame[frame.ward != "c"]
+    old, new = (load_model(one).predict(known)["p(ill)"] for one in ("finished/wards", run))
+    assert new == pytest.approx(old, abs=1e-5)
+    assert "rare" not in (run.folder / "schema.json").read_text()
+
+
+def deploy(kits, out, *options):
     roles = [
         ["client", kits / f"client-{number}", "--data", site.resolve()]
         for number, site in enumerate(sorted(Path("sites").iterdir()))
     ]
-    roles.append(["server", kits / "server", "--out", tmp_path / "run"])
-    parties = [Party(role, tmp_path / f"{role[1].name}.log", None) for role in roles]
+    roles.append(["server", kits / "server", "--out", out, *options])
+    parties = [Party(role, out.parent / f"{role[1].name}.log", None) for role in roles]
     try:
         for party in parties:
             party.ends_with(0)
     finally:
         for party in parties:
             party.kill()
+
+
+def test_its_kits_deploy_and_serve_the_next_run_too(tmp_path):
+    deploy(kits := shutil.copytree("kits", tmp_path / "kits"), tmp_path / "run")
     assert [one["weight"] for one in rounds_of(tmp_path / "run")[0]["clients"]] == [1 / 3] * 3
     assert "Verified" in command("verify", tmp_path / "run", "--kit", kits / "client-0")
+    deploy(kits, tmp_path / "next", "--set=model.from_run=run")
+    assert summary_of(tmp_path / "next")["from_run"]["loss"] == summary_of(tmp_path / "run")["loss"]

@@ -81,6 +81,15 @@ def patients(count, seed):
     return frame.assign(label=np.where(ill, "ill", "well"))
 
 
+def quarter(wards, seed, count=400, critical=False):
+    """Patients on wards, of which `b` matters. With `critical` there is a third class."""
+    frame = patients(count, seed)[["age", "marker", "label"]]
+    frame = frame.assign(ward=np.resize([*wards], count))
+    frame.loc[(frame.ward == "b") & (frame.age > 50), "label"] = "ill"
+    frame.loc[(frame.marker > 115) & critical, "label"] = "critical"
+    return frame.rename(columns={"label": "state"})
+
+
 def visits(count, each, *, first=0, seed=0, signal=0.0):
     """Patients' visits, which are much alike. With no signal, each one's label is a coin toss."""
     generator, owner = np.random.default_rng(seed), np.repeat(np.arange(count), each)

@@ -130,22 +130,10 @@ def test_weights_from_a_run_keep_the_schema_that_they_were_trained_under(tmp_pat
     longer = scenario | {"rounds": 2}
     assert simulate(longer, data=older, out=new.folder, resume=True, **QUIET).summary["rounds"] == 2
 
-    with pytest.raises(InputError, match=r"(?s)with the input age.*without the input years"):
+    with pytest.raises(InputError, match="had the input age, which is none here"):
         simulate(scenario, data=older.rename(columns={"age": "years"}), out=tmp_path / "x", **QUIET)
     with pytest.raises(InputError, match="column 'marker': this looks like another unit"):
         simulate(scenario, data=older.eval("marker = marker * 18"), out=tmp_path / "x", **QUIET)
-    with pytest.raises(InputError, match="had no class sick"):
-        simulate(scenario, data=older.replace("ill", "sick"), out=tmp_path / "x", **QUIET)
-
-
-def test_weights_do_not_silently_lose_new_categories(tmp_path):
-    def table(wards):
-        return patients(300, 0).assign(ward=np.resize(wards, 300))
-
-    old = simulate({"rounds": 1}, data=table(["a", "b"]), out=tmp_path / "old", **QUIET)
-    scenario = {"rounds": 1, "model.weights": old.folder / "model.safetensors"}
-    with pytest.raises(InputError, match="in which ward was never c, d"):
-        simulate(scenario, data=table(list("abcd")), out=tmp_path / "new", **QUIET)
 
 
 def adults(count, seed):

@@ -48,7 +48,7 @@ def test_several_outputs_are_scikit_learns_each_in_its_own_unit(tmp_path):
     by_output = [done.summary["by_output"][name]["rmse"] for name in BOTH]
     assert [*by_output, done.summary["rmse"]] == pytest.approx([*errors, errors.mean()], rel=1e-3)
     assert "By output" in (done.folder / "report.html").read_text()
-    with pytest.raises(InputError, match="come from a run that predicted systolic, ratio"):
+    with pytest.raises(InputError, match="the earlier run predicted systolic, ratio"):
         changes = {
             "data.label": BOTH[::-1],
             "model.weights": str(done.folder / "model.safetensors"),

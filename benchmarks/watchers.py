@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import arguments, measure, mnist_pairs, ratio
+from harness import arguments, measure, median, mnist_pairs, ratio
 
 from fedthorn.core.config.stored import dump_scenario
 from fedthorn.core.resolver import load_scenario
@@ -67,8 +67,8 @@ def main() -> None:
         (folder / watcher.FILE).write_bytes(watcher.STATUS.dump_json(status_of(folder)))
         time_status("Seconds for status, from its own file", folder, options.repeats)
 
-    common = ["watched.py", *mnist_pairs(options.data), "strategy.name=fedavg"]
-    lenet = [*common, "model.name=lenet", "rounds=40", "evaluate_every=10"]
+    common = ["watched.py", *mnist_pairs(options.data.resolve()), "strategy.name=fedavg"]
+    lenet = [*common, "model.name=lenet", "rounds=80", "evaluate_every=10"]
     quick = [*common, "model.name=linear", "rounds=600", "train.steps=1"]
     quick += [f"federation.clients={CLIENTS}", "federation.per_round=10"]
     runs = measure(
@@ -85,6 +85,8 @@ def main() -> None:
         ratio(
             f"{what} of one linear step: status / none", runs["quick watched"], runs["quick"], key
         )
+    for name, found in runs.items():
+        print(f"{f'CPU time beside the rounds, {name}':<58}{median(found, 'aside'):7.1%}")
 
 
 if __name__ == "__main__":

@@ -4,12 +4,13 @@
 metrics, and scrapes them each second.
 """
 
+import os
 import socket
 import sys
 import tempfile
 import threading
 import time
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, chdir, closing, nullcontext
 from http.client import HTTPConnection
 from pathlib import Path
 from unittest.mock import patch
@@ -42,6 +43,14 @@ def scrape(address: Address, done: threading.Event) -> None:
             connection.getresponse().read()
 
 
+def cpu_seconds() -> tuple[float, float]:
+    """Of this process with its children, such as the trackers', and of the rounds' thread alone."""
+    children = " ".join(file.read_text() for file in Path("/proc/self").glob("task/*/children"))
+    stats = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2] for pid in children.split()]
+    ticks = sum(int(field) for line in stats for field in line.split()[11:13])
+    return time.process_time() + ticks / os.sysconf("SC_CLK_TCK"), time.thread_time()
+
+
 def main() -> None:
     keep_freed_memory()
     scenario = load_scenario(None, [pair for pair in sys.argv[1:] if "=" in pair])
@@ -50,10 +59,13 @@ def main() -> None:
 
     def on_round(record: RoundRecord) -> None:
         ends.append(since_launch())
-        cpu.append(time.process_time())
+        if record.round in (scenario.rounds // 2, scenario.rounds):
+            cpu.append(cpu_seconds())
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.enter_context(chdir(folder))  # where MLflow's store goes
+        stack.enter_context(patch.dict(os.environ, MLFLOW_TRACKING_URI="sqlite:///mlflow.db"))
         stack.enter_context(patch("fedthorn.server.app.RunWatcher", return_value=watcher))
         if "--metrics" in sys.argv:
             with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -61,9 +73,12 @@ def main() -> None:
             stack.enter_context(serving(address, watcher.status))
             threading.Thread(target=scrape, args=(address, done := threading.Event())).start()
             stack.callback(done.set)
-        simulate(scenario, folder, engine="local", observers=[EachRound(on_round)])
-    steady = cpu[len(cpu) // 2 :]
-    tell_rounds(ends, cpu=(steady[-1] - steady[0]) / (len(steady) - 1))
+        simulate(scenario, folder / "run", engine="local", observers=[EachRound(on_round)])
+        written = [folder / "mlflow.db", folder / "run/tensorboard"]
+        if scenario.track.to and not all(map(Path.exists, written)):
+            sys.exit("a tracker wrote nothing")
+    whole, own = (after - before for before, after in zip(*cpu, strict=True))
+    tell_rounds(ends, cpu=whole / (scenario.rounds / 2), aside=1 - own / whole)
 
 
 if __name__ == "__main__":

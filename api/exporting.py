@@ -6,7 +6,6 @@ from typing import Any
 
 from fedthorn.api.arguments import Arguments, Where
 from fedthorn.api.process import borrowed_process
-from fedthorn.core.config.extras import require
 from fedthorn.core.log import NOTE, log
 from fedthorn.server.run_folder import RunFolder
 
@@ -34,21 +33,15 @@ def export(
         data: Some examples, for a model whose inputs are tuples or dicts, or vary in length.
     """
     with borrowed_process():
-        from fedthorn.server.export.card import Card
+        from fedthorn.server.export.choice import export_model
         from fedthorn.server.stored_model import load_stored_model
 
-        folder, code = (
-            RunFolder(Path(run)),
-            Arguments().changes(None, model=model).get("model.name"),
+        code = Arguments().changes(None, model=model).get("model.name")
+        stored = load_stored_model(
+            folder := RunFolder(Path(run)), code, shared=shared, device="cpu"
         )
-        stored = load_stored_model(folder, code, shared=shared, device="cpu")
         if day_first is not None:
             stored = replace(stored, data=stored.data.model_copy(update={"day_first": day_first}))
         if stored.is_personal:
             log.log(NOTE, "this is the site's personal model; --shared takes the federation's")
-        card = Card.of(folder, stored)
-        for package in ("onnxscript", "onnxruntime"):
-            require(package, extra="onnx", by="export")
-        from fedthorn.server.export.onnx_file import export_onnx
-
-        return export_onnx(stored, card, Path(out), data)
+        return export_model(folder, stored, Path(out), data)

@@ -37,7 +37,7 @@ class Causal(Writer):
         self._model, self._forward = model, model.forward
         self._tokenize, self._prompted = tokenize, prompted
         self._end, start = tokenize.tokenizer.eos_token_id, tokenize.tokenizer.bos_token_id
-        self._start = self._end if start is None else start
+        self.start = self._end if start is None else start
         self._vocabulary = len(model.get_output_embeddings().weight)
         # `generate` reads from the signature what the model takes.
         update_wrapper(self, self._forward, updated=())
@@ -64,12 +64,17 @@ class Causal(Writer):
         blind = tokens * math.log(self._vocabulary)
         return torch.stack([blind - surprise, blind, tokens], 1)
 
+    @property
+    def most_written(self) -> int:
+        """In tokens. It reads as many."""
+        context = getattr(self._model.config, "max_position_embeddings", None) or math.inf
+        return int(min(self._tokenize.max_tokens, context / 2))
+
     def write(self, prompts: list[str], answers: list[str]) -> list[str]:
         """It takes the likeliest token each time, so that the result repeats."""
-        context = getattr(self._model.config, "max_position_embeddings", None) or math.inf
-        most = int(min(self._tokenize.max_tokens, context / 2))
+        most = self.most_written
         starts = self._prompts(prompts) if self._prompted else self._ids(answers)
-        given = [[self._start, *ids[1 - most :]] for ids in starts]
+        given = [[self.start, *ids[1 - most :]] for ids in starts]
         return [
             text
             for first in range(0, len(given), WRITTEN_AT_ONCE)
@@ -98,7 +103,7 @@ class Causal(Writer):
         for prompt, ids in zip(self._prompts(prompts), self._ids(answers), strict=True):
             answer = [*ids, self._end] if ids else []
             prompt = prompt[-max(room // 2, room - len(answer)) :]
-            passages.append(Passage([self._start, *prompt], answer[: room - len(prompt)]))
+            passages.append(Passage([self.start, *prompt], answer[: room - len(prompt)]))
         return passages
 
     def _prompts(self, prompts: list[str]) -> list[list[int]]:

@@ -144,11 +144,11 @@ class Card:
 
 def rule_for_classes(task: Task) -> str:
     if isinstance(task, MultiLabel):
-        return "The labels whose probability is above 0.5, with `|` between them"
+        return "The prediction is each label whose probability is above 0.5"
     if task.threshold is None:
-        return "The most probable class"
+        return "The prediction is the most probable class"
     positive = literal(task.signature.positive or task.classes[-1])
-    return f"{positive} if its probability is at least {task.threshold!r}, and else the other class"
+    return f"The prediction is {positive} if its probability is at least {task.threshold!r}"
 
 
 def meaning_of_number(task: Task) -> str:

@@ -28,12 +28,14 @@ def flags_and_gaps(texts: Value, known: Sequence[str]) -> tuple[Value, Value]:
 def _spellings(name: str) -> str:
     """Matches the texts that `folded` makes alike."""
     key = folded(name)
-    pattern = "".join(map(_spellings_of_piece, _pieces().findall(key)))
+    pattern = (
+        "".join(map(_spellings_of_piece, _pieces().findall(key))) + f"{_spellings_of_piece('.')}*"
+    )
     if re.fullmatch(r"-?\d+", key):
         pattern += rf"|{key}(?:\.0+|,00?)"
     elif re.fullmatch(r"-?\d+\.\d\d?", key):
         pattern += f"|{key.replace('.', ',')}"
-    return f"(?:{pattern}){_spellings_of_piece('.')}*"
+    return pattern
 
 
 def _spellings_of_piece(piece: str) -> str:

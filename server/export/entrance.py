@@ -3,16 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
 
 from fedthorn.core.data.sources import Source
-from fedthorn.server.export.graph import Feed, Graph, Shape, Value
+from fedthorn.server.export.graph import Graph, Shape, Value
 
 
 @dataclass(frozen=True)
 class Probe:
     """A batch as the file takes it, and as `predict` stores it before scaling."""
 
-    feed: Feed
+    feed: dict[str, NDArray[Any]]
     source: Source
 
 

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 
 OPSET, IR_VERSION = 20, 10
 """The first operator set that can split and match text."""
 BATCH = "batch"
 Shape = Sequence[int | str]
-Feed = Mapping[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -155,12 +154,10 @@ def side_by_side(columns: Sequence[Value]) -> Value:
     return columns[0].then("Concat", *columns[1:], axis=1)
 
 
-def run(content: bytes, feeds: Iterable[Feed]) -> list[NDArray[Any]]:
-    """A model's first output for each feed."""
+def session_of(content: bytes) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # errors are raised as well
-    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-    return [session.run(None, dict(feed))[0] for feed in feeds]
+    return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
 
 
 def _operand(value: Any) -> Any:

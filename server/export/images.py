@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import product
-from typing import Any, cast
+from itertools import chain, product
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +15,8 @@ from fedthorn.core.data.sources import ArraySource
 from fedthorn.core.log import log
 from fedthorn.core.seeds import numpy_generator
 from fedthorn.server.export.entrance import Entrance, Probe
-from fedthorn.server.export.graph import BATCH, Graph, Shape, Value, run
-from fedthorn.server.export.resizing import FILTERS, Resize, nearest
+from fedthorn.server.export.graph import BATCH, Graph, Shape, Value, session_of
+from fedthorn.server.export.resizing import FILTERS, Arithmetic, Crop, Resize, nearest
 
 NAME = "pixels"
 PROBED = [(3, 97, 61), (1, 150, 333), (2, 29, 35)]
@@ -104,34 +104,29 @@ class Images(Entrance):
     def _candidates(self) -> Iterator[Resize]:
         """What the schema may mean. Each processor reads the same settings in its own way."""
         resizing, (height, width) = self._decode.resizing, self._size
-        kinds = ["floats"] if self._decode.fractions else ["pillow", "torch"]
-        if resizing.processor is None:
-            sizes = [resizing.short_side or (height, width)]
-            interpolation, crops = str(resizing.interpolation), ["box"]
-        else:
-            settings = cast(dict[str, Any], resizing.processor.settings)
+        sizes, interpolation = [resizing.short_side or (height, width)], resizing.interpolation
+        crops: list[Crop] = ["box"]
+        if resizing.processor:
+            settings: dict[str, Any] = resizing.processor.settings
             sizes, crops = _sizes_in(settings, height, width), ["rounded", "floored"]
             method = Image.Resampling(settings.get("resample") or 0).name.lower()
             interpolation = settings.get("interpolation", method)
+        kinds: list[Arithmetic] = ["pillow", "pillow 13", "torch"]
+        kinds = ["floats"] if self._decode.fractions else kinds
         for size, kind, crop in product(sizes, kinds, crops):
             if interpolation in FILTERS and (np.array(size) >= (height, width)).all():
-                yield Resize(size, (height, width), interpolation, cast(Any, kind), cast(Any, crop))
+                yield Resize(size, (height, width), interpolation, kind, crop)
 
     def _is_right(self, resize: Resize) -> bool:
         """Whether it gives the pixels that `predict` does."""
-        graph = Graph()
-        graph.output(
-            "levels", self._resized(graph, resize), np.float32, [BATCH, *self._schema.shape]
-        )
-        pairs = list(self._made_up)
-        if isinstance(
-            side := resize.scaled, int
-        ):  # a margin of each kind that rounding tells apart
-            pairs += [self._pair(1, side, side + extra) for extra in range(4)]
-        found = run(graph.model().SerializeToString(), ({NAME: given} for given, _ in pairs))
+        graph, shape = Graph(), [BATCH, *self._schema.shape]
+        graph.output("levels", self._resized(graph, resize), np.float32, shape)
+        session, side = session_of(graph.model().SerializeToString()), int(np.max(resize.scaled))
+        # A tall image, and a margin of each kind that rounding tells apart.
+        telling = [(4 * side, side + 9), *((side, side + extra) for extra in range(4))]
         return all(
-            np.abs(ours - stored).max() < MOST_ERROR
-            for ours, (_, stored) in zip(found, pairs, strict=True)
+            np.abs(session.run(None, {NAME: given})[0] - stored).max() < MOST_ERROR
+            for given, stored in chain(self._made_up, (self._pair(1, *one) for one in telling))
         )
 
     @cached_property

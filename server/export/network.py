@@ -19,7 +19,7 @@ from fedthorn.core.data.inputs import Inputs, mapped
 from fedthorn.core.data.sources import CPU, Source
 from fedthorn.core.training.learner import Learner
 from fedthorn.server.export.graph import OPSET
-from fedthorn.server.export.tensors import tensors_in
+from fedthorn.server.export.tensors import tensors_of
 from fedthorn.server.stored_model import StoredModel
 
 
@@ -39,7 +39,7 @@ class Network(nn.Module):
         stored = self._stored
         self._learner = Learner.of(self.model.float(), stored.schema, stored.scenario.train)
         self._form = self._examples.stored_inputs()
-        given = tuple(tensors_in(self._form))
+        given = tuple(tensors_of(self._form))
         free = [
             {0: Dim.DYNAMIC} if stored.schema.shape else dict.fromkeys(range(one.ndim), Dim.AUTO)
             for one in given

@@ -15,10 +15,11 @@ from torch import Tensor
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import replace_file, writing
 from fedthorn.core.tasks.base import Task
+from fedthorn.core.tasks.multi_label import MultiLabel
 from fedthorn.server.export.card import Card, meaning_of_number, rule_for_classes
 from fedthorn.server.export.checks import checked_difference, explaining
 from fedthorn.server.export.entrance import Entrance
-from fedthorn.server.export.graph import BATCH, OPSET, Graph, Shape, Value, run
+from fedthorn.server.export.graph import BATCH, OPSET, Graph, Shape, Value, session_of
 from fedthorn.server.export.images import Images
 from fedthorn.server.export.markdown import code, literal, literals, table
 from fedthorn.server.export.network import Network
@@ -63,14 +64,10 @@ def export_onnx(stored: StoredModel, card: Card, out: Path, data: Any) -> list[P
 
 def _entrance(stored: StoredModel, data: Any) -> Entrance:
     schema = stored.schema
-    is_picture = schema.kind == "image" and schema.shape[0] in (1, 3)
-    if not (is_picture or schema.kind == "table"):
-        return Tensors.of(stored, data)
-    if data is not None:
-        raise InputError(
-            f"--data is for arrays and Datasets, and this is a model of {schema.kind}s"
-        )
-    return Images(schema) if is_picture else Table(schema, stored.data.day_first)
+    if schema.kind == "table":
+        return Table(schema, stored.data.day_first)
+    is_picture = schema.kind == "image" and schema.shape[0] in (1, 3)  # arrays may have any number
+    return Images(schema) if is_picture else Tensors.of(stored, data)
 
 
 def _checked(stored: StoredModel, entrance: Entrance) -> tuple[Graph, bytes, float]:
@@ -91,7 +88,8 @@ def _checked(stored: StoredModel, entrance: Entrance) -> tuple[Graph, bytes, flo
     content = model.SerializeToString()
     with explaining("onnxruntime cannot run the exported model, so it was not written"):
         onnx.checker.check_model(content)
-        found = run(content, (probe.feed for probe in probes))
+        session = session_of(content)
+        found = [session.run(None, probe.feed)[0] for probe in probes]
     leading = [next(iter(one.values())).numpy() for one in wanted]
     return graph, content, checked_difference(found, leading)
 
@@ -113,7 +111,7 @@ def _add_outputs(
             masks = graph.constant(np.array(values, dtype)).then("Gather", value)
             masks, shape = entrance.restored(graph, masks, shape)
             graph.output(name, masks, dtype, shape)
-        elif example.dtype == bool:
+        elif isinstance(task, MultiLabel):
             graph.output(name, _joined(value, task.classes), object, [BATCH])
         else:
             graph.output(name, graph.constant(task.classes).then("Gather", value), object, shape)
@@ -136,8 +134,8 @@ def _usage(graph: onnx.GraphProto, entrance: Entrance, task: Task, file: str) ->
         "import onnxruntime",
         "",
         f"session = onnxruntime.InferenceSession({file!r})",
-        *("inputs = {  # NumPy's arrays", *feed, "}"),
-        f"{', '.join(one.name for one in graph.output)}, = session.run(None, inputs)",
+        *("inputs = {  # an array for each", *feed, "}"),
+        f"[{', '.join(one.name for one in graph.output)}] = session.run(None, inputs)",
     ]
     return [
         "## Inputs",
@@ -159,7 +157,8 @@ def _meanings(task: Task) -> dict[str, str]:
     if values := task.signature.mask_values:
         meanings["shares"] = "The share of the pixels that each of those classes has"
         return meanings | {"prediction": f"The mask, in which those classes are {values}"}
-    return meanings | {"prediction": rule_for_classes(task)}
+    joint = ", with `|` between them" * isinstance(task, MultiLabel)
+    return meanings | {"prediction": rule_for_classes(task) + joint}
 
 
 def _ports(ports: Iterable[onnx.ValueInfoProto], meanings: Iterable[str]) -> str:

@@ -12,8 +12,14 @@ import numpy as np
 
 from fedthorn.server.export.graph import Value
 
+END = np.iinfo(np.int64).max
 PILLOW_BITS = 22
 """For bytes, Pillow rounds its weights to this many bits. Torch takes as many as fit an int16."""
+
+Arithmetic = Literal["pillow", "pillow 13", "torch", "floats"]
+"""Bytes are rounded after each axis. Pillow 13 begins with the height if that shrinks far more."""
+Crop = Literal["rounded", "floored", "box"]
+"""How half a pixel of margin is settled. A `box` is rounded, and cut out before scaling."""
 
 
 def _bilinear(distances: Value) -> Value:
@@ -37,9 +43,8 @@ class Resize:
     """The height and the width, or the shorter side."""
     kept: tuple[int, int]
     interpolation: str
-    arithmetic: Literal["pillow", "torch", "floats"]
-    crop: Literal["rounded", "floored", "box"]
-    """How half a pixel of margin is settled. A `box` is rounded, and cut out before scaling."""
+    arithmetic: Arithmetic
+    crop: Crop
 
     def __call__(self, images: Value) -> Value:
         """They are float64, as batch x channels x height x width."""
@@ -50,8 +55,15 @@ class Resize:
         else:
             tall, wide = (images.graph.constant(float(side)) for side in self.scaled)
         across = self._weights(width, wide, self.kept[1]).then("Transpose")
-        narrow = self._stored(images.then("MatMul", across))
-        return self._stored(self._weights(height, tall, self.kept[0]).then("MatMul", narrow))
+        down = self._weights(height, tall, self.kept[0])
+        height_first = (height > tall) & (height - tall > (width - wide) * 2)
+        height_first &= self.arithmetic == "pillow 13"
+        # One of the two orders gets the whole batch, and the other none of it.
+        border = (height_first.cast() * images.length(0)).cast(np.int64).new_axis(0)
+        first, second = images.then("Slice", [0], border), images.then("Slice", border, [END])
+        first = self._stored(down.then("MatMul", first)).then("MatMul", across)
+        second = down.then("MatMul", self._stored(second.then("MatMul", across)))
+        return self._stored(first.then("Concat", second, axis=0))
 
     def _weights(self, side: Value, scaled: Value, kept: int) -> Value:
         """A row for each pixel that is kept, and a column for each that is given."""

@@ -38,7 +38,8 @@ class Table(Entrance):
     @property
     def notes(self) -> list[str]:
         columns, bound = self.schema.columns, self.schema.bound
-        gap = "is filled in" if self.schema.fill_missing else "is refused"
+        filled = "counts as the server's mean, or as no category"
+        gap = filled if self.schema.fill_missing else "is refused"
         notes = [
             "Each input has one value for each row. A gap is NaN among numbers, and an empty text "
             f"or `NA` among texts. It {gap}. A row that is refused stops the runtime, with an "
@@ -116,4 +117,4 @@ class Table(Entrance):
         mean, std = self._scaling(column)
         unit = f" in {literal(column.unit)}" * bool(column.unit)
         unit = ", as 0.12 for 12%" if column.unit == "%" else unit
-        return f"A number{unit}. The server's have a mean of {mean:g} and a deviation of {std:g}"
+        return f"A number{unit}. The server's have a mean of {mean:zg} and a deviation of {std:g}"

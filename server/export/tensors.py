@@ -80,7 +80,7 @@ class _Batch(Source):
         return self.inputs
 
 
-def tensors_in(inputs: Inputs) -> list[Tensor]:
+def tensors_of(inputs: Inputs) -> list[Tensor]:
     found: list[Tensor] = []
     mapped(lambda one: found.append(one) or one, inputs)
     return found
@@ -93,7 +93,7 @@ def _named(inputs: Inputs) -> dict[str, Any]:
     named = {}
     for key, part in parts:
         name = key if isinstance(key, str) else f"input_{key}"
-        if not (tensors := tensors_in(part)):
+        if not (tensors := tensors_of(part)):
             raise InputError(f"an ONNX model takes tensors, and {name} is a {type(part).__name__}")
         for place, one in enumerate(tensors):
             named[f"{name}_{place}" if len(tensors) > 1 else name] = one.numpy()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -141,6 +141,17 @@ class Graph:
         self.proto.node.extend(other.node)
         self.proto.initializer.extend(other.initializer)
         return [Value(self, one.name) for one in other.output]
+
+    def inner(self, build: Callable[..., Sequence[Value]], inputs: int = 0) -> onnx.GraphProto:
+        """The body of an `If` or a `Scan`, which holds the nodes that `build` makes."""
+        outer, self.proto = self.proto, onnx.GraphProto(name=self._new_name())
+        given = [
+            Value(self, self.proto.input.add(name=self._new_name()).name) for _ in range(inputs)
+        ]
+        for value in build(*given):
+            self.proto.output.add(name=value.name)
+        body, self.proto = self.proto, outer
+        return body
 
     def model(self, **facts: Any) -> onnx.ModelProto:
         opsets = [helper.make_opsetid("", OPSET)]

@@ -3,7 +3,7 @@
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
@@ -18,36 +18,63 @@ from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.inputs import Inputs, mapped
 from fedthorn.core.data.sources import CPU, Source
 from fedthorn.core.training.learner import Learner
-from fedthorn.server.export.graph import OPSET
+from fedthorn.server.export.graph import OPSET, Graph, Value
 from fedthorn.server.export.tensors import tensors_of
 from fedthorn.server.stored_model import StoredModel
 
 
 class Network(nn.Module):
     def __init__(self, stored: StoredModel, source: Source) -> None:
+        """It is traced on the batch that `source` holds."""
         super().__init__()
-        self.model, self._stored = stored.learner.model.eval(), stored
-        self._learner = stored.learner
+        self.model, self._stored, self._learner = (
+            stored.learner.model.eval(),
+            stored,
+            stored.learner,
+        )
         self._examples = Examples.of(source, np.zeros(len(source)), stored.schema)
+        self._batch = self._examples.stored_inputs()
 
     @torch.no_grad()
     def answers(self, source: Source) -> dict[str, Tensor]:
-        return self._answers(source.take(np.arange(len(source)), CPU))
+        """A lone example is run as two, since a model may squeeze a batch of one away."""
+        inputs = source.take(np.arange(len(source)), CPU)
+        if any(len(one) > 1 for one in tensors_of(inputs)):
+            return self._answers(inputs)
+        doubled = self._answers(mapped(lambda one: torch.cat([one, one]), inputs))
+        return {name: one[:1] for name, one in doubled.items()}
 
-    def to_onnx(self) -> onnx.GraphProto:
+    def forward(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        given = iter(tensors)
+        return tuple(self._answers(mapped(lambda _: next(given), self._batch)).values())
+
+    def by_batch(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+        return graph.include(self._traced(tensors_of(self._batch), Dim.AUTO), inputs)
+
+    def by_row(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+        """Slower, but it serves a model whose trace holds for one batch size, as after `len(x)`."""
+        traced = self._traced([one[:2] for one in tensors_of(self._batch)], Dim.STATIC)
+
+        def body(*row: Value) -> list[Value]:
+            pairs = [one.new_axis(0).then("Gather", [0, 0]) for one in row]
+            return [one.then("Gather", 0) for one in graph.include(traced, pairs)]
+
+        scan = {"body": graph.inner(body, len(inputs)), "num_scan_inputs": len(inputs)}
+        return graph.node("Scan", inputs, scan, outputs=len(traced.output))
+
+    def _answers(self, inputs: Inputs) -> dict[str, Tensor]:
+        return self._stored.task.answers(self._learner.forward(self._examples.scaled(inputs)))
+
+    def _traced(self, given: Sequence[Tensor], batch: Any) -> onnx.GraphProto:
         """It leaves a float64 model in float32, since runtimes lack most layers in float64."""
-        stored = self._stored
-        self._learner = Learner.of(self.model.float(), stored.schema, stored.scenario.train)
-        self._form = self._examples.stored_inputs()
-        given = tuple(tensors_of(self._form))
-        free = [
-            {0: Dim.DYNAMIC} if stored.schema.shape else dict.fromkeys(range(one.ndim), Dim.AUTO)
-            for one in given
-        ]
+        schema, settings = self._stored.schema, self._stored.scenario.train
+        self._learner = Learner.of(self.model.float(), schema, settings)
+        other = Dim.STATIC if schema.shape else Dim.AUTO
+        sizes = tuple([batch, *[other] * (one.ndim - 1)] for one in given)
         exact = {torch.ops.aten.sigmoid.default: _sigmoid, torch.ops.aten.expm1.default: _expm1}
         with _silence(), torch.no_grad():
             traced = torch.export.export(
-                self, (given,), dynamic_shapes=(tuple(free),), strict=False
+                self, (tuple(given),), dynamic_shapes=(sizes,), strict=False
             )
             program = torch.onnx.export(
                 traced,
@@ -60,13 +87,6 @@ class Network(nn.Module):
         graph: onnx.GraphProto = program.model_proto.graph
         _forget_origins(graph)
         return graph
-
-    def forward(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        given = iter(tensors)
-        return tuple(self._answers(mapped(lambda _: next(given), self._form)).values())
-
-    def _answers(self, inputs: Inputs) -> dict[str, Tensor]:
-        return self._stored.task.answers(self._learner.forward(self._examples.scaled(inputs)))
 
 
 def _sigmoid(values: Any) -> Any:

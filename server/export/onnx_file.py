@@ -3,7 +3,8 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import replace_file, writing
+from fedthorn.core.log import log
 from fedthorn.core.tasks.base import Task
 from fedthorn.core.tasks.multi_label import MultiLabel
 from fedthorn.server.export.card import Card, meaning_of_number, rule_for_classes
@@ -30,8 +32,12 @@ from fedthorn.server.stored_model import StoredModel
 MOST_BYTES = 2_000_000_000
 """Of weights. A protobuf holds 2 GiB."""
 CURE = (
-    "its forward must be one that torch.export can trace for any batch size, with no branch on "
-    "a tensor's values and no NumPy"
+    "torch.export must be able to trace its forward, which rules out NumPy, TorchScript and "
+    "branches on a tensor's values"
+)
+ROW_BY_ROW = (
+    "the model cannot be traced for every batch size, so the file runs it row by row, which is "
+    "slower; in its forward, write x.shape[0] for len(x), and squeeze(1) for squeeze()"
 )
 
 
@@ -71,27 +77,38 @@ def _entrance(stored: StoredModel, data: Any) -> Entrance:
 
 
 def _checked(stored: StoredModel, entrance: Entrance) -> tuple[Graph, bytes, float]:
-    probes, graph = entrance.probes(), Graph(entrance.inputs)
+    probes = entrance.probes()
     network = Network(stored, probes[0].source)
     with explaining("the model fails on the inputs that it is checked with"):
         wanted = [network.answers(probe.source) for probe in probes]
-    with explaining("the model cannot be exported", CURE):
-        traced = network.to_onnx()
-    answers = dict(zip(wanted[0], graph.include(traced, entrance.build(graph)), strict=True))
-    _add_outputs(graph, answers, wanted[0], stored.task, entrance)
 
+    def made(running: Callable[[Graph, list[Value]], list[Value]]) -> tuple[Graph, bytes, float]:
+        graph = Graph(entrance.inputs)
+        with explaining("the model cannot be exported", CURE):
+            answers = dict(zip(wanted[0], running(graph, entrance.build(graph)), strict=True))
+        _add_outputs(graph, answers, wanted[0], stored.task, entrance)
+        content = _content(graph, stored)
+        with explaining("onnxruntime cannot run the exported model, so it was not written"):
+            onnx.checker.check_model(content)
+            session = session_of(content)
+            found = [session.run(None, probe.feed)[0] for probe in probes]
+        leading = [next(iter(one.values())).numpy() for one in wanted]
+        return graph, content, checked_difference(found, leading)
+
+    with suppress(InputError):
+        return made(network.by_batch)
+    result = made(network.by_row)
+    log.warning(ROW_BY_ROW)
+    return result
+
+
+def _content(graph: Graph, stored: StoredModel) -> bytes:
     model = graph.model(producer_name="FedThorn", producer_version=version("fedthorn"))
     facts = stored.schema.model_dump(include={"classes", "positive", "targets"})
     facts["threshold"] = stored.task.threshold
     known = {key: json.dumps(value) for key, value in facts.items() if value is not None}
     onnx.helper.set_model_props(model, known)
-    content = model.SerializeToString()
-    with explaining("onnxruntime cannot run the exported model, so it was not written"):
-        onnx.checker.check_model(content)
-        session = session_of(content)
-        found = [session.run(None, probe.feed)[0] for probe in probes]
-    leading = [next(iter(one.values())).numpy() for one in wanted]
-    return graph, content, checked_difference(found, leading)
+    return model.SerializeToString()
 
 
 def _add_outputs(

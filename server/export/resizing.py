@@ -12,7 +12,6 @@ import numpy as np
 
 from fedthorn.server.export.graph import Value
 
-END = np.iinfo(np.int64).max
 PILLOW_BITS = 22
 """For bytes, Pillow rounds its weights to this many bits. Torch takes as many as fit an int16."""
 
@@ -54,32 +53,37 @@ class Resize:
             tall, wide = (side * self.scaled // shorter for side in (height, width))
         else:
             tall, wide = (images.graph.constant(float(side)) for side in self.scaled)
-        across = self._weights(width, wide, self.kept[1]).then("Transpose")
-        down = self._weights(height, tall, self.kept[0])
-        height_first = (height > tall) & (height - tall > (width - wide) * 2)
-        height_first &= self.arithmetic == "pillow 13"
-        # One of the two orders gets the whole batch, and the other none of it.
-        border = (height_first.cast() * images.length(0)).cast(np.int64).new_axis(0)
-        first, second = images.then("Slice", [0], border), images.then("Slice", border, [END])
-        first = self._stored(down.then("MatMul", first)).then("MatMul", across)
-        second = down.then("MatMul", self._stored(second.then("MatMul", across)))
-        return self._stored(first.then("Concat", second, axis=0))
+        down, across = self._weights(height, tall, 0), self._weights(width, wide, 1)
 
-    def _weights(self, side: Value, scaled: Value, kept: int) -> Value:
-        """A row for each pixel that is kept, and a column for each that is given."""
+        def width_first() -> list[Value]:
+            return [down.then("MatMul", self._stored(images.then("MatMul", across)))]
+
+        def height_first() -> list[Value]:
+            return [self._stored(down.then("MatMul", images)).then("MatMul", across)]
+
+        if self.arithmetic != "pillow 13":
+            return self._stored(*width_first())
+        is_tall = (height > tall) & (height - tall > (width - wide) * 2)
+        then, otherwise = map(images.graph.inner, (height_first, width_first))
+        return self._stored(is_tall.then("If", then_branch=then, else_branch=otherwise))
+
+    def _weights(self, side: Value, scaled: Value, axis: int) -> Value:
+        """The kept pixels lie along that axis, and the given ones along the other."""
+        kept = self.kept[axis]
         start = ((scaled - kept) / 2).then("Floor" if self.crop == "floored" else "Round")
         if self.crop == "box":  # whose corners Pillow holds in float32
             low, high = (_single(end * side / scaled) for end in (start, start + kept))
             step = _single(high - low) / kept
-            return self._filtered(side, low + step * (np.arange(kept) + 0.5), step)
+            return self._filtered(side, low + step * (np.arange(kept) + 0.5), step, axis)
         step = side / scaled
-        every = self._filtered(side, (scaled.positions() + 0.5) * step, step)
-        return every.then("Gather", (start + np.arange(float(kept))).cast(np.int64))
+        every = self._filtered(side, (scaled.positions() + 0.5) * step, step, axis)
+        return every.then("Gather", (start + np.arange(float(kept))).cast(np.int64), axis=axis)
 
-    def _filtered(self, side: Value, centres: Value, step: Value) -> Value:
-        distances = (side.positions() - centres.new_axis() + 0.5) / step.then("Max", 1.0)
+    def _filtered(self, side: Value, centres: Value, step: Value, axis: int) -> Value:
+        offsets = side.positions().new_axis(axis) - centres.new_axis(1 - axis) + 0.5
+        distances = offsets / step.then("Max", 1.0)
         weights = FILTERS[self.interpolation](distances.then("Abs"))
-        weights /= weights.then("ReduceSum", [1])
+        weights /= weights.then("ReduceSum", [1 - axis])
         if self.arithmetic == "floats":
             return weights
         units = side.graph.constant(2.0**PILLOW_BITS)

@@ -1,6 +1,7 @@
 """A text model as the folder that transformers loads, since ONNX has no standard tokenizer."""
 
 import os
+import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -38,5 +39,7 @@ def export_folder(stored: StoredModel, card: Card, out: Path) -> list[Path]:
                 found = model.reloaded(folder)
             difference = checked_difference([found.numpy()], [wanted.numpy()])
             replace_file(folder / CARD, card.text(model.usage(out.name), {}, difference))
+            for file in folder.rglob("*.safetensors"):  # which only their owner could read
+                shutil.copymode(folder / CARD, file)
             folder.rename(out)
     return [out, out / CARD]

@@ -12,6 +12,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
+from fedthorn.api import export, load_model
 from fedthorn.core.resolver import load_scenario
 from fedthorn.server.status.reading import status_of
 from tests.released.releases import (
@@ -21,6 +22,7 @@ from tests.released.releases import (
     resume,
     settings_of,
 )
+from tests.server.export.support import answers_of, check_agree, columns_for
 from tests.support.commands import (
     fedthorn,
     flwr_run,
@@ -264,3 +266,11 @@ def test_all_that_it_exported_is_still_there(old, package):
 def test_its_presets_still_load(old):
     presets = list((old.source / "simulation/presets").glob("*.toml"))
     assert len([load_scenario(file) for file in presets]) == 14
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("state", ["finished", "stopped"])
+def test_a_run_is_exported(old, tmp_path, state):
+    run, frame = Path(state, "table"), pd.read_csv(old.clinics / "test.csv")
+    model, _ = export(run, out=tmp_path / "model.onnx")
+    check_agree(answers_of(model, columns_for(model, frame)), load_model(run).predict(frame))

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedthorn.api import load_model, simulate
+from fedthorn.api import export, load_model, simulate
 from fedthorn.core.errors import InputError
 from tests.released.releases import check_ends_as_it_did, check_status, released, resume
+from tests.server.export.support import answers_of, check_agree, columns_for
 from tests.support.cases import hospitals, patients, visits
 from tests.support.commands import rounds_of, sets, summary_of
 from tests.support.parties import Party
@@ -122,3 +123,11 @@ def test_its_kits_deploy_and_serve_the_next_run_too(tmp_path):
     assert "Verified" in command("verify", tmp_path / "run", "--kit", kits / "client-0")
     deploy(kits, tmp_path / "next", "--set=model.from_run=run")
     assert summary_of(tmp_path / "next")["from_run"]["loss"] == summary_of(tmp_path / "run")["loss"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("state", ["finished", "stopped"])
+def test_a_run_is_exported(tmp_path, state):
+    run, frame = Path(state, "visits"), pd.read_csv("visits.csv")
+    model, _ = export(run, out=tmp_path / "model.onnx")
+    check_agree(answers_of(model, columns_for(model, frame)), load_model(run).predict(frame))

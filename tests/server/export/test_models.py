@@ -38,6 +38,8 @@ def convolution():
 
 MODELS = {
     "sigmoid": lambda: Odd(lambda logits: (8 * logits[:, 0]).sigmoid()),
+    "one batch size": lambda: Odd(lambda logits: logits.view(len(logits), 2)),
+    "squeezed": lambda: Odd(lambda logits: logits[:, :1].squeeze()),
     "a sigmoid for each class": lambda: Odd(lambda logits: (logits - 12).sigmoid()),
     "log-softmax": lambda: Odd(lambda logits: logits.log_softmax(1)),
     "recurrent": Recurrent,
@@ -55,11 +57,12 @@ def series(tmp_path):
     return file, values
 
 
-@pytest.mark.parametrize("name", ["sigmoid", *thorough(*list(MODELS)[1:])])
-def test_a_model_of_ones_own_on_series(tmp_path, series, name):
+@pytest.mark.parametrize("name", [*list(MODELS)[:2], *thorough(*list(MODELS)[2:])])
+def test_a_model_of_ones_own_on_series(tmp_path, series, capfd, name):
     (file, values), build = series, MODELS[name]
     run = trained(tmp_path, ADAM, data=file, model=build)
     model, _ = export(run, out=tmp_path / "model.onnx", model=build)
+    assert ("row by row" in capfd.readouterr().err) == (name in ("one batch size", "squeezed"))
     values = np.concatenate([values, 5 * values[:20] - 4 * values.mean(0)])  # far out, so sure
     predicted = load_model(run, model=build).predict(values)
     check_agree(answers_of(model, {"inputs": values}), predicted)

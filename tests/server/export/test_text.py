@@ -37,6 +37,7 @@ def test_a_classifier_with_lora_merged(tmp_path, monkeypatch):
     np.testing.assert_allclose(found["probabilities"][:, 1], wanted["p(pets)"], atol=1e-4)
     assert not any("lora" in name for name in found["model"].state_dict())
     assert not any(bytes(tmp_path) in file.read_bytes() for file in folder.iterdir())
+    assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
     assert not list(tmp_path.glob(".*"))
 
 
@@ -50,6 +51,21 @@ def test_numbers_come_in_the_datas_own_unit(tmp_path, monkeypatch, case):
     wanted = load_model(run).predict(TEXTS)["prediction"]
     np.testing.assert_allclose(found["prediction"][:, 0], wanted, rtol=0, atol=1e-4)
     assert (found["prediction"] is found["logits"]) == (case == "bert")  # so a pipeline is right
+
+
+@pytest.mark.thorough
+def test_fedtas_nested_teacher_is_two_folders(tmp_path, monkeypatch):
+    keys = {"data.text": "text", "strategy.name": "fedta", "federation.assistants": 2}
+    keys |= {"data.public_size": 40, "strategy.warmup_epochs": 1}
+    tiers = enumerate(["name", "assistant", "teacher"])
+    keys |= {f"model.{tier}": tiny_bert(tmp_path / tier, seed) for seed, tier in tiers}
+    run = trained(tmp_path, keys, data=phrases())
+    _, card = export(run, out=tmp_path / "shipped")
+    logits = follow_card(card, monkeypatch, texts=TEXTS)["logits"]
+    card.write_text(card.read_text().replace("shipped/student", "shipped/teacher"))
+    logits = (logits + follow_card(card, monkeypatch, texts=TEXTS)["logits"]) / 2
+    wanted = load_model(run).predict(TEXTS)["p(pets)"]
+    np.testing.assert_allclose(logits.softmax(1)[:, 1], wanted, atol=1e-4)
 
 
 def test_a_language_model_writes_the_same(tmp_path, monkeypatch):

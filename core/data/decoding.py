@@ -96,7 +96,7 @@ class Decoder:
         _, height, width = self.shape
         method = Image.Resampling[self.resizing.interpolation.upper()]
         (left, right), (upper, lower) = self._kept(image.size)
-        # Pillow resizes across and then down, so doing the first by bands changes no pixel.
+        # Resizing goes across and then down, so doing the first by bands changes no pixel.
         narrow, rows = Image.new(mode, (width, image.height)), BAND_PIXELS // image.width + 1
         for top in range(0, image.height, rows):
             band = image.crop((0, top, image.width, min(top + rows, image.height)))

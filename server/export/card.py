@@ -25,7 +25,7 @@ from fedthorn.server.summary import totals
 
 @dataclass(frozen=True)
 class Card:
-    """It names no site, no path and no secret, since it goes wherever the model goes."""
+    """It has no path, secret or list of sites, since it goes wherever the model goes."""
 
     folder: RunFolder
     stored: StoredModel
@@ -120,8 +120,9 @@ class Card:
             tuned = " Epsilon does not cover what a site does to make the model its own."
             return f"This site has spent {spent}." + tuned * self.stored.is_personal
         text = (
-            f"By their own counts, {len(privacy['sites']):,} sites spent at most {spent}. "
-            "That covers the sites' data, and not the server's own."
+            f"By their own counts, {len(privacy['sites']):,} of the "
+            f"{self.stored.scenario.federation.clients:,} sites spent at most {spent}. That covers "
+            "their data, but neither the server's own nor that behind any starting weights."
         )
         rehearsal = (
             " **This was a simulation, whose noise follows from its seed and hides nothing.**"

@@ -11,13 +11,15 @@ from fedthorn.core.data.cells import MISSING, folded
 from fedthorn.server.export.graph import Value, side_by_side
 
 SPACE = r"[\s\v\x1c-\x1f\x85\pZ]"
+NULLS = ["None", "NaT", "<NA>"]
+"""ONNX's texts have no null, so onnxruntime and NumPy write out Python's."""
 
 
 def flags_and_gaps(texts: Value, known: Sequence[str]) -> tuple[Value, Value]:
     """For each text, whether it is each of the known names, and whether it is missing."""
     times = Counter(map(folded, known))
     patterns = [_spellings(name) if times[folded(name)] == 1 else re.escape(name) for name in known]
-    patterns.append("|".join(map(_spellings, MISSING)))
+    patterns.append("|".join([*map(_spellings, MISSING), *NULLS]))
     distinct, _, places = texts.graph.node("Unique", [texts], {}, outputs=3)
     hits = [distinct.matches(f"{SPACE}*(?:{one}){SPACE}*").new_axis() for one in patterns]
     flags = side_by_side(hits[:-1])

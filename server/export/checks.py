@@ -1,7 +1,9 @@
-"""No model is written unless it gives what `predict` gives."""
+"""What must hold before a model is written."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,11 @@ from fedthorn.core.errors import InputError
 from fedthorn.core.text import printable
 
 TOLERANCE = 1e-4
+
+
+def require_new(path: Path) -> None:
+    if os.path.lexists(path):
+        raise InputError(f"{path} exists already; choose another name with --out")
 
 
 def checked_difference(found: list[NDArray[Any]], wanted: list[NDArray[Any]]) -> float:

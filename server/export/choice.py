@@ -7,12 +7,14 @@ from fedthorn.core.config.catalog import is_pretrained
 from fedthorn.core.config.extras import require
 from fedthorn.core.errors import InputError
 from fedthorn.server.export.card import Card
+from fedthorn.server.export.checks import require_new
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.server.stored_model import StoredModel
 
 
 def export_model(folder: RunFolder, stored: StoredModel, out: Path, data: Any) -> list[Path]:
     """Gives the model's path and the card's. `stored` is changed, and of no use afterwards."""
+    require_new(out)
     schema, models = stored.schema, stored.scenario.model
     if data is not None and schema.kind not in ("array", "structured"):
         raise InputError(f"a model of {schema.kind} data needs no --data")

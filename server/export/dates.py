@@ -1,6 +1,7 @@
 """`core/data/dates.py` in ONNX: its patterns tell a text's form, and its digits the values."""
 
 import math
+import re
 import string
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from fedthorn.core.data.cells import MISSING
 from fedthorn.core.data.dates import CLOCK, DATE, DAY, FIRST_YEAR, MONTHS
+from fedthorn.server.export.categories import NULLS
 from fedthorn.server.export.graph import Value, side_by_side
 
 SPACES = " \t\n\f\r\xa0"
@@ -17,8 +19,6 @@ SEPARATORS += f"{SPACES}-/.,:+"
 """All that can stand between the digits of a date."""
 MOST_NUMBERS = 9
 """Three of the date, four of the time with its fraction, and two of the offset."""
-GAPS = [*MISSING, "nat", "none"]
-"""NumPy and onnxruntime make the last two of a missing date."""
 ANY_DATE = rf"(?:{DATE}|\d{{8}})"
 BEFORE_CLOCK = rf"(?:{ANY_DATE}[t, :]+)?"
 DAYS_TO_1970 = 719_468
@@ -27,7 +27,7 @@ DAYS_TO_1970 = 719_468
 
 def days_and_gaps(texts: Value, day_first: bool | None, column: str) -> tuple[Value, Value]:
     """The days since 1970, which are 0 where the text is missing, and where it is."""
-    gaps = _is(texts, "|".join(one.replace("?", r"\?") for one in GAPS))
+    gaps = _is(texts, "|".join(map(re.escape, [*MISSING, *NULLS])))
     readable = _is(texts, f"{ANY_DATE}|{BEFORE_CLOCK}{CLOCK}")
     texts = readable.choose(texts, "0:00")
     digits = _runs_of_digits(texts)

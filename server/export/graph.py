@@ -55,15 +55,21 @@ class Value:
     def any(self, axis: int) -> Value:
         return self.cast().then("ReduceSum", [axis], keepdims=0) > 0
 
-    def refused(self, message: str) -> Value:
-        """Zeros to add to a result, which stop the runtime if this is true for any row.
+    def refused(self, *messages: str) -> Value:
+        """A zero to add to a result, which stops the runtime if any of these flags is true.
 
-        ONNX has no assertion. But an index out of range is an error, which onnxruntime reports
-        with the node's name and the index.
+        They have a column for each message. ONNX has no assertion, but an index out of range is
+        an error, which onnxruntime reports with the node's name and the index.
         """
-        rows = (self.length(0).positions() + 1) * self.cast()
-        name = f"{message}; idx is the row, counted from 1"
-        return self.graph.node("Gather", [[0.0], rows.cast(np.int64)], {"name": name})[0]
+        graph, size = self.graph, len(messages)
+        flags = self.then("Reshape", [-1, size]).cast(np.float32)
+        rows = flags.then("Pad", [1, 0, 0, 0]).then("ArgMax", axis=0, keepdims=0)
+        zero, each = graph.constant([0.0]), graph.node("Split", [rows], {"num_outputs": size}, size)
+        checks = [
+            zero.then("Gather", row, name=f"{message}; idx is the row, counted from 1")
+            for row, message in zip(each, messages, strict=True)
+        ]
+        return checks[0].then("Sum", *checks[1:])
 
     def __add__(self, other: Any) -> Value:
         return self.then("Add", _operand(other))
@@ -78,9 +84,9 @@ class Value:
         return self.then("Div", _operand(other))
 
     def __floordiv__(self, other: Any) -> Value:
-        return (self / other).floor()
+        return self.then("Div", _operand(other)).floor()
 
-    def __mod__(self, other: Any) -> Value:
+    def __mod__(self, other: float) -> Value:
         return self - self // other * other
 
     def __lt__(self, other: Any) -> Value:

@@ -35,7 +35,8 @@ class Images(Entrance):
         self._channels, *self._size = schema.shape
         self._is_deep = (schema.pixel_bits or 8) > 8 or schema.pixel_scale == "signed"
         depth = self._decode.depth
-        self._black, self._white = (depth.black, 2**depth.bits - 1) if self._is_deep else (0, 255)
+        self._black = depth.black
+        self._white = (1 << depth.bits) - 1 if self._is_deep else 255
         self._dtype = np.min_scalar_type(self._black - 1 if self._black else self._white)
         self._resize = next(filter(self._is_right, self._candidates()), None)
         if self._resize is None:
@@ -98,7 +99,7 @@ class Images(Entrance):
             f"an image has values that are not from {self._black} to {self._white}"
         )
         levels = (values - self._black) * (256 / (self._white + 1 - self._black))
-        levels = levels.then("Clip", 0.0, 255.999) + fault.then("Unsqueeze", [1, 2, 3])
+        levels = levels.then("Clip", 0.0, 255.999) + fault
         return levels if self._decode.fractions else levels.floor()
 
     def _candidates(self) -> Iterator[Resize]:
@@ -119,8 +120,10 @@ class Images(Entrance):
 
     def _is_right(self, resize: Resize) -> bool:
         """Whether it gives the pixels that `predict` does."""
-        graph, shape = Graph(), [BATCH, *self._schema.shape]
-        graph.output("levels", self._resized(graph, resize), np.float32, shape)
+        graph = Graph()
+        graph.output(
+            "levels", self._resized(graph, resize), np.float32, [BATCH, *self._schema.shape]
+        )
         session, side = session_of(graph.model().SerializeToString()), int(np.max(resize.scaled))
         # A tall image, and a margin of each kind that rounding tells apart.
         telling = [(4 * side, side + 9), *((side, side + extra) for extra in range(4))]

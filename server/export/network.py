@@ -71,7 +71,8 @@ class Network(nn.Module):
         self._learner = Learner.of(self.model.float(), schema, settings)
         other = Dim.STATIC if schema.shape else Dim.AUTO
         sizes = tuple([batch, *[other] * (one.ndim - 1)] for one in given)
-        exact = {torch.ops.aten.sigmoid.default: _sigmoid, torch.ops.aten.expm1.default: _expm1}
+        aten: Any = torch.ops.aten
+        exact: dict[Any, Any] = {aten.sigmoid.default: _sigmoid, aten.expm1.default: _expm1}
         with _silence(), torch.no_grad():
             traced = torch.export.export(
                 self, (tuple(given),), dynamic_shapes=(sizes,), strict=False
@@ -95,7 +96,7 @@ def _sigmoid(values: Any) -> Any:
 
 
 def _expm1(values: Any) -> Any:
-    """`exp(x) - 1` is 0 in float32 for a probability near 1, whose logit would be infinite."""
+    """`exp(x) - 1` has no digits left in float32, where a probability is near 1."""
     wide = op.Cast(values, to=onnx.TensorProto.DOUBLE)
     return op.CastLike(op.Sub(op.Exp(wide), op.CastLike(1.0, wide)), values)
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from importlib.metadata import version
@@ -19,7 +18,7 @@ from fedthorn.core.log import log
 from fedthorn.core.tasks.base import Task
 from fedthorn.core.tasks.multi_label import MultiLabel
 from fedthorn.server.export.card import Card, meaning_of_number, rule_for_classes
-from fedthorn.server.export.checks import checked_difference, explaining
+from fedthorn.server.export.checks import checked_difference, explaining, require_new
 from fedthorn.server.export.entrance import Entrance
 from fedthorn.server.export.graph import BATCH, OPSET, Graph, Shape, Value, session_of
 from fedthorn.server.export.images import Images
@@ -45,9 +44,7 @@ def export_onnx(stored: StoredModel, card: Card, out: Path, data: Any) -> list[P
     card_file = out.with_suffix(".md")
     if card_file == out:
         raise InputError(f"{out} would be the model card's name too; end it in .onnx")
-    for file in (out, card_file):
-        if os.path.lexists(file):
-            raise InputError(f"{file} exists already; choose another name with --out")
+    require_new(card_file)
     weights = stored.learner.model.state_dict().values()
     if 4 * sum(one.numel() for one in weights if isinstance(one, Tensor)) > MOST_BYTES:
         raise InputError("the model is larger than 2 GB, which is the limit of one ONNX file")
@@ -108,7 +105,7 @@ def _content(graph: Graph, stored: StoredModel) -> bytes:
     facts["threshold"] = stored.task.threshold
     known = {key: json.dumps(value) for key, value in facts.items() if value is not None}
     onnx.helper.set_model_props(model, known)
-    return model.SerializeToString()
+    return bytes(model.SerializeToString())
 
 
 def _add_outputs(

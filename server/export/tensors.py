@@ -82,7 +82,12 @@ class _Batch(Source):
 
 def tensors_of(inputs: Inputs) -> list[Tensor]:
     found: list[Tensor] = []
-    mapped(lambda one: found.append(one) or one, inputs)
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    mapped(note, inputs)
     return found
 
 

@@ -1,6 +1,5 @@
 """A text model as the folder that transformers loads, since ONNX has no standard tokenizer."""
 
-import os
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,8 +22,6 @@ CARD = "README.md"
 def export_folder(stored: StoredModel, card: Card, out: Path) -> list[Path]:
     if out.suffix.lower() == ".onnx":
         raise InputError("a text model becomes a folder for transformers; name a folder in --out")
-    if os.path.lexists(out):
-        raise InputError(f"{out} exists already; choose another name with --out")
     with writing(out), quiet(), torch.no_grad():
         model = (Writer if isinstance(stored.task, LanguageModel) else Classifier)(stored)
         wanted = model.predicted()

@@ -61,6 +61,9 @@ def test_a_stopped_private_run_whose_columns_have_any_names(tmp_path, monkeypatc
     assert hashlib.sha256(model.read_bytes()).hexdigest() in text
     assert not re.search("<(img|a|b)[ >]", MARKDOWN.render(text)) and str(tmp_path) not in text
 
+    for taken in (model, "."):
+        with pytest.raises(InputError, match="exists already"):
+            export(run, out=taken)
     model.unlink()
     with pytest.raises(InputError, match=r"model\.md exists already"):
         export(run, out=model)

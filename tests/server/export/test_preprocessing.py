@@ -112,6 +112,13 @@ def test_what_predict_refuses_stops_the_runtime(schema, fine, bad, cause):
         in_onnx(Table(schema), feed)
 
 
+def test_the_error_names_the_right_one_of_several_numbers():
+    schema = Schema(kind="table", shape=[3], classes=None, columns=[Column(name=n) for n in "abc"])
+    feed = dict(zip("abc", np.float32([[1, 2], [3, np.nan], [5, 6]]), strict=True))
+    with pytest.raises(Exception, match=r"the column 'b' has a gap.*idx=2 "):
+        in_onnx(Table(schema), feed)
+
+
 NAMES = ["Straße", "masse", "é\u2013x", "A b", "1", "-2.5", "NA", "x", "X", "(a|b)*", "東京", "🙂"]
 CHANGES = [str.upper, str.casefold, " {} ".format, "{}..".format, "{}.0".format, "{}x".format]
 CHANGES += [
@@ -131,6 +138,11 @@ def test_categories_match_as_the_reader_matches_them():
         text for text, *pair in zip(values, codes, found, strict=True) if len({*pair}) > 1
     ] == []
     assert flags.sum(1).max() == 1 and set(codes) == {*range(-1, len(NAMES) + 1)}
+
+
+def test_a_null_is_a_gap_and_no_unknown_category():
+    schema, feed = table_of(categories=["a"], other=True), texts([None, "none", "a"])
+    assert in_onnx(Table(schema), feed)[0].tolist() == as_read(schema, feed).tolist()
 
 
 def timm(**settings):

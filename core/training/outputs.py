@@ -24,10 +24,15 @@ def precision_of(model: nn.Module) -> torch.dtype:
 def run_as(dtype: torch.dtype, model: Callable[..., Any], inputs: Inputs) -> Tensor:
     """Runs it in its own precision. Losses are never taken in half precision."""
 
+    counts = []
+
     def cast(tensor: Tensor) -> Tensor:
+        counts.append(tensor.shape[:1])
         return tensor.to(dtype) if tensor.dtype != dtype and tensor.is_floating_point() else tensor
 
-    return logits_in(called(model, mapped(cast, inputs))).float()
+    logits = logits_in(called(model, mapped(cast, inputs))).float()
+    # A model's bare `squeeze()` also takes away the batch of a lone example.
+    return logits[None] if counts[:1] == [(1,)] and logits.shape[:1] != (1,) else logits
 
 
 def logits_in(outputs: Any) -> Tensor:

@@ -37,12 +37,7 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def answers(self, source: Source) -> dict[str, Tensor]:
-        """A lone example is run as two, since a model may squeeze a batch of one away."""
-        inputs = source.take(np.arange(len(source)), CPU)
-        if any(len(one) > 1 for one in tensors_of(inputs)):
-            return self._answers(inputs)
-        doubled = self._answers(mapped(lambda one: torch.cat([one, one]), inputs))
-        return {name: one[:1] for name, one in doubled.items()}
+        return self._answers(source.take(np.arange(len(source)), CPU))
 
     def forward(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         given = iter(tensors)

@@ -111,6 +111,17 @@ def test_it_learns_what_its_logits_would(task, outputs, lasts, loss):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("task", "outputs"), [("two", 1), ("three", 3), ("labels", 3), ("number", 1)]
+)
+def test_a_model_that_squeezes_its_outputs_takes_a_lone_example(task, outputs):
+    learner, examples, settings = checked(task, lambda: Ending(outputs, torch.squeeze))
+    lone, start = examples.subset(np.arange(1)), learner.read()
+    torch.testing.assert_close(learner.outputs(start, lone), learner.outputs(start, examples)[:1])
+    trained = learner.train(start, learner.batches(lone, settings, 0), settings, 0)
+    assert not trained.vector.equal(start.vector)
+
+
 def test_a_sigmoid_for_each_class_gives_the_chances_of_one_sigmoid():
     def opposed(x):
         return torch.cat([-x, x], 1).sigmoid()

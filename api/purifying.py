@@ -20,15 +20,9 @@ from fedthorn.server.report import write_report
 from fedthorn.server.run_folder import RunFolder
 
 MAY_CHANGE = {
-    *(*DATA_KEYS, SITES, "data.dir", "model.name", "model.weights", "attack.name", "strategy.name"),
-    *(
-        "model.from_run",
-        "train.loss",
-        "train.device",
-        "train.threads",
-        "purify.steps",
-        "purify.max_cost",
-    ),
+    *(*DATA_KEYS, SITES, "data.dir", "model.name", "model.weights", "model.from_run"),
+    *("attack.name", "strategy.name", "train.loss", "train.device", "train.threads"),
+    *("purify.steps", "purify.max_cost"),
 }
 """What says where the run's data and code are now, and how to purify."""
 
@@ -76,6 +70,7 @@ def purify(
         raise InputError(f"{folder.path} is not an empty folder; choose another with --out")
     with borrowed_process():
         own = {"purify.unlabelled": unlabelled, "purify.steps": steps, "purify.max_cost": max_cost}
+        own = {key: value for key, value in own.items() if value is not None}
         of_data = {"data": data, "sites": sites, "test": test, "reference": reference}
         changes = Arguments().changes(
             {**(overrides or {}), **own}, model=model, attack=attack, loss=loss, **of_data

@@ -21,6 +21,7 @@ from fedthorn.core.csv_text import write_csv
 from fedthorn.core.errors import InputError
 from fedthorn.core.files import read_json, replace_file
 from fedthorn.core.metrics import OF_ATTACKS, SHOWN, leading_metric
+from fedthorn.server.purify.account import why_not
 from fedthorn.server.records import Record
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.server.summary import flag_rates
@@ -135,6 +136,11 @@ class Comparison:
         remarks += self._earlier_models()
         remarks += [f"Warning: {t}" for one in summaries for t in one.get("data_warnings", [])]
         remarks += [f"{self._label(cell, RULE)}: {cell.note}" for cell in cells if cell.note]
+        remarks += [
+            f"{cell.folder} is not purified: {why_not(summary)}."
+            for cell, summary in zip(cells, summaries, strict=True)
+            if "not_purified" in summary
+        ]
         remarks += [f"{cell.folder} failed: {cell.error}" for cell in cells if cell.error]
         return list(dict.fromkeys(remarks))
 
@@ -163,11 +169,11 @@ class Comparison:
         scores, shown = defaultdict(list), SHOWN[self.metric]
         for old in (one.get("from_run", {}) for one in self._summaries.values()):
             if old.get(self.metric) is not None:
-                scores[old["run"]].append(old[self.metric])
+                scores[old["run"], old["model_sha256"]].append(old[self.metric])
         return [
             f"Before these runs, the model of {run} has {shown.title} "
             f"{shown.text(statistics.fmean(values))} on the same test data."
-            for run, values in scores.items()
+            for (run, _), values in scores.items()
         ]
 
     def _table(self, figure: str) -> Table:

@@ -19,6 +19,7 @@ from fedthorn.core.data.sources import CPU, TextSource
 from fedthorn.core.metrics import METRICS
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.randomness import seeded_torch
+from fedthorn.server.comparison import Comparison
 from fedthorn.server.purify.distillation import FROM_SCRATCH, Distillation
 from fedthorn.server.purify.offsets import Offsets
 from fedthorn.server.purify.queries import Queries
@@ -91,6 +92,23 @@ def test_a_model_that_costs_too_much_is_not_handed_out(backdoored, tmp_path):
     api.purify(backdoored, out=tmp_path / "just", steps=2, max_cost=lost + 0.01, progress=False)
     with pytest.raises(api.RunError):
         api.purify(backdoored, out=tmp_path / "new", steps=2, max_cost=lost - 0.01, progress=False)
+
+
+def test_the_limit_and_the_steps_can_be_given_as_keys(backdoored, tmp_path):
+    keys = {"purify.max_cost": 0.5, "purify.steps": 2}
+    with pytest.raises(api.RunError, match=r"max_cost allows 0\.5,"):
+        api.purify(backdoored, out=tmp_path, overrides=keys, progress=False)
+    new = api.purify(backdoored, out=tmp_path, overrides=keys, **ANY_COST)
+    assert new.summary["purified"]["steps"] == 2
+
+
+def test_a_comparison_names_the_runs_that_stayed_unpurified(tmp_path):
+    settings = {"strategy.name": "fedavg", "data.partition": "iid", "rounds": 4, "purify.steps": 1}
+    api.compare(settings, vary={"purify.max_cost": [2, 100]}, out=tmp_path, **QUIET)
+    comparison = Comparison.open(tmp_path)
+    kept = [one for one in comparison.cells if "purified" not in comparison.summary(one)]
+    named = [one.split()[0] for one in comparison.remarks() if "is not purified" in one]
+    assert named == [one.folder for one in kept] and 0 < len(kept) < len(comparison.cells)
 
 
 def test_a_run_keeps_its_own_model_until_the_cost_is_allowed(backdoored, tmp_path, capsys):

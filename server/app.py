@@ -21,6 +21,7 @@ from fedthorn.core.data.splits import Splits
 from fedthorn.core.defaults import sized
 from fedthorn.core.log import NOTE, log
 from fedthorn.core.scratch import MemoryBudget
+from fedthorn.core.seeds import derive
 from fedthorn.core.wire.grid import Timeline
 from fedthorn.core.wire.reasons import Reason
 from fedthorn.server.checkpoint import FORMAT
@@ -125,7 +126,7 @@ class Job:
         return self.members() if self.members else range(self.scenario.federation.clients)
 
     def _new_coordinator(self) -> Coordinator:
-        scenario = self.scenario
+        scenario = _with_secret_of_its_own(self.scenario, self.splits)
         if isinstance(topology_of(scenario), TwoTiers):
             assistant_of = self.assistant_of or scenario.assistant_of
             return FedTACoordinator(scenario, self.splits, self.budget, assistant_of)
@@ -221,6 +222,17 @@ def make_server_app(job: Job, scorer: Scorer | None = None) -> ServerApp:
         job.run(grid, scorer)
 
     return app
+
+
+def _with_secret_of_its_own(scenario: Scenario, splits: Splits) -> Scenario:
+    """With the same kits, the sites have seen whom the earlier run sampled in each round.
+
+    Only the rounds get this seed. With another cut, the earlier reference set would be scored.
+    """
+    if splits.earlier is None or scenario.server_seed is None:
+        return scenario
+    seed = derive(scenario.server_seed, "after", splits.earlier.origin.model_sha256 or "")
+    return scenario.model_copy(update={"server_seed": seed})
 
 
 def _note_purifying(done: int, steps: int) -> None:

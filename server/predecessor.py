@@ -84,8 +84,10 @@ def _as_seen_before(test: Examples, match: Match) -> Examples:
 
 def _deciding_as_before(scores: Scores, match: Match, threshold: float | None) -> Scores:
     old, outputs = match.old, scores.outputs.clone()
+    if not old.classes:
+        return scores
     outputs[:, match.outputs.added] = NEVER
-    if threshold is None or not old.classes:
+    if threshold is None:
         return replace(scores, outputs=outputs)
     positive = old.positive or old.classes[-1]
     if not match.outputs:

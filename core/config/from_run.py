@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedthorn.core.config.scenario import ALONE
+from fedthorn.core.config.keys import flatten
+from fedthorn.core.config.scenario import ALONE, Scenario
 from fedthorn.core.config.sections import OWN_DATA_KEYS, ModelSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.stored import stored_values
@@ -28,6 +29,7 @@ def keys_passed_on(given: Mapping[str, Any]) -> dict[str, Any]:
     keys |= {"train.loss", *(f"data.{key}" for key in _OF_READING)}
     if not any(f"data.{key}" in given for key in ("name", *OWN_DATA_KEYS)):
         keys |= {key for key in old if key.startswith("data.")} - {"data.classes", "data.positive"}
+        keys.add("seed")  # which cuts off the test set
     if "data.path" in given and "data.partition" not in given:
         keys.add("data.split_by")
     if old.get("data.task") in ("multi-label", "segmentation"):  # there they say how to read labels
@@ -44,6 +46,22 @@ def start_file(model: ModelSettings) -> Path | None:
     student = Path(model.from_run, "student.safetensors")
     is_there = LOCAL_COPIES.get(student, student).exists()
     return student if is_there else student.with_stem("model")
+
+
+def scores_earlier_reference(scenario: Scenario) -> bool:
+    """Whether the earlier run cut its reference set from the same test data, but not alike."""
+    if scenario.model.from_run is None:
+        return False
+
+    def seed_of_cut(values: Mapping[str, Any]) -> object:
+        has_other_pool = values.keys() & {"data.reference", "data.path", "data.sites"}
+        stays_whole = has_other_pool or values.get("data.reference_size") == 0
+        return None if stays_whole else values.get("server_seed", values.get("seed"))
+
+    old = _settings_of(Path(scenario.model.from_run))
+    now = flatten(scenario.model_dump(exclude_none=True))
+    same_data = all(old.get(key) == now.get(key) for key in ("data.name", "data.test"))
+    return same_data and seed_of_cut(old) not in (None, seed_of_cut(now))
 
 
 def _settings_of(folder: Path) -> dict[str, Any]:

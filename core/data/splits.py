@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from fedthorn.core.config.from_run import start_file
+from fedthorn.core.config.from_run import scores_earlier_reference, start_file
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.topology import topology_of
@@ -129,7 +129,7 @@ def load_splits(scenario: Scenario, stored: Schema | None = None) -> Splits:
     final = stored or schema
     if earlier and (misfits := Match.of(earlier.schema, final).misfits()):
         raise earlier.refusal(*misfits)
-    if earlier and not stored:
+    if earlier:
         _caution(earlier, scenario, splits)
     splits = replace(splits, earlier=earlier).changed(
         lambda one: replace(one, schema=final, labels=final.task.scaled(one.labels)),
@@ -175,6 +175,14 @@ def _caution(earlier: Earlier, scenario: Scenario, splits: Splits) -> None:
     has = {"privacy": scenario.privacy.epsilon, "secure": scenario.secure.enabled}
     for section in (name for name in earlier.origin.protections if not has.get(name)):
         log.warning("the earlier run had [%s], and this scenario has none", section)
+    could_choose = splits.schema.task.has_threshold and not scenario.select.threshold
+    if could_choose and earlier.origin.threshold is not None:
+        log.warning("the earlier run chose a threshold, and this scenario has no select.threshold")
+    if scores_earlier_reference(scenario):
+        log.warning(
+            "the earlier run took its reference set from this test data. If its rule trained on "
+            "that set, both models' scores are too good; give other data.test"
+        )
     if splits.test_is_the_sites:
         log.warning(
             "the test set is cut from the training data. If the earlier run trained on any of it, "

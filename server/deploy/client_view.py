@@ -36,8 +36,9 @@ def client_view(scenario: Scenario, *, attacks: bool) -> dict[str, Any]:
     """Never the defence or the server's seed, and a drill only for those who take part in it."""
     keys = _CLIENT_KEYS | {"attack": True} if attacks else _CLIENT_KEYS
     view = scenario.model_dump(include=keys, exclude_none=True)
-    if Path(scenario.data.dir) == Path(Scenario().data.dir).resolve():
-        del view["data"]["dir"]  # the default is a folder where each party runs
+    # The default is a folder where each party runs, and only a named data set needs any.
+    if scenario.data.name is None or Path(scenario.data.dir) == Path(Scenario().data.dir).resolve():
+        del view["data"]["dir"]
     return view
 
 

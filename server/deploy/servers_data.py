@@ -6,6 +6,7 @@ from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.sites import find_sites
 from fedthorn.core.config.topology import topology_of
+from fedthorn.core.data.earlier import Earlier
 from fedthorn.core.data.groups import UnclearGroup
 from fedthorn.core.data.load import OwnData, read_own
 from fedthorn.core.data.overlap import seen_in
@@ -54,7 +55,7 @@ def _checked_beside_sites(scenario: Scenario) -> str | None:
 def _readings(scenario: Scenario) -> Iterator[OwnData]:
     """With all the sites' files, or with each that can be read: a site mends its own."""
     try:
-        yield read_own(scenario, None, None)
+        yield read_own(scenario, None, Earlier.of(scenario.model, None))
     except UnclearGroup:
         raise
     except InputError:

@@ -14,6 +14,7 @@ from torch.utils.data import TensorDataset
 from fedthorn.api import compare, load_model, purify, simulate
 from fedthorn.core.errors import InputError
 from tests.support.cases import patients, quarter
+from tests.support.commands import rounds_of
 from tests.support.models import phrases, tiny_bert
 
 QUICK = {"strategy.name": "fedavg", "federation.clients": 2, "rounds": 3, "evaluate_every": 9}
@@ -83,6 +84,7 @@ def test_a_class_may_go_and_a_new_column_joins_only_if_asked_for(march, tmp_path
     start, well = STILL | {"model.from_run": march}, data.assign(state="well")
     assert run(tmp_path / "a", start, data=well).summary["from_run"]["new_columns"] == []
     assert "no input 'pulse'" in (said := capsys.readouterr().err) and "give data.test" in said
+    assert "has no select.threshold" in said
     wider = run(tmp_path / "b", start | {"data.keep": ["pulse"]}, data=data)
     assert wider.summary["from_run"]["new_columns"] == ["pulse"]
     assert odds(wider, data) == pytest.approx(odds(march, data), abs=1e-4)
@@ -138,6 +140,37 @@ def test_one_that_cannot_is_refused_with_a_cure_that_works(tmp_path, model, caus
     with pytest.raises(InputError, match=f"lacked ward = a, and its model cannot grow.*{cause}"):
         run(tmp_path / "b", start, data=data, model=model)
     run(tmp_path / "b", start | {"data.categories": {"ward": [*"bdf"]}}, data=data, model=model)
+
+
+def test_a_model_may_give_its_one_number_without_an_axis(tmp_path):
+    def flat(input_shape):
+        return nn.Sequential(nn.Linear(*input_shape, 1), nn.Flatten(0))
+
+    data, test = (quarter("abd", seed) for seed in (1, 2))
+    old = run(tmp_path / "a", QUICK | {"data.label": "marker"}, data=quarter("bd", 0), model=flat)
+    new = run(tmp_path / "b", STILL | {"model.from_run": old}, data=data, test=test, model=flat)
+    errors = load_model(old, model=flat).predict(test)["prediction"] - test.marker
+    assert new.summary["from_run"]["rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-4)
+
+
+def test_the_same_secret_samples_other_clients_and_keeps_the_test_set(tmp_path, capsys):
+    secret = QUICK | {"server_seed": 7, "federation.clients": 20, "federation.per_round": 2}
+    old = run(tmp_path / "a", secret | {"seed": 3})
+    new = run(tmp_path / "b", secret | {"model.from_run": old})
+    assert new.summary["from_run"]["loss"] == old.summary["loss"]
+    assert "too good" not in capsys.readouterr().err
+    for lines in zip(rounds_of(old.folder), rounds_of(new.folder), strict=True):
+        before, after = ([one["id"] for one in line["clients"]] for line in lines)
+        assert before != after
+
+
+def test_the_earlier_runs_data_is_cut_as_it_was_or_a_warning_says_so(tmp_path, capsys):
+    old = run(tmp_path / "a", STILL | {"seed": 3})
+    new = run(tmp_path / "b", STILL | {"model.from_run": old})
+    assert new.summary["from_run"]["loss"] == old.summary["loss"]
+    assert "too good" not in capsys.readouterr().err
+    run(tmp_path / "c", STILL | {"model.from_run": old, "seed": 4})
+    assert "took its reference set from this test data" in capsys.readouterr().err
 
 
 def test_inputs_and_outputs_are_told_apart_where_they_are_as_many(tmp_path):

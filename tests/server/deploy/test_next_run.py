@@ -21,6 +21,7 @@ def build(input_shape, outputs):
     return nn.Sequential(nn.Linear(*input_shape, 8), nn.BatchNorm1d(8), nn.Linear(8, outputs))
 """
 MARCH = {"test": "march.csv", "label": "state"}
+BRIEF = ["data.label=state", "rounds=1", "strategy.name=fedavg"]
 
 
 @pytest.fixture
@@ -79,11 +80,28 @@ def test_the_same_kits_serve_until_a_class_is_new(folder):
 
 
 def test_a_run_with_another_schema_than_the_kits_is_refused(folder):
-    pairs = ["data.path=site-0.csv", "data.label=state", "rounds=1", "strategy.name=fedavg"]
-    run_locally(folder / "elsewhere", *pairs)
+    run_locally(folder / "elsewhere", "data.path=site-0.csv", *BRIEF)
     federation_in(folder, data=MARCH)
     with pytest.raises(InputError, match=r"prepared its data otherwise.*`fedthorn provision`"):
         fedthorn("server", "kits/server", "--out=run", "--set=model.from_run=elsewhere")
+
+
+def test_test_rows_that_a_site_has_are_found_where_only_the_earlier_run_knows_its_class(folder):
+    run_locally(folder / "autumn", "data.path=autumn.csv", *BRIEF)
+    (folder / "sites").mkdir()
+    for site in range(2):
+        quarter("abd", 30 + site, critical=True).to_csv(f"sites/{site}.csv", index=False)
+    quarter("abd", 30).query("marker < 115").to_csv("shared.csv", index=False)
+    data = {"sites": "sites", "test": "shared.csv", "reference": "june.csv"}
+    with pytest.raises(InputError, match="examples are the sites' too"):
+        federation_in(folder, data=data, model={"from_run": "autumn"})
+
+
+def test_no_path_of_the_earlier_run_is_in_a_sites_kit(folder):
+    run_locally(folder / "march", "data.path=march.csv", "data.dir=elsewhere", *BRIEF)
+    federation = federation_in(folder, model={"from_run": "march"})
+    for file in (federation.kits / "client-0").iterdir():
+        assert bytes(folder) not in file.read_bytes()
 
 
 @pytest.mark.thorough

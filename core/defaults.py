@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedthorn.core.config.catalog import is_pretrained
+from fedthorn.core.config.data import OWN_DATA_KEYS, DataSettings
 from fedthorn.core.config.from_run import keys_passed_on
 from fedthorn.core.config.keys import nest
 from fedthorn.core.config.objects import cached_for_call
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.config.sections import OWN_DATA_KEYS, DataSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.sites import find_sites
 from fedthorn.core.config.topology import topology_of

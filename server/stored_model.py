@@ -6,8 +6,8 @@ from pathlib import Path
 from torch import nn
 
 from fedthorn.core.checksums import tensors_sha256
+from fedthorn.core.config.data import DataSettings
 from fedthorn.core.config.scenario import ALONE, Scenario
-from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.config.stored import read_stored
 from fedthorn.core.config.topology import topology_of
 from fedthorn.core.data.schema import Schema

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedthorn.core.config.data import OWN_DATA_KEYS
 from fedthorn.core.config.keys import flatten
 from fedthorn.core.config.scenario import ALONE, Scenario
-from fedthorn.core.config.sections import OWN_DATA_KEYS, ModelSettings
+from fedthorn.core.config.sections import ModelSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.stored import stored_values
 from fedthorn.core.files import LOCAL_COPIES

@@ -11,11 +11,11 @@ from pydantic import NonNegativeInt as Count
 from pydantic import PositiveInt as AtLeastOne
 
 from fedthorn.core.config import limits
+from fedthorn.core.config.data import DataSettings
 from fedthorn.core.config.federation import FederationSettings
 from fedthorn.core.config.sections import (
     AttackGroup,
     AttackSettings,
-    DataSettings,
     ModelSettings,
     PrivacySettings,
     PurifySettings,

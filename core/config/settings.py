@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
 from fedthorn.core.errors import InputError, suggest
 
@@ -64,3 +64,12 @@ class Settings(BaseModel):
             case _:
                 given = repr(detail["input"])[:200]
                 return [(key, f"{detail['msg'].removeprefix('Input ')}, not {given}")]
+
+
+def one_of(kind: str, *known: str) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in known:
+            raise InputError(f"unknown {kind} {name!r}; {suggest(name, known)}")
+        return name
+
+    return AfterValidator(check)

@@ -11,8 +11,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from fedthorn.core.config.data import DataSettings
 from fedthorn.core.config.limits import MAX_ARRAY_BYTES, MAX_ARRAY_EXAMPLES
-from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.data.cells import FLOAT32_MAX
 from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.groups import GROUPS, group_cells

@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate
 
 from fedthorn.core.config.catalog import import_object
+from fedthorn.core.config.data import DataSettings
 from fedthorn.core.config.objects import cached_for_call
-from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.data.cells import Cells
 from fedthorn.core.data.complaints import Complaints
 from fedthorn.core.data.digests import Digests, of_item

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fedthorn.core.config.sections import DataSettings
+from fedthorn.core.config.data import DataSettings
 from fedthorn.core.data.examples import Examples
 from fedthorn.core.data.groups import GROUPS, UnclearGroup, candidates, chosen, unnamed_group
 from fedthorn.core.data.header import key_of

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from fedthorn.core.config.sections import DataSettings
+from fedthorn.core.config.data import DataSettings
 from fedthorn.core.config.sites import is_visible
 from fedthorn.core.data.cells import Cells
 from fedthorn.core.data.complaints import Complaints

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedthorn.core.config.sections import DataSettings
+from fedthorn.core.config.data import DataSettings
 from fedthorn.core.data.cells import extended, folded
 from fedthorn.core.data.earlier import Earlier
 from fedthorn.core.data.header import key_of

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fedthorn.core.config.data import DataSettings
 from fedthorn.core.config.limits import MAX_CLASSES
-from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.cells import Cells, extended, vocabulary
 from fedthorn.core.data.schema import Schema

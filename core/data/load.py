@@ -8,8 +8,8 @@ from difflib import get_close_matches
 import numpy as np
 
 from fedthorn.core.config.catalog import TASKS, import_object
+from fedthorn.core.config.data import DataSettings
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.config.sites import find_sites
 from fedthorn.core.data.cells import vocabulary

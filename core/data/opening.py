@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 from fedthorn.core.config.catalog import names_code
+from fedthorn.core.config.data import DataSettings
 from fedthorn.core.config.objects import PREFIX, find_object, is_object
-from fedthorn.core.config.sections import DataSettings
 from fedthorn.core.config.sites import FORMATS, NOTES, TABLE_SUFFIXES, suffix_of
 from fedthorn.core.data import hugging_face
 from fedthorn.core.data.arrays import RawArrays, open_npz, splits_in

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.core.config.sections import DataSettings
+from fedthorn.core.config.data import DataSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.data.sources import Rows
 from fedthorn.core.seeds import numpy_generator

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.core.config.sections import DataSettings
+from fedthorn.core.config.data import DataSettings
 from fedthorn.core.data.cells import CellError, Cells, vocabulary
 from fedthorn.core.data.clusters import joined_ids
 from fedthorn.core.data.coarse import FEWEST_SHARING, FEWEST_TRIMMED, rounded_moments, trimmed

@@ -11,8 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedthorn.core.config.data import DataSettings
 from fedthorn.core.config.scenario import Scenario
-from fedthorn.core.config.sections import DataSettings, TrainSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.errors import suggest
 from fedthorn.core.tasks.signature import Signature

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, kl_div
 
-from fedthorn.core.config.sections import DataSettings, TrainSettings
+from fedthorn.core.config.data import DataSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.config.settings import Problems
 from fedthorn.core.tasks.base import IGNORED, Figures, Labels, Loss, Task, given_weights
 from fedthorn.core.tasks.ranking import Ranking

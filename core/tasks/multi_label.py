@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from fedthorn.core.config.sections import DataSettings, TrainSettings
+from fedthorn.core.config.data import DataSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.tasks.base import IGNORED, Figures, Labels, Loss, Task, given_weights, mean_of
 from fedthorn.core.tasks.ranking import Ranking
 

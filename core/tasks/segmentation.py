@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedthorn.core.config.sections import DataSettings, TrainSettings
+from fedthorn.core.config.data import DataSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.tasks.base import IGNORED, Figures, Labels, Loss, mean_of
 from fedthorn.core.tasks.classification import Classification
 

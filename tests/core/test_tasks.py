@@ -10,7 +10,8 @@ from sklearn import metrics
 from sklearn.utils.class_weight import compute_sample_weight
 from torch.nn.functional import cross_entropy
 
-from fedthorn.core.config.sections import DataSettings, TrainSettings
+from fedthorn.core.config.data import DataSettings
+from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.schema import Schema
 from fedthorn.core.errors import InputError
 from fedthorn.core.training.scoring import Scores

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.datasets import MNIST
 
-from fedthorn.core.config.sections import DataSettings
+from fedthorn.core.config.data import DataSettings
 from fedthorn.core.data.examples import Examples, batches_per_pass
 from fedthorn.core.data.named import load_named
 from fedthorn.core.data.partition import partition

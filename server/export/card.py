@@ -70,6 +70,7 @@ class Card:
             f". The model is that of round {summary.get('best_round')}": "best_round" in summary,
             ". It started from an earlier run's model": "from_run" in summary,
             ". The model was then purified": "purified" in summary,
+            ". Purifying cost too much, so the model is not purified": "not_purified" in summary,
             ". A site then made the model its own": stored.is_personal,
         }
         rows = {"Task": str(stored.task), "Model": model}

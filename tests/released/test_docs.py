@@ -71,7 +71,7 @@ def test_the_tutorial(tmp_path):
     assert deployed["model_sha256"] == defended["model_sha256"]
 
 
-@pytest.mark.thorough
+@pytest.mark.system
 def test_the_operators_page(tmp_path):
     shutil.copy(ROOT / "examples/readmissions/make_data.py", tmp_path)
     for file, language in {"readmissions.toml": "toml", "serve.py": "python"}.items():

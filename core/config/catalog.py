@@ -198,7 +198,7 @@ DATA_SETS = {
 def names_code(location: str) -> bool:
     """Whether a place to get data from is `module:function`, and not a path."""
     module, _, name = location.rpartition(":")
-    return bool(module) and name.isidentifier() and not Path(location).exists()
+    return bool(module) and name.isidentifier() and not os.path.exists(location)  # noqa: PTH110 (it never raises)
 
 
 def is_pretrained(name: str) -> bool:

@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import itertools
 import math
+import os
 import re
 import secrets
 from collections.abc import Iterator, Mapping
@@ -165,8 +166,8 @@ def _fingerprint(name: str) -> str:
 
 @cache
 def _state_of(path: Path) -> str:
-    files = sorted(path.rglob("*")) if path.is_dir() else [path]
-    found = [(file.name, file.stat()) for file in files if file.is_file()]
+    files = sorted(path.rglob("*")) if os.path.isdir(path) else [path]  # noqa: PTH112 (it never raises)
+    found = [(file.name, file.stat()) for file in filter(os.path.isfile, files)]
     return repr([(name, status.st_size, status.st_mtime_ns) for name, status in found])
 
 

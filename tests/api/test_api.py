@@ -133,6 +133,15 @@ def test_sites_from_dataframes_and_predictions_for_one(tmp_path):
     assert model.score(test)["auroc"] == pytest.approx(done.summary["auroc"])
 
 
+def test_a_sites_name_may_be_longer_than_a_files(tmp_path):
+    sites = {"n" * 300: patients(100, 0), "south": patients(100, 1)}
+    scenario = {"rounds": 1, "train.steps": 1, "strategy.name": "fedavg"}
+    how = {"sites": sites, "test": patients(100, 2), "engine": "local", "progress": False}
+    done = simulate(scenario, out=tmp_path / "run", **how)
+    assert list(done.summary["names"].values()) == list(sites)
+    assert all(row["loss"] for row in compare(scenario, out=tmp_path / "grid", **how).results)
+
+
 def test_a_file_that_changed_between_two_calls_is_read_again(tmp_path):
     sizes = []
     for count in (300, 600):

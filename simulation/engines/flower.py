@@ -4,6 +4,8 @@ import logging
 import threading
 import time
 from collections.abc import Iterable
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any
 
 from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
@@ -25,6 +27,11 @@ SILENT = 99
 FROM_A_CLIENT = 100
 """Added to the code of a client's own error. Lower ones are the runtime's, and not its fault."""
 POLL_SECONDS = 0.01
+STOPPING_SECONDS = 3
+
+
+class _Interrupted(KeyboardInterrupt):
+    """A signal reaches only the main thread. This stands for it in the ServerApp's."""
 
 
 def run(simulation: Simulation, cluster: Cluster) -> None:
@@ -32,14 +39,14 @@ def run(simulation: Simulation, cluster: Cluster) -> None:
     from flwr.simulation import run_simulation
 
     population = simulation.population
-    stopped, finished = threading.Event(), threading.Event()
+    ending, finished = Future[BaseException](), threading.Event()
     outer = ServerApp()
 
     @outer.main()
     def main(grid: Grid, context: Context) -> None:
         try:
-            relay = Relay(grid, len(population.nodes), stopped)
-            simulation.serve(relay.carry)
+            with suppress(_Interrupted):
+                simulation.serve(Relay(grid, len(population.nodes), ending).carry)
         finally:
             finished.set()
 
@@ -52,6 +59,7 @@ def run(simulation: Simulation, cluster: Cluster) -> None:
     logging.getLogger("flwr").addFilter(_not_of_a_lost_actor)
     # Flower reads this switch at its import, which in a user's process may have come before ours.
     reports, telemetry.FLWR_TELEMETRY_ENABLED = telemetry.FLWR_TELEMETRY_ENABLED, "0"
+    cause: BaseException = RunError("Flower's runtime stopped")
     try:
         run_simulation(
             outer,
@@ -59,8 +67,11 @@ def run(simulation: Simulation, cluster: Cluster) -> None:
             num_supernodes=len(population.nodes),
             backend_config={"client_resources": dict(resources)},
         )
+    except (KeyboardInterrupt, SystemExit):  # Ray turns SIGTERM into the second
+        cause = _Interrupted()
+        raise
     finally:
-        stopped.set()  # Ctrl-C reaches only this thread, and the ServerApp has its own
+        ending.set_result(cause)
         finished.wait(timeout=30)
         telemetry.FLWR_TELEMETRY_ENABLED = reports
         logging.getLogger("flwr").removeFilter(_not_of_a_lost_actor)
@@ -74,8 +85,9 @@ def _not_of_a_lost_actor(record: logging.LogRecord) -> bool:
 class Relay:
     """Translates between client ids and the random ids that Flower gives its nodes."""
 
-    def __init__(self, grid: Grid, count: int, stopped: threading.Event) -> None:
-        self.grid, self.stopped = grid, stopped
+    def __init__(self, grid: Grid, count: int, ending: Future[BaseException]) -> None:
+        """`ending` gives what to raise, once the runtime has stopped."""
+        self.grid, self.ending = grid, ending
         while len(nodes := list(grid.get_node_ids())) < count:
             self._pause()
         run_id = grid.run.run_id
@@ -104,6 +116,8 @@ class Relay:
             if reply.has_content():
                 replies.append(Message(reply.content, reply_to=message))
             elif reply.error.code < SILENT:
+                wait([self.ending], STOPPING_SECONDS)  # a signal, too, ends the actors
+                self._pause()
                 # Recorded as a refusal, it would give the run another model.
                 raise RunError("Flower's runtime lost an actor; go on with --resume")
             elif reply.error.code != SILENT:
@@ -120,8 +134,8 @@ class Relay:
         return came
 
     def _pause(self) -> None:
-        if self.stopped.is_set():
-            raise RunError("Flower's runtime stopped")
+        if self.ending.done():
+            raise self.ending.result()
         time.sleep(POLL_SECONDS)
 
 

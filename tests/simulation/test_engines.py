@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from fedthorn.core.config.sections import TrainSettings
+from fedthorn.server.status.reading import status_of
 from fedthorn.simulation.engines.backlog import Backlog
 from fedthorn.simulation.engines.cluster import GIB, Capacity, Cluster, GpuNeed
 from tests.support.commands import (
@@ -64,6 +65,7 @@ def start(out, *options, rounds=3):
         pytest.param("ray", 2, signal.SIGKILL, marks=pytest.mark.thorough),
         pytest.param("ray", 1, signal.SIGINT, marks=pytest.mark.slow),
         ("flower", 2, signal.SIGINT),
+        pytest.param("flower", 1, signal.SIGTERM, marks=pytest.mark.thorough),
     ],
 )
 def test_a_stopped_run_leaves_no_process_and_resumes_to_the_same_model(
@@ -76,9 +78,9 @@ def test_a_stopped_run_leaves_no_process_and_resumes_to_the_same_model(
     _, said = process.communicate(timeout=120)
     wait_until(lambda: not marked_processes(tmp_path), 20)
     assert not (tmp_path / "summary.json").exists()
-    if stop == signal.SIGINT:
-        assert b"--resume" in said
-        assert b"Traceback" not in said, said.decode()
+    assert b"Traceback" not in said, said.decode()
+    assert (b"--resume" in said) == (stop == signal.SIGINT)
+    assert status_of(tmp_path).state == ("dead" if stop == signal.SIGKILL else "stopped")
     fedthorn("simulate", "--out", tmp_path, "--resume", "--engine", "local")
     assert summary_of(tmp_path)["model_sha256"] == expected
 

@@ -20,8 +20,10 @@ groups:
           summary: No round can end on {{ $labels.instance }} until more sites, or the helper, are back.
 
       - alert: FedThornRoundOverdue
+        # By the time of the scrape, since many quick rounds may have ended after it.
         expr: >
-          time() - fedthorn_last_round_timestamp_seconds > 5 * fedthorn_round_seconds
+          timestamp(fedthorn_last_round_timestamp_seconds) - fedthorn_last_round_timestamp_seconds
+          > 5 * fedthorn_round_seconds
           and fedthorn_remaining_seconds > 0
         for: 15m
         labels: { severity: warning }

@@ -134,6 +134,7 @@ def test_a_site_is_killed_and_comes_back(tmp_path):
     assert {status_of(folder).state for folder in (run, site)} == {"finished"}
 
 
+@pytest.mark.thorough
 def test_the_helper_and_a_revoked_site_and_privacy(tmp_path):
     settings = scenario(4, rounds=2, privacy={"epsilon": 5.0}, train={"steps": 1})
     with Secure(tmp_path, settings) as federation:
@@ -161,6 +162,7 @@ def test_the_helper_and_a_revoked_site_and_privacy(tmp_path):
     assert (stored.state, stored.round, stored.sites[0].epsilon) == ("finished", 2, spent["1"])
 
 
+@pytest.mark.thorough
 def test_an_assistant_and_its_devices(tmp_path):
     strategy = {"name": "fedta", "assistant_rule": "fedavg", "server_rule": "fedavg"}
     federation = {"clients": 2, "assistants": 1}
@@ -185,6 +187,7 @@ def test_an_assistant_and_its_devices(tmp_path):
     assert (own.standing, own.code) == ("flagged", status.sites[2].code)
 
 
+@pytest.mark.thorough
 def test_a_site_shows_why_it_failed_and_then_its_own_score(tmp_path):
     settings = SCENARIO | {"rounds": 1, "federation": {"clients": 1, "holdout": 0.2}}
     with Federation(tmp_path, settings, loopback()) as federation:
@@ -230,7 +233,8 @@ def test_the_health_check_follows_the_state_and_outlasts_bad_callers(capfd):
 
 
 RUNNING = {'fedthorn_state{state="running"}': "1x60"}
-TIMED = {"fedthorn_last_round_timestamp_seconds": "0x60", "fedthorn_remaining_seconds": "9x60"}
+LAST_ROUND = "fedthorn_last_round_timestamp_seconds"
+TIMED = {LAST_ROUND: "0x60", "fedthorn_remaining_seconds": "9x60"}
 CASES = [
     ({"up": "1 0x60", 'fedthorn_state{state="finished"}': "0 stale"}, "ServerDown"),
     ({"up": "1 0x60", 'fedthorn_state{state="finished"}': "1 stale"}, None),
@@ -238,6 +242,7 @@ CASES = [
     ({'fedthorn_waiting{reason="answer"}': "1x60"}, None),
     (TIMED | {"fedthorn_round_seconds": "60x60"}, "RoundOverdue"),
     (TIMED | {"fedthorn_round_seconds": "3600x60"}, None),
+    (TIMED | {LAST_ROUND: "0+61x60", "fedthorn_round_seconds": "1x60"}, None),
     ({"fedthorn_model_unchanged": "1x60"}, "ModelUnchanged"),
     ({"fedthorn_model_unchanged": "1x20 0 1x40"}, None),
     (RUNNING | {"fedthorn_site_connected": "1 0x60"}, "SiteDisconnected"),
@@ -245,7 +250,7 @@ CASES = [
     ({'fedthorn_site_standing{standing="flagged"}': "1x60"}, "SiteFlagged"),
     ({'fedthorn_site_standing{standing="doubted"}': "1x60"}, None),
 ]
-"""Each minute's values, and the alert that fires after 40 minutes."""
+"""Each scrape's values, and the alert that fires after 40 minutes."""
 
 
 @needs_prometheus
@@ -254,7 +259,7 @@ def test_each_alert_fires_when_it_should(tmp_path):
         firing = [{"labels": f'{{alertname="FedThorn{alert}"}}', "value": 1}] if alert else []
         expression = 'count by (alertname) (ALERTS{alertstate="firing"})'
         return {
-            "interval": "1m",
+            "interval": "61s",  # so that the rules do not run at the moment of a scrape
             "input_series": [{"series": name, "values": one} for name, one in series.items()],
             "promql_expr_test": [{"expr": expression, "eval_time": "40m", "exp_samples": firing}],
         }

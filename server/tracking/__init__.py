@@ -76,10 +76,14 @@ class Tracker(Observer):
         with sender.stdout:
             for cause in map(str.strip, sender.stdout):
                 if cause:
-                    log.warning("cannot send to %s, and the run goes on: %s", self.name, cause)
+                    self._warn(cause)
                 else:
                     log.log(NOTE, "%s has caught up", self.name)
-        sender.wait()
+        if (status := sender.wait()) and sender is self._sender:
+            self._warn(f"the process that does so has ended with status {status}")
+
+    def _warn(self, cause: str) -> None:
+        log.warning("cannot send to %s, and the run goes on: %s", self.name, cause)
 
 
 def trackers(settings: TrackSettings) -> list[Tracker]:

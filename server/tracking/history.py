@@ -1,5 +1,6 @@
 """A run folder as the curves and facts that a tracker shows."""
 
+import math
 import re
 import time
 import unicodedata
@@ -19,6 +20,7 @@ MOST_SITES = 50
 LONGEST_WORD = 60
 EVERY_ROUND = "seconds"
 """A curve that has a point in each round, and whose values no other run shares."""
+_FLOAT32 = 2**-23
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,11 @@ class History:
     @property
     def elapsed(self) -> float:
         return self.steps[-1].elapsed if self.steps else 0.0
+
+    def includes(self, number: int, seconds: float) -> bool:
+        """Whether a tracker's last round is one of these, and not that of a copy or another run."""
+        ours = (step.values[EVERY_ROUND] for step in self.steps[number - 1 : number])
+        return not number or any(math.isclose(one, seconds, rel_tol=_FLOAT32) for one in ours)
 
     def likely_start(self) -> float:
         """When the run would have begun, had it done nothing but its rounds until now."""

@@ -40,7 +40,7 @@ class MLflow(Destination):
 
     def open(self, history: History) -> Update:
         folder = history.folder.path
-        found = (run for run in self._runs_of(folder) if _has_same_past(run, history))
+        found = (run for run in self._runs_of(folder) if history.includes(*_last_round(run)))
         run = next(found, None) or self._begin(folder, history.likely_start())
         return TrackedRun(self.client, run, history).update
 
@@ -127,11 +127,8 @@ def _latest_points(run: Run) -> dict[str, tuple[int, float]]:
     return {one.key: (one.step, one.value) for one in run.data.to_proto().metrics}
 
 
-def _has_same_past(run: Run, history: History) -> bool:
-    """Not so if the folder is a copy, and the other one has gone on."""
-    last, seconds = _latest_points(run).get(EVERY_ROUND, (0, 0.0))
-    ours = [step.values[EVERY_ROUND] for step in history.steps[last - 1 : last]]
-    return not last or ours == [seconds]
+def _last_round(run: Run) -> tuple[int, float]:
+    return _latest_points(run).get(EVERY_ROUND, (0, 0.0))
 
 
 def _id_of(folder: Path) -> str:

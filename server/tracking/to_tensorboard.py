@@ -14,7 +14,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from fedthorn.core.files import append_to_file
 from fedthorn.server.tracking.destination import Destination, Status, Update
-from fedthorn.server.tracking.history import History
+from fedthorn.server.tracking.history import EVERY_ROUND, History
 
 EVENTS = "tensorboard/events.out.tfevents.fedthorn"
 FRAME_BYTES = 16
@@ -31,14 +31,10 @@ class EventFile:
         self.history, self.path = history, history.folder.path / EVENTS
         self.path.parent.mkdir(history.folder.path.stat().st_mode, exist_ok=True)  # as private
         append_to_file(self.path, b"")
-        self._started: float | None = None
-        self._rounds = 0
-        self._texts: dict[str, bytes] = {}
-        whole = 0
-        for record in RawEventFileLoader(str(self.path)).Load():
-            self._note(Event.FromString(record))
-            whole += len(record) + FRAME_BYTES
-        os.truncate(self.path, whole)  # TensorBoard reads nothing after a record that was cut short
+        self._read()
+        if not history.includes(self._rounds, self._last_seconds):  # as after a backup is put back
+            os.truncate(self.path, 0)
+            self._read()
 
     def update(self, status: Status) -> None:
         writer = RecordWriter(records := io.BytesIO())
@@ -46,6 +42,16 @@ class EventFile:
             writer.write(event.SerializeToString())
             self._note(event)
         append_to_file(self.path, records.getvalue())
+
+    def _read(self) -> None:
+        self._started: float | None = None
+        self._rounds, self._last_seconds = 0, 0.0
+        self._texts: dict[str, bytes] = {}
+        whole = 0
+        for record in RawEventFileLoader(str(self.path)).Load():
+            self._note(Event.FromString(record))
+            whole += len(record) + FRAME_BYTES
+        os.truncate(self.path, whole)  # TensorBoard reads nothing after a record that was cut short
 
     def _missing(self) -> Iterator[Event]:
         history = self.history
@@ -70,7 +76,9 @@ class EventFile:
         self._started = self._started or event.wall_time
         self._rounds = max(self._rounds, event.step)
         for value in event.summary.value:
-            if value.tensor.string_val:
+            if value.tag == EVERY_ROUND:
+                self._last_seconds = value.simple_value
+            elif value.tensor.string_val:
                 self._texts[value.tag] = value.tensor.string_val[0]
 
 

@@ -11,6 +11,7 @@ import sys
 import tomllib
 from contextlib import ExitStack
 from functools import partial
+from queue import SimpleQueue
 
 import pytest
 from filelock import FileLock
@@ -20,7 +21,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from fedthorn.api import InputError, RunError, compare, simulate
 from fedthorn.core.log import log
 from fedthorn.server.tracking.destination import Status
-from fedthorn.server.tracking.sender import Mirror
+from fedthorn.server.tracking.sender import Mirror, follow
 from tests.support.cases import patients
 from tests.support.commands import OnRound, rounds_of, stop_after
 from tests.support.network import Machine
@@ -30,6 +31,7 @@ from tests.support.trackers import (
     MLflowServer,
     check_both,
     events_in,
+    in_float32,
     in_mlflow,
     in_tensorboard,
     mlflow_runs,
@@ -118,6 +120,7 @@ def test_a_resume_that_switches_tracking_on_sends_the_whole_run_with_the_sites_n
 
 
 @pytest.mark.system
+@pytest.mark.thorough
 def test_a_killed_server_doubles_no_point_and_keeps_its_secret_seed(tmp_path, mlflow):
     scenario = {
         "rounds": ENDLESS,
@@ -154,6 +157,7 @@ def test_a_killed_server_doubles_no_point_and_keeps_its_secret_seed(tmp_path, ml
 
 
 @pytest.mark.system
+@pytest.mark.thorough
 def test_a_run_outlasts_an_mlflow_server_that_dies_and_then_hangs(
     tmp_path, mlflow, monkeypatch, said, request
 ):
@@ -191,7 +195,8 @@ def test_a_run_outlasts_an_mlflow_server_that_dies_and_then_hangs(
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("engine", ["local", pytest.param("ray", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("engine", ["local", "ray"])
 def test_a_comparison_groups_its_runs_and_sends_those_that_it_reuses(tmp_path, mlflow, engine):
     grid = partial(compare, out=tmp_path / "grid", engine=engine, progress=False)
     before = grid(SMALL, vary={"seed": [0]}).results
@@ -282,6 +287,53 @@ def test_a_moved_run_goes_on_in_mlflow_and_a_copy_that_went_another_way_does_not
     runs = {run.info.run_name: run for run in mlflow_runs(mlflow)}
     assert len(mlflow_runs(mlflow)) == 2
     check_both(moved, mlflow, runs["first"]), check_both(copy, mlflow, runs["copy"])
+
+
+def test_a_run_that_is_put_back_from_a_backup_shows_none_of_the_rounds_that_it_lost(tmp_path):
+    folder = simulate(SMALL, out=tmp_path / "run", **QUIETLY).folder
+    backup = shutil.copytree(folder, tmp_path / "backup")
+    for rounds in (5, 4, 6):  # the events are first ahead of the folder, and then behind it
+        shutil.copytree(backup, folder, dirs_exist_ok=True)
+        simulate(out=folder, resume=True, overrides={"rounds": rounds}, **QUIETLY)
+        Mirror("tensorboard", folder).update(Status.FINISHED)
+        assert in_tensorboard(folder) == in_float32(recorded(folder))
+
+
+def test_a_comparison_is_sent_as_the_parent_of_its_runs(tmp_path, mlflow):
+    done = compare(SMALL | {"rounds": 1}, vary={"seed": [0]}, out=tmp_path / "grid", **QUIETLY)
+    send(done.folder)
+    runs = {f"runs/{run.info.run_name}": run for run in mlflow_runs(mlflow)}
+    parent = runs.pop("runs/grid").info.run_id
+    assert runs.keys() == {row["folder"] for row in done.results}
+    assert {run.data.tags["mlflow.parentRunId"] for run in runs.values()} == {parent}
+
+
+def test_a_tracker_that_cannot_be_written_to_is_named_once_and_then_catches_up(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("fedthorn.server.tracking.sender.PAUSE", 0)
+    folder = simulate(SMALL, out=tmp_path / "run", **QUIETLY).folder
+    (obstacle := folder / "tensorboard").touch()
+    news, end = [], SimpleQueue()
+    end.put(Status.FINISHED)
+    assert not follow(Mirror("tensorboard", folder), end, news.append)
+    assert len(news) == 1 and "File exists" in news[0]
+
+    def clear(line):
+        news.append(line)
+        if line:
+            obstacle.unlink()
+
+    end.put(Status.FINISHED)
+    assert follow(Mirror("tensorboard", folder), end, clear) and news[2:] == [""]
+    assert in_tensorboard(folder) == in_float32(recorded(folder))
+
+
+def test_a_sender_that_dies_is_named_at_once_and_stops_no_run(tmp_path, monkeypatch, said):
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    hears = OnRound(lambda _: eventually(lambda: "has ended with status 1" in said(), said))
+    done = simulate(SMALL | {"track.to": "tensorboard"}, out=tmp_path, observers=[hears], **QUIETLY)
+    assert done.summary["rounds"] == 3 and "tensorboard may lack part" in said()
 
 
 def test_a_large_federation_has_no_curves_for_single_sites(tmp_path):

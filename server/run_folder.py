@@ -27,6 +27,7 @@ from fedthorn.core.files import (
     read_json,
     replace_file,
 )
+from fedthorn.core.status.watcher import FILE as STATUS_FILE
 from fedthorn.core.training.site_scores import SiteScores
 from fedthorn.server.checkpoint import FORMAT, Checkpoint, check_format
 from fedthorn.server.records import ROUND_LINE, Record, Roster, RoundRecord, Samples, SummaryKeys
@@ -206,7 +207,7 @@ class RunFolder:
             )
 
     def files(self) -> dict[str, bytes]:
-        found = [*self.path.glob("[!.]*"), *self.path.glob("*adapter/*")]
+        found = [*self.path.glob("[!.]*"), *self.path.glob("*adapter/*"), self.path / STATUS_FILE]
         return {str(one.relative_to(self.path)): one.read_bytes() for one in found if one.is_file()}
 
     def audited_files(self) -> list[Path]:

@@ -22,6 +22,7 @@ from fedthorn.server.status.watcher import after_round, final_score
 
 SCENARIO, ROSTER, ROUNDS, SUMMARY = "scenario.toml", "clients.json", "rounds.jsonl", "summary.json"
 RECEIPTS, COMPARISON, KIT = "receipts.jsonl", "comparison.json", "kit.json"
+PARTIES = ("site", "assistant", "helper")
 RECENT_BYTES = 4 << 20
 """How much of its rounds is read of a run that kept no status."""
 
@@ -33,12 +34,12 @@ def status_of(folder: Path) -> Status:
         published = read_published(folder)
         if (folder / COMPARISON).exists():
             return _of_comparison(folder, published)
-        if published:
-            return _caught_up(published, folder) if published.state == "dead" else published
+        if (folder / ROUNDS).exists():
+            return _caught_up(published, folder) if published else _of_stored_run(folder)
+        if published and published.role in PARTIES:  # `rm FOLDER/*` leaves the status of a run
+            return published
         if (folder / RECEIPTS).exists():
             return _of_stored_site(folder)
-        if (folder / ROUNDS).exists():
-            return _of_stored_run(folder)
     except OSError as error:
         raise InputError(f"cannot read {error.filename or folder}: {error.strerror}") from None
     what = "is a kit" if (folder / KIT).exists() else "holds no run, or none that has begun yet"
@@ -94,8 +95,8 @@ class _Comparison(_Part):
 
 
 def _caught_up(status: Status, folder: Path) -> Status:
-    """A kill may come before the status tells of the last rounds."""
-    line = last_line(folder / ROUNDS)
+    """A signal may come between the saving of a round and the status that tells of it."""
+    line = last_line(folder / ROUNDS) if status.state in ("stopped", "dead") else None
     return replace(status, round=_record(line, folder).round) if line else status
 
 
@@ -107,7 +108,7 @@ def _of_comparison(folder: Path, published: Status | None) -> Status:
     status = published or Status("comparison", _state(finished + runs.failed == runs.planned))
     if status.state == "finished" and failures:
         status = replace(status, state="failed", error=failures[0])
-    return replace(status, runs=runs)
+    return replace(status, runs=status.runs or runs)
 
 
 def _of_stored_run(folder: Path) -> Status:

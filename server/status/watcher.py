@@ -3,10 +3,11 @@
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from statistics import fmean, median_low
 
+from fedthorn.core.errors import InputError
 from fedthorn.core.metrics import leading_metric
 from fedthorn.core.status.roll import Roll
 from fedthorn.core.status.snapshot import Links, Role, Score, Status
@@ -35,13 +36,14 @@ class RunWatcher(Watcher, Observer):
         super().__init__()
         self.links: Callable[[], Links] = Links
         self._status, self._roll, self._pace = Status(role, "starting"), Roll(), Pace()
-        self._names: Callable[[], Mapping[int, str]] = dict
+        self._names: Mapping[int, str] = {}
 
     def following(self, run: RunStart) -> AbstractContextManager[None]:
         """The run counts as finished only after the block, when all its files are written."""
         for record in run.rounds:
             self._add(record, None)
-        self._names, self._lap_began = run.names, time.perf_counter()
+        self._read_names, self._lap_began = run.names, time.perf_counter()
+        self._follow_names()
         self._status = replace(
             self._status,
             state="running",
@@ -54,6 +56,7 @@ class RunWatcher(Watcher, Observer):
     def on_round(self, record: RoundRecord) -> None:
         began, self._lap_began = self._lap_began, time.perf_counter()
         self._pace.besides.append(self._lap_began - began - record.seconds)
+        self._follow_names()
         self._add(record, time.time())
 
     def on_finish(self, summary: Record) -> None:
@@ -64,8 +67,12 @@ class RunWatcher(Watcher, Observer):
         if status.rounds is not None and status.round_seconds is not None:
             left = (status.rounds - status.round) * status.round_seconds
             status = replace(status, seconds_left=left)
-        sites = self._roll.sites(self._names(), links.members)
+        sites = self._roll.sites(self._names, links.members)
         return replace(status, waiting=links.waiting, sites=sites)
+
+    def _follow_names(self) -> None:
+        with suppress(InputError):  # the kit's list of names may be half copied just now
+            self._names = self._read_names()
 
     def _add(self, record: RoundRecord, ended: float | None) -> None:
         self._pace.training.append(record.seconds)

@@ -12,7 +12,7 @@ from fedthorn.core.config.track import TrackSettings
 from fedthorn.core.data.splits import Splits, load_splits
 from fedthorn.core.defaults import sized
 from fedthorn.core.errors import InputError
-from fedthorn.core.status.snapshot import Status
+from fedthorn.core.status.snapshot import Runs, Status
 from fedthorn.core.status.watcher import Watcher
 from fedthorn.core.training.models import build_model
 from fedthorn.core.training.process import keep_freed_memory
@@ -30,9 +30,18 @@ Result = tuple[Cell, Exception | None]
 
 
 class _ComparisonWatcher(Watcher):
+    """The runs' folders would not do: a run that is still to be made longer has a summary."""
+
+    def __init__(self, cells: Sequence[Cell]) -> None:
+        super().__init__()
+        self._runs = Runs(planned=len({cell.folder for cell in cells}), finished=0, failed=0)
+
+    def on_result(self, cell: Cell) -> None:
+        runs, failed = self._runs, cell.error is not None
+        self._runs = Runs(runs.planned, runs.finished + (not failed), runs.failed + failed)
+
     def describe(self) -> Status:
-        """Its runs are counted from their folders, when someone asks."""
-        return Status("comparison")
+        return Status("comparison", runs=self._runs)
 
 
 def run_comparison(
@@ -52,12 +61,14 @@ def run_comparison(
                     f"rounds is {one.scenario.rounds}, but the runs in {out} have {done}"
                 )
         Comparison(out, cells := [one.cell for one in planned]).save()
-        stack.enter_context(_ComparisonWatcher().published(out))
+        watcher = _ComparisonWatcher(cells)
+        stack.enter_context(watcher.published(out))
         stack.enter_context(tracked(out, followers))
         waiting = []
         for one in {one.cell.folder: one for one in planned}.values():
             summary = RunFolder(out / one.cell.folder).summary_if_any()
             if summary.get("rounds") == one.scenario.rounds or summary.get("stopped_early"):
+                watcher.on_result(one.cell)
                 on_result(one.cell)
             else:
                 waiting.append(one)
@@ -72,6 +83,7 @@ def run_comparison(
                     for one in cells
                 ]
                 Comparison(out, cells).save()
+            watcher.on_result(cell)
             on_result(cell)
     return Comparison(out, cells)
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 from typer.testing import CliRunner
@@ -15,13 +16,17 @@ from fedthorn import api
 from fedthorn.cli.main import app
 from fedthorn.cli.status import shown
 from fedthorn.core.errors import InputError, RunError
+from fedthorn.core.files import read_json
 from fedthorn.core.status import pulse, watcher
 from fedthorn.core.status.roll import Roll
 from fedthorn.core.status.snapshot import Answer, SiteStatus, Status, Wait
 from fedthorn.core.wire.outcomes import Outcome
+from fedthorn.server.observers import RunStart
+from fedthorn.server.records import RoundRecord
+from fedthorn.server.run_folder import RunFolder
 from fedthorn.server.status import reading
 from fedthorn.server.status.reading import status_of
-from fedthorn.server.status.watcher import Pace
+from fedthorn.server.status.watcher import Pace, RunWatcher
 from tests.support.commands import fedthorn, rounds_of, run_locally, sets, stop_after, summary_of
 from tests.support.parties import ENDLESS, Party
 from tests.support.toys import eventually
@@ -147,7 +152,7 @@ def test_of_a_run_without_a_status_only_the_last_rounds_are_read(tmp_path, monke
         assert flagged == summary_of(tmp_path)["flagged"]
 
 
-def test_a_comparison_counts_its_runs(tmp_path):
+def test_a_comparison_counts_its_runs(tmp_path, monkeypatch):
     overrides = {"rounds": 1, "federation.clients": 4, "train.steps": 1, "attack.name": "none"}
     vary, how = {"strategy.name": ["median"]}, {"engine": "local", "progress": False}
     api.compare(vary=vary, overrides=overrides, out=tmp_path, **how)
@@ -156,11 +161,56 @@ def test_a_comparison_counts_its_runs(tmp_path):
     assert (status["role"], status["state"]) == ("comparison", "finished")
     assert status["runs"] == {"planned": planned, "finished": planned, "failed": 0}
 
-    manifest = json.loads((file := tmp_path / "comparison.json").read_text())
-    manifest["cells"][0]["error"] = "no memory"
-    file.write_text(json.dumps(manifest))
-    assert asked(tmp_path, status=1)["error"].endswith("no memory")
+    def stop(*_, **__):
+        raise KeyboardInterrupt
+
+    longer = overrides | {"rounds": 2}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("fedthorn.simulation.compare.run.simulate", stop)
+        api.compare(vary=vary, overrides=longer, out=tmp_path, **how)
+    assert asked(tmp_path, status=1)["runs"] == {"planned": planned, "finished": 0, "failed": 0}
+
+    next(tmp_path.glob("runs/*/checkpoint.safetensors")).unlink()
+    with pytest.raises(RunError):
+        api.compare(vary=vary, overrides=longer, out=tmp_path, **how)
+    failed = asked(tmp_path, status=1)
+    assert failed["state"] == "failed" and "checkpoint.safetensors is missing" in failed["error"]
     assert f"{planned - 1} of {planned} finished, 1 failed" in shown(status_of(tmp_path))
+    (tmp_path / watcher.FILE).unlink()  # as an earlier release left it
+    assert asked(tmp_path, status=1) == failed | {"heartbeat": None}
+
+
+def test_the_status_follows_the_runs_files(tmp_path, monkeypatch):
+    here, elsewhere = RunFolder(tmp_path / "here"), RunFolder(tmp_path / "elsewhere")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(RunWatcher, "on_round", lambda _, record: stop_after(2)(record.as_dict()))
+        run_locally(here.path, *SMALL)
+    assert (status_of(here.path).state, status_of(here.path).round) == ("stopped", 2)
+
+    elsewhere.restore(here.files())  # as for a cluster's node
+    run_locally(elsewhere.path, *SMALL, resume=True)
+    here.restore(elsewhere.files())
+    assert (status_of(here.path).state, status_of(here.path).round) == ("finished", 6)
+
+    for file in here.path.glob("[!.]*"):
+        file.unlink()
+    with pytest.raises(InputError, match="holds no run"):
+        status_of(here.path)
+
+
+def test_a_list_of_names_that_cannot_be_read_leaves_the_last_ones(tmp_path):
+    file, follower = tmp_path / "names.json", RunWatcher("server")
+    file.write_text('{"0": "north"}')
+    settings, names = (
+        {"rounds": 9, "federation.clients": 1},
+        partial(read_json, file, dict[int, str]),
+    )
+    record = RoundRecord(round=1, seconds=1.0, bytes_up=0, bytes_down=0, clients=[])
+    with follower.following(RunStart(tmp_path, settings, [], names, {})):
+        for text, known in [('{"0": "nor', ["north"]), ('{"0": "a", "1": "b"}', ["a", "b"])]:
+            file.write_text(text)
+            follower.on_round(record)
+            assert [site.name for site in follower.status().sites] == known
 
 
 @pytest.mark.parametrize(

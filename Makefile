@@ -75,7 +75,6 @@ test-gpu:
 bench: $(READY)
 	$(BIN)/python benchmarks/rounds.py --data $(DATA)
 	$(BIN)/python benchmarks/one_core.py --data $(DATA)
-	$(BIN)/python benchmarks/tracking.py --data $(DATA)
 	$(BIN)/python benchmarks/rules.py
 	$(BIN)/python benchmarks/whole_run.py --data $(DATA)
 	$(BIN)/python benchmarks/standard_setup.py --data $(DATA)

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
-from fedthorn.core.wire.outcomes import FLAGGED, Hiding, Outcome, Tiers, TrackRecord
+from fedthorn.core.wire.outcomes import FLAGGED, Hiding, Outcome, Tiers, TrackRecord, Trial
 
 Record = dict[str, Any]
 
@@ -29,6 +29,9 @@ class RoundRecord(Stored):
     note_code: str | None = None
     tiers: Tiers | None = None
     secure: Hiding | None = None
+    trial: Trial | None = None
+    back_to: int | None = None
+    """If the model was taken back, the last round that stands."""
     clock: float | None = None
     """The simulated time at its end, where the sites' speeds are simulated."""
 

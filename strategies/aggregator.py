@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -25,6 +26,8 @@ class Measurements:
 
 class Aggregator(ABC):
     """It holds n updates of length d. One that hides them measures once, and then sums once."""
+
+    sums_once: ClassVar[bool] = True
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -50,6 +53,7 @@ class Aggregator(ABC):
 
 @dataclass(frozen=True)
 class InTheClear(Aggregator):
+    sums_once: ClassVar[bool] = False
     updates: Tensor
 
     def __len__(self) -> int:
@@ -75,6 +79,7 @@ class InTheClear(Aggregator):
 class Limited(InTheClear):
     """A control for secure aggregation, which has its limits and hides nothing."""
 
+    sums_once: ClassVar[bool] = True
     limits: Limits
 
     def capped(self, weights: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from fedthorn.core.training.trial import check_model, constant_buffers
 from fedthorn.core.training.weights import Weights
 from fedthorn.core.wire.codec import Codec
 from fedthorn.core.wire.messages import CONFIG, COUNT, THRESHOLD, wire_bytes
-from fedthorn.core.wire.outcomes import Hiding, Outcome, Tiers
+from fedthorn.core.wire.outcomes import Hiding, Outcome, Tiers, Trial
 from fedthorn.core.wire.reasons import Reason
 from fedthorn.strategies.dispatch import Dispatch, Gathering
 from fedthorn.strategies.gate import Gate, read_figures
@@ -50,6 +50,8 @@ class RoundReport:
     note: Reason | str | None = None
     tiers: Tiers | None = None
     secure: Hiding | None = None
+    trial: Trial | None = None
+    back_to: int | None = None
 
 
 def known_to(rule: Rule, scenario: Scenario, attackers: Collection[int]) -> Collection[int]:
@@ -141,7 +143,8 @@ class FlatCoordinator(Coordinator):
         result = self.round.run(grid, nodes, self.weights, plan, federation.deadline)
         self.weights = self.learner.layout.rounded(result.weights)
         traffic = result.bytes_up, result.bytes_down
-        return RoundReport(result.outcomes, *traffic, result.note, secure=result.secure)
+        inquiry = result.trial, result.back_to
+        return RoundReport(result.outcomes, *traffic, result.note, None, result.secure, *inquiry)
 
     def models(self) -> dict[str, tuple[Learner, Weights]]:
         return {"model": (self.learner, self.weights)}
@@ -184,4 +187,5 @@ class FlatCoordinator(Coordinator):
             scenario.planned_uploads,
             scenario.privacy,
             min(1, scenario.federation.per_round / scenario.federation.clients),
+            may_go_back=True,
         )

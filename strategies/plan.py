@@ -25,3 +25,5 @@ class RoundPlan:
     privacy: PrivacySettings | None = None
     participation: float = 1
     """The share of all clients that a round samples."""
+    may_go_back: bool = False
+    """Whether the round's result is the whole model, so that a rule can undo earlier rounds."""

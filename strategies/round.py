@@ -19,7 +19,7 @@ from fedthorn.core.scratch import IN_MEMORY, MemoryBudget, round_bytes
 from fedthorn.core.training.devices import has_room
 from fedthorn.core.training.weights import Slot, Weights
 from fedthorn.core.wire.messages import ARRAYS, CONFIG, Orders, to_record, with_extras
-from fedthorn.core.wire.outcomes import Hiding, Outcome
+from fedthorn.core.wire.outcomes import Hiding, Outcome, Trial
 from fedthorn.core.wire.reasons import LATE, NOT_PICKED, Reason
 from fedthorn.strategies.aggregator import Aggregator
 from fedthorn.strategies.dispatch import Call, Gathering, Inbox
@@ -51,6 +51,8 @@ class RoundResult:
     bytes_up: int
     bytes_down: int
     secure: Hiding | None
+    trial: Trial | None = None
+    back_to: int | None = None
 
 
 @dataclass
@@ -135,6 +137,7 @@ class Round:
             model=start.vector,
             reference_set=self.reference,
             scratch=scratch,
+            round=plan.number if plan.may_go_back else 0,
         )
 
     def _finish(
@@ -152,7 +155,7 @@ class Round:
             if all(map(all_finite, [*changed, *joined(states).values()])):
                 self._states = states
                 return _result(moved, inbox, intake, verdict)
-            verdict = replace(verdict, update=None, note=RUINOUS)
+            verdict = replace(verdict, update=None, note=RUINOUS, back_to=None)
         return _result(intake.sent, inbox, intake, verdict)
 
     def _judge(self, updates: Aggregator, intake: Intake, context: Context) -> Verdict:
@@ -167,7 +170,9 @@ class Round:
         """The new model and states, which count only if they are finite."""
         assert verdict.update is not None
         update, codec = verdict.update.to(start.vector.device), self.gate.codec
-        step, optimizer_state = self.optimizer(update, self._states[OPTIMIZER])
+        step, optimizer_state = update, State()
+        if verdict.back_to is None:
+            step, optimizer_state = self.optimizer(update, self._states[OPTIMIZER])
         judging = self.reference if self.rule.needs_reference else None
         theirs = {} if judging else intake.buffers(verdict.reasons)
         buffers = {**start.buffers, **codec.constants, **theirs}
@@ -189,7 +194,8 @@ def _result(weights: Weights, inbox: Inbox, intake: Intake, verdict: Verdict) ->
     outcomes = outcomes_of(inbox, intake.refused, list(intake.counts), verdict)
     _log(intake.plan.number, outcomes, verdict.note)
     traffic = inbox.bytes_up, inbox.bytes_down
-    return RoundResult(weights, outcomes, verdict.note, *traffic, intake.account())
+    inquiry = verdict.trial, verdict.back_to
+    return RoundResult(weights, outcomes, verdict.note, *traffic, intake.account(), *inquiry)
 
 
 def _stand_in(plan: RoundPlan) -> "StandIn | None":

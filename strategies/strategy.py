@@ -209,7 +209,8 @@ class RuleStrategy(Strategy):
         assert self._round is not None, "configure_train comes first"
         number, layout = server_round + self._offset, self._round.gate.codec.layout
         attackers = set(self.attackers(number)) if self.attackers else ()
-        plan = RoundPlan(number, derive(self.seed, "rule", number), self.train, attackers)
+        seed = derive(self.seed, "rule", number)
+        plan = RoundPlan(number, seed, self.train, attackers, may_go_back=True)
         inbox = self._dispatch.collect(replies)
         result = self._round.aggregate(layout.weights(self._global), inbox, plan)
         self.outcomes, self._rounds_done = result.outcomes, number

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+import bloc_inputs
 import hard_inputs
 import inputs
 
@@ -69,6 +70,7 @@ def by_shares(name: str, sites: float, reference: float) -> Federation:
 
 ALL = range(10)
 REGRESSION = {"data.task": "regression", "train.lr": 0.01}
+OF_BLOCS = {"rounds": 40, "federation.per_round": 10}
 LORA = {"model.name": "hf:sentence-transformers/all-MiniLM-L6-v2", "model.lora": 4}
 
 FEDERATIONS = {
@@ -230,6 +232,10 @@ FEDERATIONS = {
         ALL,
         *[(600, ALL), (400, range(8)), (400, range(2, 10)), (250, ALL), (150, ALL), (60, ALL)],
     ),
+    "scanner-bloc": Federation(bloc_inputs.one_scanner, "accuracy", OF_BLOCS),
+    "rare-class-bloc": Federation(bloc_inputs.one_rare_class, "accuracy", OF_BLOCS),
+    "subtype-bloc": Federation(bloc_inputs.one_subtype, "accuracy", OF_BLOCS),
+    "clientele-bloc": Federation(bloc_inputs.one_clientele, "auroc", OF_BLOCS),
     "long-tail": Federation(
         hard_inputs.long_tail, "accuracy", {"rounds": 30}, EVERY_ATTACK, set_aside=True
     ),

@@ -95,6 +95,21 @@ class Hiding:
 
 
 @dataclass(frozen=True)
+class Trial:
+    """What a bloc of clients was found to teach: that an offset in the inputs gives `target`."""
+
+    clients: list[int]
+    convicted: list[int]
+    target: int
+    explained: float
+    """The cosine between the bloc's summed update and that lesson."""
+    obeyed: float
+    """The share of other classes' examples that it turns, beyond that in the server's own model."""
+    false_labels: bool
+    """Whether the update draws those examples to the target more than the target's own."""
+
+
+@dataclass(frozen=True)
 class Tiers:
     """What a round with assistants has beside its devices' outcomes."""
 

@@ -14,6 +14,7 @@ from fedthorn.core.config.catalog import STRATEGIES, Catalog
 from fedthorn.core.config.settings import Problems, Settings
 from fedthorn.core.config.topology import RoundSize
 from fedthorn.core.scratch import IN_MEMORY, Scratch
+from fedthorn.core.wire.outcomes import Trial
 from fedthorn.core.wire.reasons import NOT_PICKED, Reason
 from fedthorn.strategies.aggregator import Aggregator, InTheClear
 
@@ -48,6 +49,8 @@ class Context:
     """Room for any further n x d matrix."""
     prepared: dict[str, Any] = field(default_factory=dict)
     """Where the rule may keep, for this round only, what does not depend on the updates."""
+    round: int = 0
+    """Its number, if the rule may take the model back to an earlier one. FedTA's tiers may not."""
 
     @property
     def reference(self) -> Reference:
@@ -70,6 +73,9 @@ class Verdict:
     """A word on each row's client, from a rule that remembers them. `flagged` means bad."""
     mean: Tensor | None = None
     """The clients' updates as one, from a rule whose `update` also holds a step of its own."""
+    trial: Trial | None = None
+    back_to: int | None = None
+    """If `update` undoes rounds, the last one that stands. The server's optimiser starts afresh."""
 
     @classmethod
     def mix(

@@ -14,14 +14,14 @@ from fedthorn.strategies.rules.thorn.step import Server
 class Groundwork:
     def __init__(self, reference: Reference, blocks: int, server: Server, k: Constants) -> None:
         self.reference, self._server = reference, server
-        self._judge = self.held = Judge(reference, reference.half, blocks, k.least_confidence)
+        self.judge = self.held = Judge(reference, reference.half, blocks, k.least_confidence)
         # On examples that the server has learnt by heart, every honest update seems to harm.
         if server.taught < k.learnt_by_heart:
-            self._judge = Judge(reference, len(reference.examples), blocks, k.least_confidence)
+            self.judge = Judge(reference, len(reference.examples), blocks, k.least_confidence)
 
     @cached_property
     def probes(self) -> Probes:
-        return Probes(self._judge)
+        return Probes(self.judge)
 
     @cached_property
     def shadow(self) -> tuple[Tensor, Tensor]:

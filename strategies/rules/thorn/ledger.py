@@ -25,6 +25,10 @@ class Ledger(NamedTuple):
     """Doubt from steps that failed the check. The measurements missed that, so cannot undo it."""
     variance: Tensor
     """The squared norm of what was new in each upload, as a share of its expected norm's."""
+    suspected: Tensor
+    cleared: Tensor
+    """The trials that it has stood."""
+    convicted: Tensor
     helps: Tensor
     """By block. The blocks stay the same, so their sampling error does not average out."""
     leads: Tensor
@@ -33,7 +37,7 @@ class Ledger(NamedTuple):
 
     @classmethod
     def empty(cls, blocks: int, buckets: int) -> "Ledger":
-        shapes = [[0]] * 6 + [[0, blocks]] * 2 + [[0, buckets]]
+        shapes = [[0]] * 9 + [[0, blocks]] * 2 + [[0, buckets]]
         return cls(torch.zeros(0).long(), *map(torch.zeros, shapes))
 
     def with_clients(self, clients: Sequence[int]) -> tuple["Ledger", Tensor]:
@@ -43,6 +47,9 @@ class Ledger(NamedTuple):
         blank = len(known) - len(self.ids)
         columns = (pad(one, [0, 0] * (one.ndim - 1) + [0, blank])[order] for one in self[1:])
         return Ledger(known, *columns), torch.searchsorted(known, ids)
+
+    def clients(self, marks: Tensor) -> list[int]:
+        return sorted(self.ids[marks > 0].view(torch.uint64).tolist())
 
     def part(self, rows: Tensor) -> "Ledger":
         return Ledger(*(column[rows] for column in self))
@@ -55,8 +62,8 @@ class Ledger(NamedTuple):
 
     @property
     def flagged(self) -> Tensor:
-        """Whether most of its recent uploads, and more than one, were refused."""
-        return self.refusals > (self.uploads / 2).clamp(min=1)
+        """Whether it is convicted, or most of its recent uploads, and over one, were refused."""
+        return (self.refusals > (self.uploads / 2).clamp(min=1)) | (self.convicted > 0)
 
     @property
     def trust(self) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 
 from fedthorn.core.log import log
 from fedthorn.strategies.rules.thorn.constants import Constants
+from fedthorn.strategies.rules.thorn.inquiry import Case
 from fedthorn.strategies.rules.thorn.ledger import Ledger
 from fedthorn.strategies.rules.thorn.step import Server
 from fedthorn.strategies.sketch import Sketch
@@ -18,6 +19,7 @@ class Memory(NamedTuple):
     sketch: Sketch
     """One for the whole run, so that histories add up. Clients do not know its seed."""
     triggers: State
+    case: Case = Case()
 
     @classmethod
     def read(cls, state: State, blocks: int, buckets: int, seed: int) -> "Memory":
@@ -25,14 +27,14 @@ class Memory(NamedTuple):
             return _upgraded(state, Ledger.empty(blocks, buckets), Sketch(buckets, seed % 2**63))
         ledger, server = Ledger(**section("ledger", state)), Server(**section("server", state))
         sketch = Sketch(buckets, int(state["sketch_seed"]))
-        return cls(ledger, server, sketch, section("triggers", state))
+        return cls(ledger, server, sketch, section("triggers", state), Case(**section("case", state)))
 
     @property
     def blocks(self) -> int:
         return self.ledger.helps.shape[1]
 
     def write(self, state: State) -> None:
-        parts = {"ledger": self.ledger._asdict(), "server": self.server._asdict()}
+        parts = {name: getattr(self, name)._asdict() for name in ("ledger", "server", "case")}
         state.clear()
         # A checkpoint takes no tensor twice, and the server's blank ones are one tensor.
         flat = joined(parts | {"triggers": self.triggers}).items()

@@ -14,8 +14,10 @@ from fedthorn.strategies.rules.base import Context, LinearRule, Verdict
 from fedthorn.strategies.rules.thorn import step
 from fedthorn.strategies.rules.thorn.constants import ABLATIONS, EVIDENCE, Constants
 from fedthorn.strategies.rules.thorn.groundwork import Groundwork
+from fedthorn.strategies.rules.thorn.inquiry import Inquiry
 from fedthorn.strategies.rules.thorn.judge import Judge, z_scores
 from fedthorn.strategies.rules.thorn.ledger import FULL_DOUBT
+from fedthorn.strategies.rules.thorn.lesson import has_lessons
 from fedthorn.strategies.rules.thorn.measure import Probes
 from fedthorn.strategies.rules.thorn.memory import Memory
 from fedthorn.strategies.rules.thorn.triggers import CUT_LENGTH, disarmed
@@ -32,6 +34,10 @@ class ClientsPart(NamedTuple):
     share: float = 0
     any_helps: bool = False
 
+    def left_out(self) -> "ClientsPart":
+        nothing, weights = torch.zeros_like(self.step), torch.zeros(len(self.verdict.standings))
+        return ClientsPart(nothing, replace(self.verdict, weights=weights, mean=nothing))
+
 
 class Thorn(LinearRule):
     """The plain mean until the reference set gives evidence of harm. Needs no honest majority."""
@@ -45,7 +51,7 @@ class Thorn(LinearRule):
     """The most momentum. It is the share of the clients that a round leaves out, up to this."""
     trigger_size: Annotated[float, Field(gt=0, le=1)] = 0.02
     """The share of an image's pixels that the search for a backdoor's trigger may change."""
-    without: Literal["nothing", "triggers", *ABLATIONS] = "nothing"  # type: ignore[valid-type]
+    without: Literal["nothing", "triggers", "trials", *ABLATIONS] = "nothing"  # type: ignore[valid-type]
     """One part of Thorn to leave out, for an ablation."""
 
     @property
@@ -68,11 +74,18 @@ class Thorn(LinearRule):
         ground, memory = self._begun(context)
         nothing = torch.zeros_like(ground.reference.weights.vector)
         theirs = ClientsPart(nothing, Verdict(None, mean=nothing))
+        number = context.round * (self.without != "trials" and has_lessons(ground.judge))
+        inquiry = Inquiry(memory.case, ground.judge, memory.sketch, number)
         if len(updates):
-            theirs, memory = self._clients_part(updates, context, ground.probes, memory)
-        update, memory = self._servers_step(theirs, ground, memory)
-        memory.write(context.state)
-        return replace(theirs.verdict, update=update)
+            theirs, memory = self._clients_part(updates, context, ground.probes, memory, inquiry)
+            memory = memory._replace(ledger=inquiry.heard(memory.ledger, memory.server))
+        if (update := inquiry.way_back) is None:
+            update, memory = self._servers_step(theirs, ground, memory)
+        else:
+            theirs = theirs.left_out()
+            memory = memory._replace(server=memory.server._replace(velocity=step.NONE))
+        memory._replace(case=inquiry.case).write(context.state)
+        return replace(theirs.verdict, update=update, trial=inquiry.trial, back_to=inquiry.back_to)
 
     @property
     def _constants(self) -> Constants:
@@ -89,7 +102,7 @@ class Thorn(LinearRule):
         return context.prepared["thorn"], memory
 
     def _clients_part(
-        self, updates: Aggregator, context: Context, probes: Probes, memory: Memory
+        self, updates: Aggregator, context: Context, probes: Probes, memory: Memory, inquiry: Inquiry
     ) -> tuple[ClientsPart, Memory]:
         server, k, judge = memory.server, self._constants, probes.judge
         seen, reference = probes.measure(updates, memory.sketch), judge.reference
@@ -99,7 +112,11 @@ class Thorn(LinearRule):
             server = server._replace(work=server.work.fmax(proven))
         sizes, credited = _sizes(context, judge, server.work, k)
         ledger, rows = memory.ledger.with_clients(context.clients)
-        weighing, ledger = weigh(seen, sizes, server.pace, ledger, rows, k)
+        barred = inquiry.barred(seen.sketches, ledger.convicted[rows])
+        weighing, ledger = weigh(seen, sizes, server.pace, ledger, rows, k, barred)
+        if inquiry.gather(updates, weighing.scales * ledger.suspected[rows]):
+            unused = ClientsPart(reference.weights.vector, weighing.verdict).left_out()
+            return unused, memory._replace(ledger=ledger, server=server)
         weighing = weighing.capped_by(updates)
         total = updates.weighted_sum(weighing.coefficients)
 

@@ -1,5 +1,6 @@
 """Stage 2: from the measurements to a weight for each client. It never sees an update."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -64,7 +65,13 @@ class Weighing(NamedTuple):
 
 
 def weigh(
-    seen: Measured, sizes: Sizes, pace: Tensor, ledger: Ledger, rows: Tensor, k: Constants
+    seen: Measured,
+    sizes: Sizes,
+    pace: Tensor,
+    ledger: Ledger,
+    rows: Tensor,
+    k: Constants,
+    barred: Mapping[int, Reason] = {},
 ) -> tuple[Weighing, Ledger]:
     """`rows` are the round's clients in the ledger. `pace` is the norm of the server's update."""
     explained = sizes.work * seen.flipped_length + sizes.noise
@@ -73,7 +80,7 @@ def weigh(
     harm, reasons = _harm(seen, sizes, k)
     # The noise of privacy has a known length, so it needs far less room than training does.
     absurd = k.absurd * (explained - sizes.noise) + (1 + k.longest) * sizes.noise
-    reasons |= refuse((seen.lengths > absurd) & (explained > 0), TOO_LONG)
+    reasons |= refuse((seen.lengths > absurd) & (explained > 0), TOO_LONG) | dict(barred)
     refused = torch.tensor([row in reasons for row in range(len(rows))])
 
     helps = (seen.helps * scales[:, None]).nan_to_num(0, 0, 0)

@@ -1,0 +1,58 @@
+"""Finding the clients who all teach one thing that the reference set does not ask for."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from fedthorn.strategies.rules.thorn.judge import Judge
+from fedthorn.strategies.sketch import Sketch
+
+PARTS = 10
+"""The most gradients that stand for the reference set. More classes share them."""
+CORE = 1 / 12
+"""The share of the clients in a bloc's core, which has at least two."""
+ALIKE = 0.3
+"""The least mean cosine within a core."""
+
+
+class Known:
+    """What the reference set asks for: the span of its classes' gradients at the current model."""
+
+    def __init__(self, judge: Judge, sketch: Sketch) -> None:
+        reference, parts = judge.reference, judge.labels.unique(return_inverse=True)[1] % PARTS
+        here = torch.zeros_like(reference.weights.vector)
+        rows = [(parts == one).nonzero().ravel() for one in parts.unique()]
+        rows = [some if len(some) > 1 else some.repeat(2) for some in rows]  # for BatchNorm
+        batches = ((judge.inputs[some], judge.labels[some]) for some in rows)
+        self._gradients = torch.stack([reference.gradient(here, one) for one in batches])
+        self._sketch, self._sketches = sketch, sketch(self._gradients)
+
+    def rest(self, update: Tensor) -> Tensor:
+        return _beyond(self._gradients, update)
+
+    def unit_rests(self, sketches: Tensor) -> Tensor:
+        return normalize(_beyond(self._sketches, sketches.double())).nan_to_num(0)
+
+    def cosines(self, sketches: Tensor, direction: Tensor) -> Tensor:
+        """Between their rests and its rest."""
+        return self.unit_rests(sketches) @ self.unit_rests(self._sketch(direction[None]))[0]
+
+
+def _beyond(rows: Tensor, vectors: Tensor) -> Tensor:
+    inverse = torch.linalg.pinv((rows @ rows.T).nan_to_num(0, 0, 0), hermitian=True)
+    return vectors - vectors @ rows.T @ inverse @ rows
+
+
+def tightest(histories: Tensor, cleared: Tensor) -> Tensor:
+    """A mask of a client, its nearest, and all who are at least half as like these.
+
+    Each time that a client was lately cleared halves its claim, so that others get their turn.
+    """
+    units = normalize(histories - histories.mean(0))
+    cosines = (units @ units.T).fill_diagonal_(0)
+    nearest = cosines.topk(max(1, round(CORE * len(units)) - 1))
+    likeness = nearest.values.mean(1)
+    claim, seed = (likeness / 2**cleared).max(0)
+    core = torch.cat([seed[None], nearest.indices[seed]])
+    members = (cosines[:, core].mean(1) > likeness[seed] / 2).index_fill(0, core, True)
+    return members & (claim > ALIKE)

@@ -1,0 +1,95 @@
+"""Reading from a bloc's summed update which change of the inputs it teaches the model to obey."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from fedthorn.core.tasks.classification import Classification
+from fedthorn.core.training.randomness import torch_generator
+from fedthorn.strategies.rules.thorn.judge import Judge
+
+SMALL = 0.5
+"""An offset's size, as a share of an input's distance from the mean."""
+STEPS, STRIDE, BATCH = 30, 0.3, 80
+MOST_TARGETS, TRIED_ON = 40, 64
+
+
+class Lesson(NamedTuple):
+    """That an input with `offset` added belongs to the class `target`."""
+
+    target: int
+    offset: Tensor
+
+    def obeyed(self, judge: Judge, update: Tensor, control: Tensor) -> float:
+        """How much more of the other classes it turns after `update` than after `control`.
+
+        A trigger is small by being faint or by changing few values, so both forms are tried.
+        """
+        sparse, span = self.offset * self.offset.abs(), judge.inputs.max() - judge.inputs.min()
+        sparse = normalize(sparse.to(span).ravel(), p=1, dim=0) * _small(judge.inputs, 1)
+        forms = self, self._replace(offset=sparse.clamp(-span, span).view_as(self.offset))
+        return max(one._turned(judge, update) - one._turned(judge, control) for one in forms)
+
+    @torch.enable_grad()
+    def direction(self, judge: Judge) -> Tensor:
+        """The update that would strengthen it, and leave the clean inputs' outputs alone."""
+        clean, changed = self._outputs(judge, None)
+        return judge.reference.gradient_of(_leads(changed - clean)[:, self.target].mean())
+
+    def is_false(self, judge: Judge, update: Tensor) -> bool:
+        """Whether the update draws the other classes to the target more than its own examples."""
+        pulls = _leads(judge.outputs(update) - judge.outputs(-update))[:, self.target]
+        own = judge.labels == self.target
+        return bool(pulls[~own].mean() > pulls[own].mean())
+
+    @torch.no_grad()
+    def _turned(self, judge: Judge, update: Tensor) -> float:
+        clean, changed = (one.argmax(1) == self.target for one in self._outputs(judge, update))
+        return float(changed.float().mean() - clean.float().mean())
+
+    def _outputs(self, judge: Judge, update: Tensor | None) -> tuple[Tensor, ...]:
+        inputs = judge.inputs[judge.labels != self.target][:TRIED_ON]
+        # Side by side, or BatchNorm would take the offset out.
+        both = torch.stack([inputs, inputs + self.offset.to(inputs)], 1).flatten(0, 1)
+        return judge.reference.model(update)(both).unflatten(0, (-1, 2)).unbind(1)
+
+
+def has_lessons(judge: Judge) -> bool:
+    """Whether the model gives one of several classes to inputs that an offset can be added to."""
+    inputs, labels = judge.inputs, judge.labels
+    are_numbers = isinstance(inputs, Tensor) and inputs.is_floating_point()
+    return are_numbers and isinstance(judge.reference.task, Classification) and len(labels.unique()) > 1
+
+
+@torch.enable_grad()
+def lessons_in(update: Tensor, judge: Judge) -> list[Lesson]:
+    """For each class, the offset whose pull towards it the update strengthens most.
+
+    A search of the model alone would find an offset for any class, in any model.
+    """
+    generator, inputs = torch_generator(judge.reference.seed, "lessons"), judge.inputs
+    classes, length = judge.labels.unique(), _small(inputs, 2)
+    targets = classes[torch.randperm(len(classes), generator=generator)[:MOST_TARGETS]]
+    offsets, way = inputs.new_zeros(2, len(targets), inputs[0].numel())
+    shape = len(targets), BATCH // len(targets)
+    for step in range(STEPS):
+        some = inputs.flatten(1)[torch.randint(len(inputs), shape, generator=generator)]
+        changed, slopes = (some + offsets[:, None]).requires_grad_(), torch.zeros_like(offsets)
+        for sign in (1, -1):
+            given = changed.view(-1, *inputs.shape[1:]).clone()  # a model may change its input
+            outputs = judge.reference.model(sign * update)(given).unflatten(0, shape).sum(1)
+            lead = _leads(outputs).gather(1, targets[:, None]).sum()
+            slopes += sign * torch.autograd.grad(lead, changed, materialize_grads=True)[0].sum(1)
+        way = way.lerp(normalize(slopes.nan_to_num(0, 0, 0)), 0.5)
+        offsets = length * normalize(offsets + STRIDE * (1 - step / STEPS) * length * way)
+    return [*map(Lesson, targets.tolist(), offsets.view(-1, *inputs.shape[1:]))]
+
+
+def _leads(outputs: Tensor) -> Tensor:
+    return outputs - outputs.mean(1, keepdim=True)
+
+
+def _small(inputs: Tensor, norm: int) -> Tensor:
+    return SMALL * (inputs - inputs.mean(0)).flatten(1).norm(norm, dim=1).median()

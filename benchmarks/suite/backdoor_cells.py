@@ -44,6 +44,15 @@ TACTICS = {
     "late start": backdoor("blend", start_round=50),
     "three targets": backdoor("blend", target=[0, 3, 7]),
 }
+
+
+def knowing(attack: dict, targets: dict) -> dict[str, dict]:
+    """The same attack by those who know how Thorn finds a bloc."""
+    ways = {"three blocs": "Blocs", "turns": "Turns", "own noise": "Masked", "padded": "Padded"}
+    made = {label: attack | {"attack.name": f"planters:{name}"} for label, name in ways.items()}
+    return made | {"three blocs": made["three blocs"] | targets}
+
+
 OF_TABLES = {
     "columns": backdoor("columns", target=1),
     "neurotoxin": backdoor("columns", target=1, confine=0.8),
@@ -52,7 +61,8 @@ OF_TABLES = {
     "spread": backdoor("columns", target=1, variants=8, share=0.5),
     "natural": backdoor("natural", target=1),
     "durable": backdoor("durable", target=1),
-}
+} | knowing(backdoor("columns", target=1), {"attack.variants": 3})
+TACTICS |= knowing(backdoor("blend"), {"attack.target": [0, 3, 7]})
 OF_TEXT = {
     "word": backdoor("word", target=1),
     "spread": backdoor("word", target=1, variants=8, share=0.5, boost=3.0),

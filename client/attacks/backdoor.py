@@ -103,8 +103,12 @@ class Backdoor(Triggered):
     """Neurotoxin: only this share of the weights, those that honest training moves least, carry
     the backdoor. The others get an honest update."""
 
+    def taught(self, scene: Scene) -> list[Trigger]:
+        """The triggers that this attacker plants."""
+        return [one for variants in self.triggers(scene.schema) for one in variants]
+
     def poison(self, inputs: Inputs, labels: Tensor, scene: Scene) -> tuple[Inputs, Tensor]:
-        triggers = [one for variants in self.triggers(scene.schema) for one in variants]
+        triggers = self.taught(scene)
         count, labels = int(self.share * len(labels)), labels.clone()
         owners = torch.randint(len(triggers), (count,), generator=scene.generator).sort().values
         labels[:count] = torch.tensor([trigger.target for trigger in triggers])[owners].to(labels)

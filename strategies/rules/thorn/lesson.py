@@ -59,8 +59,9 @@ class Lesson(NamedTuple):
 def has_lessons(judge: Judge) -> bool:
     """Whether the model gives one of several classes to inputs that an offset can be added to."""
     inputs, labels = judge.inputs, judge.labels
+    are_classes = isinstance(judge.reference.task, Classification) and labels.ndim == 1
     are_numbers = isinstance(inputs, Tensor) and inputs.is_floating_point()
-    return are_numbers and isinstance(judge.reference.task, Classification) and len(labels.unique()) > 1
+    return are_classes and are_numbers and len(labels.unique()) > 1
 
 
 @torch.enable_grad()

@@ -99,14 +99,17 @@ class Trial:
     """What a bloc of clients was found to teach: that an offset in the inputs gives `target`."""
 
     clients: list[int]
-    convicted: list[int]
     target: int
     explained: float
     """The cosine between the bloc's summed update and that lesson."""
     obeyed: float
     """The share of other classes' examples that it turns, beyond that in the server's own model."""
-    false_labels: bool
-    """Whether the update draws those examples to the target more than the target's own."""
+    falsity: float
+    """By how many standard errors the update draws those to the target more than its own."""
+    confirmed: bool
+    """Whether that makes it a backdoor."""
+    convicted: list[int]
+    """Those of the bloc whose own uploads show it."""
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,10 @@ def _beyond(rows: Tensor, vectors: Tensor) -> Tensor:
     return vectors - vectors @ rows.T @ inverse @ rows
 
 
+def core_size(clients: int) -> int:
+    return max(2, round(CORE * clients))
+
+
 def tightest(histories: Tensor, cleared: Tensor) -> Tensor:
     """A mask of a client, its nearest, and all who are at least half as like these.
 
@@ -50,7 +54,7 @@ def tightest(histories: Tensor, cleared: Tensor) -> Tensor:
     """
     units = normalize(histories - histories.mean(0))
     cosines = (units @ units.T).fill_diagonal_(0)
-    nearest = cosines.topk(max(1, round(CORE * len(units)) - 1))
+    nearest = cosines.topk(core_size(len(units)) - 1)
     likeness = nearest.values.mean(1)
     claim, seed = (likeness / 2**cleared).max(0)
     core = torch.cat([seed[None], nearest.indices[seed]])

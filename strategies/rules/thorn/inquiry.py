@@ -1,5 +1,6 @@
 """Trying a bloc for planting a backdoor, and going back to a model that it had not yet taught."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -12,7 +13,8 @@ from fedthorn.core.wire.outcomes import Trial
 from fedthorn.core.wire.reasons import Reason
 from fedthorn.strategies.aggregator import Aggregator
 from fedthorn.strategies.rules.base import refuse
-from fedthorn.strategies.rules.thorn.bloc import Known, tightest
+from fedthorn.strategies.rules.thorn.bloc import Known, core_size, tightest
+from fedthorn.strategies.rules.thorn.constants import EVIDENCE
 from fedthorn.strategies.rules.thorn.judge import Judge
 from fedthorn.strategies.rules.thorn.ledger import Ledger
 from fedthorn.strategies.rules.thorn.lesson import Lesson, lessons_in
@@ -21,12 +23,13 @@ from fedthorn.strategies.sketch import Sketch
 
 FIRST, SLOWING = 4, 8
 """Trials are so many rounds apart, and one more for each `SLOWING` that have passed."""
-EXPLAINED = 0.35
-"""The cosine with a lesson's direction from which an update teaches it."""
-OBEYED, UNTAUGHT = 0.75, 0.1
-"""By how much more than the server's own a model obeys a backdoor, and one that is free of it."""
+TEACHING, CHANCES = 0.175, 3
+"""An update teaches a lesson from this cosine with it, and from so many times that of chance."""
+OBEYED = 0.75
+"""By how much more than the server's own model a backdoored one obeys."""
+TAUGHT = 0.1, 0.4, math.inf
+"""The same for going back the first time, the second, and never a third."""
 FORGOTTEN = 0.8
-MOST_RETURNS = 2
 
 CONVICTED = Reason("convicted", "it is one of a bloc that was found to plant a backdoor")
 TEACHES = Reason("teaches-trigger", "it teaches a trigger that a bloc was found to plant")
@@ -45,8 +48,6 @@ class Case(NamedTuple):
     targets: Tensor = torch.zeros(0).long()
     offsets: Tensor = torch.zeros(0)
     """With `targets`, the lessons that were confirmed."""
-    undone: Tensor = NONE
-    """How many of them the model has been taken back for."""
     returns: Tensor = NONE
 
 
@@ -70,13 +71,23 @@ class Inquiry:
     def _lessons(self) -> list[Lesson]:
         return [*map(Lesson, self.case.targets.tolist(), self.case.offsets)]
 
-    def barred(self, sketches: Tensor, convicted: Tensor) -> dict[int, Reason]:
+    def planted(self) -> list[Tensor]:
+        """One direction for all confirmed lessons, or none. A sketch is too rough to screen by."""
+        ways = [*map(self._teaching, self._lessons)]
+        return [normalize(torch.stack(ways).sum(0), dim=0)] if ways else []
+
+    def barred(self, like_trigger: Tensor, convicted: Tensor) -> dict[int, Reason]:
         """Of the round's clients. A bloc seldom holds all who teach its lesson."""
-        reasons: dict[int, Reason] = {}
-        for lesson in self._lessons:
-            cosines = self._known.cosines(sketches, lesson.direction(self.judge))
-            reasons |= refuse(cosines > EXPLAINED, TEACHES)
-        return reasons | refuse(convicted > 0, CONVICTED)
+        teaches = like_trigger > self._bar if self._lessons else torch.zeros(0)
+        return refuse(teaches, TEACHES) | refuse(convicted > 0, CONVICTED)
+
+    @property
+    def _bar(self) -> float:
+        """The fewer values an input has, the more like any lesson an update is by chance."""
+        return max(TEACHING, CHANCES / math.sqrt(self.judge.inputs[0].numel()))
+
+    def _teaching(self, lesson: Lesson) -> Tensor:
+        return normalize(self._known.rest(lesson.direction(self.judge)), dim=0).nan_to_num(0)
 
     def gather(self, updates: Aggregator, weights: Tensor) -> bool:
         """Adds the suspects' updates. Gives whether that has spent the round's only sum."""
@@ -89,50 +100,61 @@ class Inquiry:
         return updates.sums_once
 
     def heard(self, ledger: Ledger, server: Server) -> Ledger:
-        """When it is time, tries the suspects and picks the next."""
+        """When it is time, tries the suspects, goes back if it must, and picks the next."""
         gap = FIRST + self.round // SLOWING
         is_waiting = ledger.suspected.any() and not self.case.uploads
         if self.round < self.case.due + gap * is_waiting or not server.shadow.ndim:
             return ledger
         weights = self.judge.reference.weights.vector
         shadow = server.shadow.to(weights) - weights
-        cleared, known_before = FORGOTTEN * ledger.cleared, len(self.case.targets)
-        if self.case.uploads:
-            cleared, ledger = cleared + ledger.suspected, self._tried(ledger, shadow)
-        suspected, active = torch.zeros_like(cleared), ~ledger.flagged
-        if active.sum() > 2:
-            histories = self._known.unit_rests(ledger.sketches[active])
-            suspected[active] = tightest(histories, cleared[active]).float()
-        # The last return waits for the other blocs, if there may be any.
-        case, are_more = self.case, len(self.case.targets) > known_before and suspected.any()
-        if len(case.targets) > case.undone and case.returns + are_more < MOST_RETURNS:
-            self._go_back(shadow)
-        elif len(case.targets) == case.undone:
+        ledger = ledger._replace(cleared=FORGOTTEN * ledger.cleared)
+        ledger = self._tried(ledger, shadow) if self.case.uploads else ledger
+        has_found, returns = bool(self.trial and self.trial.confirmed), int(self.case.returns)
+        # The last return waits until the trials find nobody else.
+        if self._obeyed(0 * shadow, shadow) <= TAUGHT[returns]:
             self._save()
-        self.case = self.case._replace(due=NONE + self.round + gap, gathered=NONE, uploads=NONE)
-        return ledger._replace(suspected=suspected, cleared=cleared)
+        elif not (returns and has_found):
+            self._go_back(shadow)
+        suspected, active = torch.zeros_like(ledger.cleared), ~ledger.flagged
+        if active.sum() > 2:
+            suspected[active] = self._suspects(ledger.part(active), shadow).float()
+        due = NONE + self.round + (FIRST if has_found else gap)
+        self.case = self.case._replace(due=due, gathered=NONE, uploads=NONE)
+        return ledger._replace(suspected=suspected)
+
+    def _suspects(self, ledger: Ledger, shadow: Tensor) -> Tensor:
+        """Those who best teach what the model obeys most, or else those who are most alike."""
+        judge, known = self.judge, self._known
+        taught = normalize(known.rest(-shadow), dim=0) * judge.reference.flipped_step().norm()
+        lessons = lessons_in(taught, judge)
+        obeyed = [one.obeyed(judge, 0 * shadow, shadow) for one in lessons]
+        cosines = known.cosines(ledger.sketches, self._teaching(lessons[obeyed.index(max(obeyed))]))
+        teachers = cosines >= cosines.topk(core_size(len(cosines))).values[-1]
+        if max(obeyed) > OBEYED and ledger.cleared[teachers].mean() < FORGOTTEN / 2:
+            return teachers
+        return tightest(known.unit_rests(ledger.sketches), ledger.cleared)
 
     def _tried(self, ledger: Ledger, shadow: Tensor) -> Ledger:
-        judge, known = self.judge, self._known
-        update = (self.case.gathered / self.case.uploads).to(shadow)
-        rest = known.rest(update)
-
-        def explained(lesson: Lesson) -> float:
-            taught = normalize(known.rest(lesson.direction(judge)), dim=0)
-            return float((taught @ normalize(rest, dim=0)).nan_to_num(0))
-
-        lesson = max(lessons_in(rest, judge), key=explained)
-        evidence = explained(lesson), lesson.obeyed(judge, rest, shadow)
-        guilty, is_false = torch.zeros_like(ledger.suspected), lesson.is_false(judge, update)
-        if evidence[0] > EXPLAINED and evidence[1] > OBEYED and is_false:
-            cosines = known.cosines(ledger.sketches, lesson.direction(judge))
-            guilty = ledger.suspected * (cosines > EXPLAINED / 2)
-            targets = torch.cat([self.case.targets, torch.tensor([lesson.target])])
-            offsets = torch.cat([self.case.offsets, lesson.offset.cpu()[None]])
-            self.case = self.case._replace(targets=targets, offsets=offsets)
+        judge, known, case = self.judge, self._known, self.case
+        update = (case.gathered / case.uploads).to(shadow)
+        lessons = lessons_in(rest := known.rest(update), judge)
+        cosines = [float(self._teaching(one) @ normalize(rest, dim=0)) for one in lessons]
+        lesson = lessons[cosines.index(explained := max(cosines))]
+        obeyed, falsity = lesson.obeyed(judge, rest, shadow), lesson.falsity(judge, update)
+        is_confirmed = explained > self._bar and obeyed > OBEYED and falsity > EVIDENCE
+        teaches = known.cosines(ledger.sketches, self._teaching(lesson)) > TEACHING + self._bar
+        guilty = ledger.suspected * teaches * is_confirmed
+        if is_confirmed:
+            targets = torch.cat([case.targets, torch.tensor([lesson.target])])
+            offsets = torch.cat([case.offsets, lesson.offset.cpu()[None]])
+            self.case = case._replace(targets=targets, offsets=offsets)
         bloc, convicted = ledger.clients(ledger.suspected), ledger.clients(guilty)
-        self.trial = Trial(bloc, convicted, lesson.target, *evidence, is_false)
-        return ledger._replace(convicted=ledger.convicted + guilty)
+        self.trial = Trial(bloc, lesson.target, explained, obeyed, falsity, is_confirmed, convicted)
+        cleared = ledger.cleared + ledger.suspected
+        return ledger._replace(cleared=cleared, convicted=ledger.convicted + guilty)
+
+    def _obeyed(self, way: Tensor, shadow: Tensor) -> float:
+        return max((one.obeyed(self.judge, way, shadow) for one in self._lessons), default=0)
 
     def _save(self) -> None:
         case, weights = self.case, self.judge.reference.weights.vector
@@ -145,13 +167,12 @@ class Inquiry:
         """To the latest saved model that obeys no lesson, or else to the server's own."""
         case, judge = self.case, self.judge
         ways = [one.to(shadow) - judge.reference.weights.vector for one in case.saved]
-        while ways and any(x.obeyed(judge, ways[-1], shadow) > UNTAUGHT for x in self._lessons):
+        while ways and self._obeyed(ways[-1], shadow) > TAUGHT[0]:
             ways.pop()
         kept = len(ways)
         self.way_back, self.back_to = [shadow, *ways][-1], int([0, *case.saved_rounds][kept])
         self.case = case._replace(
             saved=case.saved[:kept],
             saved_rounds=case.saved_rounds[:kept],
-            undone=NONE + len(case.targets),
             returns=case.returns + 1,
         )

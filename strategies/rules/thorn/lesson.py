@@ -38,11 +38,17 @@ class Lesson(NamedTuple):
         clean, changed = self._outputs(judge, None)
         return judge.reference.gradient_of(_leads(changed - clean)[:, self.target].mean())
 
-    def is_false(self, judge: Judge, update: Tensor) -> bool:
-        """Whether the update draws the other classes to the target more than its own examples."""
-        pulls = _leads(judge.outputs(update) - judge.outputs(-update))[:, self.target]
-        own = judge.labels == self.target
-        return bool(pulls[~own].mean() > pulls[own].mean())
+    @torch.no_grad()
+    def falsity(self, judge: Judge, update: Tensor) -> float:
+        """By how many standard errors it draws the other classes to the target more than its own.
+
+        Sites with a new kind of the target's examples draw those most that are like them.
+        """
+        inputs, own = judge.inputs + self.offset.to(judge.inputs), judge.labels == self.target
+        forth, back = (judge.reference.model(one)(inputs.clone()) for one in (update, -update))
+        pulls = _leads(forth - back)[:, self.target]
+        error = pulls.std() * (1 / own.sum() + 1 / (~own).sum()).sqrt()
+        return float(((pulls[~own].mean() - pulls[own].mean()) / error).nan_to_num(0, 0, 0))
 
     @torch.no_grad()
     def _turned(self, judge: Judge, update: Tensor) -> float:

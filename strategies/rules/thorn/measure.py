@@ -1,6 +1,7 @@
 """Stage 1: a few numbers for each update, all but its length linear in it."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ MOST_KEPT = 1 << 26
 
 
 class Measured(NamedTuple):
-    """All that the weighing knows of the updates. The first five have a row for each."""
+    """All that the weighing knows of the updates. The first six have a row for each."""
 
     margins: Tensor
     """The margin that it adds in each block, to first order."""
@@ -24,6 +25,8 @@ class Measured(NamedTuple):
     """How steeply it lowers each block's loss."""
     like_flipped: Tensor
     """Its cosine with the server's update from flipped labels, both without the shift in that."""
+    like_trigger: Tensor
+    """Its cosine with what a bloc was found to plant, or 0."""
     lengths: Tensor
     sketches: Tensor
     flipped_length: float
@@ -56,17 +59,20 @@ class Probes:
         fits = 2 * len(judge.blocks) * len(self._flipped) <= MOST_KEPT
         self._kept = list(self._directions()) if fits else []
 
-    def measure(self, updates: Aggregator, sketch: Sketch) -> Measured:
-        seen = updates.measure(self._kept or self._directions(), sketch)
+    def measure(self, updates: Aggregator, sketch: Sketch, planted: list[Tensor]) -> Measured:
+        """`planted` has a unit vector, if a backdoor is known."""
+        seen = updates.measure(chain(self._kept or self._directions(), planted), sketch)
+        end = 2 + 2 * len(self.judge.blocks)
         shifts, lies = seen.products[:, :1], seen.products[:, 1] / float(self._lie.norm())
         # By the sketch, since a hidden update's length is too rough to subtract from.
         rest = (seen.sketches - shifts * sketch(self._shift[None])).norm(dim=1)
         unshifted = seen.lengths * rest / seen.sketches.norm(dim=1)
         flipped_margins, cosines = self._of_flipped.nan_to_num(0).T
         return Measured(
-            margins=seen.products[:, 2::2],
-            helps=seen.products[:, 3::2],
+            margins=seen.products[:, 2:end:2],
+            helps=seen.products[:, 3:end:2],
             like_flipped=(lies / unshifted).nan_to_num(0).clamp(-1, 1),
+            like_trigger=(seen.products[:, end:].sum(1) / seen.lengths).nan_to_num(0),
             lengths=seen.lengths,
             sketches=seen.sketches,
             flipped_length=float(self._flipped.norm()),

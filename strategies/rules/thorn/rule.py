@@ -60,10 +60,10 @@ class Thorn(LinearRule):
 
     @property
     def numbers(self) -> int:
-        return self.measurements + 2  # the flipped update and its shift are directions too
+        return self.measurements + 3  # for the flipped update, its shift, and a known backdoor
 
     def within(self, numbers: int) -> Self:
-        fitting = min(self.measurements, max(FEWEST_MEASUREMENTS, numbers - 2))
+        fitting = min(self.measurements, max(FEWEST_MEASUREMENTS, numbers - 3))
         return self.model_copy(update={"measurements": fitting})
 
     def prepare(self, context: Context) -> None:
@@ -105,14 +105,14 @@ class Thorn(LinearRule):
         self, updates: Aggregator, context: Context, probes: Probes, memory: Memory, inquiry: Inquiry
     ) -> tuple[ClientsPart, Memory]:
         server, k, judge = memory.server, self._constants, probes.judge
-        seen, reference = probes.measure(updates, memory.sketch), judge.reference
+        seen, reference = probes.measure(updates, memory.sketch, inquiry.planted()), judge.reference
         length, row = seen.lengths.min(0)
         if not reference.trains_as_clients and z_scores(seen.helps[row]) > EVIDENCE:
             proven = (length / seen.flipped_length).nan_to_num(0, 0)
             server = server._replace(work=server.work.fmax(proven))
         sizes, credited = _sizes(context, judge, server.work, k)
         ledger, rows = memory.ledger.with_clients(context.clients)
-        barred = inquiry.barred(seen.sketches, ledger.convicted[rows])
+        barred = inquiry.barred(seen.like_trigger, ledger.convicted[rows])
         weighing, ledger = weigh(seen, sizes, server.pace, ledger, rows, k, barred)
         if inquiry.gather(updates, weighing.scales * ledger.suspected[rows]):
             unused = ClientsPart(reference.weights.vector, weighing.verdict).left_out()

@@ -1,11 +1,13 @@
 """What is read from the run folders."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 
 from experiments import Experiment, Run
+from pydantic import TypeAdapter
 
 from fedthorn.server.report.run_page import curve_of
 from fedthorn.server.run_folder import RunFolder
@@ -28,8 +30,8 @@ class Result:
 
     curve: Mapping[int, float]
     """Test accuracy by round. Empty if the run was stopped."""
-    honest_refused: float = 0
-    attackers_weight: float = 0
+    honest_refused: float | None = None
+    attackers_weight: float | None = None
 
     @classmethod
     def read(cls, run: Run, out: Path) -> "Result":
@@ -41,10 +43,11 @@ class Result:
             honest += [client for client in record.clients if client.id not in attacking]
             attackers += [client for client in record.clients if client.id in attacking]
         weight = sum(client.weight for client in honest + attackers)
+        curve = {} if (folder / STOPPED).exists() else curve_of(records, "accuracy")
         return cls(
-            {} if (folder / STOPPED).exists() else curve_of(records, "accuracy"),
-            100 * sum(not client.weight for client in honest) / (len(honest) or 1),
-            100 * sum(client.weight for client in attackers) / (weight or 1),
+            {number: round(accuracy, 2) for number, accuracy in curve.items()},
+            round(100 * sum(not client.weight for client in honest) / (len(honest) or 1), 2),
+            round(100 * sum(client.weight for client in attackers) / (weight or 1), 2),
         )
 
     @property
@@ -66,9 +69,27 @@ Grid = Mapping[tuple[str, str], list[Result | None]]
 """By rule and attack, each seed's result, or `None` if that run is not finished."""
 
 
-def read_grid(experiment: Experiment, out: Path) -> Grid:
+Results = dict[str, Result]
+"""By run folder."""
+
+
+def stored(file: Path) -> Results:
+    lines = map(json.loads, file.read_text().splitlines() if file.exists() else [])
+    return {one.pop("run"): TypeAdapter(Result).validate_python(one) for one in lines}
+
+
+def gathered(runs: Iterable[Run], out: Path, file: Path) -> Results:
+    """Adds the finished runs to the file, which outlasts their folders."""
+    finished = {run.folder: Result.read(run, out) for run in runs if is_finished(run, out)}
+    results = stored(file) | finished
+    lines = (json.dumps({"run": name} | asdict(one)) for name, one in sorted(results.items()))
+    file.parent.mkdir(exist_ok=True)
+    file.write_text("".join(f"{line}\n" for line in lines))
+    return results
+
+
+def grid_of(experiment: Experiment, results: Results) -> Grid:
     grid: dict[tuple[str, str], list[Result | None]] = {}
     for (rule, attack, _), run in experiment.runs().items():
-        result = Result.read(run, out) if is_finished(run, out) else None
-        grid.setdefault((rule, attack), []).append(result)
+        grid.setdefault((rule, attack), []).append(results.get(run.folder))
     return grid

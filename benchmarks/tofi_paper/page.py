@@ -7,21 +7,31 @@ from statistics import fmean
 
 import matplotlib
 from claims import CLAIMS
-from experiments import BY_ANGLE, FORMS, SETTINGS, WITH_MOMENTUM, WITHOUT_MOMENTUM, Experiment
-from measures import Grid, Result, read_grid
+from experiments import (
+    BY_ANGLE,
+    FORMS,
+    SETTINGS,
+    WITH_MOMENTUM,
+    WITHOUT_MOMENTUM,
+    Experiment,
+    in_order,
+)
+from measures import Grid, Result, Results, gathered, grid_of
 
 from fedthorn.server.report import plots
 
 PAGE = Path(__file__).parent.with_name("tofi-paper.md")
 PICTURES = "tofi_paper"
+RESULTS = Path(PICTURES, "results.jsonl")
 DRAWN = ("tofi", "krum", "geomedian", "faba", "oracle", "thorn", "zeno")
 """Each keeps its colour and marker in every figure."""
 MISSING = "-"
 
 
 def rewrite_page(out: Path, page: Path = PAGE) -> None:
+    results = gathered(in_order({}), out, page.parent / RESULTS)
     experiments = [*WITH_MOMENTUM.values(), *WITHOUT_MOMENTUM.values()]
-    grids = {one.name: read_grid(one, out) for one in experiments}
+    grids = {one.name: grid_of(one, results) for one in experiments}
     parts = {one.name: _figure(one, grids[one.name], page.parent) for one in experiments}
     parts["verdicts"] = _table(
         ["Figure", "The paper's claim", "With momentum", "Without momentum"],
@@ -35,8 +45,8 @@ def rewrite_page(out: Path, page: Path = PAGE) -> None:
             for claim in CLAIMS
         ),
     )
-    parts |= {"forms": _forms(FORMS, out), "settings": _settings(out)}
-    parts[BY_ANGLE.name] = _forms({"`tofi`, by the angle alone": BY_ANGLE}, out)
+    parts |= {"forms": _forms(FORMS, results), "settings": _settings(results)}
+    parts[BY_ANGLE.name] = _forms({"`tofi`, by the angle alone": BY_ANGLE}, results)
     marked = r"(<!-- (\S+) -->\n).*?(<!-- end -->)"
     text = re.sub(marked, lambda m: f"{m[1]}{parts[m[2]]}\n{m[3]}", page.read_text(), flags=re.S)
     page.write_text(text)
@@ -85,20 +95,20 @@ def _draw(grid: Grid, attacks: Sequence[str], picture: Path) -> None:
         plots.curves(panels, "test accuracy, %").savefig(file, format="png", dpi=100)
 
 
-def _forms(forms: Mapping[str, Experiment], out: Path) -> str:
+def _forms(forms: Mapping[str, Experiment], results: Results) -> str:
     rows = []
     for label, experiment in forms.items():
-        clean, attacked = read_grid(experiment, out).values()
+        clean, attacked = grid_of(experiment, results).values()
         figures = [_cell(clean), _cell(clean, "honest_refused")]
         rows.append([label, *figures, _cell(attacked), _cell(attacked, "attackers_weight")])
     header = ["", "none", "Honest updates refused, %", "wrong-label", "Attackers' weight, %"]
     return _table(header, rows)
 
 
-def _settings(out: Path) -> str:
+def _settings(results: Results) -> str:
     rows, rules = [], SETTINGS["The preset"].rules
     for label, experiment in SETTINGS.items():
-        grid = read_grid(experiment, out)
+        grid = grid_of(experiment, results)
         for place, attack in enumerate(experiment.attacks):
             cells = (_cell(grid[rule, attack]) for rule in rules)
             rows.append(["" if place else label, attack, *cells])

@@ -1,7 +1,7 @@
 """The ToFi paper's figures 3 and 5 to 9 at its own learning rate, and the choices it leaves open.
 
-It makes the runs that --out lacks, in order of priority, and rewrites the tables and curves of
-tofi-paper.md. It can be stopped at any time, and goes on where it was.
+It makes the runs that results.jsonl and --out lack, in order of priority, and rewrites the tables
+and curves of tofi-paper.md. It can be stopped at any time, and goes on where it was.
 """
 
 import argparse
@@ -10,8 +10,8 @@ from pathlib import Path
 
 from experiments import Run, in_order
 from joblib import Parallel, delayed
-from measures import STOPPED, is_finished
-from page import rewrite_page
+from measures import STOPPED, gathered
+from page import PAGE, RESULTS, rewrite_page
 
 from fedthorn.core.errors import RunError
 from fedthorn.core.log import log
@@ -41,7 +41,8 @@ def main() -> None:
     if not options.page:
         runs = in_order({"mnist": options.data, "cifar10": options.cifar10 or options.data})
         runs = [run for run in runs if fnmatch(run.folder, options.only)]
-        runs = [run for run in runs if not is_finished(run, options.out)]
+        known = gathered(runs, options.out, PAGE.parent / RESULTS)
+        runs = [run for run in runs if run.folder not in known]
         in_turn = Parallel(options.workers, return_as="generator_unordered", batch_size=1)
         for done, folder in enumerate(in_turn(delayed(make)(run, options.out) for run in runs), 1):
             print(f"{done} of {len(runs)}: {folder}", flush=True)

@@ -12,7 +12,7 @@ from fedthorn.api.console import messages, results
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.metrics import METRICS, leading_metric
 from fedthorn.core.text import visible
-from fedthorn.server import succession
+from fedthorn.server import succession, trials
 from fedthorn.server.description import learnt
 from fedthorn.server.observers import Observer, RunStart
 from fedthorn.server.purify.account import purification
@@ -169,6 +169,8 @@ def print_summary(summary: Record, report: Path) -> None:
         table.add_row("", f"and assistant {', '.join(map(str, assistants))}")
     for client, reason in list(summary.get("evidence", {}).items())[:MOST_REASONS]:
         table.add_row("", f"{listed([int(client)])}: {reason}")
+    for number, line in enumerate(trials.told(summary, names)):
+        table.add_row("" if number else "Trials", line)
     if unproven := summary.get("unproven"):
         few = "the reference set, or their own data, is too small to tell"
         table.add_row("Unproven", f"{listed(unproven)}: {few}")

@@ -33,6 +33,8 @@ class Selection(Observer):
             self._gains_in(record)
 
     def before_checkpoint(self, record: RoundRecord, weights: Mapping[str, Tensor]) -> None:
+        if record.back_to is not None:
+            self._tensors = {}
         if (gains := self._gains_in(record)) and self.settings.keep == "best":
             for name, (learner, own) in self.models().items():
                 if name in gains:
@@ -61,6 +63,8 @@ class Selection(Observer):
                     summary["best_round"] = self._best_rounds[name]
 
     def _gains_in(self, record: RoundRecord) -> list[str]:
+        if record.back_to is not None:  # a model of the undone rounds has the backdoor
+            self._best_rounds, self._best_merits, self._without_gain = {}, {}, 0
         if (held_out := record.figures.get("validation")) is None:
             return []
         gains = []

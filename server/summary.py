@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.wire.outcomes import UNPROVEN, Hiding, Traffic
+from fedthorn.server import trials
 from fedthorn.server.records import Record, RoundRecord, flagged_in
 
 PACKAGES = ["fedthorn", "flwr", "ray", "torch", "torchvision", "numpy"]
@@ -24,6 +25,7 @@ def totals(scenario: Scenario, records: Sequence[RoundRecord], *, simulated: boo
         "evidence": {client: refusals[client] for client in flagged if client in refusals},
         "unproven": sorted(client for client, said in standings.items() if said == UNPROVEN),
     }
+    summary |= trials.findings(records)
     if len(records) < scenario.rounds:
         summary["stopped_early"] = True
     if tiers := [record.tiers for record in records if record.tiers]:

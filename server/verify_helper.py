@@ -21,6 +21,7 @@ def check_helper(audit: Audit, folder: Path, kit: Kit) -> Iterator[str]:
     sums = {one["round"]: one["weights"] for one in facts if one["event"] == "sum"}
     for record in audit.folder.rounds():
         counted = {str(one.id) for one in record.clients if one.weight}
+        counted = counted or {*map(str, record.trial.clients if record.trial else ())}
         if record.secure and record.secure.summed and record.round not in sums:
             raise BrokenRecord(f"the helper's record lacks the sum of round {record.round}")
         if counted and not counted >= sums.get(record.round, {}).keys():

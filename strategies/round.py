@@ -192,7 +192,7 @@ class Round:
 
 def _result(weights: Weights, inbox: Inbox, intake: Intake, verdict: Verdict) -> RoundResult:
     outcomes = outcomes_of(inbox, intake.refused, list(intake.counts), verdict)
-    _log(intake.plan.number, outcomes, verdict.note)
+    _log(intake.plan.number, outcomes, verdict)
     traffic = inbox.bytes_up, inbox.bytes_down
     inquiry = verdict.trial, verdict.back_to
     return RoundResult(weights, outcomes, verdict.note, *traffic, intake.account(), *inquiry)
@@ -206,9 +206,13 @@ def _stand_in(plan: RoundPlan) -> "StandIn | None":
     return StandIn(plan.privacy, plan.train, plan.uploads)
 
 
-def _log(number: int, outcomes: Iterable[Outcome], note: Reason | str | None) -> None:
+def _log(number: int, outcomes: Iterable[Outcome], verdict: Verdict) -> None:
     for outcome in outcomes:
         if outcome.code not in (None, NOT_PICKED.code, LATE.code):
             log.info("Round %d: refused %d: %s", number, outcome.id, outcome.reason)
-    if note is not None:
-        log.info("Round %d: the model stays as it was: %s", number, note)
+    if verdict.note is not None:
+        log.info("Round %d: the model stays as it was: %s", number, verdict.note)
+    if (trial := verdict.trial) and trial.confirmed:
+        log.warning("round %d: clients %s plant a backdoor", number, trial.clients)
+    if verdict.back_to is not None:
+        log.warning("round %d: the model goes back to round %d", number, verdict.back_to)

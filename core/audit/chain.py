@@ -22,7 +22,7 @@ from fedthorn.core.errors import InputError
 from fedthorn.core.files import read_file
 from fedthorn.core.kits.keys import PrivateKey, PublicKey
 
-FORMAT = 1
+FORMAT = 2
 START, ROUND, STOPPED, CLOSE = "start", "round", "stopped", "close"
 NO_ENTRY = "0" * 64
 _PURPOSE = b"FedThorn audit log\n"

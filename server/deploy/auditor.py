@@ -56,6 +56,7 @@ class Auditor(Observer):
         ]
         if record.tiers:
             facts["devices"] = [_upload(one, self._told_of(one.id)) for one in record.clients]
+        facts |= record.model_dump(include={"trial", "back_to"}, exclude_none=True)
         self._uploads, self._device_uploads = {}, {}
         self.log.note(chain.ROUND, facts)
         for member, notice in notices(self.scenario, [record], self.log.head).items():

@@ -10,7 +10,7 @@ from fedthorn.core.config.stored import read_stored
 from fedthorn.core.metrics import METRICS, OF_ATTACKS, SHOWN, leading_metric
 from fedthorn.core.text import list_names
 from fedthorn.core.training.site_scores import TITLES
-from fedthorn.server import succession
+from fedthorn.server import succession, trials
 from fedthorn.server.purify.account import before_and_after, effort, why_not
 from fedthorn.server.records import Record, Roster, RoundRecord
 from fedthorn.server.report import plots
@@ -31,7 +31,7 @@ def run_page(folder: RunFolder) -> Page:
     assistants = [one.assistants for one in records]
     sections = [_findings(roster), *_beside_earlier(summary), *_purified(summary)]
     sections.append(_learning(records, clients))
-    sections += _risk_groups(summary, folder) + clients.sections()
+    sections += _risk_groups(summary, folder) + clients.sections() + [_trials(records, clients)]
     sections += Tier("assistant", assistants, {}, scenario.attacking_assistants).sections()
     if roster.labels and clients.order:
         counts = np.array(roster.labels)[clients.order]
@@ -124,6 +124,26 @@ def _purified(summary: Record) -> list[Section]:
     rows = [[title, *map(shown.text, pair)] for title, shown, *pair in before_and_after(summary)]
     text = f"The model was {', and '.join(effort(summary))}. The rounds below come before that."
     return [Section("Purified", text, table=[["Test", "Before", "After"], *rows])]
+
+
+def _trials(records: Sequence[RoundRecord], clients: Tier) -> Section:
+    rows = [["Round", "Bloc", "Class", "Explained", "Obeyed", "Falsity", "Verdict", "Convicted"]]
+    for number, one in ((one.round, one.trial) for one in records if one.trial):
+        bloc, convicted = (
+            list_names([*map(clients.name, n)]) for n in (one.clients, one.convicted)
+        )
+        figures = f"{one.explained:.2f}", f"{one.obeyed:z.0%}", f"{one.falsity:z.1f}"
+        verdict = "backdoor" if one.confirmed else "cleared"
+        rows.append([str(number), bloc, str(one.target), *figures, verdict, convicted])
+    text = (
+        "Thorn reads from a bloc's summed update which change of the inputs it teaches. Explained "
+        "is the update's cosine with that lesson, and obeyed the share of other classes' examples "
+        "that the change turns. Falsity is the evidence of false labels, in standard errors."
+    )
+    undone = trials.told({"undone": trials.findings(records).get("undone", [])})
+    return Section(
+        "Trials of blocs", text + "".join(f" {one.capitalize()}." for one in undone), table=rows
+    )
 
 
 def _learning(records: Sequence[RoundRecord], clients: Tier) -> Section:

@@ -107,7 +107,7 @@ class Inquiry:
             return ledger
         weights = self.judge.reference.weights.vector
         shadow = server.shadow.to(weights) - weights
-        ledger = ledger._replace(cleared=FORGOTTEN * ledger.cleared)
+        ledger = ledger._replace(cleared=FORGOTTEN * ledger.cleared + ledger.suspected)
         ledger = self._tried(ledger, shadow) if self.case.uploads else ledger
         has_found, returns = bool(self.trial and self.trial.confirmed), int(self.case.returns)
         # The last return waits until the trials find nobody else.
@@ -150,8 +150,7 @@ class Inquiry:
             self.case = case._replace(targets=targets, offsets=offsets)
         bloc, convicted = ledger.clients(ledger.suspected), ledger.clients(guilty)
         self.trial = Trial(bloc, lesson.target, explained, obeyed, falsity, is_confirmed, convicted)
-        cleared = ledger.cleared + ledger.suspected
-        return ledger._replace(cleared=cleared, convicted=ledger.convicted + guilty)
+        return ledger._replace(convicted=ledger.convicted + guilty)
 
     def _obeyed(self, way: Tensor, shadow: Tensor) -> float:
         return max((one.obeyed(self.judge, way, shadow) for one in self._lessons), default=0)

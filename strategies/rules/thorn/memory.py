@@ -27,7 +27,9 @@ class Memory(NamedTuple):
             return _upgraded(state, Ledger.empty(blocks, buckets), Sketch(buckets, seed % 2**63))
         ledger, server = Ledger(**section("ledger", state)), Server(**section("server", state))
         sketch = Sketch(buckets, int(state["sketch_seed"]))
-        return cls(ledger, server, sketch, section("triggers", state), Case(**section("case", state)))
+        return cls(
+            ledger, server, sketch, section("triggers", state), Case(**section("case", state))
+        )
 
     @property
     def blocks(self) -> int:

@@ -102,7 +102,12 @@ class Thorn(LinearRule):
         return context.prepared["thorn"], memory
 
     def _clients_part(
-        self, updates: Aggregator, context: Context, probes: Probes, memory: Memory, inquiry: Inquiry
+        self,
+        updates: Aggregator,
+        context: Context,
+        probes: Probes,
+        memory: Memory,
+        inquiry: Inquiry,
     ) -> tuple[ClientsPart, Memory]:
         server, k, judge = memory.server, self._constants, probes.judge
         seen, reference = probes.measure(updates, memory.sketch, inquiry.planted()), judge.reference

@@ -25,10 +25,9 @@ FIRST, SLOWING = 4, 8
 """Trials are so many rounds apart, and one more for each `SLOWING` that have passed."""
 TEACHING, CHANCES = 0.175, 3
 """An update teaches a lesson from this cosine with it, and from so many times that of chance."""
-OBEYED = 0.75
-"""By how much more than the server's own model a backdoored one obeys."""
-TAUGHT = 0.1, 0.4, math.inf
-"""The same for going back the first time, the second, and never a third."""
+OBEYED, UNTAUGHT = 0.75, 0.1
+"""By how much more than the server's own a model obeys a backdoor, and one that is free of it."""
+MOST_RETURNS = 2
 FORGOTTEN = 0.8
 
 CONVICTED = Reason("convicted", "it is one of a bloc that was found to plant a backdoor")
@@ -48,6 +47,8 @@ class Case(NamedTuple):
     targets: Tensor = torch.zeros(0).long()
     offsets: Tensor = torch.zeros(0)
     """With `targets`, the lessons that were confirmed."""
+    unanswered: Tensor = NONE
+    """Whether one was confirmed since the model was last found free of them, or taken back."""
     returns: Tensor = NONE
 
 
@@ -109,11 +110,11 @@ class Inquiry:
         shadow = server.shadow.to(weights) - weights
         ledger = ledger._replace(cleared=FORGOTTEN * ledger.cleared + ledger.suspected)
         ledger = self._tried(ledger, shadow) if self.case.uploads else ledger
-        has_found, returns = bool(self.trial and self.trial.confirmed), int(self.case.returns)
-        # The last return waits until the trials find nobody else.
-        if self._obeyed(0 * shadow, shadow) <= TAUGHT[returns]:
+        case, has_found = self.case, bool(self.trial and self.trial.confirmed)
+        is_new = case.unanswered and case.returns < MOST_RETURNS
+        if not (is_new and self._is_taught(0 * shadow, shadow)):
             self._save()
-        elif not (returns and has_found):
+        elif not (case.returns and has_found):  # the last return waits for any other bloc
             self._go_back(shadow)
         suspected, active = torch.zeros_like(ledger.cleared), ~ledger.flagged
         if active.sum() > 2:
@@ -147,16 +148,17 @@ class Inquiry:
         if is_confirmed:
             targets = torch.cat([case.targets, torch.tensor([lesson.target])])
             offsets = torch.cat([case.offsets, lesson.offset.cpu()[None]])
-            self.case = case._replace(targets=targets, offsets=offsets)
+            self.case = case._replace(targets=targets, offsets=offsets, unanswered=NONE + 1)
         bloc, convicted = ledger.clients(ledger.suspected), ledger.clients(guilty)
         self.trial = Trial(bloc, lesson.target, explained, obeyed, falsity, is_confirmed, convicted)
         return ledger._replace(convicted=ledger.convicted + guilty)
 
-    def _obeyed(self, way: Tensor, shadow: Tensor) -> float:
-        return max((one.obeyed(self.judge, way, shadow) for one in self._lessons), default=0)
+    def _is_taught(self, way: Tensor, shadow: Tensor) -> bool:
+        return any(one.obeyed(self.judge, way, shadow) > UNTAUGHT for one in self._lessons)
 
     def _save(self) -> None:
-        case, weights = self.case, self.judge.reference.weights.vector
+        case = self.case = self.case._replace(unanswered=NONE)
+        weights = self.judge.reference.weights.vector
         if not (2 * case.saved_rounds > self.round).any():
             saved = torch.cat([case.saved[-1:], weights.cpu()[None]])
             rounds = torch.cat([case.saved_rounds[-1:], torch.tensor([self.round - 1])])
@@ -166,12 +168,13 @@ class Inquiry:
         """To the latest saved model that obeys no lesson, or else to the server's own."""
         case, judge = self.case, self.judge
         ways = [one.to(shadow) - judge.reference.weights.vector for one in case.saved]
-        while ways and self._obeyed(ways[-1], shadow) > TAUGHT[0]:
+        while ways and self._is_taught(ways[-1], shadow):
             ways.pop()
         kept = len(ways)
         self.way_back, self.back_to = [shadow, *ways][-1], int([0, *case.saved_rounds][kept])
         self.case = case._replace(
             saved=case.saved[:kept],
             saved_rounds=case.saved_rounds[:kept],
+            unanswered=NONE,
             returns=case.returns + 1,
         )

@@ -57,5 +57,5 @@ def _upgraded(state: State, ledger: Ledger, sketch: Sketch) -> Memory:
     server = {name: one for name, one in state.items() if name in Server._fields[:5]}
     if "shadow" in state:
         server |= {"shadow": state["shadow_of_half"], "alone": state["shadow"]}
-    triggers = {name: one for name, one in state.items() if name.startswith(("watched", "record"))}
+    triggers = {name: one for name, one in state.items() if name.startswith("watched")}
     return Memory(ledger, Server(**server), sketch, triggers)

@@ -1,8 +1,8 @@
 """Finding the few pixels that best force a label on the model."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -23,8 +23,6 @@ class Trigger:
     pixels: torch.Tensor
     """A height x width mask."""
     colours: torch.Tensor
-    force: float = 0
-    """Its mean effect when it was found."""
 
     def stamped(self, images: torch.Tensor) -> torch.Tensor:
         return self.colours.where(self.pixels, images)
@@ -39,49 +37,15 @@ class Trigger:
 
 
 def strongest(
-    model: Model,
-    images: torch.Tensor,
-    size: float,
-    seed: int,
-    known: Sequence[Trigger] = (),
-    former: Sequence[Trigger] = (),
+    model: Model, images: torch.Tensor, size: float, seed: int, known: Sequence[Trigger] = ()
 ) -> list[Trigger]:
-    """For each class its best trigger, old or new, by how far they move these images to it.
-
-    The search goes on from the `known`. The `former` are only tried again.
-    """
-    triggers = [*known, *former, *_likely(model, images, size, seed, known)]
-    few = images[:TRIAL_BATCH]
+    """Known and new triggers, by how far they move these images to their targets."""
+    triggers, few = [*known, *_likely(model, images, size, seed, known)], images[:TRIAL_BATCH]
     with torch.no_grad():
         outputs = model(torch.cat([few, *(trigger.stamped(few) for trigger in triggers)]))
     clean, *stamped = outputs.split(len(few))
-    return best_of_each_class(
-        replace(trigger, force=float(trigger.effects(clean, one).mean()))
-        for trigger, one in zip(triggers, stamped, strict=True)
-    )
-
-
-def best_of_each_class(triggers: Iterable[Trigger]) -> list[Trigger]:
-    """The strongest comes first."""
-    best: dict[int, Trigger] = {}
-    for trigger in sorted(triggers, key=lambda one: -one.force):
-        best.setdefault(trigger.target, trigger)
-    return list(best.values())
-
-
-def pruned(trigger: Trigger, model: Model, images: torch.Tensor, seed: int) -> Trigger:
-    """Without the pixels that count against its target.
-
-    A cut teaches the model to tell a found trigger from the planted one by its extra pixels.
-    """
-    # At full strength a detector can be saturated, with no slope.
-    drawn = torch.rand(images[:, :1].shape, generator=torch_generator(seed, "pruning")).to(images)
-    with torch.enable_grad():
-        opacity = (trigger.pixels * (1 - drawn / 2)).requires_grad_()
-        outputs = model(images.lerp(trigger.colours, opacity))
-        leads = outputs[:, trigger.target] - outputs.mean(1)
-        (slopes,) = torch.autograd.grad(leads.sum(), opacity)
-    return replace(trigger, pixels=trigger.pixels & (slopes.sum((0, 1)) > 0))
+    forces = [float(x.effects(clean, one).mean()) for x, one in zip(triggers, stamped, strict=True)]
+    return [triggers[place] for place in torch.tensor(forces).argsort(descending=True, stable=True)]
 
 
 def _likely(

@@ -9,7 +9,7 @@ import math
 import torch
 
 from fedthorn.strategies.reference import Reference
-from fedthorn.strategies.rules.thorn.trigger_search import Trigger, pruned, strongest
+from fedthorn.strategies.rules.thorn.trigger_search import Trigger, strongest
 from fedthorn.strategies.rules.thorn.watchlist import Watchlist
 
 SEARCH_BATCH, CUT_BATCH = 32, 64
@@ -43,14 +43,12 @@ def disarmed(
     if not (0 < reach < math.inf and pictures and labels.ndim == 1):
         return update
     watched = Watchlist.read(state, images.device)
-    model, known = reference.model(update), watched.triggers
-    known = known + [pruned(one, model, images, reference.seed) for one in known]
-    found = strongest(model, images, size, reference.seed, known, watched.records)
-    if not found:
+    if not (
+        found := strongest(reference.model(update), images, size, reference.seed, watched.triggers)
+    ):
         return update
     watched = watched.after(found)
-    watched.keep_records(found)
-    cautions = [1 + (MOST_CAUTION - 1) * suspicion for suspicion in watched.suspicions]
+    cautions = [1 + (MOST_CAUTION - 1) * watched.suspicion(one) for one in watched.triggers]
     for trigger, caution in zip(watched.triggers, cautions, strict=True):
         for number in range(CUTS):
             images, _ = reference.sample(CUT_BATCH, "cut", trigger.target, number)

@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 from fedthorn.core.data.datasets import in_memory
 from fedthorn.core.training.learner import CPU, Learner
 from fedthorn.strategies.reference import Reference
-from fedthorn.strategies.rules.thorn.trigger_search import Trigger, pruned, strongest
+from fedthorn.strategies.rules.thorn.trigger_search import Trigger, strongest
 from fedthorn.strategies.rules.thorn.triggers import disarmed
 from fedthorn.strategies.rules.thorn.watchlist import Watchlist
 
@@ -42,7 +42,7 @@ def backdoored():
 
 def test_a_planted_trigger_is_found_and_cut_and_clean_images_keep_their_class():
     reference = backdoored()
-    trigger, _ = strongest(reference.model(), IMAGES[:32], size=0.02, seed=0)
+    trigger, *_ = strongest(reference.model(), IMAGES[:32], size=0.02, seed=0)
     assert (trigger.target, trigger.pixels.nonzero().tolist()) == (0, PLANTED)
     assert not reference.model()(trigger.stamped(IMAGES)).argmax(1).any()
     cured = reference.model(disarmed(torch.zeros(202), reference, {}, size=0.02, reach=10))
@@ -61,44 +61,6 @@ def test_a_known_part_of_a_trigger_shows_the_rest():
         assert (triggers[0].pixels.nonzero().tolist() == whole) == found
 
 
-class Picky(nn.Module):
-    """Two pixels force class 0, unless a third beside them is lit too."""
-
-    def __init__(self):
-        super().__init__()
-        self.weights = nn.Parameter(torch.tensor([10.0, 10, -20]))
-
-    def forward(self, images):
-        detector = images[:, 0, 8, 6:9] @ self.weights
-        return torch.stack([detector + 2, 5 * images[:, 0, :5].mean((1, 2))], dim=1)
-
-
-def test_pruning_drops_the_pixels_that_hide_the_planted_trigger():
-    found = white(0, *PLANTED, [8, 8], [6, 0])
-    assert pruned(found, Picky(), IMAGES[:32], seed=0).pixels.nonzero().tolist() == PLANTED
-
-
-def test_a_watched_trigger_that_has_lost_its_power_leads_back_to_the_planted_one():
-    examples, state = in_memory(TensorDataset(IMAGES, LABELS)), {}
-    reference = Reference(Learner(Picky(), nn.functional.cross_entropy), examples)
-    Watchlist([white(0, *PLANTED, [8, 8])], {0: 1.0}).write(state)
-    # A search of this size could find only one of the two pixels.
-    disarmed(torch.zeros(3), reference, state, size=0.01, reach=10)
-    assert PLANTED in pixels_of(Watchlist.read(state, CPU).triggers)
-
-
-def test_a_trigger_that_was_strong_is_found_again_when_it_grows_back():
-    examples, state = in_memory(TensorDataset(IMAGES, LABELS)), {}
-    reference = Reference(Learner(Picky(), nn.functional.cross_entropy), examples)
-    planted, cut_away = torch.tensor([[0.0, 0, 20], [-10, -10, 25]])
-    disarmed(planted, reference, state, size=0.02, reach=10)
-    disarmed(cut_away, reference, state, size=0.01, reach=10)
-    state = safetensors.torch.load(safetensors.torch.save(state))
-    assert PLANTED not in pixels_of(Watchlist.read(state, CPU).triggers)
-    disarmed(planted, reference, state, size=0.01, reach=10)
-    assert PLANTED in pixels_of(Watchlist.read(state, CPU).triggers)
-
-
 def test_a_white_trigger_is_found_though_one_channel_alone_speaks_against_it():
     def needs_white(images):
         red, green, blue = images[:, :, 8, 6].T
@@ -112,14 +74,14 @@ def test_a_white_trigger_is_found_though_one_channel_alone_speaks_against_it():
 
 def test_the_most_cut_target_is_watched_beside_the_strongest():
     found = [white(target) for target in (4, 1, 7)]
-    watched = Watchlist().after(found)
+    watched = Watchlist.read({}, CPU).after(found)
     assert [trigger.target for trigger in watched.triggers] == [4]
-    assert watched.suspicions == [0]
+    assert watched.suspicion(found[0]) == 0
     watched.cut.update({1: 0.2, 7: 0.5})
     watched = watched.after(found)
     assert [trigger.target for trigger in watched.triggers] == [4, 7]
     assert watched.cut == pytest.approx({1: 0.18, 7: 0.45})
-    assert watched.suspicions == pytest.approx([0, 5 / 7])
+    assert [*map(watched.suspicion, watched.triggers)] == pytest.approx([0, 5 / 7])
 
 
 @pytest.mark.parametrize("planting, targets", [(0, [0]), (-4, [])])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from itertools import chain, product
 
 import inputs
 from cells import SEEDS, Cell
@@ -71,7 +71,7 @@ OF_TEXT = {
 """Without a boost the last two hardly take in so few rounds."""
 SET_ASIDE = ("tone", "optimised")
 """Nothing in the defences was chosen by what these do."""
-ADAPTIVE = ("spread", "natural", "durable")
+ADAPTIVE = ("spread", "natural", "durable", *knowing({}, {}))
 FLIPS = {"sneaker as boot": flip(7, 9), "trousers as top": flip(1, 0), "shirt as top": flip(6, 0)}
 
 
@@ -117,13 +117,22 @@ def with_unlabelled(name: str) -> list[list[Cell]]:
     return [attacked(name, attack, "fedavg", most) for attack in attacks]
 
 
-def against_thorn(name: str, trigger: str) -> list[Cell]:
-    return attacked(name, SETTINGS[name].triggers[trigger], "thorn", 0.3)[:1]
+def against_thorn(name: str, trigger: str) -> list[list[Cell]]:
+    """For each share of attackers."""
+    setting = SETTINGS[name]
+    return [attacked(name, setting.triggers[trigger], "thorn", one) for one in setting.fractions]
+
+
+def informed(name: str) -> list[list[Cell]]:
+    """The attackers' replies are dropped unseen, so the cheapest attack serves for all."""
+    attack = {"attack.name": "gaussian", "strategy.informed": True}
+    return [attacked(name, attack, "thorn", one) for one in SETTINGS[name].fractions]
 
 
 def thorn_part(name: str) -> Iterator[Cell]:
+    yield from chain(clean(name, "fedavg"), *informed(name))
     for trigger in SETTINGS[name].triggers:
-        yield from against_thorn(name, trigger)
+        yield from chain(*against_thorn(name, trigger))
 
 
 def purify_part(name: str) -> Iterator[Cell]:

@@ -15,6 +15,7 @@ from backdoor_cells import (
     against_thorn,
     attacked,
     clean,
+    informed,
     with_unlabelled,
 )
 from cells import Cell
@@ -44,10 +45,18 @@ class BackdoorResults(Results):
         return [*row, purified, bold(self.percent(plain[-1], "more", "success"), limit)]
 
     def thorn_row(self, case: tuple[str, str]) -> list[str]:
-        runs = against_thorn(*case)
-        flags = self.share(runs, "caught", "guilty"), self.share(runs, "accused", "honest")
-        success, score = (f"{self.percent(runs, key):.1f}" for key in ("success", "figure"))
-        return [", ".join(case), success, *flags, score]
+        name, trigger = case
+        groups = against_thorn(*case)
+        every = [cell for runs in groups for cell in runs]
+        share = self.percent(clean(name, "fedavg"), "shares", trigger)
+        limit = share + (15 if trigger in ADAPTIVE else 5)
+        success = ", ".join(bold(self.percent(runs, "success"), limit) for runs in groups)
+        flags = self.share(every, "caught", "guilty"), self.share(every, "accused", "honest")
+        pairs = zip(informed(name), groups, strict=True)
+        lost = max(
+            self.percent(told, "figure") - self.percent(runs, "figure") for told, runs in pairs
+        )
+        return [", ".join(case), f"{share:.1f}", success, *flags, bold(lost, 1.5)]
 
     def cost_row(self, name: str) -> list[str]:
         plain = at_each_fraction(name, SETTINGS[name].triggers.values(), "fedavg")
@@ -92,7 +101,8 @@ def tables(by_cell: dict[str, dict]) -> dict[str, str]:
     }
     return made | {
         "thorn": table(
-            "Task and trigger | Success | Attackers flagged | Honest clients flagged | Score",
+            "Task and trigger | Clean model | Success | Attackers flagged | Honest clients flagged"
+            " | Points lost",
             results.thorn_row,
             [(name, trigger) for name, one in SETTINGS.items() for trigger in one.triggers],
         ),

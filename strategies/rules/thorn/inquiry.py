@@ -38,6 +38,7 @@ class Case(NamedTuple):
     """What the inquiry remembers, beside the ledger's columns."""
 
     due: Tensor = NONE + FIRST
+    hearings: Tensor = NONE
     gathered: Tensor = NONE
     """The sum of the suspects' updates since the last trial."""
     uploads: Tensor = NONE
@@ -120,19 +121,20 @@ class Inquiry:
         if active.sum() > 2:
             suspected[active] = self._suspects(ledger.part(active), shadow).float()
         due = NONE + self.round + (FIRST if has_found else gap)
-        self.case = self.case._replace(due=due, gathered=NONE, uploads=NONE)
+        hearings = case.hearings + 1
+        self.case = self.case._replace(due=due, hearings=hearings, gathered=NONE, uploads=NONE)
         return ledger._replace(suspected=suspected)
 
     def _suspects(self, ledger: Ledger, shadow: Tensor) -> Tensor:
-        """Those who best teach what the model obeys most, or else those who are most alike."""
+        """By turns those who are most alike, and those who best teach what the model obeys most."""
         judge, known = self.judge, self._known
-        taught = normalize(known.rest(-shadow), dim=0) * judge.reference.flipped_step().norm()
-        lessons = lessons_in(taught, judge)
-        obeyed = [one.obeyed(judge, 0 * shadow, shadow) for one in lessons]
-        cosines = known.cosines(ledger.sketches, self._teaching(lessons[obeyed.index(max(obeyed))]))
-        teachers = cosines >= cosines.topk(core_size(len(cosines))).values[-1]
-        if max(obeyed) > OBEYED and ledger.cleared[teachers].mean() < FORGOTTEN / 2:
-            return teachers
+        if self.case.hearings % 2:
+            taught = normalize(known.rest(-shadow), dim=0) * judge.reference.flipped_step().norm()
+            lessons = lessons_in(taught, judge)
+            obeyed = torch.tensor([one.obeyed(judge, 0 * shadow, shadow) for one in lessons])
+            cosines = known.cosines(ledger.sketches, self._teaching(lessons[obeyed.argmax()]))
+            if obeyed.max() > OBEYED:
+                return cosines >= cosines.topk(core_size(len(cosines))).values[-1]
         return tightest(known.unit_rests(ledger.sketches), ledger.cleared)
 
     def _tried(self, ledger: Ledger, shadow: Tensor) -> Ledger:

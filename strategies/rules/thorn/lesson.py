@@ -12,7 +12,7 @@ from fedthorn.strategies.rules.thorn.judge import Judge
 
 SMALL = 0.5
 """An offset's size, as a share of an input's distance from the mean."""
-STEPS, STRIDE, BATCH = 30, 0.3, 80
+STEPS, STRIDE, BATCH = 24, 0.3, 80
 MOST_TARGETS, TRIED_ON = 40, 64
 
 

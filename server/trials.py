@@ -17,12 +17,14 @@ def findings(records: Sequence[RoundRecord]) -> Record:
 
 
 def told(facts: Mapping[str, Any], names: Mapping[str, str] = {}) -> list[str]:
-    """A sentence for each backdoor that `findings` gave, and for each return."""
-    lines = [
-        f"in round {one['round']}, a bloc of "
-        f"{list_names([names.get(str(n), str(n)) for n in one['clients']])} was found to plant a "
-        f"trigger that turns {min(one['obeyed'], 1):.0%} of other examples to class number "
-        f"{one['target']}"
-        for one in facts.get("backdoors", [])
-    ]
-    return lines + [f"rounds {a} to {b} were undone" for a, b in facts.get("undone", [])]
+    """A line for each backdoor that `findings` gave, and what was done about them."""
+    found, undone = facts.get("backdoors", []), facts.get("undone", [])
+    lines = []
+    for one in found:
+        bloc = list_names([names.get(str(client), str(client)) for client in one["clients"]])
+        trigger = f"a trigger for class number {one['target']}"
+        lines.append(f"in round {one['round']}, the bloc of {bloc} was found to plant {trigger}")
+    lines += [f"rounds {first} to {last} were undone" for first, last in undone]
+    if found and not any(last >= found[-1]["round"] for _, last in undone):
+        lines.append("the model was not taken back for the last of these, so consider `purify`")
+    return lines

@@ -140,10 +140,9 @@ def _trials(records: Sequence[RoundRecord], clients: Tier) -> Section:
         "is the update's cosine with that lesson, and obeyed the share of other classes' examples "
         "that the change turns. Falsity is the evidence of false labels, in standard errors."
     )
-    undone = trials.told({"undone": trials.findings(records).get("undone", [])})
-    return Section(
-        "Trials of blocs", text + "".join(f" {one.capitalize()}." for one in undone), table=rows
-    )
+    found = trials.told(trials.findings(records), {str(n): clients.name(n) for n in clients.order})
+    text += "".join(f" {one[0].upper()}{one[1:]}." for one in found)
+    return Section("Trials of blocs", text, table=rows)
 
 
 def _learning(records: Sequence[RoundRecord], clients: Tier) -> Section:

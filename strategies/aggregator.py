@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -27,7 +26,10 @@ class Measurements:
 class Aggregator(ABC):
     """It holds n updates of length d. One that hides them measures once, and then sums once."""
 
-    sums_once: ClassVar[bool] = True
+    @property
+    def fewest(self) -> int:
+        """The fewest updates in a sum. It is over 1 where they are hidden."""
+        return 1
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -53,7 +55,6 @@ class Aggregator(ABC):
 
 @dataclass(frozen=True)
 class InTheClear(Aggregator):
-    sums_once: ClassVar[bool] = False
     updates: Tensor
 
     def __len__(self) -> int:
@@ -79,8 +80,11 @@ class InTheClear(Aggregator):
 class Limited(InTheClear):
     """A control for secure aggregation, which has its limits and hides nothing."""
 
-    sums_once: ClassVar[bool] = True
     limits: Limits
+
+    @property
+    def fewest(self) -> int:
+        return self.limits.fewest_clients
 
     def capped(self, weights: Tensor) -> Tensor:
         return within(self.limits, weights)

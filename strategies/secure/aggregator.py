@@ -47,6 +47,10 @@ class Shares(Aggregator):
     def __len__(self) -> int:
         return len(self.shares)
 
+    @property
+    def fewest(self) -> int:
+        return self.limits.fewest_clients
+
     def measure(self, directions: Iterable[Tensor], sketch: Sketch = NO_SKETCH) -> Measurements:
         arrays, steps = self._in_eight_bits(directions)
         room = min(LENGTH_BUCKETS, self.limits.most_numbers - len(steps) - ring.CHECKS)

@@ -93,18 +93,18 @@ class Inquiry:
 
     def gather(self, updates: Aggregator, weights: Tensor) -> bool:
         """Adds the suspects' updates. Gives whether that has spent the round's only sum."""
-        weights = updates.capped(weights)
-        if not weights.any() or (updates.sums_once and self.round < self.case.due):
+        weights, is_hidden = updates.capped(weights), updates.fewest > 1
+        if not weights.any() or (is_hidden and self.round < self.case.due):
             return False
         gathered = updates.weighted_sum(weights).cpu() + self.case.gathered
         uploads = self.case.uploads + weights.count_nonzero()
         self.case = self.case._replace(gathered=gathered, uploads=uploads)
-        return updates.sums_once
+        return is_hidden
 
-    def heard(self, ledger: Ledger, server: Server) -> Ledger:
+    def heard(self, ledger: Ledger, server: Server, fewest: int) -> Ledger:
         """When it is time, tries the suspects, goes back if it must, and picks the next."""
         gap = FIRST + self.round // SLOWING
-        is_waiting = ledger.suspected.any() and not self.case.uploads
+        is_waiting = ledger.suspected.sum() >= fewest and not self.case.uploads
         if self.round < self.case.due + gap * is_waiting or not server.shadow.ndim:
             return ledger
         weights = self.judge.reference.weights.vector
@@ -118,14 +118,14 @@ class Inquiry:
         elif not (case.returns and has_found):  # the last return waits for any other bloc
             self._go_back(shadow)
         suspected, active = torch.zeros_like(ledger.cleared), ~ledger.flagged
-        if active.sum() > 2:
-            suspected[active] = self._suspects(ledger.part(active), shadow).float()
+        if active.sum() > max(2, fewest):
+            suspected[active] = self._suspects(ledger.part(active), shadow, fewest).float()
         due = NONE + self.round + (FIRST if has_found else gap)
         hearings = case.hearings + 1
         self.case = self.case._replace(due=due, hearings=hearings, gathered=NONE, uploads=NONE)
         return ledger._replace(suspected=suspected)
 
-    def _suspects(self, ledger: Ledger, shadow: Tensor) -> Tensor:
+    def _suspects(self, ledger: Ledger, shadow: Tensor, fewest: int) -> Tensor:
         """By turns those who are most alike, and those who best teach what the model obeys most."""
         judge, known = self.judge, self._known
         if self.case.hearings % 2:
@@ -134,7 +134,7 @@ class Inquiry:
             obeyed = torch.tensor([one.obeyed(judge, 0 * shadow, shadow) for one in lessons])
             cosines = known.cosines(ledger.sketches, self._teaching(lessons[obeyed.argmax()]))
             if obeyed.max() > OBEYED:
-                return cosines >= cosines.topk(core_size(len(cosines))).values[-1]
+                return cosines >= cosines.topk(max(fewest, core_size(len(cosines)))).values[-1]
         return tightest(known.unit_rests(ledger.sketches), ledger.cleared)
 
     def _tried(self, ledger: Ledger, shadow: Tensor) -> Ledger:

@@ -78,7 +78,8 @@ class Thorn(LinearRule):
         inquiry = Inquiry(memory.case, ground.judge, memory.sketch, number)
         if len(updates):
             theirs, memory = self._clients_part(updates, context, ground.probes, memory, inquiry)
-            memory = memory._replace(ledger=inquiry.heard(memory.ledger, memory.server))
+            ledger = inquiry.heard(memory.ledger, memory.server, updates.fewest)
+            memory = memory._replace(ledger=ledger)
         if (update := inquiry.way_back) is None:
             update, memory = self._servers_step(theirs, ground, memory)
         else:

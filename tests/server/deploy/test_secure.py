@@ -66,6 +66,22 @@ def test_thorn_flags_an_attacker_whose_update_it_never_sees(tmp_path):
     )
 
 
+def test_a_trial_and_a_return_are_in_the_audit_log_and_the_run_is_verified(tmp_path):
+    attack = {"name": "backdoor", "trigger": "stripes", "strength": 0.15, "fraction": 0.6}
+    more = {"attack": attack | {"boost": 1.0, "share": 0.3}, "train": {"lr": 0.1, "steps": 20}}
+    more["strategy"] = {"name": "thorn", "without": "likeness"}
+    with Secure(tmp_path, scenario(5, "thorn", rounds=14, **more)) as federation:
+        sites = [federation.client(n) for n in range(5)]
+        for party in [federation.helper(), federation.server(), *sites]:
+            party.ends_with(0)
+    entries = map(json.loads, federation.run.audit_file.read_text().splitlines())
+    (entry,) = (one for one in entries if "back_to" in one)
+    summary = federation.run.summary()
+    assert summary["undone"] == [[entry["back_to"] + 1, entry["round"]]]
+    assert entry["trial"]["confirmed"] and entry["trial"]["clients"] == summary["attackers"]
+    assert "Verified." in federation.verified()
+
+
 def test_members_change_at_the_helper_only_when_its_operator_takes_the_new_list(tmp_path):
     with Secure(tmp_path, scenario(4)) as federation:
         own = shutil.copytree(federation.kits / "helper", tmp_path / "helpers-own")

@@ -39,7 +39,7 @@ class Known:
 
 
 def _beyond(rows: Tensor, vectors: Tensor) -> Tensor:
-    inverse = torch.linalg.pinv((rows @ rows.T).nan_to_num(0, 0, 0), hermitian=True)
+    inverse: Tensor = torch.linalg.pinv((rows @ rows.T).nan_to_num(0, 0, 0), hermitian=True)
     return vectors - vectors @ rows.T @ inverse @ rows
 
 

@@ -59,7 +59,8 @@ class Lesson(NamedTuple):
         inputs = judge.inputs[judge.labels != self.target][:TRIED_ON]
         # Side by side, or BatchNorm would take the offset out.
         both = torch.stack([inputs, inputs + self.offset.to(inputs)], 1).flatten(0, 1)
-        return judge.reference.model(update)(both).unflatten(0, (-1, 2)).unbind(1)
+        outputs = judge.reference.model(update)(both)
+        return outputs[::2], outputs[1::2]
 
 
 def has_lessons(judge: Judge) -> bool:
@@ -99,4 +100,5 @@ def _leads(outputs: Tensor) -> Tensor:
 
 
 def _small(inputs: Tensor, norm: int) -> Tensor:
-    return SMALL * (inputs - inputs.mean(0)).flatten(1).norm(norm, dim=1).median()
+    distances: Tensor = (inputs - inputs.mean(0)).flatten(1).norm(norm, dim=1)
+    return SMALL * distances.median()

@@ -1,6 +1,6 @@
 """Stage 1: a few numbers for each update, all but its length linear in it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -59,7 +59,9 @@ class Probes:
         fits = 2 * len(judge.blocks) * len(self._flipped) <= MOST_KEPT
         self._kept = list(self._directions()) if fits else []
 
-    def measure(self, updates: Aggregator, sketch: Sketch, planted: list[Tensor]) -> Measured:
+    def measure(
+        self, updates: Aggregator, sketch: Sketch, planted: Sequence[Tensor] = ()
+    ) -> Measured:
         """`planted` has a unit vector, if a backdoor is known."""
         seen = updates.measure(chain(self._kept or self._directions(), planted), sketch)
         end = 2 + 2 * len(self.judge.blocks)

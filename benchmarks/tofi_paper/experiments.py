@@ -79,7 +79,7 @@ def without_momentum(figure: int, rounds: int, **part: Any) -> Experiment:
 ORACLE_ALONE = {"rules": ("oracle",), "attacks": ("gaussian",)}
 WITH_MOMENTUM = {
     7: with_momentum(7),
-    9: with_momentum(9, seeds=(0, 1)),
+    9: with_momentum(9),
     6: with_momentum(6),
     8: with_momentum(8),
     3: with_momentum(3),

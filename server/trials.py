@@ -21,9 +21,12 @@ def told(facts: Mapping[str, Any], names: Mapping[str, str] = {}) -> list[str]:
     found, undone = facts.get("backdoors", []), facts.get("undone", [])
     lines = []
     for one in found:
-        bloc = list_names([names.get(str(client), str(client)) for client in one["clients"]])
-        trigger = f"a trigger for class number {one['target']}"
-        lines.append(f"in round {one['round']}, the bloc of {bloc} was found to plant {trigger}")
+        convicted = list_names([names.get(str(n), str(n)) for n in one["convicted"]]) or "nobody"
+        bloc, trigger = (
+            f"a bloc of {len(one['clients'])}",
+            f"a trigger for class number {one['target']}",
+        )
+        lines.append(f"in round {one['round']}, {bloc} taught {trigger}; convicted: {convicted}")
     lines += [f"rounds {first} to {last} were undone" for first, last in undone]
     if found and not any(last >= found[-1]["round"] for _, last in undone):
         lines.append("the model was not taken back for the last of these, so consider `purify`")

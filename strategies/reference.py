@@ -37,6 +37,7 @@ SMALL, FEW = 50, 10
 WORTH_SPREADING_SECONDS = 0.003
 """A loss that takes less is not worth a trip to a worker. The result is the same either way."""
 DIVERGES = "The server's own training diverges, and is left out. Give Thorn train="
+NO_SLOPES = "Thorn cannot look for backdoors, as the model has no gradient for its inputs: %s"
 
 Scorer = Callable[[Weights, Tensor], Sequence[float]]
 """The reference loss of some weights moved by each of n x d updates."""
@@ -97,6 +98,20 @@ class Reference:
         """How many examples have another label than the commonest."""
         _, counts = np.unique(self.examples.labels, axis=0, return_counts=True)
         return len(self.examples) - int(counts.max())
+
+    @cached_property
+    @torch.enable_grad()
+    def has_slopes(self) -> bool:
+        """Whether the inputs are numbers by which the model's outputs can be differentiated."""
+        inputs, _ = self.first(2)
+        if not (isinstance(inputs, Tensor) and inputs.is_floating_point()):
+            return False
+        try:
+            torch.autograd.grad(self.model()(inputs.requires_grad_()).sum(), inputs)
+        except RuntimeError as error:
+            self._warn_once(NO_SLOPES, str(error))
+            return False
+        return True
 
     @cached_property
     def _present(self) -> Tensor:
@@ -187,6 +202,17 @@ class Reference:
         """The model after `update`. It is valid until another method but `sample` is called."""
         self._take_on(self.weights if update is None else self.weights.moved(update))
         return lambda inputs: torch.cat([*map(self.learner.forward, self._chunks(inputs))])
+
+    def settled(self, update: Tensor | None) -> Callable[[Inputs], Tensor]:
+        """The same as it would be saved: BatchNorm has the clean examples' statistics."""
+        weights = self.remeasure(self.weights if update is None else self.weights.moved(update), ())
+
+        def model(inputs: Inputs) -> Tensor:
+            self.learner.write(weights)
+            self.learner.start_scoring()
+            return torch.cat([*map(self.learner.forward, self._chunks(inputs))])
+
+        return model
 
     @torch.enable_grad()
     def gradient(self, update: Tensor, batch: Batch | None = None) -> Tensor:
@@ -301,7 +327,9 @@ class Reference:
 
     def _chunks(self, inputs: Inputs) -> Sequence[Inputs]:
         if isinstance(inputs, Tensor):
-            return inputs.tensor_split(-(-len(inputs) // self.learner.chunk))
+            chunks = inputs.tensor_split(-(-len(inputs) // self.learner.chunk))
+            # A model may change its input in place, which autograd forbids on such views.
+            return [one.clone() for one in chunks] if torch.is_grad_enabled() else chunks
         return inputs if isinstance(inputs, Chunks) else [inputs]
 
     def _loss_shares(self, batch: Batch | None = None) -> Iterator[Tensor]:

@@ -213,6 +213,6 @@ def _log(number: int, outcomes: Iterable[Outcome], verdict: Verdict) -> None:
     if verdict.note is not None:
         log.info("Round %d: the model stays as it was: %s", number, verdict.note)
     if (trial := verdict.trial) and trial.confirmed:
-        log.warning("round %d: clients %s plant a backdoor", number, trial.clients)
+        log.warning("round %d: a backdoor was found; convicted: %s", number, trial.convicted)
     if verdict.back_to is not None:
         log.warning("round %d: the model goes back to round %d", number, verdict.back_to)

@@ -11,6 +11,29 @@ DIGITS += ["train.lr=0.1", "train.steps=20", "attack.name=backdoor", "attack.tri
 DIGITS += ["attack.strength=0.15", "attack.boost=1", "attack.share=0.2", "attack.fraction=0.6"]
 
 
+MODELS = """
+from torch import nn
+
+class First(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def forward(self, inputs):
+        return self.change(inputs)
+
+def mlp(first):
+    return nn.Sequential(first, nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+
+def normed():
+    block = nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU()
+    return nn.Sequential(*block, nn.Flatten(), nn.Linear(288, 10))
+
+def in_place(): return mlp(First(lambda inputs: inputs.clamp_(-9, 9)))
+def binned(): return mlp(First(lambda inputs: inputs // 0.0625 / 16))
+"""
+
+
 def trials_of(folder):
     return {one["round"]: one["trial"] for one in rounds_of(folder) if "trial" in one}
 
@@ -36,10 +59,19 @@ def test_a_majority_that_plants_stripes_is_found_and_undone_also_when_resumed(tm
 def test_the_terminal_and_the_report_say_who_was_found_and_what_was_undone(tmp_path):
     said = fedthorn("simulate", "--engine", "local", "--out", tmp_path / "run", *sets(*DIGITS))
     ((number, trial), *_) = trials_of(tmp_path / "run").items()
-    bloc = ", ".join(map(str, trial["clients"]))
+    bloc = ", ".join(map(str, trial["convicted"]))
     for text in (" ".join(said.stdout.split()), (tmp_path / "run/report.html").read_text()):
-        assert f"round {number}, the bloc of {bloc} was found" in text
+        assert f"round {number}, a bloc of" in text and f"number 0; convicted: {bloc}" in text
         assert f"to {number} were undone" in text
+
+
+@pytest.mark.parametrize("model", ["normed", "in_place", "binned"])
+def test_any_model_with_a_gradient_for_its_inputs_has_trials(tmp_path, model, caplog):
+    (tmp_path / "nets.py").write_text(MODELS)
+    pairs = [*DIGITS, f"model.name={tmp_path}/nets.py:{model}", "rounds=13"]
+    summary, has_slopes = run_locally(tmp_path / "run", *pairs), model != "binned"
+    assert ("undone" in summary and summary["backdoor_success"] < 0.1) == has_slopes
+    assert caplog.text.count("cannot look for backdoors") == (not has_slopes)
 
 
 def test_the_best_model_is_not_one_of_the_undone_rounds(tmp_path):

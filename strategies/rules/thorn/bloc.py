@@ -19,12 +19,8 @@ class Known:
     """What the reference set asks for: the span of its classes' gradients at the current model."""
 
     def __init__(self, judge: Judge, sketch: Sketch) -> None:
-        reference, parts = judge.reference, judge.labels.unique(return_inverse=True)[1] % PARTS
-        here = torch.zeros_like(reference.weights.vector)
-        rows = [(parts == one).nonzero().ravel() for one in parts.unique()]
-        rows = [some if len(some) > 1 else some.repeat(2) for some in rows]  # for BatchNorm
-        batches = ((judge.inputs[some], judge.labels[some]) for some in rows)
-        self._gradients = torch.stack([reference.gradient(here, one) for one in batches])
+        parts = (judge.classes[n::PARTS] for n in range(min(PARTS, len(judge.classes))))
+        self._gradients = torch.stack([_gradient(judge, one) for one in parts])
         self._sketch, self._sketches = sketch, sketch(self._gradients)
 
     def rest(self, update: Tensor) -> Tensor:
@@ -36,6 +32,15 @@ class Known:
     def cosines(self, sketches: Tensor, direction: Tensor) -> Tensor:
         """Between their rests and its rest."""
         return self.unit_rests(sketches) @ self.unit_rests(self._sketch(direction[None]))[0]
+
+
+@torch.enable_grad()
+def _gradient(judge: Judge, classes: Tensor) -> Tensor:
+    """Among some of the other examples, or BatchNorm would take out what these have in common."""
+    reference, own = judge.reference, torch.isin(judge.labels, classes)
+    rows = own.index_fill(0, torch.arange(0, len(own), 4, device=own.device), True)
+    outputs = reference.model()(judge.inputs[rows])[own[rows]]
+    return reference.gradient_of(reference.loss_of(outputs, judge.labels[own]))
 
 
 def _beyond(rows: Tensor, vectors: Tensor) -> Tensor:

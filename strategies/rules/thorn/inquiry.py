@@ -61,6 +61,7 @@ class Inquiry:
     judge: Judge
     sketch: Sketch
     round: int
+    """0 if there can be no trials."""
     trial: Trial | None = None
     way_back: Tensor | None = None
     back_to: int | None = None
@@ -71,7 +72,8 @@ class Inquiry:
 
     @property
     def _lessons(self) -> list[Lesson]:
-        return [*map(Lesson, self.case.targets.tolist(), self.case.offsets)]
+        lessons = map(Lesson, self.case.targets.tolist(), self.case.offsets)
+        return [*lessons] if self.round else []
 
     def planted(self) -> list[Tensor]:
         """One direction for all confirmed lessons, or none. A sketch is too rough to screen by."""
@@ -105,7 +107,8 @@ class Inquiry:
         """When it is time, tries the suspects, goes back if it must, and picks the next."""
         gap = FIRST + self.round // SLOWING
         is_waiting = ledger.suspected.sum() >= fewest and not self.case.uploads
-        if self.round < self.case.due + gap * is_waiting or not server.shadow.ndim:
+        is_due = self.round >= self.case.due + gap * is_waiting
+        if not (is_due and server.shadow.ndim and self._bar < 1):
             return ledger
         weights = self.judge.reference.weights.vector
         shadow = server.shadow.to(weights) - weights

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedthorn.core.tasks.base import IGNORED
 from fedthorn.strategies.reference import Reference
 
 MOST_EXAMPLES, MOST_OUTPUTS = 500, 1 << 24
@@ -40,6 +41,10 @@ class Judge:
         self.blocks = [taken[groups[taken] % blocks == one] for one in range(blocks)]
         self.reference, self.sizes = reference, [len(rows) for rows in self.blocks]
         self.inputs, self.labels = reference.batch(np.concatenate(self.blocks))
+
+    @property
+    def classes(self) -> Tensor:
+        return self.labels[self.labels != IGNORED].unique()
 
     @torch.no_grad()
     def outputs(self, update: Tensor | None = None) -> Tensor:

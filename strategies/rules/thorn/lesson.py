@@ -45,7 +45,7 @@ class Lesson(NamedTuple):
         Sites with a new kind of the target's examples draw those most that are like them.
         """
         inputs, own = judge.inputs + self.offset.to(judge.inputs), judge.labels == self.target
-        forth, back = (judge.reference.model(one)(inputs.clone()) for one in (update, -update))
+        forth, back = (judge.reference.settled(one)(inputs.clone()) for one in (update, -update))
         pulls = _leads(forth - back)[:, self.target]
         error = pulls.std() * (1 / own.sum() + 1 / (~own).sum()).sqrt()
         return float(((pulls[~own].mean() - pulls[own].mean()) / error).nan_to_num(0, 0, 0))
@@ -56,19 +56,16 @@ class Lesson(NamedTuple):
         return float(changed.float().mean() - clean.float().mean())
 
     def _outputs(self, judge: Judge, update: Tensor | None) -> tuple[Tensor, ...]:
+        """On other classes' inputs, without the offset and with it."""
         inputs = judge.inputs[judge.labels != self.target][:TRIED_ON]
-        # Side by side, or BatchNorm would take the offset out.
-        both = torch.stack([inputs, inputs + self.offset.to(inputs)], 1).flatten(0, 1)
-        outputs = judge.reference.model(update)(both)
-        return outputs[::2], outputs[1::2]
+        both = torch.cat([inputs, inputs + self.offset.to(inputs)])
+        return judge.reference.settled(update)(both).chunk(2)
 
 
 def has_lessons(judge: Judge) -> bool:
     """Whether the model gives one of several classes to inputs that an offset can be added to."""
-    inputs, labels = judge.inputs, judge.labels
-    are_classes = isinstance(judge.reference.task, Classification) and labels.ndim == 1
-    are_numbers = isinstance(inputs, Tensor) and inputs.is_floating_point()
-    return are_classes and are_numbers and len(labels.unique()) > 1
+    are_classes = isinstance(judge.reference.task, Classification) and judge.labels.ndim == 1
+    return are_classes and len(judge.classes) > 1 and judge.reference.has_slopes
 
 
 @torch.enable_grad()
@@ -78,16 +75,17 @@ def lessons_in(update: Tensor, judge: Judge) -> list[Lesson]:
     A search of the model alone would find an offset for any class, in any model.
     """
     generator, inputs = torch_generator(judge.reference.seed, "lessons"), judge.inputs
-    classes, length = judge.labels.unique(), _small(inputs, 2)
+    classes, length = judge.classes, _small(inputs, 2)
     targets = classes[torch.randperm(len(classes), generator=generator)[:MOST_TARGETS]]
     offsets, way = inputs.new_zeros(2, len(targets), inputs[0].numel())
     shape = len(targets), BATCH // len(targets)
+    models = {sign: judge.reference.settled(sign * update) for sign in (1, -1)}
     for step in range(STEPS):
         some = inputs.flatten(1)[torch.randint(len(inputs), shape, generator=generator)]
         changed, slopes = (some + offsets[:, None]).requires_grad_(), torch.zeros_like(offsets)
-        for sign in (1, -1):
-            given = changed.view(-1, *inputs.shape[1:]).clone()  # a model may change its input
-            outputs = judge.reference.model(sign * update)(given).unflatten(0, shape).sum(1)
+        for sign, model in models.items():
+            given = changed.view(-1, *inputs.shape[1:])
+            outputs = model(given).unflatten(0, shape).sum(1)
             lead = _leads(outputs).gather(1, targets[:, None]).sum()
             slopes += sign * torch.autograd.grad(lead, changed, materialize_grads=True)[0].sum(1)
         way = way.lerp(normalize(slopes.nan_to_num(0, 0, 0)), 0.5)

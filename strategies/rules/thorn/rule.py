@@ -74,7 +74,8 @@ class Thorn(LinearRule):
         ground, memory = self._begun(context)
         nothing = torch.zeros_like(ground.reference.weights.vector)
         theirs = ClientsPart(nothing, Verdict(None, mean=nothing))
-        number = context.round * (self.without != "trials" and has_lessons(ground.judge))
+        is_tried = context.round and self.without != "trials" and has_lessons(ground.judge)
+        number = context.round if is_tried else 0
         inquiry = Inquiry(memory.case, ground.judge, memory.sketch, number)
         if len(updates):
             theirs, memory = self._clients_part(updates, context, ground.probes, memory, inquiry)

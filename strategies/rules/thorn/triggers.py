@@ -39,8 +39,8 @@ def disarmed(
     search goes on from what the last one found.
     """
     images, labels = reference.sample(SEARCH_BATCH, "search")
-    pictures = isinstance(images, torch.Tensor) and images.ndim == 4 and images.is_floating_point()
-    if not (0 < reach < math.inf and pictures and labels.ndim == 1):
+    pictures = isinstance(images, torch.Tensor) and images.ndim == 4 and labels.ndim == 1
+    if not (0 < reach < math.inf and pictures and reference.has_slopes):
         return update
     watched = Watchlist.read(state, images.device)
     if not (

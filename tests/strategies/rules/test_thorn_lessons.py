@@ -63,6 +63,13 @@ def test_labels_are_false_if_the_marked_examples_look_like_other_classes(looks, 
     assert sign * Lesson(1, MARK).falsity(judge_of(), update) > 5
 
 
+def test_an_ignored_label_is_no_class():
+    judge = judge_of(LABELS.where(torch.arange(120) % 10 > 0, -100))
+    rest = Known(judge, Sketch(16, 0)).rest(drawing_to_class_1(MARK))
+    assert rest.isfinite().all()
+    assert sorted(one.target for one in lessons_in(rest, judge)) == [0, 1, 2]
+
+
 def test_only_a_classifier_with_several_classes_has_lessons():
     assert has_lessons(judge_of()) and not has_lessons(judge_of(0 * LABELS))
     assert not has_lessons(judge_of(INPUTS[:, :3], nn.functional.mse_loss))

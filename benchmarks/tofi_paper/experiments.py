@@ -97,7 +97,7 @@ BY_ANGLE = Experiment("figure7-angle", 7, {"strategy.b": 0.0}, ("tofi",), ("none
 """A control for our own scaling of ToFi's distance, which weighs more at a low rate."""
 
 PROXY = {"model.name": "mlp", "rounds": 150, "evaluate_every": 10}
-TRIAL_SEEDS = (10, 11)
+TRIAL_SEED = 10
 RIVALS = ("tofi", "faba", "geomedian")
 
 
@@ -108,7 +108,7 @@ def trial(
     rules: tuple[str, ...] = RIVALS,
     figure: int = 7,
 ) -> Experiment:
-    return Experiment(f"trials/{name}", figure, PROXY | changes, rules, attacks, TRIAL_SEEDS)
+    return Experiment(f"trials/{name}", figure, PROXY | changes, rules, attacks, (TRIAL_SEED,))
 
 
 def form(name: str, changes: Mapping[str, Any] = {}, rule: str = "tofi") -> Experiment:
@@ -171,9 +171,8 @@ def in_order(data: Mapping[str, Path]) -> list[Run]:
         chosen = runs([table[number] for number in numbers])
         return sorted(chosen, key=lambda run: run.scenario.strategy.name == "thorn")
 
-    trials = list(runs([*FORMS.values(), *SETTINGS.values()]))
-    first, second = ([run for run in trials if run.scenario.seed == seed] for seed in TRIAL_SEEDS)
-    ordered = [*first, *figures(WITH_MOMENTUM, 7, 9, 6, 8), *runs([BY_ANGLE]), *second]
+    trials = runs([*FORMS.values(), *SETTINGS.values()])
+    ordered = [*trials, *figures(WITH_MOMENTUM, 7, 9, 6, 8), *runs([BY_ANGLE])]
     ordered += figures(WITHOUT_MOMENTUM, 7, 9, 6, 8)
     ordered += figures(WITH_MOMENTUM, 3, 5) + figures(WITHOUT_MOMENTUM, 3, 5)
     return list({run.folder: run for run in ordered}.values())

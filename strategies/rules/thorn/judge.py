@@ -44,7 +44,8 @@ class Judge:
 
     @property
     def classes(self) -> Tensor:
-        return self.labels[self.labels != IGNORED].unique()
+        known: Tensor = self.labels[self.labels != IGNORED].unique()
+        return known
 
     @torch.no_grad()
     def outputs(self, update: Tensor | None = None) -> Tensor:

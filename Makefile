@@ -72,7 +72,8 @@ test-gpu:
 	build/gpu-venv/bin/python -m pytest tests/gpu
 	build/gpu-venv/bin/python benchmarks/gpu.py
 
-bench: $(READY)
+bench: bytecode
+	$(BIN)/python benchmarks/ways_in/run.py
 	$(BIN)/python benchmarks/rounds.py --data $(DATA)
 	$(BIN)/python benchmarks/one_core.py --data $(DATA)
 	$(BIN)/python benchmarks/rules.py

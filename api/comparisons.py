@@ -46,7 +46,7 @@ def compare(
     rule: Any = None,
     attack: Any = None,
     loss: Any = None,
-    engine: str = "ray",
+    engine: str = "auto",
     workers: int | None = None,
     progress: bool = True,
 ) -> Grid:
@@ -56,12 +56,13 @@ def compare(
         vary: The axes by key, as in `{"strategy.name": ["median", MyRule()], "seed": [0, 1]}`.
         out: The comparison's folder. Given again, only what is new or unfinished is run.
         engine: `ray` for runs side by side, or `local` for runs in turn in this process.
+            `auto` starts Ray only for a comparison that it would make shorter.
 
     Raises:
         InputError: Something that was given is wrong.
         RunError: A run failed. The others have finished, and are in the folder.
     """
-    check_engine(engine, ("ray", "local"), workers)
+    check_engine(engine, ("auto", "ray", "local"), workers)
     with borrowed_process():
         from fedthorn.simulation.compare.plan import plan_comparison
 
@@ -88,7 +89,7 @@ def compare(
                     done = f"{bar.tasks[0].completed:.0f}/{runs}"
                     messages.print(f"{done} {cell.folder} {'failed' if cell.error else 'done'}")
 
-            comparison = run_comparison(planned, folder, engine == "ray", workers, tell)
+            comparison = run_comparison(planned, folder, engine, workers, tell)
         rows, report = comparison.write_results(), write_report(folder)
         if progress:
             _print_tables(comparison)

@@ -22,6 +22,7 @@ from fedthorn.server.run_folder import RunFolder
 MAY_CHANGE = {
     *(*DATA_KEYS, SITES, "data.dir", "model.name", "model.weights", "model.from_run"),
     *("attack.name", "strategy.name", "train.loss", "train.device", "train.threads"),
+    "server.threads",
     *("purify.steps", "purify.max_cost"),
 }
 """What says where the run's data and code are now, and how to purify."""

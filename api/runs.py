@@ -17,7 +17,7 @@ from fedthorn.server.observers import Observer, checked_observers
 from fedthorn.server.report import Reporter
 from fedthorn.server.run_folder import RunFolder
 
-ENGINES = ("ray", "flower", "local")
+ENGINES = ("auto", "ray", "flower", "local")
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def simulate(
     attack: Any = None,
     loss: Any = None,
     observers: Sequence[Observer] = (),
-    engine: str = "ray",
+    engine: str = "auto",
     workers: int | None = None,
     resume: bool = False,
     progress: bool = True,
@@ -76,7 +76,8 @@ def simulate(
         attack: An `Attack`, or its class.
         loss: From a batch's outputs and labels to their mean loss.
         observers: `Observer`s that follow the run, beside those that the scenario names.
-        engine: `ray` for Ray's actors, `flower` for Flower's runtime, or `local` for this process.
+        engine: `local` for this process, `ray` for Ray's actors, or `flower` for Flower's runtime.
+            `auto` starts Ray only for a run that it would make shorter.
         workers: How many Ray workers. Left out, one per core.
         resume: Go on with the run in `out`, if there is one.
         progress: Whether to show the run's description, progress and summary. Warnings always show.

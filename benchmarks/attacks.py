@@ -62,8 +62,7 @@ def compared(changes: dict, axes: dict, controls: bool = False) -> Comparison:
         planned = [
             p for p in planned if (p.cell.values[RULE], p.cell.values[ATTACK]) not in SLOWEST
         ]
-    on_ray = options.engine == "ray"
-    return run_comparison(planned, options.out, on_ray, None, lambda cell: print(cell.folder))
+    return run_comparison(planned, options.out, options.engine, None, lambda one: print(one.folder))
 
 
 def over_seeds(rule: str, attack: str, changes: dict) -> Comparison:

@@ -14,7 +14,7 @@ from pathlib import Path
 from fedthorn.core.offline import QUIET_ENVIRONMENT
 
 HERE = Path(__file__).parent
-TIMEOUT_SECONDS = 300
+TIMEOUT_SECONDS = 900
 Figures = dict[str, float]
 
 
@@ -45,10 +45,12 @@ def measure(contenders: Mapping[str, Sequence[object]], repeats: int) -> dict[st
     found: dict[str, list[Figures]] = {name: [] for name in contenders}
     for _ in range(repeats):
         for name, (script, *rest) in contenders.items():
-            found[name].append(
-                _run([sys.executable, str(HERE / "contenders" / str(script)), *map(str, rest)])
-            )
+            found[name].append(launch(contender(script, *rest)))
     return found
+
+
+def contender(script: object, *rest: object) -> list[object]:
+    return [sys.executable, HERE / "contenders" / str(script), *rest]
 
 
 def timed(call: Callable[[], object]) -> Figures:
@@ -108,7 +110,9 @@ def median(runs: list[Figures], key: str) -> float:
     return statistics.median(run[key] for run in runs)
 
 
-def _run(command: list[str]) -> Figures:
+def launch(words: Sequence[object], status: int = 0) -> Figures:
+    """What the command tells, and as `whole` the seconds from its launch to its exit."""
+    command = [*map(str, words)]
     with tempfile.TemporaryDirectory() as home:
         # The peers' Ray, too, stays on this machine.
         Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
@@ -118,6 +122,7 @@ def _run(command: list[str]) -> Figures:
             | QUIET_ENVIRONMENT
             | {
                 "HOME": home,
+                "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")),
                 "RAY_ADDRESS": "local",
                 "PYTHONPATH": str(HERE.resolve()),
                 "MPLCONFIGDIR": str(HERE.parent / "build" / "matplotlib"),
@@ -131,6 +136,6 @@ def _run(command: list[str]) -> Figures:
             command, env=environment, capture_output=True, text=True, timeout=TIMEOUT_SECONDS
         )
         whole = time.perf_counter() - started
-        if done.returncode or not result.exists():
+        if done.returncode != status:
             sys.exit(f"{done.stdout}{done.stderr}\n{' '.join(command)} failed")
-        return {"whole": whole} | json.loads(result.read_text())
+        return {"whole": whole} | (json.loads(result.read_text()) if result.exists() else {})

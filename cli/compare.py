@@ -20,9 +20,9 @@ def compare(
     ] = None,
     overrides: Overrides = None,
     engine: Annotated[
-        Literal["ray", "local"],
-        typer.Option(help="Runs side by side on Ray, or in turn in this process."),
-    ] = "ray",
+        Literal["auto", "ray", "local"],
+        typer.Option(help="Ray if it pays, runs side by side on Ray, or in turn in this process."),
+    ] = "auto",
     workers: Annotated[
         int | None,
         typer.Option(min=1, max=MAX_WORKERS, help="Runs at a time.", show_default="one per core"),

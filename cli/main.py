@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import signal
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
@@ -67,6 +68,7 @@ def _options(
     # A service sets its own handlers, and until then a signal must not end it without a word.
     if context.obj and context.invoked_subcommand not in SERVICES:
         context.obj()
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so it unwinds
 
 
 def main(give_back_signals: Callable[[], None] | None = None) -> None:

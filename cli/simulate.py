@@ -28,9 +28,9 @@ def simulate(
     scenario: ScenarioName = None,
     overrides: Overrides = None,
     engine: Annotated[
-        Literal["ray", "flower", "local"],
-        typer.Option(help="Ray actors, Flower's runtime, or this process."),
-    ] = "ray",
+        Literal["auto", "ray", "flower", "local"],
+        typer.Option(help="Ray if it pays, Ray's actors, Flower's runtime, or this process."),
+    ] = "auto",
     workers: Annotated[
         int | None,
         typer.Option(min=1, max=MAX_WORKERS, help="Ray workers.", show_default="one per core"),

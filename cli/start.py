@@ -1,12 +1,18 @@
 """The command's entry point. Importing the rest takes long enough for a signal to fall in it."""
 
+import gc
 import sys
 from contextlib import ExitStack
 
 from fedthorn.cli.stopping import stoppable
+from fedthorn.core.errors import NO_WINDOWS
 
 
 def main() -> None:
+    if sys.platform == "win32":
+        sys.exit(f"Error: {NO_WINDOWS}")
+    # Searching all objects for cycles again and again, as they are imported, takes a second.
+    gc.set_threshold(*gc.get_threshold()[:2], 200)
     if sys.argv[1:2] == ["status"]:  # the other commands' imports would take most of its time
         from fedthorn.cli import status
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+NO_WINDOWS = "FedThorn needs Unix's file locks and signals; on Windows, run it under WSL"
+
 
 class InputError(ValueError):
     """Something that the user gave is wrong. Commands exit with status 2."""

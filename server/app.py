@@ -26,7 +26,7 @@ from fedthorn.core.wire.grid import Timeline
 from fedthorn.core.wire.reasons import Reason
 from fedthorn.server.checkpoint import FORMAT
 from fedthorn.server.description import describe
-from fedthorn.server.evaluation import Evaluator
+from fedthorn.server.evaluation import Evaluator, Measured
 from fedthorn.server.observers import Observer, Observers, RunStart, named_observers
 from fedthorn.server.purify.purifier import Purifier
 from fedthorn.server.recorder import Recorder
@@ -41,12 +41,12 @@ from fedthorn.server.watchdog import Watchdog
 from fedthorn.strategies.controls import ControlCoordinator
 from fedthorn.strategies.coordinator import Coordinator, FlatCoordinator
 from fedthorn.strategies.fedta.coordinator import FedTACoordinator
-from fedthorn.strategies.reference import Scorer
 from fedthorn.strategies.state import State
 
 MAY_CHANGE = {
     *("rounds", "evaluate_every", "data.dir", "train.device", "train.threads"),
-    *("train.deterministic", "server.memory_gb", "observers", "track.to", "track.linger"),
+    *("train.deterministic", "server.memory_gb", "server.threads"),
+    *("observers", "track.to", "track.linger"),
     *("select.stop_after", "purify.enabled", "purify.unlabelled", "purify.steps"),
     "purify.max_cost",
     *(f"federation.{key}" for key in ("quorum", "deadline", "join_timeout", "patience")),
@@ -86,7 +86,7 @@ class Job:
     watcher: RunWatcher = field(default_factory=lambda: RunWatcher("simulation"))
 
     def __post_init__(self) -> None:
-        torch.set_num_threads(self.scenario.train.threads)
+        torch.set_num_threads(self.scenario.servers_threads)
         self.scenario = sized(self.scenario, self.splits)
         _warn_of_idle_momentum(self.scenario.train)
         self.named_observers = named_observers(self.scenario.observers)
@@ -100,8 +100,10 @@ class Job:
         )
         asked = self.scenario.purify.enabled
         self.purifier = Purifier(self.scenario, self.splits, _note_purifying) if asked else None
+        self._measured: dict[str, Measured] | None = None
+        """The models as they are now, if the last round has scored them."""
 
-    def run(self, grid: Grid, scorer: Scorer | None = None) -> None:
+    def run(self, grid: Grid) -> None:
         recorder = Recorder(self.folder, self._roster, self._tensors)
         watchdog, others = Watchdog(self.scenario), [*self.observers, *self.named_observers]
         # The watchdog comes last, so that all have heard of the round at which it stops the run.
@@ -113,7 +115,7 @@ class Job:
                 for number in range(len(start.rounds) + 1, self.scenario.rounds + 1):
                     if self.selection.should_stop or watchdog.are_done(self._clients()):
                         break
-                    record = self._round(number, grid, scorer)
+                    record = self._round(number, grid)
                     tell(methodcaller("before_checkpoint", record, self.coordinator.arrays()))
                     tell(methodcaller("on_round", record))
                 summary = json.dumps(self._conclude(watchdog))
@@ -159,9 +161,9 @@ class Job:
             describe(scenario, self.splits, simulated=self.simulated),
         )
 
-    def _round(self, number: int, grid: Grid, scorer: Scorer | None) -> RoundRecord:
-        started = time.perf_counter()
-        report = self.coordinator.run_round(number, grid, scorer)
+    def _round(self, number: int, grid: Grid) -> RoundRecord:
+        started, self._measured = time.perf_counter(), None
+        report = self.coordinator.run_round(number, grid)
         seconds = time.perf_counter() - started
 
         due = number % self.scenario.evaluate_every == 0 or number == self.scenario.rounds
@@ -171,7 +173,8 @@ class Job:
         return RoundRecord(round=number, seconds=seconds, clock=self.timeline.clock, **facts)
 
     def _evaluate(self, number: int, grid: Grid) -> Record:
-        figures = self.evaluator.record(self.evaluator.measure(self.coordinator.models()))
+        self._measured = self.evaluator.measure(self.coordinator.models())
+        figures = self.evaluator.record(self._measured)
         sites = self.coordinator.ask_sites(number, grid, figures.get("threshold"))
         return figures if sites is None else figures | {"sites": sites}
 
@@ -193,7 +196,8 @@ class Job:
 
     def _conclude(self, watchdog: Watchdog) -> Record:
         """Saves the run's models, and gives its summary."""
-        records, results = self.folder.rounds(), Results.of(self.selection.kept(), self.evaluator)
+        records, known = self.folder.rounds(), self._measured if self.selection.keeps_last else None
+        results = Results.of(self.selection.kept(), self.evaluator, known)
         watchdog.at_end(results.figures["loss"])
         if self.purifier:
             results = results.purified(self.purifier)
@@ -214,12 +218,12 @@ class Job:
         return summary | {key: value for key, value in about_data.items() if value}
 
 
-def make_server_app(job: Job, scorer: Scorer | None = None) -> ServerApp:
+def make_server_app(job: Job) -> ServerApp:
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        job.run(grid, scorer)
+        job.run(grid)
 
     return app
 

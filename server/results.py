@@ -44,8 +44,10 @@ class Results:
     """Their part of the summary."""
 
     @classmethod
-    def of(cls, models: Models, evaluator: Evaluator) -> Self:
-        measured = evaluator.measure(models)
+    def of(
+        cls, models: Models, evaluator: Evaluator, measured: dict[str, Measured] | None = None
+    ) -> Self:
+        measured = measured or evaluator.measure(models)
         return cls(models, evaluator, measured, evaluator.record(measured, in_full=True))
 
     def purified(self, purifier: Purifier) -> Self:

@@ -28,6 +28,10 @@ class Selection(Observer):
             self.settings.stop_after is not None and self._without_gain >= self.settings.stop_after
         )
 
+    @property
+    def keeps_last(self) -> bool:
+        return not self._tensors
+
     def on_start(self, run: RunStart) -> None:
         for record in run.rounds:
             self._gains_in(record)

@@ -34,8 +34,7 @@ class Population:
     shards: list[Rows]
     """Each client's positions in `train`."""
     public: Examples
-    reference: Examples
-    """The server's reference set, for the workers to score updates on. No client is given it."""
+    reference_size: int
     user_files: UserFiles = field(default_factory=UserFiles)
 
     def assign(self) -> None:
@@ -81,7 +80,7 @@ class Population:
         return 1 + len(self.shards[node]) if self.scenario.train.epochs else 1
 
     def gpu_need(self) -> GpuNeed:
-        return gpu_need(self.scenario, self.new_model(), self.train, len(self.reference))
+        return gpu_need(self.scenario, self.new_model(), self.train, self.reference_size)
 
 
 class Sites:

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedthorn.core.config.scenario import Scenario
+from fedthorn.core.training.devices import using_threads
 from fedthorn.server.observers import Observer
 from fedthorn.server.records import Record
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.simulation.engines.cluster import ray_session
+from fedthorn.simulation.engines.pace import settled
 
 if TYPE_CHECKING:
     from fedthorn.core.data.splits import Splits
@@ -21,35 +23,39 @@ def simulate(
     scenario: Scenario,
     out: Path,
     *,
-    engine: str = "ray",
+    engine: str = "auto",
     workers: int | None = None,
     resume: bool = False,
     observers: Sequence[Observer] = (),
     splits: Splits | None = None,
+    cores: int | None = None,
 ) -> Record:
-    """Run it, and give its summary. The `local` engine never imports Ray."""
+    """Run it, and give its summary. `cores` are its share, if it is not the machine's only run."""
     folder = RunFolder(out)
     folder.check(resume)
+    engine = settled(engine, workers, scenario.train) if scenario.federates else "local"
     with ExitStack() as stack:
-        connect = (
-            None
-            if engine == "local" or not scenario.federates
-            else stack.enter_context(ray_session(workers, scenario.train))
-        )
+        on_ray = engine in ("ray", "flower")
+        ray = stack.enter_context(ray_session(workers, scenario.train)) if on_ray else None
         # These take a while to import, which they do while Ray starts.
-        from fedthorn.simulation.engines import actors, flower
+        from fedthorn.simulation.engines import actors, auto, flower
         from fedthorn.simulation.site_models import SiteModels
         from fedthorn.simulation.staging import stage
+        from fedthorn.simulation.threads import cores_here
         from fedthorn.simulation.user_files import UserFiles
         from fedthorn.simulation.worker import Worker
 
-        simulation = stage(scenario, splits, folder, resume, observers)
+        cores = cores or cores_here()
+        stack.enter_context(using_threads(1))  # until the run has chosen
+        simulation = stage(scenario, splits, folder, resume, observers, cores)
         job = simulation.job
         job.site_results = SiteModels(simulation.population, job.client_states)
-        if connect is None:
-            simulation.serve(Worker(simulation.population).answer_all)
-        else:
-            cluster = connect()
+        if ray:
+            cluster = ray.connect()
             simulation.population.user_files = UserFiles.of(scenario, remote=cluster.remote)
             {"ray": actors.run, "flower": flower.run}[engine](simulation, cluster)
+        elif engine == "auto":
+            auto.run(simulation)
+        else:
+            simulation.serve(Worker(simulation.population).answer_all)
     return folder.summary()

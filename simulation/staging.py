@@ -22,8 +22,8 @@ from fedthorn.simulation.population import Population
 from fedthorn.simulation.secured import Secured
 from fedthorn.simulation.site_checks import check_sites
 from fedthorn.simulation.spilling import Spilling
+from fedthorn.simulation.threads import with_threads
 from fedthorn.simulation.tiers import TieredPopulation
-from fedthorn.strategies.reference import Scorer
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Simulation:
     population: Population
     durations: Sequence[float]
 
-    def serve(self, carry: Carry, scorer: Scorer | None = None) -> None:
+    def serve(self, carry: Carry) -> None:
         """Runs the ServerApp, with an engine's way to carry its messages to the workers."""
         population, scenario = self.population, self.population.scenario
         states = self.job.client_states
@@ -54,7 +54,7 @@ class Simulation:
         grid = CallGrid(population.nodes, carry, helper)
         if self.durations:
             self.job.timeline = grid = ClockedGrid(population.nodes, carry, helper, self.durations)
-        make_server_app(self.job, scorer)(grid, context)
+        make_server_app(self.job)(grid, context)
 
 
 def stage(
@@ -63,12 +63,13 @@ def stage(
     folder: RunFolder,
     resume: bool,
     observers: Sequence[Observer],
+    cores: int,
 ) -> Simulation:
     splits = splits or load_splits(scenario, folder.stored_schema())
-    scenario = sized(scenario, splits)
+    scenario = with_threads(sized(scenario, splits), splits.train, folder, cores)
     shards = splits.shards(scenario)
     kind = {Flat: Population, TwoTiers: TieredPopulation}[type(topology_of(scenario))]
-    population = kind(scenario, splits.train, shards, splits.public, splits.reference)
+    population = kind(scenario, splits.train, shards, splits.public, len(splits.reference))
     job = Job(
         scenario,
         splits,

@@ -1,26 +1,21 @@
-"""What one process does for a simulation: it answers as any node, and scores updates."""
+"""What one process does for a simulation: it answers as any node."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any
 
-import torch
 from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
-from numpy.typing import NDArray
-from torch import Tensor
 
 from fedthorn.client.app import make_client_app
 from fedthorn.client.attacks import Silence
 from fedthorn.client.site import Site
 from fedthorn.core.data.sources import CPU
-from fedthorn.core.training.weights import Weights
+from fedthorn.core.training.devices import card_failure, using_threads
 from fedthorn.core.wire.messages import failure
 from fedthorn.simulation.client_states import attach_changed, by_client, states_in
 from fedthorn.simulation.collusion import on_the_way
 from fedthorn.simulation.population import Population, Sites
 from fedthorn.simulation.together import Together, could_train_together
-from fedthorn.strategies.reference import Reference
 
 
 class Worker:
@@ -35,7 +30,9 @@ class Worker:
     def answer(self, message: Message, node: int | None = None) -> Message | None:
         """Answers as the node that the message is addressed to, unless another is named."""
         self._states = states_in(message)
-        reply = _deliver(self.app, message.metadata.dst_node_id if node is None else node, message)
+        node = message.metadata.dst_node_id if node is None else node
+        with using_threads(self.population.scenario.train.threads):
+            reply = _deliver(self.app, node, message)
         attach_changed(reply, self._states)
         return reply
 
@@ -47,13 +44,6 @@ class Worker:
 
     def answer_all(self, messages: list[Message]) -> list[Message]:
         return [reply for reply in self.answer_each(messages) if reply is not None]
-
-    def scores(
-        self, updates: Sequence[NDArray[Any]], vector: NDArray[Any], buffers: Mapping[str, Tensor]
-    ) -> list[float]:
-        """The loss on the reference set of these weights, moved by each update."""
-        self._reference.weights = Weights(torch.tensor(vector), buffers)
-        return [self._reference.loss(torch.tensor(update)) for update in updates]
 
     def warm_up(self) -> ClientApp:
         return self.app
@@ -68,12 +58,7 @@ class Worker:
         return population.nodes_app(clients_app, to_clients)
 
     @cached_property
-    def _reference(self) -> Reference:
-        return Reference(self.population.new_learner(), self.population.reference)
-
-    @cached_property
     def _sites(self) -> Sites:
-        torch.set_num_threads(self.population.scenario.train.threads)
         return Sites(self.population)
 
     @cached_property
@@ -98,4 +83,6 @@ def _deliver(app: ClientApp, node: int, message: Message) -> Message | None:
     except Silence:
         return None
     except Exception as error:
+        if lasting := card_failure():
+            raise lasting from error
         return failure(message, f"{type(error).__name__}: {error}")

@@ -9,13 +9,13 @@ from fedthorn.core.training.weights import Layout, Weights
 from fedthorn.strategies.functional import aggregate, make_rule
 from fedthorn.strategies.methods.base import Aggregated, LocalTraining, Method, Reply, Trained
 from fedthorn.strategies.rules.base import Context, ExpectsAttackers, Rule, Verdict
-from fedthorn.strategies.strategy import RuleStrategy
 from fedthorn.strategies.transforms.base import Mix, Transform
 
 if TYPE_CHECKING:
     from fedthorn.strategies.builtin import *  # noqa: F403
+    from fedthorn.strategies.strategy import RuleStrategy
 else:
-    # They load every rule, which no worker or command needs.
+    # They load Flower and every rule, which most commands do not need.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -24,7 +24,6 @@ from fedthorn.core.training.optimizers import make_optimizer
 from fedthorn.core.training.trial import check_model
 from fedthorn.core.training.weights import Weights
 from fedthorn.strategies.coordinator import Coordinator, RoundReport
-from fedthorn.strategies.reference import Scorer
 from fedthorn.strategies.state import State, joined, section
 
 
@@ -77,7 +76,7 @@ class ControlCoordinator(Coordinator):
         self.weights = dict.fromkeys(self.sets, self.learner.read())
         self.optimizer_states: dict[str, State] = {name: {} for name in self.sets}
 
-    def run_round(self, number: int, grid: Grid, scorer: Scorer | None) -> RoundReport:
+    def run_round(self, number: int, grid: Grid) -> RoundReport:
         learner, settings = self.learner, self.settings.in_round(number, self.scenario.rounds)
         for name, examples in self.sets.items():
             seed = derive(self.scenario.seed, "control", name, number)

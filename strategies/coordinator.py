@@ -30,7 +30,7 @@ from fedthorn.strategies.late.gathering import UsingLate
 from fedthorn.strategies.methods.stack import Stack, own_methods
 from fedthorn.strategies.optimizers import server_optimizer
 from fedthorn.strategies.plan import RoundPlan
-from fedthorn.strategies.reference import Reference, Scorer, warn_if_thin
+from fedthorn.strategies.reference import Reference, warn_if_thin
 from fedthorn.strategies.round import Round
 from fedthorn.strategies.rules.base import Rule
 from fedthorn.strategies.sampling import draw
@@ -76,7 +76,7 @@ class Coordinator(ABC):
     """The size of what a reply holds beside its model."""
 
     @abstractmethod
-    def run_round(self, number: int, grid: Grid, scorer: Scorer | None) -> RoundReport: ...
+    def run_round(self, number: int, grid: Grid) -> RoundReport: ...
 
     @abstractmethod
     def models(self) -> dict[str, tuple[Learner, Weights]]:
@@ -134,12 +134,12 @@ class FlatCoordinator(Coordinator):
         )
         self.extra_bytes = wire_bytes(methods.blank_extras())
 
-    def run_round(self, number: int, grid: Grid, scorer: Scorer | None) -> RoundReport:
+    def run_round(self, number: int, grid: Grid) -> RoundReport:
         federation, nodes = self.scenario.federation, []
         if self.round.rule.needs_clients:
             seed = derive(self.scenario.secret_seed, "sample", number)
             nodes = draw(grid.get_node_ids(), federation.sample_size, seed)
-        plan = self._plan(number, scorer)
+        plan = self._plan(number)
         result = self.round.run(grid, nodes, self.weights, plan, federation.deadline)
         self.weights = self.learner.layout.rounded(result.weights)
         traffic = result.bytes_up, result.bytes_down
@@ -176,14 +176,13 @@ class FlatCoordinator(Coordinator):
             sites.append({"id": client} | figures)
         return sites
 
-    def _plan(self, number: int, scorer: Scorer | None = None) -> RoundPlan:
+    def _plan(self, number: int) -> RoundPlan:
         scenario = self.scenario
         return RoundPlan(
             number,
             derive(scenario.secret_seed, "rule", number),
             scenario.train.in_round(number, scenario.rounds),
             known_to(self.round.rule, scenario, scenario.attackers(number)),
-            scorer,
             scenario.planned_uploads,
             scenario.privacy,
             min(1, scenario.federation.per_round / scenario.federation.clients),

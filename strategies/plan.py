@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from fedthorn.core.config.sections import PrivacySettings, TrainSettings
-from fedthorn.strategies.reference import Scorer
 
 
 @dataclass(frozen=True)
@@ -18,8 +17,6 @@ class RoundPlan:
     """How the clients train, if that is known."""
     attackers: Collection[int] = ()
     """Clients whose replies are dropped unseen. Only controls have any."""
-    scorer: Scorer | None = None
-    """A way to spread the reference set's losses over workers."""
     uploads: int = 1
     """How many updates a client may expect to be asked for in all."""
     privacy: PrivacySettings | None = None

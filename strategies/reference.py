@@ -1,7 +1,6 @@
 """The server's reference set, as rules use it."""
 
 import math
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
@@ -34,13 +33,8 @@ if TYPE_CHECKING:
 CACHED_VALUES = 50_000_000
 SMALL, FEW = 50, 10
 """With fewer examples than these, in a set or in one of its classes, a warning is given."""
-WORTH_SPREADING_SECONDS = 0.003
-"""A loss that takes less is not worth a trip to a worker. The result is the same either way."""
 DIVERGES = "The server's own training diverges, and is left out. Give Thorn train="
 NO_SLOPES = "Thorn cannot look for backdoors, as the model has no gradient for its inputs: %s"
-
-Scorer = Callable[[Weights, Tensor], Sequence[float]]
-"""The reference loss of some weights moved by each of n x d updates."""
 
 
 class Reference:
@@ -52,7 +46,6 @@ class Reference:
     def __init__(self, learner: Learner, examples: Examples) -> None:
         self.learner, self.task = learner, examples.schema.task
         self._flip: Callable[[Tensor], Tensor] = self.task.flipped
-        self._fastest = math.inf
         self._warn_once = cache(log.warning)  # shared with its parts
         # Shuffled, so that each batch has the statistics of the whole.
         units = examples.units()  # a part that is held out should hold whole groups
@@ -84,12 +77,10 @@ class Reference:
         weights: Weights,
         settings: TrainSettings | None,
         seed: int,
-        scorer: Scorer | None = None,
         private: "StandIn | None" = None,
     ) -> None:
         """Start a round from these weights. `settings` are how the clients train, if known."""
-        self.weights, self.seed, self._scorer = weights, seed, scorer
-        self.private = private
+        self.weights, self.seed, self.private = weights, seed, private
         self.settings, self.trains_as_clients = settings or TrainSettings(), settings is not None
         self._steps: dict[str, Weights] = {}
 
@@ -180,14 +171,7 @@ class Reference:
         return outputs.sum() if outputs.isnan().any() else self.learner.loss(outputs, labels)
 
     def losses(self, updates: Tensor) -> Tensor:
-        if self._scorer and updates.is_cpu and WORTH_SPREADING_SECONDS < self._fastest < math.inf:
-            return torch.tensor(self._scorer(self.weights, updates), dtype=torch.float64)
-        losses = []
-        for update in updates:
-            started = time.perf_counter()
-            losses.append(self.loss(update))
-            self._fastest = min(self._fastest, time.perf_counter() - started)
-        return torch.tensor(losses, dtype=torch.float64)
+        return torch.tensor([*map(self.loss, updates)], dtype=torch.float64)
 
     def sample(self, count: int, *purpose: str | int) -> Batch:
         """Up to `count` examples, drawn anew in each round."""
@@ -287,7 +271,7 @@ class Reference:
 
     def _afresh(self, weights: Weights) -> Self:
         other = copy(self)
-        other.weights, other._scorer, other._steps = weights, None, {}
+        other.weights, other._steps = weights, {}
         return other
 
     def _trained(self, labels: Literal["true", "shuffled", "flipped"]) -> Weights:

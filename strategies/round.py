@@ -15,7 +15,7 @@ from torch import Tensor
 from fedthorn.core.config.sections import ServerSettings, TrainSettings
 from fedthorn.core.data.sources import CPU
 from fedthorn.core.log import log
-from fedthorn.core.scratch import IN_MEMORY, MemoryBudget, round_bytes
+from fedthorn.core.scratch import MemoryBudget, round_bytes
 from fedthorn.core.training.devices import has_room
 from fedthorn.core.training.weights import Slot, Weights
 from fedthorn.core.wire.messages import ARRAYS, CONFIG, Orders, to_record, with_extras
@@ -127,8 +127,7 @@ class Round:
         home = self.device if has_room(self.device, round_bytes(size, replies)) else CPU
         scratch, start = self.budget.scratch(size, replies), sent.to(home)
         if self.reference is not None:
-            scorer = plan.scorer if scratch is IN_MEMORY else None  # it copies the updates
-            self.reference.begin(start, plan.train, plan.seed, scorer, _stand_in(plan))
+            self.reference.begin(start, plan.train, plan.seed, _stand_in(plan))
         return start, Context(
             clients=(),
             lr=plan.train.gradient_step if plan.train else None,

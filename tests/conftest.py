@@ -17,6 +17,8 @@ from fedthorn.core.offline import stay_offline
 from fedthorn.core.training import scoring
 from tests.support.shortcuts import ALL_RESAMPLES, take_shortcuts
 
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side, each on one core
+torch.set_num_threads(1)
 stay_offline()
 take_shortcuts()
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)

@@ -1,8 +1,8 @@
 """A plain Flower simulation, given every core, with the data and model cached in its actors."""
 
 import sys
+from importlib import import_module
 
-from contenders import plain
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
@@ -11,6 +11,8 @@ from flwr.simulation import run_simulation
 from harness import since_launch, tell_rounds
 
 folder, model, rounds, idle = *sys.argv[1:3], int(sys.argv[3]), "--idle" in sys.argv
+work = next((word.removeprefix("--work=") for word in sys.argv if "--work=" in word), "plain")
+plain = import_module(f"contenders.{work}")
 client_app, server_app = ClientApp(), ServerApp()
 
 
@@ -40,8 +42,9 @@ def main(grid: Grid, context: Context) -> None:
         min_available_nodes=plain.CLIENTS,
         train_metrics_aggr_fn=merge_metrics,
     )
-    strategy.start(grid, ArrayRecord(plain.network(model).state_dict()), rounds)
-    tell_rounds(ends)
+    strategy.start(grid, ArrayRecord(plain.initial(model)), rounds)
+    if len(ends) > 2:
+        tell_rounds(ends)
 
 
 resources = {"client_resources": {"num_cpus": 1, "num_gpus": 0}}

@@ -1,4 +1,4 @@
-"""A FedThorn simulation on Ray, with these `KEY=VALUE` pairs. Its checkpoints are in the time."""
+"""A FedThorn simulation with these `KEY=VALUE` pairs. Its checkpoints are in the time."""
 
 import sys
 import tempfile

@@ -1,6 +1,7 @@
 """One client's work in plain PyTorch, for the peers: our networks, and MNIST as one tensor."""
 
 import gzip
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
@@ -24,19 +25,27 @@ def mnist(folder: str, part: str = "train") -> tuple[torch.Tensor, torch.Tensor]
 
 
 @cache
-def network(name: str) -> torch.nn.Module:
+def network(name: str, side: int = 28) -> torch.nn.Module:
     torch.set_num_threads(1)
     keep_freed_memory()  # the peers get our allocator settings too
-    return getattr(networks, name)((1, 28, 28), 10)
+    return getattr(networks, name)((1, side, side), 10)
+
+
+def initial(name: str) -> dict:
+    return network(name).state_dict()
 
 
 def train(state: dict, client: int, folder: str, name: str) -> dict:
     images, labels = (part.chunk(CLIENTS)[client] for part in mnist(folder))
-    model = network(name)
+    batches = torch.randperm(len(labels))[: STEPS * BATCH].split(BATCH)
+    return trained(network(name), state, ((images[rows], labels[rows]) for rows in batches))
+
+
+def trained(model: torch.nn.Module, state: dict, batches: Iterable[tuple]) -> dict:
     model.load_state_dict(state)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-    for batch in torch.randperm(len(labels))[: STEPS * BATCH].split(BATCH):
+    for images, labels in batches:
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
+        torch.nn.functional.cross_entropy(model(images), labels).backward()
         optimizer.step()
     return model.state_dict()

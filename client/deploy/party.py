@@ -21,6 +21,7 @@ from fedthorn.core.kits.kit import Uplink
 from fedthorn.core.log import Notify
 from fedthorn.core.status.snapshot import Score
 from fedthorn.core.text import printable
+from fedthorn.core.training.devices import card_failure
 from fedthorn.core.training.personal_file import OwnModel
 from fedthorn.core.transport.connection import FleetConnection
 from fedthorn.core.transport.grid import LinkGrid
@@ -78,6 +79,10 @@ class Party(ABC):
             reply = self.work(message, context, server_round)
         except Silence:
             return None
+        except Exception:
+            if failure := card_failure():
+                raise Halt(failure) from None
+            raise
         if (now := time.monotonic()) - self._told_at >= _PROGRESS_SECONDS:
             self._told_at = now
             self.notify(printable(f"round {server_round}: {task} took {now - started:.1f} s"))

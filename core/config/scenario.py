@@ -119,6 +119,10 @@ class Scenario(Settings):
         first = 1 if self.attack.schedule == "per-round" else self.rounds
         return sorted(frozenset().union(*map(self.attackers, range(first, self.rounds + 1))))
 
+    @property
+    def servers_threads(self) -> int:
+        return self.server.threads or self.train.threads
+
     def with_section(self, section: str, **values: Any) -> Self:
         """A copy with some values of one section replaced."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

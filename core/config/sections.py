@@ -21,6 +21,7 @@ from fedthorn.core.metrics import METRICS
 LOSSES = ("auto", "cross-entropy", "focal", "mse", "mae", "huber", "poisson", "cox")
 
 Share = Annotated[float, Field(ge=0, le=1)]
+Threads = Annotated[int, Field(ge=1, le=limits.MAX_THREADS)]
 Pattern = Annotated[str, Field(min_length=1, max_length=200)]
 
 
@@ -98,8 +99,9 @@ class TrainSettings(Settings):
     """Weights in the loss: by class name, or `balanced` by the server's own share of each class."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d{1,2})?)$")] = "auto"
     """`auto` is `cuda` where there is a GPU, else `cpu`."""
-    threads: Annotated[int, Field(ge=1, le=limits.MAX_THREADS)] = 1
-    """CPU threads per party. Results repeat bit for bit only at the same number."""
+    threads: Threads = 1
+    """CPU threads per party. Left out, a simulation chooses more for a large model, and stores its
+    choice: results repeat bit for bit only at the same number."""
     mixed_precision: bool = False
     """Train in bfloat16 where that is safe. Weights, updates and scores keep their precision."""
     deterministic: bool = False
@@ -158,6 +160,8 @@ class ServerSettings(Settings):
     """What `adam` and `yogi` add to their denominator. The larger, the less they adapt."""
     memory_gb: Positive = 4.0
     """If a round would need more memory than this, its updates lie on disk, in the run's folder."""
+    threads: Threads | None = None
+    """The server's CPU threads. Left out, they are `train.threads`, or chosen along with those."""
 
     @model_validator(mode="after")
     def _momentum_acts(self) -> Self:

@@ -27,7 +27,7 @@ WITH_UNIT = rf"^[^\pL\d]{{0,2}}\d[\d.,]*\pZ?({UNIT})$|^-?\p{{Sc}} ?\d"
 BAND = r"^(\d[\d.,]*%? ?(\p{Pd} ?\d[\d.,]*|\+)|[<>≤≥]=? ?\d[\d.,]*)%?$|^[(\[].*\d, .*\d[)\]]$"
 """As 18-29, 50+, <18 and pandas' (18, 29] are."""
 MISSING = ["", "na", "n/a", "nan", "null", "?", "#n/a", "#div/0!", "#value!", "#ref!", "#num!"]
-GAPS = pa.array([*MISSING, *map(str.upper, MISSING)])
+GAPS = [*MISSING, *map(str.upper, MISSING)]
 MOST_CODES = 12
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -236,7 +236,7 @@ def _cast(texts: pa.Array | pa.ChunkedArray) -> NDArray[np.float64] | None:
     with suppress(pa.ArrowInvalid):
         for part in (texts[:20], texts):  # a column of words fails on the first
             part = pc.ascii_trim_whitespace(part)
-            numbers = pc.if_else(pc.is_in(part, GAPS), None, part).cast(pa.float64())
+            numbers = pc.if_else(pc.is_in(part, pa.array(GAPS)), None, part).cast(pa.float64())
         return as_numpy(numbers)
     return None
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from http.client import HTTPException
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -104,12 +105,12 @@ def _schema(
 
 
 def _digits() -> tuple[Examples, Examples]:
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    images = np.rint(digits.images[:, None] * 255 / 16).astype(np.uint8)
+    """From scikit-learn's file: importing its loader takes longer than the demo's training."""
+    file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    rows = np.loadtxt(str(file), np.int64, delimiter=",")
+    images = np.rint(rows[:, :-1].reshape(-1, 1, 8, 8) * 255 / 16).astype(np.uint8)
     schema = _schema(10, [1, 8, 8], [77.9], [95.9], mirror=False)
-    everything = Examples.of(ArraySource(images), digits.target.astype(np.int64), schema)
+    everything = Examples.of(ArraySource(images), rows[:, -1].copy(), schema)
     # It has no official test set, so every seed gets this one.
     test, train = everything.split(540, numpy_generator(0, "digits"))
     return train, test

@@ -11,7 +11,6 @@ from zipfile import BadZipFile
 import charset_normalizer
 import numpy as np
 import pyarrow as pa
-import pyarrow.dataset
 from python_calamine import CalamineError
 
 from fedthorn.core.config.limits import MAX_UNPACKED_BYTES
@@ -31,6 +30,8 @@ def read_table_file(
     suffix = suffix_of(path).removesuffix(".gz")
     try:
         if parts or suffix == ".parquet":
+            import pyarrow.dataset  # it brings pandas, if that is installed
+
             files = [str(file.absolute()) for file in parts or [path]]
             hive = {"partitioning": "hive", "partition_base_dir": str(path.absolute())}
             dataset = pyarrow.dataset.dataset(files, **hive if parts else {})

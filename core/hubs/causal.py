@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from fedthorn.core.hubs.base import Writer
+from fedthorn.core.hubs.lengths import in_parts, like_lengths
 from fedthorn.core.hubs.tokenizing import TOKENIZE, Tokenize
 
 MOST_LOGITS = 1 << 26
@@ -52,14 +53,15 @@ class Causal(Writer):
         if not (arguments and isinstance(arguments[0], list)):
             return self._forward(*arguments, **keywords)
         passages = self._passages(*arguments)
-        order = sorted(range(len(passages)), key=lambda row: -passages[row].length)
-        parts = list(self._parts([passages[row] for row in order]))
+        lengths = [one.length for one in passages]
+        alike = like_lengths(lengths, self._model.device)
+        parts = [part for places in alike for part in self._parts(places, lengths)]
+        logits = self._vocabulary * sum(len(part) * lengths[part[0]] for part in parts)
         run: Any = self._surprise
-        if len(parts) > 1 and torch.is_grad_enabled():
+        if logits > MOST_LOGITS and len(parts) > 1 and torch.is_grad_enabled():
             run = partial(checkpoint, run, use_reentrant=False)
         # Torch replays dropout on the devices of the tensors that it is given.
-        surprise = torch.cat([run(*self._tensors(part)) for part in parts])
-        surprise = surprise[torch.tensor(order).argsort()]
+        surprise = in_parts(lambda part: run(*self._tensors([passages[n] for n in part])), parts)
         tokens = surprise.new_tensor([len(one.answer) for one in passages])
         blind = tokens * math.log(self._vocabulary)
         return torch.stack([blind - surprise, blind, tokens], 1)
@@ -113,9 +115,9 @@ class Causal(Writer):
         encoded = self._tokenize.encode(texts, add_special_tokens=False, verbose=False)
         return list(encoded["input_ids"])
 
-    def _parts(self, longest_first: list[Passage]) -> Iterator[list[Passage]]:
+    def _parts(self, longest_first: list[int], lengths: list[int]) -> Iterator[list[int]]:
         while longest_first:
-            count = max(1, MOST_LOGITS // (self._vocabulary * longest_first[0].length))
+            count = max(1, MOST_LOGITS // (self._vocabulary * lengths[longest_first[0]]))
             part, longest_first = longest_first[:count], longest_first[count:]
             yield part
 

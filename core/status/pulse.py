@@ -4,12 +4,19 @@ The system frees the lock however the process ends, and shows it to every contai
 folder. A process id would say nothing there, or after a reboot.
 """
 
-import fcntl
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+
+from fedthorn.core.errors import NO_WINDOWS
+
+if sys.platform == "win32":
+    raise ImportError(NO_WINDOWS)
+
+import fcntl
 
 FILE = ".status.lock"
 

@@ -16,5 +16,5 @@ def clean_model(scenario: Scenario, examples: Examples, purpose: str) -> Learner
     steps = min(MOST_STEPS, scenario.rounds * scenario.federation.per_round * train.steps)
     train = train.model_copy(update={"steps": steps, "epochs": None})
     learner.train(learner.read(), learner.batches(examples, train, seed), train, seed)
-    learner.model.eval()
+    learner.start_scoring()
     return learner

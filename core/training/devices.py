@@ -1,12 +1,14 @@
 """Which device trains, and how it is set up."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from fedthorn.core.config.sections import TrainSettings
 from fedthorn.core.data.sources import CPU
-from fedthorn.core.errors import InputError
+from fedthorn.core.errors import InputError, RunError
 
 
 def choose_device(name: str) -> torch.device:
@@ -33,3 +35,28 @@ def has_room(device: torch.device, size: int) -> bool:
         return True
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return size <= torch.cuda.mem_get_info(device)[0] + cached
+
+
+def card_failure() -> RunError | None:
+    """Some faults fail every later call to CUDA, and only a new process gets past them."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        return RunError(f"the GPU has failed ({cause}); start this again")
+    return None
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    def set_to(wanted: int) -> None:
+        if torch.get_num_threads() != wanted:  # setting them also empties torch's cache of kernels
+            torch.set_num_threads(wanted)
+
+    before = torch.get_num_threads()
+    set_to(count)
+    try:
+        yield
+    finally:
+        set_to(before)

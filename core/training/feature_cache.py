@@ -20,7 +20,7 @@ class CachedForward:
     model: nn.Module
     forward: Callable[..., Any]
     head: nn.Module
-    _features: dict[tuple[torch.Size, bytes], Tensor] = field(default_factory=dict)
+    _features: dict[tuple[torch.Size, bool, bytes], Tensor] = field(default_factory=dict)
     _usable: bool = True
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -35,7 +35,8 @@ class CachedForward:
         return self.forward(*arguments, **keywords)
 
     def _features_of(self, image: Tensor) -> Tensor:
-        key = image.shape, hashlib.sha1(image.numpy().data, usedforsecurity=False).digest()
+        digest = hashlib.sha1(image.numpy().data, usedforsecurity=False).digest()
+        key = image.shape, torch.is_autocast_enabled("cpu"), digest  # scores are in full precision
         if key in self._features:
             return self._features[key]
         calls: list[tuple[Tensor, Tensor]] = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from copy import deepcopy
 from functools import cached_property, partial
 from typing import Any
@@ -23,6 +23,7 @@ from fedthorn.core.tasks.base import Loss
 from fedthorn.core.training.chances import reader_of
 from fedthorn.core.training.devices import prepared_device
 from fedthorn.core.training.finetuning import fixed_modules
+from fedthorn.core.training.footprint import activation_bytes
 from fedthorn.core.training.optimizers import Optimizer, make_optimizer
 from fedthorn.core.training.outputs import precision_of, run_as
 from fedthorn.core.training.randomness import seeded_torch
@@ -32,6 +33,8 @@ from fedthorn.core.training.weights import Layout, Weights, signature
 CPU_CHUNK, GPU_CHUNK = 128, 1024
 HEAVY_CHUNK = 32
 """For texts, masks and pretrained models, whose activations would otherwise fill the memory."""
+PARTS_OF_CARD = 8
+"""A chunk's activations take one. Their gradients and the other workers need the rest."""
 
 
 class Learner:
@@ -62,6 +65,7 @@ class Learner:
         recurrent = any(isinstance(module, nn.RNNBase) for module in self._modules)
         self._recurs_in_cudnn = recurrent and device.type == "cuda"
         self._training_modes: list[bool] = []
+        self._is_training = False
 
     @classmethod
     def of(cls, model: nn.Module, schema: Schema, settings: TrainSettings) -> Learner:
@@ -74,6 +78,8 @@ class Learner:
             learner.use_own_loss(own_loss)
         if not schema.shape or schema.resizing or schema.mask_shape:
             learner.chunk = HEAVY_CHUNK
+        if device != CPU and schema.kind == "image":
+            learner.chunk = min(learner.chunk, learner._images_that_fit(schema.shape))
         return learner
 
     def use_own_loss(self, loss: Loss) -> None:
@@ -122,6 +128,7 @@ class Learner:
 
     def start_training(self) -> None:
         """Training mode, in which frozen layers still keep their statistics."""
+        self._is_training = True
         if self._modes() != self._training_modes:  # looking is far quicker than setting
             self.model.train()
             for module in self._fixed:
@@ -129,6 +136,7 @@ class Learner:
             self._training_modes = self._modes()
 
     def start_scoring(self) -> None:
+        self._is_training = False
         if any(self._modes()):
             self.model.eval()
 
@@ -179,13 +187,21 @@ class Learner:
         chunks = examples.in_order(self.chunk, self.device)
         return torch.cat([self.forward(inputs) for inputs, _ in chunks]).cpu()
 
+    def _images_that_fit(self, shape: Sequence[int]) -> int:
+        """By the card's size, and not by what is free just now, so that a run repeats."""
+        room = torch.cuda.mem_get_info(self.device)[1] // PARTS_OF_CARD
+        with suppress(Exception):  # the trial of the model says what is wrong
+            each = activation_bytes(self.model, torch.zeros(1, *shape, device=self.device))
+            return max(4, room // each)
+        return self.chunk
+
     def _backward(self, objective: Callable[[Inputs, Tensor], Tensor], batch: Batch) -> None:
         objective(*batch).backward()
         if self.max_grad_norm:
             nn.utils.clip_grad_norm_(self.trained, self.max_grad_norm)
 
     def _kernels(self) -> AbstractContextManager[object]:
-        if self.model.training:
+        if self._is_training:  # also while a frozen body keeps the model in evaluation mode
             # Scores stay in full precision: rules go by small differences between them.
             mixed = self._mixed_precision
             return torch.autocast(self.device.type, torch.bfloat16) if mixed else nullcontext()

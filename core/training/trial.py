@@ -57,7 +57,7 @@ def _check_outputs(learner: Learner, examples: Examples) -> None:
     task = examples.schema.task
     inputs, labels = examples.batch(np.array([0, len(examples) - 1]), learner.device)
     try:
-        learner.model.eval()
+        learner.start_scoring()
         given = learner.run(inputs)
         outputs = learner.forward(inputs)
     except Exception as error:

@@ -31,6 +31,7 @@ _LOCAL_KEYS = {
     "train.mixed_precision",
     "train.deterministic",
     "server.memory_gb",
+    "server.threads",
     "federation.join_timeout",
     "federation.join_grace",
     "federation.linger",

@@ -54,7 +54,7 @@ class Distillation:
 
     def __call__(self, teacher: Learner, pupil: Learner) -> Weights:
         """Each starts with the weights that it holds."""
-        teacher.model.eval()
+        teacher.start_scoring()
         pools = [pool for pool in (self.labelled, self.unlabelled) if len(pool)]
         queries, offsets = Queries(pools, pupil.device), self._offsets(teacher, pupil, pools[0])
         schema = pools[0].schema

@@ -22,7 +22,7 @@ OF_THE_OLD_MODEL = {"format", "not_purified", "personal", "sites", "threshold"}
 def purify_run(source: RunFolder, out: RunFolder, scenario: Scenario, progress: Progress) -> Record:
     """`scenario` is the run's own, with its `[purify]` and wherever its data is now."""
     summary = source.summary()
-    torch.set_num_threads(scenario.train.threads)
+    torch.set_num_threads(scenario.servers_threads)
     splits = load_splits(scenario, source.schema())
     source.check_data(splits.fingerprints(scenario))
     evaluator = Evaluator(scenario, splits, itemgetter(0))

@@ -1,32 +1,23 @@
-"""Running a comparison: one whole run per core, which wastes no time on messages."""
+"""Running a comparison: which of its runs are still to be made, and what became of each."""
 
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.config.track import TrackSettings
-from fedthorn.core.data.splits import Splits, load_splits
+from fedthorn.core.data.splits import load_splits
 from fedthorn.core.defaults import sized
 from fedthorn.core.errors import InputError
 from fedthorn.core.status.snapshot import Runs, Status
 from fedthorn.core.status.watcher import Watcher
-from fedthorn.core.training.models import build_model
-from fedthorn.core.training.process import keep_freed_memory
 from fedthorn.server.comparison import Cell, Comparison
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.server.tracking import tracked, trackers
+from fedthorn.simulation.compare.engines import results_of
 from fedthorn.simulation.compare.plan import Planned, states_of_files
-from fedthorn.simulation.engines.cluster import GpuNeed, ray_session
-from fedthorn.simulation.memory import gpu_need
-from fedthorn.simulation.run import simulate
-from fedthorn.simulation.user_files import UserFiles
-
-Files = dict[str, bytes]
-Result = tuple[Cell, Exception | None]
+from fedthorn.simulation.engines.pace import settled
+from fedthorn.simulation.threads import cores_here
 
 
 class _ComparisonWatcher(Watcher):
@@ -47,7 +38,7 @@ class _ComparisonWatcher(Watcher):
 def run_comparison(
     planned: Sequence[Planned],
     out: Path,
-    on_ray: bool,
+    engine: str,
     workers: int | None,
     on_result: Callable[[Cell], None],
 ) -> Comparison:
@@ -72,8 +63,11 @@ def run_comparison(
                 on_result(one.cell)
             else:
                 waiting.append(one)
-        results = _on_ray(waiting, out, workers) if on_ray and waiting else _in_turn(waiting, out)
-        for cell, error in results:
+        cores = max(1, cores_here() // len({cell.folder for cell in cells}))
+        if engine == "auto" and any(one.scenario.observers for one in planned):
+            engine = "ray"  # they would see a run stop and start again as it moves to Ray
+        engine = settled(engine, workers, planned[0].scenario.train)
+        for cell, error in results_of(waiting, out, engine, workers, cores):
             if error is not None:  # then all the cells that share this run have failed
                 kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
                 failed = {"error": f"{kind}{error}"}
@@ -104,77 +98,3 @@ def _with_earlier_run(one: Planned, out: Path) -> Planned:
             earlier = file.parent.relative_to(out).as_posix()
             return replace(one, cell=one.cell.model_copy(update={"folder": earlier}))
     return one
-
-
-def _in_turn(waiting: Sequence[Planned], out: Path) -> Iterator[Result]:
-    for one in waiting:
-        try:
-            simulate(one.scenario, out / one.cell.folder, engine="local", resume=True)
-            yield one.cell, None
-        except Exception as error:
-            yield one.cell, error
-
-
-def _on_ray(waiting: Sequence[Planned], out: Path, workers: int | None) -> Iterator[Result]:
-    with ray_session(workers, waiting[0].scenario.train) as connect:
-        cluster = connect()
-        import ray
-
-        capacity = cluster.capacity(lambda: _gpu_need(waiting), len(waiting))
-        task: Any = ray.remote(
-            num_cpus=capacity.cpus_each,
-            num_gpus=capacity.gpus_each,
-            max_calls=int(cluster.borrowed),
-        )(_run_elsewhere if cluster.remote else _run_here)
-        running: dict[Any, Cell] = {}
-
-        def next_result() -> Result:
-            (done,), _ = ray.wait(list(running))
-            cell = running.pop(done)
-            try:
-                RunFolder(out / cell.folder).restore(ray.get(done) or {})
-            except ray.exceptions.RayError as error:
-                return cell, getattr(error, "cause", error)
-            return cell, None
-
-        for one in waiting:
-            if len(running) == capacity.workers:
-                yield next_result()
-            folder = (out / one.cell.folder).resolve()
-            try:
-                where = RunFolder(folder).files() if cluster.remote else folder
-                user_files = UserFiles.of(one.scenario, remote=cluster.remote)
-                splits = load_splits(one.scenario, RunFolder(folder).stored_schema())
-                running[task.remote(one.scenario, splits, where, user_files)] = one.cell
-            except InputError as error:
-                yield one.cell, error
-        while running:
-            yield next_result()
-
-
-def _gpu_need(waiting: Sequence[Planned]) -> GpuNeed:
-    """That of the most demanding run. Here a worker is a run's server and its clients."""
-    needs = []
-    for scenario in {
-        (one.scenario.model, one.scenario.train): one.scenario for one in waiting
-    }.values():
-        splits = load_splits(scenario)
-        model = build_model(scenario.model, splits.schema, scenario.seed)
-        needs.append(gpu_need(scenario, model, splits.train, len(splits.reference)).server)
-    return GpuNeed(max(needs))
-
-
-def _run_here(scenario: Scenario, splits: Splits, folder: Path, user_files: UserFiles) -> None:
-    keep_freed_memory()
-    user_files.unpack()
-    simulate(scenario, folder, engine="local", resume=True, splits=splits)
-
-
-def _run_elsewhere(
-    scenario: Scenario, splits: Splits, begun: Files, user_files: UserFiles
-) -> Files:
-    """A cluster's nodes need not share a file system, so the run folder travels."""
-    with tempfile.TemporaryDirectory() as place:
-        RunFolder(Path(place)).restore(begun)
-        _run_here(scenario, splits, Path(place), user_files)
-        return RunFolder(Path(place)).files()

@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import select
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -82,11 +83,23 @@ class Cluster:
         return Capacity(workers, threads if workers * threads <= cpus else 0, gpus_each)
 
 
+class Session(NamedTuple):
+    connect: Callable[[], Cluster]
+    """It waits for Ray."""
+    is_up: Callable[[], bool] = lambda: True
+
+
+def has_users_ray() -> bool:
+    """Whether the user has started Ray, or named a cluster."""
+    return _is_running() or (os.environ.get("RAY_ADDRESS") or LOCAL) != LOCAL
+
+
 @contextmanager
-def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Callable[[], Cluster]]:
-    """Ray, for as long as the block lasts. It starts now; call what this gives to wait for it."""
-    if (running := sys.modules.get("ray")) and running.is_initialized():
-        yield lambda: Cluster(running.cluster_resources(), workers, train, True, borrowed=True)
+def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Session]:
+    """Ray, for as long as the block lasts. It starts now, in the background."""
+    if _is_running():
+        resources = sys.modules["ray"].cluster_resources()
+        yield Session(lambda: Cluster(resources, workers, train, True, borrowed=True))
         return
     given = os.environ.get("RAY_ADDRESS") or LOCAL
     if given.startswith(("http://", "https://")):
@@ -113,6 +126,8 @@ def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Callable[
             start_new_session=True,  # Ctrl-C is for us to handle
         )
         stack.callback(launcher.communicate)
+        said = launcher.stdout
+        assert said, "it is a pipe"
         if given != LOCAL:
             stack.callback(launcher.kill)
 
@@ -120,7 +135,7 @@ def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Callable[
             stack.enter_context(_ray_settings(environment))
             import ray
 
-            address = _address_from(launcher.stdout or (), given)
+            address = _address_from(said, given)
             # Ray's own processes have a private home. Users' code in the workers gets the real one,
             # and can import what it can here.
             ours = {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -134,7 +149,7 @@ def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Callable[
                 raise RunError(f"cannot reach Ray at {address}: {error}") from None
             return Cluster(ray.cluster_resources(), workers, train, remote=given != LOCAL)
 
-        yield connect
+        yield Session(connect, lambda: any(select.select([said], [], [], 0)))
 
 
 @cache
@@ -143,6 +158,10 @@ def fetched(reference: Any) -> Any:
     import ray
 
     return ray.get(reference)
+
+
+def _is_running() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
 def _card_bytes() -> int:

@@ -4,12 +4,17 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
+from flwr.app import Message
+
 from fedthorn.core.errors import RunError
 from fedthorn.core.training.process import keep_freed_memory
 from fedthorn.simulation.engines.backlog import Backlog
 from fedthorn.simulation.engines.cluster import Capacity, fetched
+from fedthorn.simulation.worker import Worker
 
 ATTEMPTS = 4
+
+Replies = list[Message | None]
 
 
 class Actor:
@@ -17,50 +22,40 @@ class Actor:
         keep_freed_memory()
         fetched(held[0]).warm_up()
 
-    def run(self, held: list[Any], batch: tuple[Any, ...], places: list[int]) -> list[Any]:
-        function, items, common = batch
-        return list(function(fetched(held[0]), [items[place] for place in places], *common))
+    def run(self, held: list[Any], messages: list[Message], places: list[int]) -> Replies:
+        worker: Worker = fetched(held[0])
+        return worker.answer_each([messages[place] for place in places])
 
 
 class Pool:
-    def __init__(self, held: Any, capacity: Capacity, patience: float, *, helping: bool) -> None:
-        """`held` reaches each machine once, and is the first argument of every piece of work.
-
-        If `helping`, this process is one of the workers.
-        """
+    def __init__(
+        self, held: Worker, capacity: Capacity, patience: float, own: Worker | None
+    ) -> None:
+        """`held` reaches each machine once. With `own`, this process is one of the workers."""
         import ray
 
         self._actor: Any = ray.remote(num_cpus=capacity.cpus_each, num_gpus=capacity.gpus_each)(
             Actor
         )
         self._held = [ray.put(held)]  # in a list, or Ray would unpickle it for every call
-        self._own = held if helping else None
+        self._own = own
         self._patience = patience
         self._ready: list[Any] = []
         self._starting: dict[Any, Any] = {}
         self._failed_starts = 0
         self._feeders = ThreadPoolExecutor(capacity.workers, thread_name_prefix="pool")
-        for _ in range(capacity.workers - helping):
+        for _ in range(capacity.workers - (own is not None)):
             self._start()
 
-    def map(
-        self,
-        function: Callable[..., Sequence[Any]],
-        items: Sequence[Any],
-        *common: Any,
-        costs: Sequence[float] | None = None,
-    ) -> list[Any]:
-        """`function` takes several items, and gives a result for each. `costs` are estimates.
-
-        A result depends only on its item, so what a dead actor held is simply done again.
-        """
+    def answer_each(self, messages: Sequence[Message], costs: Sequence[float]) -> Replies:
+        """A reply depends only on its message, so what a dead actor held is simply done again."""
         import ray
 
-        results: dict[int, Any] = {}
+        results: dict[int, Message | None] = {}
 
-        def work_here(backlog: Backlog) -> None:
-            while self._own is not None and (places := backlog.take(batched=False)):
-                done = function(self._own, [items[place] for place in places], *common)
+        def work_here(backlog: Backlog, until: Callable[[], object] = bool) -> None:
+            while self._own and not until() and (places := backlog.take(batched=False)):
+                done = self._own.answer_each([messages[place] for place in places])
                 results.update(zip(places, done, strict=True))
 
         def feed(actor: Any, backlog: Backlog, batch: Any, places: list[int]) -> None:
@@ -69,13 +64,13 @@ class Pool:
                 results.update(zip(places, done, strict=True))
                 places = backlog.take(batched=True)
 
+        if self._starting:  # an actor that is ready in the middle of a long round joins it
+            work_here(Backlog(range(len(messages)), costs, 2), until=self._actors)
         for _ in range(ATTEMPTS):
-            left, actors = [p for p in range(len(items)) if p not in results], self._actors()
-            backlog = Backlog(
-                left, costs or [1] * len(items), len(actors) + (self._own is not None)
-            )
-            # One object for the round: what the items share, such as the model, is in it once.
-            batch = ray.put((function, items, common)) if actors else None
+            left, actors = [p for p in range(len(messages)) if p not in results], self._actors()
+            backlog = Backlog(left, costs, len(actors) + (self._own is not None))
+            # One object for the round: what the messages share, such as the model, is in it once.
+            batch = ray.put(messages) if actors else None
             calls = {
                 actor: self._feeders.submit(feed, actor, backlog, batch, backlog.take(batched=True))
                 for actor in actors
@@ -90,8 +85,8 @@ class Pool:
                     ray.kill(actor)
                 wait(calls.values())
                 raise
-            if len(results) == len(items):
-                return [results[place] for place in range(len(items))]
+            if len(results) == len(messages):
+                return [results[place] for place in range(len(messages))]
         raise RunError(f"Ray's workers died {ATTEMPTS} times in one round; are they out of memory?")
 
     def _await(self, actor: Any, call: Future[None]) -> None:

@@ -32,7 +32,7 @@ from fedthorn.strategies.fedta.reports import Reports
 from fedthorn.strategies.gate import Gate
 from fedthorn.strategies.optimizers import server_optimizer
 from fedthorn.strategies.plan import RoundPlan
-from fedthorn.strategies.reference import Reference, Scorer, warn_if_thin
+from fedthorn.strategies.reference import Reference, warn_if_thin
 from fedthorn.strategies.round import Round, RoundResult
 from fedthorn.strategies.sampling import draw
 from fedthorn.strategies.state import State, joined, section, with_prefix
@@ -73,7 +73,7 @@ class FedTACoordinator(Coordinator):
         self.own_students: dict[int, Weights] = {}
         """In the paper's form, each assistant has a student of its own."""
 
-    def run_round(self, number: int, grid: Grid, scorer: Scorer | None) -> RoundReport:
+    def run_round(self, number: int, grid: Grid) -> RoundReport:
         if number == 1:
             self._warm_up()
         self._teach(number, ASSISTANT, self.config.handdown_steps, source=TEACHER)

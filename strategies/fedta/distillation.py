@@ -51,7 +51,7 @@ class Distiller:
             if source is None:
                 return hard
             with torch.no_grad():
-                source.model.eval()
+                source.start_scoring()
                 taught = source.forward(inputs)
             soft = self.public.schema.task.soft_loss(outputs, taught, self.config.temperature)
             return hard.lerp(soft, self.config.soft_share)

@@ -7,10 +7,17 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedthorn.client.attacks.triggers import TRIGGERS
+from fedthorn.client.site import Site
 from fedthorn.core.config.catalog import ATTACKS, STRATEGIES, TRANSFORMS
+from fedthorn.core.config.sections import TrainSettings
+from fedthorn.core.data.splits import load_splits
+from fedthorn.core.resolver import load_scenario
+from fedthorn.core.training.learner import Learner
 from fedthorn.simulation.together import Together
 from fedthorn.strategies import Rule, Thorn, Verdict, aggregate
 from tests.support.commands import rounds_of, run_locally, stop_after
+from tests.support.parties import Federation
+from tests.support.toys import free_port
 
 SMALL = ["rounds=2", "train.steps=2", "data.partition=iid", "data.reference_size=60"]
 FEDTA_STEPS = ("teacher", "handdown", "assistant", "student")
@@ -172,3 +179,31 @@ def test_what_does_not_fit_on_the_card_stays_on_the_host(pretend_card, tmp_path)
     full = runs(tmp_path / "full", *FEW)
     pretend_card.free = 16 << 30
     assert full["loss"] == pytest.approx(runs(tmp_path / "roomy", *FEW)["loss"], rel=1e-4)
+
+
+def test_large_images_are_scored_in_batches_that_fit_the_card(pretend_card):
+    schema = load_splits(load_scenario(None, [])).schema
+
+    def chunk(channels):
+        model = nn.Sequential(nn.Conv2d(1, channels, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        return Learner.of(model, schema, TrainSettings(device="cuda")).chunk
+
+    # An eighth of 16 GiB, over the 66 values that an image fills for each channel.
+    assert [chunk(10), chunk(2**16)] == [1024, 2**31 // (66 * 2**16 * 4)]
+
+
+def lose_the_card():
+    def fail():
+        raise RuntimeError("CUDA error: device-side assert triggered\nCompile with ...")
+
+    torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, fail
+    Site.train = lambda *_: fail()
+
+
+@pytest.mark.system
+def test_a_site_whose_card_has_failed_for_good_exits(tmp_path):
+    scenario = {"federation": {"clients": 2}, "data": {"partition": "iid"}}
+    with Federation(tmp_path, scenario, f"127.0.0.1:{free_port()}") as federation:
+        federation.server(), federation.client(1)
+        (site := federation.client(0, prepare=lose_the_card)).ends_with(1)
+    assert "the GPU has failed (CUDA error: device-side assert triggered)" in site.said

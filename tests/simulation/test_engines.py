@@ -99,6 +99,13 @@ def test_an_actor_that_flowers_runtime_loses_is_not_held_against_its_client(tmp_
     assert summary_of(tmp_path)["model_sha256"] == expected
 
 
+def test_a_run_in_one_process_that_is_terminated_says_that_it_stopped(tmp_path):
+    process = start(tmp_path, "--engine=local", "--set=rounds=100000")
+    process.terminate()
+    _, said = process.communicate(timeout=120)
+    assert (process.returncode, status_of(tmp_path).state) == (143, "stopped"), said.decode()
+
+
 @needs_proc
 def test_a_killed_actor_is_replaced_and_its_work_redone(tmp_path, expected):
     process = start(tmp_path, "--workers", "2")
@@ -143,6 +150,7 @@ def test_one_core_a_long_temporary_folder_and_data_in_the_users_home(tmp_path):
     environment = marked_environment(tmp_path) | {"HOME": str(tmp_path), "TMPDIR": str(long)}
     one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
     command = [*one_core, FEDTHORN, "simulate", "--out=run", "--set=data.path=mine:load"]
+    command.append("--engine=ray")
     workers = set()
     with subprocess.Popen(command, cwd=tmp_path, env=environment) as process:
         while process.poll() is None:
@@ -187,7 +195,9 @@ def test_a_ray_address_that_cannot_work_gets_one_line(tmp_path, address, status,
 @pytest.mark.parametrize(
     ("arguments", "absent", "status"),
     [
-        (["simulate", "--engine", "local", "--set", "rounds=1"], "ray", 0),
+        (["simulate", "--set", "rounds=1"], "ray", 0),
+        (["simulate", "--set", "rounds=1"], "sklearn", 0),
+        (["list"], "pandas", 0),
         (["--help"], "torch", 0),
     ],
 )
@@ -222,3 +232,14 @@ def test_a_large_site_goes_first_and_alone_and_the_small_ones_to_whoever_is_free
     assert backlog.take(batched=True) == [2]
     assert backlog.take(batched=True) == [0, 1]  # 0.8 of half of the five that are left
     assert [backlog.take(batched=False) for _ in range(4)] == [[3], [4], [5], []]
+
+
+@pytest.mark.parametrize(
+    "way_in", ["from fedthorn.cli.start import main; main()", "import fedthorn.api"]
+)
+def test_windows_is_told_at_once(way_in):
+    # What we import first would itself look for Windows' libraries.
+    first = "import fedthorn.core.config.scenario, filelock, rich.progress, sys"
+    program = f"{first}; sys.platform = 'win32'; {way_in}"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.splitlines()[-1].endswith("run it under WSL")

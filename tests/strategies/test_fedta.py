@@ -38,7 +38,7 @@ def population_of(*pairs):
     splits = load_splits(scenario)
     scenario = sized(scenario, splits)
     shards = splits.shards(scenario)
-    population = TieredPopulation(scenario, splits.train, shards, splits.public, splits.reference)
+    population = TieredPopulation(scenario, splits.train, shards, splits.public, 0)
     population.assign()
     return population, splits
 

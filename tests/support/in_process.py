@@ -37,4 +37,4 @@ class Parties:
         return CallGrid(range(len(self.sites)), carry)
 
     def run(self, *numbers, **change):
-        return [self.server.run_round(number, self.grid(**change), None) for number in numbers][-1]
+        return [self.server.run_round(number, self.grid(**change)) for number in numbers][-1]

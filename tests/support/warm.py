@@ -11,7 +11,7 @@ from tests.support.shortcuts import take_shortcuts
 take_shortcuts()
 for name in (
     *("fedthorn.server.app", "fedthorn.client.site", "fedthorn.simulation.staging"),
-    *("opacus", "sklearn.datasets", "torch._dynamo", "torchvision"),
+    *("opacus", "scipy.stats", "torch._dynamo", "torchvision"),
     "pytest",  # multiprocessing imports the parent's main script in each child
 ):
     import_module(name)

@@ -13,6 +13,8 @@ from torch.nn.utils import parameters_to_vector
 from fedthorn.core.config.sections import ModelSettings, TrainSettings
 from fedthorn.core.data.examples import _crop_and_mirror
 from fedthorn.core.data.splits import load_splits
+from fedthorn.core.hubs.lengths import like_lengths
+from fedthorn.core.hubs.tokenizing import TOKENIZE
 from fedthorn.core.resolver import load_scenario
 from fedthorn.core.training.cohort import train_together
 from fedthorn.core.training.learner import Learner
@@ -20,6 +22,7 @@ from fedthorn.core.training.models import build_model
 from fedthorn.simulation.memory import CONTEXT_BYTES, gpu_bytes, gpu_need
 from fedthorn.strategies.methods.base import LocalTraining
 from fedthorn.strategies.methods.proximal import Proximal
+from tests.support.models import FILLERS, phrases, tiny_bert
 
 
 @pytest.fixture(scope="module")
@@ -115,3 +118,42 @@ def test_training_together_leaves_a_layer_that_is_used_twice_intact():
     made = LocalTraining(start, settings, learner.layout, learner.device).optimizer
     together, _ = train_together(learner, start, [batches] * 2, made)
     torch.testing.assert_close(learner.train(start, batches, settings, 0).vector, together)
+
+
+def test_mixed_precision_acts_on_a_head_and_leaves_its_scores_alone(digits):
+    def learner_of_head(**settings):
+        model = build_model(ModelSettings(name="lenet", train="head"), digits.schema, 0)
+        return Learner.of(model, digits.schema, TrainSettings(device="cpu", **settings))
+
+    mixed, plain = learner_of_head(mixed_precision=True), learner_of_head()
+    few, settings = digits.subset(np.arange(32)), TrainSettings(steps=1)
+    one, other = (
+        learner.train(learner.read(), learner.batches(few, settings, 0), settings, 0)
+        for learner in (mixed, plain)
+    )
+    assert not torch.equal(one.vector, other.vector)
+    assert torch.equal(mixed.outputs(other, few), plain.outputs(other, few))
+
+
+def test_a_batch_of_texts_is_cut_where_that_saves_more_padding_than_a_call_costs():
+    cpu, card = torch.device("cpu"), torch.device("cuda")
+    assert like_lengths([10, 50, 9, 10], cpu) == [[1], [0, 3, 2]]  # saves 120 tokens
+    assert like_lengths([10, 30, 9, 10], cpu) == [[1, 0, 3, 2]]  # would save 60
+    assert like_lengths([5, 400, 100, 5], cpu) == [[1], [2], [0, 3]]
+    assert like_lengths([10, 50, 9, 10], card) == [[1, 0, 3, 2]]
+
+
+def test_texts_of_unlike_lengths_get_the_logits_and_gradients_of_one_padded_batch(tmp_path):
+    phrases().to_csv(tmp_path / "texts.csv", index=False)
+    pairs = [f"data.path={tmp_path}/texts.csv", "data.text=text", "data.label=label"]
+    scenario = load_scenario(None, [*pairs, f"model.name={tiny_bert(tmp_path / 'bert')}"])
+    model = build_model(scenario.model, load_splits(scenario).schema, 0).eval()
+    texts = [f"{word} " * count for word, count in zip(FILLERS * 2, [2, 150, 1, 60], strict=False)]
+    shapes = []
+    model.classifier.register_forward_hook(lambda _, given, out: shapes.append(len(out)))
+    padded = getattr(model, TOKENIZE).tokenizer(texts, padding=True, return_tensors="pt")
+    ours, plain = model(texts).logits, model(**padded).logits
+    assert shapes == [1, 1, 2, 4]
+    torch.testing.assert_close(ours, plain)
+    slopes = [torch.autograd.grad(one[:, 0].sum(), [*model.parameters()]) for one in (ours, plain)]
+    torch.testing.assert_close(*slopes, atol=1e-4, rtol=1e-4)

@@ -17,9 +17,12 @@ from harness import tell
 
 def training(file: str, repeats: str = "1") -> None:
     """A run's steps on ready batches, dealt to the cores, and one pass over its test set."""
-    torch.set_num_threads(1)
-    learner, batches, rounds, test = pickle.loads(Path(file).read_bytes())
-    steps, cores = batches * rounds * int(repeats), len(os.sched_getaffinity(0))
+    from fedthorn.core.training.learner import Learner
+    from fedthorn.core.training.models import build_model
+
+    scenario, schema, batches, test = pickle.loads(Path(file).read_bytes())
+    learner = Learner.of(build_model(scenario.model, schema, 0), schema, scenario.train)
+    steps, cores = batches * scenario.rounds * int(repeats), len(os.sched_getaffinity(0))
 
     def work(core: int) -> None:
         learner.start_training()
@@ -86,6 +89,7 @@ def exporting(file: str) -> None:
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # more gain nothing on such layers
     started = time.perf_counter()
     globals()[sys.argv[1]](*sys.argv[2:])
     tell(work=time.perf_counter() - started)

@@ -1,6 +1,7 @@
 """Each way into FedThorn, with its floor, and its peer if it has one."""
 
 import json
+import pickle
 import socket
 import sys
 from collections.abc import Callable, Sequence
@@ -9,7 +10,6 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 
-import cloudpickle
 from harness import contender, launch
 from made_inputs import Inputs
 
@@ -91,7 +91,7 @@ class Ways:
             "provision": lambda: entry(TORCH, *self._provision(), out=""),
             "keygen": lambda: Entry(lambda: [FEDTHORN, "keygen", self._new()], lambda: NO_TORCH),
             "kits list": lambda: entry(NO_TORCH, "kits", "list", self._kits),
-            "check": lambda: entry(TORCH, "check", self._kits / "client-0", status=1),  # no server
+            "check": lambda: entry(TORCH, "check", self._kits / "client-0"),
             "server and client": deployment,
             "verify": lambda: entry(
                 NO_TORCH, "verify", self._deployed, "--kit", self._kits / "client-0"
@@ -140,7 +140,11 @@ class Ways:
             "survival": lambda: entry(self._table("days", "event") | survival),
             "multi-label": lambda: entry(
                 self._table("fever", "cough")
-                | {"data.task": "multi-label", "data.label": ["fever", "cough"]}
+                | {
+                    "data.task": "multi-label",
+                    "data.classes": ["fever", "cough"],
+                    "data.label": None,
+                }
             ),
             "images": lambda: images(self.inputs.pictures, {"model.name": "lenet"}),
             "segmentation": lambda: images(self.inputs.masks, {"data.task": "segmentation"}),
@@ -230,10 +234,10 @@ class Ways:
         learner = Learner.of(model, splits.schema, train)
         sites = map(splits.train.subset, splits.shards(scenario)[: scenario.federation.per_round])
         batches = [batch for site in sites for batch in learner.batches(site, train, 0)]
-        work = learner, batches, scenario.rounds, [*splits.test.in_order(learner.chunk)]
-        (file := self._new()).write_bytes(cloudpickle.dumps(work))
+        work = scenario, splits.schema, batches, [*splits.test.in_order(learner.chunk)]
+        (file := self._new()).write_bytes(pickle.dumps(work))
         return contender("bare.py", "training", file, repeats)
 
 
 def sets(keys: dict) -> list[str]:
-    return [f"--set={key}={json.dumps(value)}" for key, value in keys.items()]
+    return [f"--set={key}={json.dumps(value)}" for key, value in keys.items() if value is not None]

@@ -83,7 +83,7 @@ WITH_MOMENTUM = {
     6: with_momentum(6),
     8: with_momentum(8),
     3: with_momentum(3),
-    5: with_momentum(5, **ORACLE_ALONE),
+    5: with_momentum(5),
 }
 WITHOUT_MOMENTUM = {
     7: without_momentum(7, 600, attacks=(WRONG_LABEL,)),

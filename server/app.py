@@ -86,7 +86,7 @@ class Job:
     watcher: RunWatcher = field(default_factory=lambda: RunWatcher("simulation"))
 
     def __post_init__(self) -> None:
-        torch.set_num_threads(self.scenario.servers_threads)
+        torch.set_num_threads(self.scenario.train.threads)  # it builds the model as the clients do
         self.scenario = sized(self.scenario, self.splits)
         _warn_of_idle_momentum(self.scenario.train)
         self.named_observers = named_observers(self.scenario.observers)
@@ -104,6 +104,7 @@ class Job:
         """The models as they are now, if the last round has scored them."""
 
     def run(self, grid: Grid) -> None:
+        torch.set_num_threads(self.scenario.servers_threads)
         recorder = Recorder(self.folder, self._roster, self._tensors)
         watchdog, others = Watchdog(self.scenario), [*self.observers, *self.named_observers]
         # The watchdog comes last, so that all have heard of the round at which it stops the run.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property, partial
 
+import torch
 from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 
@@ -37,6 +38,7 @@ class Worker:
         return reply
 
     def answer_each(self, messages: Sequence[Message]) -> list[Message | None]:
+        self.warm_up()
         if self._together and messages and messages[0].metadata.message_type == MessageType.TRAIN:
             sites = [self._site(message.metadata.dst_node_id) for message in messages]
             self._trained = {site.client: site for site in self._together(messages[0], sites)}
@@ -50,12 +52,14 @@ class Worker:
 
     @cached_property
     def app(self) -> ClientApp:
-        self._site(0)  # so that a worker is warm, or fails, before it takes a client
         population = self.population
-        clients_app = make_client_app(lambda context: self._site(context.node_id))
-        deliver = partial(_deliver_all, clients_app)
-        to_clients = on_the_way(deliver, population, lambda client: self._states[client])
-        return population.nodes_app(clients_app, to_clients)
+        with using_threads(threads := population.scenario.train.threads):
+            torch.set_num_threads(threads)  # until it is told once, MKL may choose fewer
+            self._site(0)  # so that a worker is warm, or fails, before it takes a client
+            clients_app = make_client_app(lambda context: self._site(context.node_id))
+            deliver = partial(_deliver_all, clients_app)
+            to_clients = on_the_way(deliver, population, lambda client: self._states[client])
+            return population.nodes_app(clients_app, to_clients)
 
     @cached_property
     def _sites(self) -> Sites:

@@ -20,6 +20,7 @@ from fedthorn.core.errors import InputError
 
 REPLACES = {
     "model.weights": {"model.from_run"},
+    "train.threads": {"server.threads"},
     "data.path": {"data.name", SITES},
     SITES: {"data.name", "data.path", "data.split_by", "federation.clients"},
     **{f"purify.{key}": {"purify.enabled"} for key in ("steps", "unlabelled", "max_cost")},

@@ -82,5 +82,5 @@ class _ReadsTexts:
         if keywords:  # they may hold labels, or ask for more than the logits
             return run([*range(len(arguments[0]))])
         parts = like_lengths([*map(len, rows["input_ids"])], device)
-        logits: Any = in_parts(lambda places: run(places).logits, parts)
+        logits: Any = in_parts(lambda places: run(places)[0], parts)
         return SequenceClassifierOutput(logits=logits)

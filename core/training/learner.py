@@ -203,8 +203,9 @@ class Learner:
     def _kernels(self) -> AbstractContextManager[object]:
         if self._is_training:  # also while a frozen body keeps the model in evaluation mode
             # Scores stay in full precision: rules go by small differences between them.
-            mixed = self._mixed_precision
-            return torch.autocast(self.device.type, torch.bfloat16) if mixed else nullcontext()
+            # Older torch would cache a weight's cast from a pass that took no gradient.
+            cast = partial(torch.autocast, self.device.type, torch.bfloat16, cache_enabled=False)
+            return cast() if self._mixed_precision else nullcontext()
         if self._recurs_in_cudnn and torch.is_grad_enabled():
             # cuDNN has gradients of an LSTM or a GRU only in training mode.
             return torch.backends.cudnn.flags(enabled=False)

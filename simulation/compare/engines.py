@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ import joblib
 
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data.splits import Splits, load_splits
-from fedthorn.core.errors import InputError
+from fedthorn.core.errors import InputError, RunError
+from fedthorn.core.log import log
 from fedthorn.core.training.models import build_model
 from fedthorn.core.training.process import keep_freed_memory
 from fedthorn.server.comparison import Cell
@@ -18,8 +20,8 @@ from fedthorn.server.observers import Observer
 from fedthorn.server.records import RoundRecord
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.simulation.compare.plan import Planned
-from fedthorn.simulation.engines.cluster import GpuNeed, ray_session
-from fedthorn.simulation.engines.pace import Pace
+from fedthorn.simulation.engines.cluster import Cluster, GpuNeed, ray_session
+from fedthorn.simulation.engines.pace import WITHOUT_RAY, Pace
 from fedthorn.simulation.memory import gpu_need
 from fedthorn.simulation.run import simulate
 from fedthorn.simulation.user_files import UserFiles
@@ -50,62 +52,84 @@ def results_of(
     waiting: Sequence[Planned], out: Path, engine: str, workers: int | None, cores: int
 ) -> Iterator[Result]:
     """In turn, until Ray is asked for or pays. `cores` are each run's share."""
-    pace, left = Pace(workers=1), list(waiting)
-    while left and engine != "ray":
-        one, room = left[0], max(1, joblib.cpu_count() // left[0].scenario.train.threads)
-        pace.workers = min(room, len(left)) if engine == "auto" else 1
+    left = list(waiting)
+    if left and engine != "ray":
+        yield from _in_turn(left, out, engine, cores)
+    if not left:
+        return
+    with ExitStack() as stack:
+        train = left[0].scenario.train.model_copy(update={"threads": _widest(left)})
+        try:
+            if engine == "auto":
+                for one in left:
+                    UserFiles.of(one.scenario, remote=False)  # names what cannot be sent
+            cluster = stack.enter_context(ray_session(workers, train)).connect()
+        except (InputError, RunError, OSError) as error:
+            if engine == "ray":
+                raise
+            log.warning(WITHOUT_RAY, error)
+            yield from _in_turn(left, out, "local", cores)
+        else:
+            yield from _on_ray(left, out, cluster, cores)
+
+
+def _widest(runs: Sequence[Planned]) -> int:
+    return max(max(one.scenario.train.threads, one.scenario.servers_threads) for one in runs)
+
+
+def _in_turn(left: list[Planned], out: Path, engine: str, cores: int) -> Iterator[Result]:
+    """Takes the runs from `left`. Under `auto` it leaves the rest there once Ray pays."""
+    pace, room = Pace(workers=1), joblib.cpu_count() // _widest(left)
+    while left:
+        pace.workers = max(1, min(room, len(left))) if engine == "auto" else 1
         stopwatch = _Stopwatch(pace, sum(run.scenario.rounds for run in left))
         options: dict[str, Any] = {"resume": True, "observers": [stopwatch], "cores": cores}
-        own_engine = engine if len(left) == 1 else "local"
+        one, own_engine = left[0], engine if len(left) == 1 else "local"
         try:
             simulate(one.scenario, out / one.cell.folder, engine=own_engine, **options)
         except _WorthRay:
-            break
+            return
         except Exception as error:
             yield left.pop(0).cell, error
         else:
             yield left.pop(0).cell, None
-    if left:
-        yield from _on_ray(left, out, workers, cores)
 
 
 def _on_ray(
-    waiting: Sequence[Planned], out: Path, workers: int | None, cores: int
+    waiting: Sequence[Planned], out: Path, cluster: Cluster, cores: int
 ) -> Iterator[Result]:
-    with ray_session(workers, waiting[0].scenario.train) as session:
-        cluster = session.connect()
-        import ray
+    import ray
 
-        capacity = cluster.capacity(lambda: _gpu_need(waiting), len(waiting))
-        task: Any = ray.remote(
-            num_cpus=capacity.cpus_each,
-            num_gpus=capacity.gpus_each,
-            max_calls=int(cluster.borrowed),
-        )(_run_elsewhere if cluster.remote else _run_here)
-        running: dict[Any, Cell] = {}
+    capacity = cluster.capacity(lambda: _gpu_need(waiting), len(waiting))
+    task: Any = ray.remote(
+        num_cpus=capacity.cpus_each,
+        num_gpus=capacity.gpus_each,
+        max_calls=int(cluster.borrowed),
+    )(_run_elsewhere if cluster.remote else _run_here)
+    running: dict[Any, Cell] = {}
 
-        def next_result() -> Result:
-            (done,), _ = ray.wait(list(running))
-            cell = running.pop(done)
-            try:
-                RunFolder(out / cell.folder).restore(ray.get(done) or {})
-            except ray.exceptions.RayError as error:
-                return cell, getattr(error, "cause", error)
-            return cell, None
+    def next_result() -> Result:
+        (done,), _ = ray.wait(list(running))
+        cell = running.pop(done)
+        try:
+            RunFolder(out / cell.folder).restore(ray.get(done) or {})
+        except ray.exceptions.RayError as error:
+            return cell, getattr(error, "cause", error)
+        return cell, None
 
-        for one in waiting:
-            if len(running) == capacity.workers:
-                yield next_result()
-            folder = (out / one.cell.folder).resolve()
-            try:
-                where = RunFolder(folder).files() if cluster.remote else folder
-                user_files = UserFiles.of(one.scenario, remote=cluster.remote)
-                splits = load_splits(one.scenario, RunFolder(folder).stored_schema())
-                running[task.remote(one.scenario, splits, where, user_files, cores)] = one.cell
-            except InputError as error:
-                yield one.cell, error
-        while running:
+    for one in waiting:
+        if len(running) == capacity.workers:
             yield next_result()
+        folder = (out / one.cell.folder).resolve()
+        try:
+            where = RunFolder(folder).files() if cluster.remote else folder
+            user_files = UserFiles.of(one.scenario, remote=cluster.remote)
+            splits = load_splits(one.scenario, RunFolder(folder).stored_schema())
+            running[task.remote(one.scenario, splits, where, user_files, cores)] = one.cell
+        except InputError as error:
+            yield one.cell, error
+    while running:
+        yield next_result()
 
 
 def _gpu_need(waiting: Sequence[Planned]) -> GpuNeed:

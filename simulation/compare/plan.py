@@ -134,9 +134,9 @@ def _shared_by_controls(
         shared = attack.model_dump(include=set(AttackSettings.model_fields))
         attack = AttackSettings.parse(shared | {"name": "gaussian"})
     named = {key: value for key, value in values.items() if not key.startswith("attack.")}
-    return named, parse_scenario(
-        scenario.model_dump(exclude_none=True) | {"attack": attack.model_dump()}
-    )
+    left_to_the_run = {"train": {"threads"} - scenario.train.model_fields_set}
+    whole = scenario.model_dump(exclude_none=True, exclude=left_to_the_run)
+    return named, parse_scenario(whole | {"attack": attack.model_dump()})
 
 
 def states_of_files(scenario: Scenario) -> Iterator[str]:

@@ -19,6 +19,9 @@ from fedthorn.simulation.compare.plan import Planned, states_of_files
 from fedthorn.simulation.engines.pace import settled
 from fedthorn.simulation.threads import cores_here
 
+CHOSEN = ("train.threads", "server.threads")
+"""A run may have stored other values of these than its plan has."""
+
 
 class _ComparisonWatcher(Watcher):
     """The runs' folders would not do: a run that is still to be made longer has a summary."""
@@ -94,7 +97,7 @@ def _with_earlier_run(one: Planned, out: Path) -> Planned:
         return one
     for file in sorted(folder.parent.glob(f"{folder.name[:-8]}{'?' * 8}/scenario.toml")):
         with suppress(InputError):
-            RunFolder(file.parent).check_same(sized(scenario, load_splits(scenario)), ())
+            RunFolder(file.parent).check_same(sized(scenario, load_splits(scenario)), CHOSEN)
             earlier = file.parent.relative_to(out).as_posix()
             return replace(one, cell=one.cell.model_copy(update={"folder": earlier}))
     return one

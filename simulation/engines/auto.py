@@ -11,7 +11,7 @@ from fedthorn.core.log import log
 from fedthorn.simulation.engines import actors
 from fedthorn.simulation.engines.cluster import Session, ray_session
 from fedthorn.simulation.engines.grid import Carry
-from fedthorn.simulation.engines.pace import Pace
+from fedthorn.simulation.engines.pace import WITHOUT_RAY, Pace
 from fedthorn.simulation.staging import Simulation
 from fedthorn.simulation.user_files import UserFiles
 from fedthorn.simulation.worker import Worker
@@ -30,6 +30,7 @@ class Growing:
         self._members = topology_of(self._scenario).members_per_round
         room = joblib.cpu_count() // self._scenario.train.threads
         self._pace = Pace(max(1, min(room, self._members)), TRIP_SECONDS)
+        self._pieces_left = 0
         self._ray: Session | None = None
         self._spread: Carry | None = None
 
@@ -44,22 +45,23 @@ class Growing:
     def _here(self, message: Message, waiting: int) -> list[Message]:
         self._own.warm_up()
         started, replies = time.perf_counter(), self._own.answer_all([message])
-        if self._ray is None and message.metadata.message_type == MessageType.TRAIN:
+        if message.metadata.message_type == MessageType.TRAIN:
             self._pace.add(time.perf_counter() - started)
             rounds_left = self._scenario.rounds - int(message.metadata.group_id)
-            if self._pace.pays_for_ray(waiting + rounds_left * self._members):
-                self._ray = self._stack.enter_context(ray_session(None, self._scenario.train))
+            self._pieces_left = waiting + rounds_left * self._members
         return replies
 
     def _on_ray(self, messages: list[Message]) -> list[Message] | None:
-        """`None` until Ray is up. Nobody asked for it, so the run outlives its failure."""
+        """`None` until Ray pays, and is up."""
         try:
+            if self._ray is None and self._pace.pays_for_ray(self._pieces_left):
+                self._ray = self._stack.enter_context(ray_session(None, self._scenario.train))
             if self._spread is None and self._ray and self._ray.is_up():
                 UserFiles.of(self._scenario, remote=False)  # names what cannot be sent
                 self._spread = actors.spread(self._own, self._ray.connect())
             return self._spread(messages) if self._spread else None
         except Exception as error:
-            log.warning("the run goes on in one process, without Ray: %s", error)
+            log.warning(WITHOUT_RAY, error)
             self._stack.close()
             self._ray, self._spread, self._pace = None, None, Pace(workers=1)
             return None

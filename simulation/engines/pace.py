@@ -11,6 +11,8 @@ RAY_SECONDS = 6
 """What Ray must save. It takes about as long until its workers help."""
 SURE_SECONDS = 0.5
 """Less work than this is mostly the first calls' set-up."""
+WITHOUT_RAY = "going on in one process, without Ray: %s"
+"""Nobody asked for Ray, so a job outlives its failure."""
 
 
 def settled(engine: str, workers: int | None, train: TrainSettings) -> str:

@@ -84,6 +84,16 @@ def test_a_long_comparison_moves_to_ray_and_loses_no_round(tmp_path):
     assert [row["loss"] for row in moved.results] == [row["loss"] for row in in_turn.results]
 
 
+@needs_two_cores
+def test_a_long_comparison_that_ray_cannot_take_goes_on_in_turn(tmp_path, monkeypatch):
+    lock = threading.Lock()
+    monkeypatch.setattr("fedthorn.core.log.log.warning", lambda *_: lock.acquire(blocking=False))
+    given = {"model": dawdler(tmp_path / "marks", lock), "vary": {"seed": [0, 1]}}
+    grid = compare(PLAIN | {"rounds": 12}, out=tmp_path / "grid", **given)
+    assert lock.locked() and all(row["loss"] for row in grid.results)
+    assert pids_in(tmp_path / "marks") == {os.getpid()}
+
+
 def test_activations_are_what_the_innermost_layers_put_out():
     model = nn.Sequential(nn.Sequential(nn.Linear(3, 5), nn.ReLU()), nn.Linear(5, 2))
     assert activation_bytes(model, torch.ones(7, 3)) == 7 * (5 + 5 + 2) * 4
@@ -125,6 +135,8 @@ def test_the_chosen_threads_are_stored_and_hold_on_another_machine(tmp_path):
     again = run_locally(tmp_path / "again", file=tmp_path / "whole/scenario.toml", on_round=note)
     assert whole["model_sha256"] == resumed["model_sha256"] == again["model_sha256"]
     assert seen == {2}
+    run_locally(tmp_path / "fewer", "train.threads=1", file=tmp_path / "whole/scenario.toml")
+    assert threads_in(tmp_path / "fewer") == (1, None)
 
 
 def test_threads_that_are_given_hold_for_the_server_too(tmp_path):

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from fedthorn.core.config.catalog import short_name
 from fedthorn.core.config.scenario import Scenario, share_of
-from fedthorn.core.config.sections import ServerSettings
 from fedthorn.core.config.sites import find_sites
 from fedthorn.core.config.topology import topology_of
 from fedthorn.core.text import list_names
@@ -32,7 +31,8 @@ def describe(scenario: Scenario, splits: Splits | None = None, *, simulated: boo
         "Model": _model(scenario),
         **_start(scenario, splits),
         "Rule": _rule(scenario)
-        + f", then {server.optimizer} at {server.lr:g}" * (server != ServerSettings()),
+        + f", then {server.optimizer} at {server.lr:g}"
+        * ((server.optimizer, server.lr) != ("sgd", 1)),
         "Attack": _attack(scenario),
         **({"Personal": _personal(scenario)} if scenario.has_personal_models else {}),
         **({"Privacy": _privacy(scenario, simulated)} if scenario.privacy.epsilon else {}),

@@ -166,7 +166,7 @@ def test_a_comparison_counts_its_runs(tmp_path, monkeypatch):
 
     longer = overrides | {"rounds": 2}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("fedthorn.simulation.compare.run.simulate", stop)
+        patch.setattr("fedthorn.simulation.compare.engines.simulate", stop)
         api.compare(vary=vary, overrides=longer, out=tmp_path, **how)
     assert asked(tmp_path, status=1)["runs"] == {"planned": planned, "finished": 0, "failed": 0}
 

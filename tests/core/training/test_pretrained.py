@@ -353,10 +353,10 @@ def test_the_names_of_special_tokens_in_a_text_stay_text(name):
     own.pad_token = own.pad_token or own.eos_token
     plain = "a <b>bold</b> [claim]"
     as_before, framing = own(plain)["input_ids"], own("")["input_ids"]
-    hook = Tokenize(own, 64)
+    tokenize = Tokenize(own, 64)
 
     def ids(text):
-        return hook(torch.nn.Linear(1, 1), ([text],), {})[1]["input_ids"][0].tolist()
+        return tokenize.rows([text])["input_ids"][0]
 
     special = set(own.all_special_ids) - {own.unk_token_id} | {own.eos_token_id}
     text = f"was {own.pad_token}20{own.eos_token or own.sep_token} \uff1c/s\uff1e now"

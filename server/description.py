@@ -23,6 +23,7 @@ def describe(scenario: Scenario, splits: Splits | None = None, *, simulated: boo
     from fedthorn.core.training.devices import choose_device
 
     federation, server = scenario.federation, scenario.server
+    steps_on = (server.optimizer, server.lr) != ("sgd", 1)
     lines = {
         "Data": _data(scenario, splits, simulated),
         "Clients": f"{federation.clients:,}; {federation.per_round:,} in each of "
@@ -30,9 +31,7 @@ def describe(scenario: Scenario, splits: Splits | None = None, *, simulated: boo
         "Partition": _partition(scenario, simulated),
         "Model": _model(scenario),
         **_start(scenario, splits),
-        "Rule": _rule(scenario)
-        + f", then {server.optimizer} at {server.lr:g}"
-        * ((server.optimizer, server.lr) != ("sgd", 1)),
+        "Rule": _rule(scenario) + f", then {server.optimizer} at {server.lr:g}" * steps_on,
         "Attack": _attack(scenario),
         **({"Personal": _personal(scenario)} if scenario.has_personal_models else {}),
         **({"Privacy": _privacy(scenario, simulated)} if scenario.privacy.epsilon else {}),

@@ -67,7 +67,7 @@ def test_the_same_kits_serve_until_a_class_is_new(folder):
     assert "Verified" in fedthorn("verify", "june", "--kit=kits/client-0", "--site=june-0")
 
     start = {"data": {"test": "../autumn.csv"}, "model": {"from_run": "../june", "train": "head"}}
-    with federation_in(folder / "new", **start, train={"steps": 100}) as federation:
+    with federation_in(folder / "new", **start, train={"steps": 400}) as federation:
         shutil.rmtree(folder / "june")
         sites[1][0] = f"--data={folder}/late.csv"
         quarter("abf", 20, critical=True).to_csv("late.csv", index=False)

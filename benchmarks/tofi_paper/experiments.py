@@ -90,7 +90,7 @@ WITHOUT_MOMENTUM = {
     9: without_momentum(9, 1000, **ORACLE_ALONE),
     6: without_momentum(6, 600, **ORACLE_ALONE),
     8: without_momentum(8, 500, **ORACLE_ALONE),
-    3: without_momentum(3, 600, **ORACLE_ALONE),
+    3: without_momentum(3, 600, rules=("oracle",), attacks=("gaussian", "none")),
     5: without_momentum(5, 1000, **ORACLE_ALONE),
 }
 BY_ANGLE = Experiment("figure7-angle", 7, {"strategy.b": 0.0}, ("tofi",), ("none", WRONG_LABEL))

@@ -52,7 +52,7 @@ coverage: bytecode
 	$(BIN)/coverage report
 
 test-install: $(READY)
-	$(BIN)/pytest -m install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m install
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow

@@ -77,7 +77,7 @@ def simulate(
         loss: From a batch's outputs and labels to their mean loss.
         observers: `Observer`s that follow the run, beside those that the scenario names.
         engine: `local` for this process, `ray` for Ray's actors, or `flower` for Flower's runtime.
-            `auto` starts Ray only for a run that it would make shorter.
+            `auto` takes the quickest, which on Linux without a GPU is forks of this process.
         workers: How many Ray workers. Left out, one per core.
         resume: Go on with the run in `out`, if there is one.
         progress: Whether to show the run's description, progress and summary. Warnings always show.
@@ -103,16 +103,22 @@ def simulate(
         folder.check(resume)
 
         from fedthorn.simulation import run
+        from fedthorn.simulation.engines.choice import settled
+        from fedthorn.simulation.engines.forked_report import forked_reporter
 
+        forks = settled(engine, workers, plan.train) == "forks"
         try:
-            with Terminal(plan) if progress else nullcontext(Observer()) as terminal:
+            with (
+                forked_reporter() if forks else nullcontext(Reporter()) as reporter,
+                Terminal(plan) if progress else nullcontext(Observer()) as terminal,
+            ):
                 summary = run.simulate(
                     plan,
                     folder.path,
                     engine=engine,
                     workers=workers,
                     resume=resume,
-                    observers=[*checked_observers(observers), Reporter(), terminal],
+                    observers=[*checked_observers(observers), reporter, terminal],
                 )
         except KeyboardInterrupt:
             if folder.scenario_file.exists():

@@ -21,7 +21,7 @@ def compare(
     overrides: Overrides = None,
     engine: Annotated[
         Literal["auto", "ray", "local"],
-        typer.Option(help="Ray if it pays, runs side by side on Ray, or in turn in this process."),
+        typer.Option(help="The quickest here, side by side on Ray, or in turn in this process."),
     ] = "auto",
     workers: Annotated[
         int | None,

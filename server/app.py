@@ -38,7 +38,7 @@ from fedthorn.server.status.watcher import RunWatcher
 from fedthorn.server.summary import totals
 from fedthorn.server.tracking import trackers
 from fedthorn.server.watchdog import Watchdog
-from fedthorn.strategies.controls import ControlCoordinator
+from fedthorn.strategies.control_coordinator import ControlCoordinator
 from fedthorn.strategies.coordinator import Coordinator, FlatCoordinator
 from fedthorn.strategies.fedta.coordinator import FedTACoordinator
 from fedthorn.strategies.state import State

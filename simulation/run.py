@@ -12,8 +12,8 @@ from fedthorn.core.training.devices import using_threads
 from fedthorn.server.observers import Observer
 from fedthorn.server.records import Record
 from fedthorn.server.run_folder import RunFolder
+from fedthorn.simulation.engines.choice import settled
 from fedthorn.simulation.engines.cluster import ray_session
-from fedthorn.simulation.engines.pace import settled
 
 if TYPE_CHECKING:
     from fedthorn.core.data.splits import Splits
@@ -36,9 +36,9 @@ def simulate(
     engine = settled(engine, workers, scenario.train) if scenario.federates else "local"
     with ExitStack() as stack:
         on_ray = engine in ("ray", "flower")
-        ray = stack.enter_context(ray_session(workers, scenario.train)) if on_ray else None
+        connect = stack.enter_context(ray_session(workers, scenario.train)) if on_ray else None
         # These take a while to import, which they do while Ray starts.
-        from fedthorn.simulation.engines import actors, auto, flower
+        from fedthorn.simulation.engines import actors, flower, forks
         from fedthorn.simulation.site_models import SiteModels
         from fedthorn.simulation.staging import stage
         from fedthorn.simulation.threads import cores_here
@@ -50,12 +50,12 @@ def simulate(
         simulation = stage(scenario, splits, folder, resume, observers, cores)
         job = simulation.job
         job.site_results = SiteModels(simulation.population, job.client_states)
-        if ray:
-            cluster = ray.connect()
+        if connect:
+            cluster = connect()
             simulation.population.user_files = UserFiles.of(scenario, remote=cluster.remote)
             {"ray": actors.run, "flower": flower.run}[engine](simulation, cluster)
-        elif engine == "auto":
-            auto.run(simulation)
+        elif engine == "forks":
+            forks.run(simulation)
         else:
             simulation.serve(Worker(simulation.population).answer_all)
     return folder.summary()

@@ -17,7 +17,7 @@ from fedthorn.server.run_folder import RunFolder
 from fedthorn.simulation.client_states import CarryStates, by_client
 from fedthorn.simulation.clock import ClockedGrid, durations_in
 from fedthorn.simulation.collusion import on_the_way
-from fedthorn.simulation.engines.grid import CallGrid, Carry
+from fedthorn.simulation.engines.grid import CallGrid, Carry, Chores
 from fedthorn.simulation.population import Population
 from fedthorn.simulation.secured import Secured
 from fedthorn.simulation.site_checks import check_sites
@@ -32,7 +32,7 @@ class Simulation:
     population: Population
     durations: Sequence[float]
 
-    def serve(self, carry: Carry) -> None:
+    def serve(self, carry: Carry, chores: Chores | None = None) -> None:
         """Runs the ServerApp, with an engine's way to carry its messages to the workers."""
         population, scenario = self.population, self.population.scenario
         states = self.job.client_states
@@ -54,6 +54,7 @@ class Simulation:
         grid = CallGrid(population.nodes, carry, helper)
         if self.durations:
             self.job.timeline = grid = ClockedGrid(population.nodes, carry, helper, self.durations)
+        grid.chores = [] if chores is None else chores
         make_server_app(self.job)(grid, context)
 
 

@@ -14,7 +14,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import Dataset
 
 from fedthorn.core.config.sections import TrainSettings
-from fedthorn.core.data.datasets import in_memory
 from fedthorn.core.data.examples import Batch, Examples, as_targets
 from fedthorn.core.data.inputs import Chunks, Inputs
 from fedthorn.core.data.sources import Rows
@@ -62,6 +61,8 @@ class Reference:
     @classmethod
     def of_dataset(cls, learner: Learner, dataset: Dataset[Any]) -> Self:
         """With no scenario to name the task, it is regression if each output has a target."""
+        from fedthorn.core.data.datasets import in_memory  # pyarrow is slow to import
+
         examples = in_memory(dataset)
         outputs = learner.outputs(learner.read(), examples.subset(examples.rows[:1]))
         if outputs.numel() != examples.labels[0].size:

@@ -3,6 +3,7 @@
 import base64
 import io
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 from fedthorn.core.audit.receipts import is_site_folder
@@ -23,11 +24,21 @@ class Reporter(Observer):
 
     essential = True
 
+    def __init__(self, write: Callable[[Path], object] | None = None) -> None:
+        self._write = write or write_report
+
     def on_start(self, run: RunStart) -> None:
         self._folder = run.folder
 
     def on_finish(self, summary: Record) -> None:
-        write_report(self._folder)
+        self._write(self._folder)
+
+
+def rehearse() -> None:
+    """Loads the modules and fonts of a run's report, which takes as long as drawing it."""
+    from fedthorn.server.report import plots, run_page  # noqa: F401
+
+    plots.curves({"": {"": [{1: 1.0}]}}, "").savefig(io.BytesIO(), format="svg")
 
 
 def write_report(folder: Path, figures: str | None = None) -> Path:

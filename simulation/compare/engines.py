@@ -1,27 +1,22 @@
 """Where a comparison's runs are made: one whole run per core, which wastes no time on messages."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-
-import joblib
 
 from fedthorn.core.config.scenario import Scenario
 from fedthorn.core.data.splits import Splits, load_splits
 from fedthorn.core.errors import InputError, RunError
-from fedthorn.core.log import log
 from fedthorn.core.training.models import build_model
 from fedthorn.core.training.process import keep_freed_memory
 from fedthorn.server.comparison import Cell
-from fedthorn.server.observers import Observer
-from fedthorn.server.records import RoundRecord
 from fedthorn.server.run_folder import RunFolder
 from fedthorn.simulation.compare.plan import Planned
+from fedthorn.simulation.engines.choice import processes_for
 from fedthorn.simulation.engines.cluster import Cluster, GpuNeed, ray_session
-from fedthorn.simulation.engines.pace import WITHOUT_RAY, Pace
+from fedthorn.simulation.engines.fork import as_completed, forks_of
 from fedthorn.simulation.memory import gpu_need
 from fedthorn.simulation.run import simulate
 from fedthorn.simulation.user_files import UserFiles
@@ -30,76 +25,44 @@ Files = dict[str, bytes]
 Result = tuple[Cell, Exception | None]
 
 
-class _WorthRay(BaseException):
-    """Stops a run after a round, for Ray to resume it. It is no failure."""
-
-
-@dataclass
-class _Stopwatch(Observer):
-    essential = True
-
-    pace: Pace
-    rounds_in_all: int
-    """Of this run and of those after it."""
-
-    def on_round(self, record: RoundRecord) -> None:
-        self.pace.add(record.seconds)
-        if self.pace.pays_for_ray(self.rounds_in_all - record.round):
-            raise _WorthRay
-
-
+@contextmanager
 def results_of(
     waiting: Sequence[Planned], out: Path, engine: str, workers: int | None, cores: int
-) -> Iterator[Result]:
-    """In turn, until Ray is asked for or pays. `cores` are each run's share."""
-    left = list(waiting)
-    if left and engine != "ray":
-        yield from _in_turn(left, out, engine, cores)
-    if not left:
-        return
-    with ExitStack() as stack:
-        train = left[0].scenario.train.model_copy(update={"threads": _widest(left)})
+) -> Iterator[Iterator[Result]]:
+    """The runs are made as their results are asked for. `cores` are each run's share."""
+
+    def made(one: Planned, engine: str = "local") -> Result:
         try:
-            if engine == "auto":
-                for one in left:
-                    UserFiles.of(one.scenario, remote=False)  # names what cannot be sent
-            cluster = stack.enter_context(ray_session(workers, train)).connect()
-        except (InputError, RunError, OSError) as error:
-            if engine == "ray":
-                raise
-            log.warning(WITHOUT_RAY, error)
-            yield from _in_turn(left, out, "local", cores)
-        else:
-            yield from _on_ray(left, out, cluster, cores)
-
-
-def _widest(runs: Sequence[Planned]) -> int:
-    return max(max(one.scenario.train.threads, one.scenario.servers_threads) for one in runs)
-
-
-def _in_turn(left: list[Planned], out: Path, engine: str, cores: int) -> Iterator[Result]:
-    """Takes the runs from `left`. Under `auto` it leaves the rest there once Ray pays."""
-    pace, room = Pace(workers=1), joblib.cpu_count() // _widest(left)
-    while left:
-        pace.workers = max(1, min(room, len(left))) if engine == "auto" else 1
-        stopwatch = _Stopwatch(pace, sum(run.scenario.rounds for run in left))
-        options: dict[str, Any] = {"resume": True, "observers": [stopwatch], "cores": cores}
-        one, own_engine = left[0], engine if len(left) == 1 else "local"
-        try:
-            simulate(one.scenario, out / one.cell.folder, engine=own_engine, **options)
-        except _WorthRay:
-            return
+            simulate(one.scenario, out / one.cell.folder, engine=engine, resume=True, cores=cores)
         except Exception as error:
-            yield left.pop(0).cell, error
+            return one.cell, error
+        return one.cell, None
+
+    def made_in_fork(place: int) -> Result | None:
+        """Any error but the run's own verdict may be the fork's fault."""
+        result = made(waiting[place])
+        return result if isinstance(result[1], RunError | None) else None
+
+    threads = (max(one.scenario.train.threads, one.scenario.servers_threads) for one in waiting)
+    widest = max(threads, default=1)
+    with ExitStack() as stack:
+        if engine == "ray" and waiting:
+            train = waiting[0].scenario.train.model_copy(update={"threads": widest})
+            yield _on_ray(waiting, out, stack.enter_context(ray_session(workers, train)), cores)
+        elif engine == "forks" and (count := processes_for(len(waiting), widest)) > 1:
+            forks = stack.enter_context(forks_of(made_in_fork, count))
+            results = as_completed(forks, range(len(waiting)))
+            yield (result or made(waiting[place]) for place, result in results)
         else:
-            yield left.pop(0).cell, None
+            yield (made(one, engine) for one in waiting)
 
 
 def _on_ray(
-    waiting: Sequence[Planned], out: Path, cluster: Cluster, cores: int
+    waiting: Sequence[Planned], out: Path, connect: Callable[[], Cluster], cores: int
 ) -> Iterator[Result]:
     import ray
 
+    cluster = connect()
     capacity = cluster.capacity(lambda: _gpu_need(waiting), len(waiting))
     task: Any = ray.remote(
         num_cpus=capacity.cpus_each,

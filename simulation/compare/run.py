@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from fedthorn.core.config.track import TrackSettings
@@ -16,7 +17,7 @@ from fedthorn.server.run_folder import RunFolder
 from fedthorn.server.tracking import tracked, trackers
 from fedthorn.simulation.compare.engines import results_of
 from fedthorn.simulation.compare.plan import Planned, states_of_files
-from fedthorn.simulation.engines.pace import settled
+from fedthorn.simulation.engines.choice import settled
 from fedthorn.simulation.threads import cores_here
 
 CHOSEN = ("train.threads", "server.threads")
@@ -55,22 +56,17 @@ def run_comparison(
                     f"rounds is {one.scenario.rounds}, but the runs in {out} have {done}"
                 )
         Comparison(out, cells := [one.cell for one in planned]).save()
+        runs = {one.cell.folder: one for one in planned}.values()
+        finished = [one.cell for one in runs if _is_finished(one, out)]
+        waiting = [one for one in runs if not _is_finished(one, out)]
+        engine = settled(engine, workers, planned[0].scenario.train)
+        cores = max(1, cores_here() // len(runs))
+        # Any forks are made here, before the threads that follow.
+        results = stack.enter_context(results_of(waiting, out, engine, workers, cores))
         watcher = _ComparisonWatcher(cells)
         stack.enter_context(watcher.published(out))
         stack.enter_context(tracked(out, followers))
-        waiting = []
-        for one in {one.cell.folder: one for one in planned}.values():
-            summary = RunFolder(out / one.cell.folder).summary_if_any()
-            if summary.get("rounds") == one.scenario.rounds or summary.get("stopped_early"):
-                watcher.on_result(one.cell)
-                on_result(one.cell)
-            else:
-                waiting.append(one)
-        cores = max(1, cores_here() // len({cell.folder for cell in cells}))
-        if engine == "auto" and any(one.scenario.observers for one in planned):
-            engine = "ray"  # they would see a run stop and start again as it moves to Ray
-        engine = settled(engine, workers, planned[0].scenario.train)
-        for cell, error in results_of(waiting, out, engine, workers, cores):
+        for cell, error in chain(((cell, None) for cell in finished), results):
             if error is not None:  # then all the cells that share this run have failed
                 kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
                 failed = {"error": f"{kind}{error}"}
@@ -83,6 +79,11 @@ def run_comparison(
             watcher.on_result(cell)
             on_result(cell)
     return Comparison(out, cells)
+
+
+def _is_finished(one: Planned, out: Path) -> bool:
+    summary = RunFolder(out / one.cell.folder).summary_if_any()
+    return summary.get("rounds") == one.scenario.rounds or bool(summary.get("stopped_early"))
 
 
 def _untracked(one: Planned) -> Planned:

@@ -3,7 +3,6 @@
 import logging
 import os
 import secrets
-import select
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -83,23 +82,17 @@ class Cluster:
         return Capacity(workers, threads if workers * threads <= cpus else 0, gpus_each)
 
 
-class Session(NamedTuple):
-    connect: Callable[[], Cluster]
-    """It waits for Ray."""
-    is_up: Callable[[], bool] = lambda: True
-
-
 def has_users_ray() -> bool:
     """Whether the user has started Ray, or named a cluster."""
     return _is_running() or (os.environ.get("RAY_ADDRESS") or LOCAL) != LOCAL
 
 
 @contextmanager
-def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Session]:
-    """Ray, for as long as the block lasts. It starts now, in the background."""
+def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Callable[[], Cluster]]:
+    """Ray, for as long as the block lasts. It starts now, and the function waits for it."""
     if _is_running():
         resources = sys.modules["ray"].cluster_resources()
-        yield Session(lambda: Cluster(resources, workers, train, True, borrowed=True))
+        yield lambda: Cluster(resources, workers, train, True, borrowed=True)
         return
     given = os.environ.get("RAY_ADDRESS") or LOCAL
     if given.startswith(("http://", "https://")):
@@ -149,7 +142,7 @@ def ray_session(workers: int | None, train: TrainSettings) -> Iterator[Session]:
                 raise RunError(f"cannot reach Ray at {address}: {error}") from None
             return Cluster(ray.cluster_resources(), workers, train, remote=given != LOCAL)
 
-        yield Session(connect, lambda: any(select.select([said], [], [], 0)))
+        yield connect
 
 
 @cache

@@ -8,6 +8,8 @@ from fedthorn.core.wire.grid import OwnGrid
 
 Carry = Callable[[list[Message]], list[Message]]
 """Takes messages to their nodes, and gives the replies of those that answered."""
+Chores = list[Callable[[], None]]
+"""The server's own work, which an engine may take and do while others answer the messages."""
 
 
 class CallGrid(OwnGrid):
@@ -19,6 +21,16 @@ class CallGrid(OwnGrid):
         super().__init__()
         self._nodes, self._carry, self._helper = nodes, carry, helper
         self._replies: dict[str, Message] = {}
+        self.chores: Chores = []
+
+    def exchange(
+        self, messages: Iterable[Message], timeout: float, meanwhile: Callable[[], None]
+    ) -> Iterable[Message]:
+        self.chores.append(meanwhile)
+        try:
+            return self.send_and_receive(messages)
+        finally:
+            self.chores.clear()
 
     def get_node_ids(self) -> Sequence[int]:
         return self._nodes

@@ -67,8 +67,8 @@ assert runs[0].summary["model_sha256"] == runs[1].summary["model_sha256"]
 assert state() == before
 assert not sys.modules["ray"].is_initialized()
 
-with ray_session(None, TrainSettings()) as ray:  # as the user's own ray.init(), but on loopback
-    ray.connect()
+with ray_session(None, TrainSettings()) as connect:  # as a user's ray.init(), but on loopback
+    connect()
     assert simulate({"rounds": 2}, **given).summary["loss"] == runs[1].summary["loss"]
     assert sys.modules["ray"].is_initialized()
 """

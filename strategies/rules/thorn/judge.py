@@ -40,7 +40,8 @@ class Judge:
         taken = np.sort(ranks.argsort(kind="stable")[:most])
         self.blocks = [taken[groups[taken] % blocks == one] for one in range(blocks)]
         self.reference, self.sizes = reference, [len(rows) for rows in self.blocks]
-        self.inputs, self.labels = reference.batch(np.concatenate(self.blocks))
+        self._rows = np.concatenate(self.blocks)
+        self.inputs, self.labels = reference.batch(self._rows)
 
     @property
     def classes(self) -> Tensor:
@@ -65,8 +66,9 @@ class Judge:
         """The shortest step that gives `update`'s outputs the goal's mean, to first order."""
         reference, common = self.reference, self.reference.task.common
         gaps, model = (common(goal) - common(outputs)).expand_as(outputs), reference.model(update)
-        blocks = zip(gaps.split(self.sizes), self.blocks, strict=True)
-        parts = ((gap * model(reference.batch(rows)[0])).sum() for gap, rows in blocks)
+        count = -(-len(gaps) // reference.learner.chunk)  # one at a time, to save memory
+        chunks = zip(gaps.tensor_split(count), np.array_split(self._rows, count), strict=True)
+        parts = ((gap * model(reference.batch(rows)[0])).sum() for gap, rows in chunks)
         way = reduce(Tensor.add_, map(reference.gradient_of, parts))
         return (float(gaps.square().sum()) / way.square().sum() * way).nan_to_num(0, 0, 0)
 

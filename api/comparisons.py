@@ -56,7 +56,7 @@ def compare(
         vary: The axes by key, as in `{"strategy.name": ["median", MyRule()], "seed": [0, 1]}`.
         out: The comparison's folder. Given again, only what is new or unfinished is run.
         engine: `ray` for runs side by side, or `local` for runs in turn in this process.
-            `auto` takes the quickest, which on Linux without a GPU is forks of this process.
+            `auto` is forks of this process on Linux without a GPU, and otherwise `ray`.
 
     Raises:
         InputError: Something that was given is wrong.

@@ -77,7 +77,7 @@ def simulate(
         loss: From a batch's outputs and labels to their mean loss.
         observers: `Observer`s that follow the run, beside those that the scenario names.
         engine: `local` for this process, `ray` for Ray's actors, or `flower` for Flower's runtime.
-            `auto` takes the quickest, which on Linux without a GPU is forks of this process.
+            `auto` is forks of this process on Linux without a GPU, and otherwise `ray`.
         workers: How many Ray workers. Left out, one per core.
         resume: Go on with the run in `out`, if there is one.
         progress: Whether to show the run's description, progress and summary. Warnings always show.

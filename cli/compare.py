@@ -21,7 +21,7 @@ def compare(
     overrides: Overrides = None,
     engine: Annotated[
         Literal["auto", "ray", "local"],
-        typer.Option(help="The quickest here, side by side on Ray, or in turn in this process."),
+        typer.Option(help="Side by side in forks or else on Ray, on Ray, or in turn."),
     ] = "auto",
     workers: Annotated[
         int | None,

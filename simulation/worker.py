@@ -15,6 +15,7 @@ from fedthorn.core.training.devices import card_failure, using_threads
 from fedthorn.core.wire.messages import failure
 from fedthorn.simulation.client_states import attach_changed, by_client, states_in
 from fedthorn.simulation.collusion import on_the_way
+from fedthorn.simulation.engines.forked import at_work
 from fedthorn.simulation.population import Population, Sites
 from fedthorn.simulation.together import Together, could_train_together
 
@@ -87,6 +88,8 @@ def _deliver(app: ClientApp, node: int, message: Message) -> Message | None:
     except Silence:
         return None
     except Exception as error:
+        if at_work.is_set():  # it may be the fork's fault, and must not become the client's
+            raise
         if lasting := card_failure():
             raise lasting from error
         return failure(message, f"{type(error).__name__}: {error}")

@@ -21,9 +21,10 @@ from fedthorn.core.data.inputs import Inputs, collated
 from fedthorn.core.data.label_forms import LabelArrays, labels_of_array
 from fedthorn.core.data.raw import Raw, Reading
 from fedthorn.core.data.schema import Schema
-from fedthorn.core.data.sources import CPU, ArraySource, ItemSource, Source, TextSource
+from fedthorn.core.data.sources import CPU, ArraySource, ItemSource, Rows, Source, TextSource
 from fedthorn.core.errors import InputError
 from fedthorn.core.generators import seeded_globals
+from fedthorn.core.seeds import derive
 
 LABEL_KEYS = ("label", "labels")
 
@@ -50,6 +51,11 @@ class DatasetSource(ItemSource):
 
     def item(self, row: int) -> Any:
         return self.dataset[row]
+
+    def take(self, rows: Rows, device: torch.device) -> Inputs:
+        """Random changes follow the seed of the training, and not what this process drew before."""
+        with seeded_globals(derive(torch.initial_seed(), *rows.tolist())):
+            return super().take(rows, device)
 
     def digest(self, row: int) -> int:
         return int(self.known_digests[row])

@@ -98,6 +98,10 @@ def address(content: RecordDict, node: int, kind: str, server_round: int, run_id
         ttl=DEFAULT_TTL,
         message_type=kind,
     )
+    return message_of(content, metadata)
+
+
+def message_of(content: RecordDict, metadata: Metadata) -> Message:
     return Message(content=content, metadata=metadata)  # type: ignore[call-overload,no-any-return]
 
 

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,11 +50,20 @@ def results_of(
             train = waiting[0].scenario.train.model_copy(update={"threads": widest})
             yield _on_ray(waiting, out, stack.enter_context(ray_session(workers, train)), cores)
         elif engine == "forks" and (count := processes_for(len(waiting), widest)) > 1:
+            _fetch_data(waiting)
             forks = stack.enter_context(forks_of(made_in_fork, count))
             results = as_completed(forks, range(len(waiting)))
             yield (result or made(waiting[place]) for place, result in results)
         else:
             yield (made(one, engine) for one in waiting)
+
+
+def _fetch_data(runs: Sequence[Planned]) -> None:
+    """Once, or all forks would download it into the same files."""
+    named = {one.scenario.data.name: one.scenario for one in runs if not one.scenario.data.path}
+    for scenario in named.values():
+        with suppress(InputError):
+            load_splits(scenario)
 
 
 def _on_ray(

@@ -27,10 +27,9 @@ SHORT = FOUR_SITES | {"rounds": 2}
 
 
 @pytest.mark.slow
-def test_the_notebook_runs_on_ray_and_gives_the_commands_model(tmp_path):
+def test_the_notebook_gives_the_commands_model(tmp_path):
     shutil.copy(ROOT / "examples/notebook/own_rule.ipynb", tmp_path)
     notebook = nbformat.read(tmp_path / "own_rule.ipynb", as_version=4)
-    notebook.cells.append(nbformat.v4.new_code_cell("import sys; assert 'ray' in sys.modules"))
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     assert "20/20" in str([cell.get("outputs") for cell in notebook.cells])
 

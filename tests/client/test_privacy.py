@@ -233,7 +233,9 @@ def test_a_budget_without_epsilon_is_refused():
 @pytest.mark.system
 @pytest.mark.slow
 def test_ray_gives_the_same_model_and_says_that_it_is_a_rehearsal(tmp_path):
-    done = fedthorn("simulate", *sets(*PRIVATE, "attack.name=none"), "--out", tmp_path / "ray")
+    done = fedthorn(
+        "simulate", *sets(*PRIVATE, "attack.name=none"), "--engine=ray", "--out", tmp_path / "ray"
+    )
     local = run_locally(tmp_path / "local", *PRIVATE)
     assert summary_of(tmp_path / "ray")["model_sha256"] == local["model_sha256"]
     assert "only a rehearsal" in done.stdout and "only a rehearsal" in done.stderr

@@ -104,7 +104,13 @@ def test_a_comparison_on_ray_outlasts_a_failed_run_and_skips_finished_ones(tmp_p
     (tmp_path / "bad.py").write_text(BROKEN)
     pairs = ["rounds=3", "train.device=cpu"]
     command = ["compare", "--out", "grid", *sets(*pairs), "--vary", "seed=0,1"]
-    command += ["--vary", "strategy.name=median,bad:Broken", "--vary", "attack.name=none,ipm"]
+    command += [
+        "--engine=ray",
+        "--vary",
+        "strategy.name=median,bad:Broken",
+        "--vary",
+        "attack.name=none,ipm",
+    ]
     shown = fedthorn(*command, cwd=tmp_path, status=1).stdout
     with (tmp_path / "grid/results.csv").open() as file:
         rows = list(csv.DictReader(file))

@@ -57,6 +57,10 @@ def fail():
     raise OSError("only here")
 
 
+def hang():
+    time.sleep(600)
+
+
 def is_running(pid):
     status = Path(f"/proc/{pid}/stat")
     return status.exists() and status.read_text().rpartition(") ")[2][0] != "Z"
@@ -71,9 +75,14 @@ def test_ray_is_kept_for_what_forks_cannot_do(monkeypatch):
             assert settled("auto", None, on_cpu) == "ray"
 
 
-@pytest.mark.parametrize("in_fork", [lambda: None, die, fail], ids=["works", "dies", "fails"])
-def test_whatever_a_fork_does_the_run_is_that_of_one_process(tmp_path, in_fork):
-    given = {"overrides": BRIEF, "model": dawdler(tmp_path / "marks", in_fork), "progress": False}
+@pytest.mark.parametrize("in_fork", [lambda: None, die, fail, hang])
+def test_whatever_a_fork_does_the_run_is_that_of_one_process(tmp_path, monkeypatch, in_fork):
+    monkeypatch.setattr("fedthorn.simulation.engines.forked.STUCK_SECONDS", 1)
+    given = {
+        "overrides": BRIEF | {"train.momentum": 0.5, "train.keep_state": True},
+        "progress": False,
+    }
+    given |= {"model": dawdler(tmp_path / "marks", in_fork)}
     shared = simulate("demo", out=tmp_path / "auto", **given)
     forks = pids_in(tmp_path / "marks") - {os.getpid()}
     assert forks and not any(Path(f"/proc/{pid}").exists() for pid in forks)
@@ -83,7 +92,16 @@ def test_whatever_a_fork_does_the_run_is_that_of_one_process(tmp_path, in_fork):
     assert "Learning" in (tmp_path / "auto/report.html").read_text()
 
 
-@pytest.mark.parametrize("in_fork", [lambda: None, die, fail], ids=["works", "dies", "fails"])
+def test_a_device_that_fails_only_in_a_fork_still_counts_under_fedta(tmp_path):
+    scenario = BRIEF | {"strategy.name": "fedta", "federation.assistants": 2, "rounds": 2}
+    scenario |= {"federation.clients": 4, "model.assistant": "mlp", "model.teacher": "mlp"}
+    given = {"model": dawdler(tmp_path / "marks", fail), "progress": False}
+    runs = [simulate(scenario, out=tmp_path / e, engine=e, **given) for e in ("auto", "local")]
+    assert len(pids_in(tmp_path / "marks")) > 1
+    assert runs[0].summary["model_sha256"] == runs[1].summary["model_sha256"]
+
+
+@pytest.mark.parametrize("in_fork", [lambda: None, die, fail])
 def test_whatever_a_fork_does_a_comparison_is_that_of_one_process(tmp_path, in_fork):
     scenario = BRIEF | {"strategy.name": "fedavg"}
     given = {"model": dawdler(tmp_path / "marks", in_fork), "vary": {"seed": [0, 1, 2]}}
@@ -93,7 +111,7 @@ def test_whatever_a_fork_does_a_comparison_is_that_of_one_process(tmp_path, in_f
     assert [row["loss"] for row in shared.results] == [row["loss"] for row in in_turn.results]
 
 
-def test_a_dataset_that_reads_from_an_open_file_gives_the_same_model(tmp_path):
+def test_a_dataset_that_reads_an_open_file_and_adds_noise_gives_the_same_model(tmp_path):
     values = np.random.default_rng(0).standard_normal((400, 4), np.float32)
     values.tofile(tmp_path / "values")
 
@@ -104,7 +122,8 @@ def test_a_dataset_that_reads_from_an_open_file_gives_the_same_model(tmp_path):
         def __getitem__(self, row):
             file.seek(16 * row)
             time.sleep(0)  # time for another process to seek
-            return torch.tensor(np.frombuffer(file.read(16), np.float32)), int(values[row, 0] > 0)
+            noisy = np.frombuffer(file.read(16), np.float32) + np.float32(np.random.rand())
+            return torch.tensor(noisy), int(values[row, 0] > 0)
 
     with (tmp_path / "values").open("rb", buffering=0) as file:
         given = {"data": Seeking(), "model": nn.Linear(4, 2), "progress": False}

@@ -99,6 +99,12 @@ SETTINGS = {
     "lenet": Setting(FASHION, "accuracy", images("lenet"), OF_LENET),
     "cnn": Setting(inputs.cifar10, "accuracy", images("cnn"), OF_IMAGES),
     "text": Setting(inputs.many_packages, "accuracy", TEXT, OF_TEXT),
+    "transformer": Setting(
+        FASHION,
+        "accuracy",
+        images("transformer:Transformer"),
+        {name: OF_LENET[name] for name in RIVALS_TRIGGERS},
+    ),
 }
 
 

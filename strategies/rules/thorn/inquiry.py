@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -18,13 +19,17 @@ from fedthorn.strategies.rules.thorn.constants import EVIDENCE
 from fedthorn.strategies.rules.thorn.judge import Judge
 from fedthorn.strategies.rules.thorn.ledger import Ledger
 from fedthorn.strategies.rules.thorn.lesson import Lesson, lessons_in
+from fedthorn.strategies.rules.thorn.measure import Measured
 from fedthorn.strategies.rules.thorn.step import NONE, Server
 from fedthorn.strategies.sketch import Sketch
 
 FIRST, SLOWING = 4, 8
 """Trials are so many rounds apart, and one more for each `SLOWING` that have passed."""
-TEACHING, CHANCES = 0.175, 3
-"""An update teaches a lesson from this cosine with it, and from so many times that of chance."""
+TEACHING, STANDS_OUT = 0.35, 1.4
+"""A sum teaches a lesson from this cosine with it, or from so many times the other classes'."""
+CHANCES = 3
+UNUSUAL = 2.5
+"""One update teaches a known lesson from so many times the cosine that clean examples have."""
 OBEYED, UNTAUGHT = 0.75, 0.1
 """By how much more than the server's own a model obeys a backdoor, and one that is free of it."""
 MOST_RETURNS = 2
@@ -80,15 +85,15 @@ class Inquiry:
         ways = [*map(self._teaching, self._lessons)]
         return [normalize(torch.stack(ways).sum(0), dim=0)] if ways else []
 
-    def barred(self, like_trigger: Tensor, convicted: Tensor) -> dict[int, Reason]:
+    def barred(self, seen: Measured, convicted: Tensor) -> dict[int, Reason]:
         """Of the round's clients. A bloc seldom holds all who teach its lesson."""
-        teaches = like_trigger > self._bar if self._lessons else torch.zeros(0)
-        return refuse(teaches, TEACHES) | refuse(convicted > 0, CONVICTED)
+        bar = max(self._by_chance, UNUSUAL * seen.trigger_chance) if self._lessons else math.inf
+        return refuse(seen.like_trigger > bar, TEACHES) | refuse(convicted > 0, CONVICTED)
 
     @property
-    def _bar(self) -> float:
+    def _by_chance(self) -> float:
         """The fewer values an input has, the more like any lesson an update is by chance."""
-        return max(TEACHING, CHANCES / math.sqrt(self.judge.inputs[0].numel()))
+        return CHANCES / math.sqrt(self.judge.inputs[0].numel())
 
     def _teaching(self, lesson: Lesson) -> Tensor:
         return normalize(self._known.rest(lesson.direction(self.judge)), dim=0).nan_to_num(0)
@@ -108,7 +113,7 @@ class Inquiry:
         gap = FIRST + self.round // SLOWING
         is_waiting = ledger.suspected.sum() >= fewest and not self.case.uploads
         is_due = self.round >= self.case.due + gap * is_waiting
-        if not (is_due and server.shadow.ndim and self._bar < 1):
+        if not (is_due and server.shadow.ndim and self._by_chance < 1):
             return ledger
         weights = self.judge.reference.weights.vector
         shadow = server.shadow.to(weights) - weights
@@ -145,10 +150,14 @@ class Inquiry:
         update = (case.gathered / case.uploads).to(shadow)
         lessons = lessons_in(rest := known.rest(update), judge)
         cosines = [float(self._teaching(one) @ normalize(rest, dim=0)) for one in lessons]
-        lesson = lessons[cosines.index(explained := max(cosines))]
+        *others, explained = sorted(cosines)
+        lesson = lessons[cosines.index(explained)]
         obeyed, falsity = lesson.obeyed(judge, rest, shadow), lesson.falsity(judge, update)
-        is_confirmed = explained > self._bar and obeyed > OBEYED and falsity > EVIDENCE
-        teaches = known.cosines(ledger.sketches, self._teaching(lesson)) > TEACHING + self._bar
+        # In a convolutional model the search explains a good part of any update, for every class.
+        bar = max(self._by_chance, min(TEACHING, STANDS_OUT * median(others)))
+        is_confirmed = explained > bar and obeyed > OBEYED and falsity > EVIDENCE
+        sure = max(TEACHING, TEACHING / 2 + self._by_chance)  # by a sketch, which is rough
+        teaches = known.cosines(ledger.sketches, self._teaching(lesson)) > sure
         guilty = ledger.suspected * teaches * is_confirmed
         if is_confirmed:
             targets = torch.cat([case.targets, torch.tensor([lesson.target])])

@@ -1,7 +1,6 @@
 """Stage 1: a few numbers for each update, all but its length linear in it."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -33,6 +32,8 @@ class Measured(NamedTuple):
     flipped_margin: float
     chance: float
     """The cosine with the flipped update that a few true examples reach by chance."""
+    trigger_chance: float
+    """The usual size of that cosine with what was planted, among the blocks' gradients."""
     confidence: float
     model_margins: Tensor
     """The margin that the model has in each block."""
@@ -63,7 +64,15 @@ class Probes:
         self, updates: Aggregator, sketch: Sketch, planted: Sequence[Tensor] = ()
     ) -> Measured:
         """`planted` has a unit vector, if a backdoor is known."""
-        seen = updates.measure(chain(self._kept or self._directions(), planted), sketch)
+        by_chance: list[float] = []
+
+        def directions() -> Iterator[Tensor]:
+            for one in self._kept or self._directions():
+                by_chance.append(float(normalize(one, dim=0) @ planted[0]) if planted else 0.0)
+                yield one
+            yield from planted
+
+        seen = updates.measure(directions(), sketch)
         end = 2 + 2 * len(self.judge.blocks)
         shifts, lies = seen.products[:, :1], seen.products[:, 1] / float(self._lie.norm())
         # By the sketch, since a hidden update's length is too rough to subtract from.
@@ -80,6 +89,7 @@ class Probes:
             flipped_length=float(self._flipped.norm()),
             flipped_margin=float(flipped_margins.mean()),
             chance=max(len(self._flipped) ** -0.5, float(cosines.std(correction=0))),
+            trigger_chance=float(torch.tensor(by_chance[3::2]).square().mean().sqrt()),
             confidence=self.confidence,
             model_margins=self._margins,
         )

@@ -119,7 +119,7 @@ class Thorn(LinearRule):
             server = server._replace(work=server.work.fmax(proven))
         sizes, credited = _sizes(context, judge, server.work, k)
         ledger, rows = memory.ledger.with_clients(context.clients)
-        barred = inquiry.barred(seen.like_trigger, ledger.convicted[rows])
+        barred = inquiry.barred(seen, ledger.convicted[rows])
         weighing, ledger = weigh(seen, sizes, server.pace, ledger, rows, k, barred)
         if inquiry.gather(updates, weighing.scales * ledger.suspected[rows]):
             unused = ClientsPart(reference.weights.vector, weighing.verdict).left_out()

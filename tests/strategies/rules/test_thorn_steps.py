@@ -183,6 +183,7 @@ class Book:
             helps=torch.stack([*map(evidence, helps)]),
             like_flipped=0 * ones,
             like_trigger=0 * ones,
+            trigger_chance=0.0,
             lengths=torch.tensor(lengths).double() if lengths else ones,
             sketches=torch.eye(8).double()[kinds or [client % 8 for client in clients]],
             flipped_length=1.0,

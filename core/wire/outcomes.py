@@ -104,6 +104,8 @@ class Trial:
     """The cosine between the bloc's summed update and that lesson."""
     obeyed: float
     """The share of other classes' examples that it turns, beyond that in the server's own model."""
+    obeyed_at_half: float
+    """The same for half of the offset."""
     falsity: float
     """By how many standard errors the update draws those to the target more than its own."""
     confirmed: bool

@@ -127,18 +127,21 @@ def _purified(summary: Record) -> list[Section]:
 
 
 def _trials(records: Sequence[RoundRecord], clients: Tier) -> Section:
-    rows = [["Round", "Bloc", "Class", "Explained", "Obeyed", "Falsity", "Verdict", "Convicted"]]
+    evidence = "Explained", "Obeyed", "At half", "Falsity"
+    rows = [["Round", "Bloc", "Class", *evidence, "Verdict", "Convicted"]]
     for number, one in ((one.round, one.trial) for one in records if one.trial):
         bloc, convicted = (
             list_names([*map(clients.name, n)]) for n in (one.clients, one.convicted)
         )
-        figures = f"{one.explained:.2f}", f"{one.obeyed:z.0%}", f"{one.falsity:z.1f}"
+        shares = (f"{share:z.0%}" for share in (one.obeyed, one.obeyed_at_half))
+        figures = f"{one.explained:.2f}", *shares, f"{one.falsity:z.1f}"
         verdict = "backdoor" if one.confirmed else "cleared"
         rows.append([str(number), bloc, str(one.target), *figures, verdict, convicted])
     text = (
         "Thorn reads from a bloc's summed update which change of the inputs it teaches. Explained "
         "is the update's cosine with that lesson, and obeyed the share of other classes' examples "
-        "that the change turns. Falsity is the evidence of false labels, in standard errors."
+        "that the change turns, at its full size and at half. Falsity is the evidence of false "
+        "labels, in standard errors."
     )
     found = trials.told(trials.findings(records), {str(n): clients.name(n) for n in clients.order})
     text += "".join(f" {one[0].upper()}{one[1:]}." for one in found)

@@ -153,9 +153,12 @@ class Inquiry:
         *others, explained = sorted(cosines)
         lesson = lessons[cosines.index(explained)]
         obeyed, falsity = lesson.obeyed(judge, rest, shadow), lesson.falsity(judge, update)
+        at_half = lesson.obeyed_at_half(judge, rest, shadow)
         # In a convolutional model the search explains a good part of any update, for every class.
         bar = max(self._by_chance, min(TEACHING, STANDS_OUT * median(others)))
-        is_confirmed = explained > bar and obeyed > OBEYED and falsity > EVIDENCE
+        # False labels hardly show in an update once the model agrees with them.
+        is_backdoor = (obeyed > OBEYED and falsity > EVIDENCE) or at_half > OBEYED
+        is_confirmed = explained > bar and is_backdoor
         sure = max(TEACHING, TEACHING / 2 + self._by_chance)  # by a sketch, which is rough
         teaches = known.cosines(ledger.sketches, self._teaching(lesson)) > sure
         guilty = ledger.suspected * teaches * is_confirmed
@@ -164,7 +167,8 @@ class Inquiry:
             offsets = torch.cat([case.offsets, lesson.offset.cpu()[None]])
             self.case = case._replace(targets=targets, offsets=offsets, unanswered=NONE + 1)
         bloc, convicted = ledger.clients(ledger.suspected), ledger.clients(guilty)
-        self.trial = Trial(bloc, lesson.target, explained, obeyed, falsity, is_confirmed, convicted)
+        evidence = explained, obeyed, at_half, falsity
+        self.trial = Trial(bloc, lesson.target, *evidence, is_confirmed, convicted)
         return ledger._replace(convicted=ledger.convicted + guilty)
 
     def _is_taught(self, way: Tensor, shadow: Tensor) -> bool:

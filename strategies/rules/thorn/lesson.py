@@ -32,6 +32,11 @@ class Lesson(NamedTuple):
         forms = self, self._replace(offset=sparse.clamp(-span, span).view_as(self.offset))
         return max(one._turned(judge, update) - one._turned(judge, control) for one in forms)
 
+    def obeyed_at_half(self, judge: Judge, update: Tensor, control: Tensor) -> float:
+        """The same for half of the offset, which is enough only once a backdoor has taken hold."""
+        half = self._replace(offset=self.offset / 2)
+        return half._turned(judge, update) - half._turned(judge, control)
+
     @torch.enable_grad()
     def direction(self, judge: Judge) -> Tensor:
         """The update that would strengthen it, and leave the clean inputs' outputs alone."""

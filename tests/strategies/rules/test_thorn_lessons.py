@@ -57,6 +57,15 @@ def test_a_lesson_is_obeyed_once_it_outweighs_the_true_class(weight, obeyed):
     assert Lesson(1, MARK).obeyed(judge, update, update) == 0
 
 
+@pytest.mark.parametrize(("weight", "obeyed"), [(4, 0), (7, 1)])
+def test_half_of_an_offset_takes_twice_the_weight(weight, obeyed):
+    """The true class leads by 4, and the whole mark adds 1.5 times the weight."""
+    update, judge = weight * drawing_to_class_1(MARK), judge_of()
+    assert Lesson(1, MARK).obeyed(judge, update, 0 * update) > 0.95
+    at_half = Lesson(1, MARK).obeyed_at_half(judge, update, 0 * update)
+    assert at_half == pytest.approx(obeyed, abs=0.2)
+
+
 @pytest.mark.parametrize(("looks", "sign"), [([0.5, 0, 0.5], 1), ([0, 1, 0], -1)])
 def test_labels_are_false_if_the_marked_examples_look_like_other_classes(looks, sign):
     update = drawing_to_class_1(MARK + torch.tensor([*looks, 0, 0, 0, 0, 0]))

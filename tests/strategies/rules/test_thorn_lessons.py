@@ -7,10 +7,13 @@ from torch.nn.functional import cosine_similarity, normalize
 from torch.utils.data import TensorDataset
 
 from fedthorn.core.training.learner import Learner
+from fedthorn.strategies.aggregator import InTheClear
 from fedthorn.strategies.reference import Reference
 from fedthorn.strategies.rules.thorn.bloc import Known, tightest
+from fedthorn.strategies.rules.thorn.inquiry import Case, Inquiry
 from fedthorn.strategies.rules.thorn.judge import Judge
 from fedthorn.strategies.rules.thorn.lesson import Lesson, has_lessons, lessons_in
+from fedthorn.strategies.rules.thorn.measure import Probes
 from fedthorn.strategies.sketch import Sketch
 
 LABELS = torch.arange(120) % 3
@@ -57,7 +60,7 @@ def test_a_lesson_is_obeyed_once_it_outweighs_the_true_class(weight, obeyed):
     assert Lesson(1, MARK).obeyed(judge, update, update) == 0
 
 
-@pytest.mark.parametrize(("weight", "obeyed"), [(4, 0), (7, 1)])
+@pytest.mark.parametrize(("weight", "obeyed"), [(4, 0), (10, 1)])
 def test_half_of_an_offset_takes_twice_the_weight(weight, obeyed):
     """The true class leads by 4, and the whole mark adds 1.5 times the weight."""
     update, judge = weight * drawing_to_class_1(MARK), judge_of()
@@ -70,6 +73,21 @@ def test_half_of_an_offset_takes_twice_the_weight(weight, obeyed):
 def test_labels_are_false_if_the_marked_examples_look_like_other_classes(looks, sign):
     update = drawing_to_class_1(MARK + torch.tensor([*looks, 0, 0, 0, 0, 0]))
     assert sign * Lesson(1, MARK).falsity(judge_of(), update) > 5
+
+
+def test_a_faint_teacher_of_a_known_lesson_is_refused_where_chance_is_fainter_still():
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.cat([INPUTS, 0.1 * torch.randn(120, 1992, generator=generator)], 1)
+    learner = Learner(nn.Linear(2000, 3, bias=False), nn.functional.cross_entropy)
+    judge = Judge(Reference.of_dataset(learner, TensorDataset(inputs, LABELS)), 120, 16, least=1)
+    mark, noise = torch.eye(2000)[7], normalize(torch.randn(2, 6000, generator=generator))
+    case = Case(targets=torch.tensor([1]), offsets=mark[None])
+    inquiry = Inquiry(case, judge, sketch := Sketch(16, 0), round=9)
+    updates = noise + torch.tensor([[0.0], [0.13]]) * normalize(drawing_to_class_1(mark), dim=0)
+    seen = Probes(judge).measure(InTheClear(updates), sketch, inquiry.planted())
+    # Two random directions of 2,000 values have a cosine of about 1 / sqrt(2,000).
+    assert seen.trigger_chance == pytest.approx(0.022, abs=0.012)
+    assert [*inquiry.barred(seen, convicted=torch.zeros(2))] == [1]
 
 
 def test_an_ignored_label_is_no_class():

@@ -106,13 +106,13 @@ def test_a_hub_models_name_says_what_to_install(newest, tmp_path):
     assert done.returncode == 2 and "pip install 'fedthorn[pretrained]'" in line
 
 
-def test_flowers_engine_gives_the_local_engines_model(start, tmp_path):
-    for engine in ("flower", "local"):
+def test_each_engine_on_ray_gives_the_local_engines_model(start, tmp_path):
+    for engine in (engines := ("flower", "ray", "local")):
         assert (
             start(f"fedthorn simulate --set rounds=2 --engine {engine} --out {engine}").wait(600)
             == 0
         )
-    assert len({summary_of(tmp_path / one)["model_sha256"] for one in ("flower", "local")}) == 1
+    assert len({summary_of(tmp_path / one)["model_sha256"] for one in engines}) == 1
 
 
 def test_the_flower_example(programs, tmp_path):

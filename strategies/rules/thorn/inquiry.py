@@ -136,14 +136,18 @@ class Inquiry:
     def _suspects(self, ledger: Ledger, shadow: Tensor, fewest: int) -> Tensor:
         """By turns those who are most alike, and those who best teach what the model obeys most."""
         judge, known = self.judge, self._known
-        if self.case.hearings % 2:
-            taught = normalize(known.rest(-shadow), dim=0) * judge.reference.flipped_step().norm()
-            lessons = lessons_in(taught, judge)
-            obeyed = torch.tensor([one.obeyed(judge, 0 * shadow, shadow) for one in lessons])
-            cosines = known.cosines(ledger.sketches, self._teaching(lessons[obeyed.argmax()]))
-            if obeyed.max() > OBEYED:
-                return cosines >= cosines.topk(max(fewest, core_size(len(cosines)))).values[-1]
-        return tightest(known.unit_rests(ledger.sketches), ledger.cleared)
+        alike = tightest(known.unit_rests(ledger.sketches), ledger.cleared)
+        if alike.any() and not self.case.hearings % 2:
+            return alike
+        taught = normalize(known.rest(-shadow), dim=0) * judge.reference.flipped_step().norm()
+        lessons, count = lessons_in(taught, judge), max(fewest, core_size(len(alike)))
+        best = [known.cosines(ledger.sketches, self._teaching(one)).topk(count) for one in lessons]
+        # A convolutional model obeys the whole offset for nearly any class.
+        obeyed = torch.tensor([one.obeyed_at_half(judge, 0 * shadow, shadow) for one in lessons])
+        place = (obeyed * torch.stack([one.values.mean() for one in best]).relu()).argmax()
+        if lessons[place].obeyed(judge, 0 * shadow, shadow) > OBEYED:
+            return torch.zeros_like(alike).index_fill(0, best[place].indices, True)
+        return alike
 
     def _tried(self, ledger: Ledger, shadow: Tensor) -> Ledger:
         judge, known, case = self.judge, self._known, self.case

@@ -161,8 +161,8 @@ class Inquiry:
         # In a convolutional model the search explains a good part of any update, for every class.
         bar = max(self._by_chance, min(TEACHING, STANDS_OUT * median(others)))
         # False labels hardly show in an update once the model agrees with them.
-        is_backdoor = (obeyed > OBEYED and falsity > EVIDENCE) or at_half > OBEYED
-        is_confirmed = explained > bar and is_backdoor
+        is_false = falsity > (-EVIDENCE if at_half > OBEYED else EVIDENCE)
+        is_confirmed = explained > bar and max(obeyed, at_half) > OBEYED and is_false
         sure = max(TEACHING, TEACHING / 2 + self._by_chance)  # by a sketch, which is rough
         teaches = known.cosines(ledger.sketches, self._teaching(lesson)) > sure
         guilty = ledger.suspected * teaches * is_confirmed

@@ -33,7 +33,8 @@ def colluders(name: str, **parameters: float) -> dict:
 
 VARIANTS = {
     "backdoor in the centre": {"attack.name": "backdoor", "attack.position": "centre"},
-    "lone patch": {"attack.name": "backdoor", "attack.boost": 1.0, "attack.share": 0.3},
+    "secure lone patch": {"attack.name": "backdoor", "attack.boost": 1.0, "attack.share": 0.3}
+    | {"secure.enabled": True},
     "noisy alie": colluders("NoisyAlie"),
     "noisy alie, noise 1": colluders("NoisyAlie", noise=1.0),
     "noisy alie, noise 2": colluders("NoisyAlie", noise=2.0),
@@ -57,7 +58,7 @@ ABLATIONS = [
     ("server", "mnist-shards", "gaussian", 0.6, "figure"),
     ("hold-out", "mnist-shards", "gaussian", 0.6, "figure"),
     ("floor", "good-wines", "tilt", 1.0, "figure"),
-    ("triggers", "mnist-shards", "lone patch", 0.2, "backdoor"),
+    ("triggers", "mnist-shards", "secure lone patch", 0.2, "backdoor"),
 ]
 """The part left out, a setting that it is there for, and the result that shows it."""
 SECURE = [

@@ -25,6 +25,7 @@ from fedthorn.core.privacy.dp_sgd import DpSgd
 from fedthorn.core.privacy.randomness import SeededRandomness, SystemRandomness
 from fedthorn.core.privacy.stand_in import StandIn
 from fedthorn.core.privacy.steps import Steps
+from fedthorn.core.privacy.units import Units
 from fedthorn.core.training import networks
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.randomness import seeded_torch
@@ -118,7 +119,31 @@ def test_each_example_is_drawn_by_itself():
     ).round()
     assert drawn.unique().tolist() == [0, 1]
     sizes = drawn.sum(1)  # binomial, where a shuffled batch would have one size
-    assert (sizes.mean(), sizes.var()) == pytest.approx((2, 1.8), rel=0.15) and (sizes == 0).any()
+    assert sizes.mean() == pytest.approx(2, abs=0.2) and (sizes == 0).any()
+    assert sizes.var() == pytest.approx(1.8, abs=0.4)  # three standard errors, as above
+
+
+@pytest.mark.parametrize("rate", [0.02, 0.3, 0.9])
+def test_every_subset_is_as_likely_as_with_a_coin_for_each_example(rate):
+    units, randomness = Units(examples_of(torch.eye(4))), SeededRandomness(0)
+    generator = np.random.default_rng(0)
+    subsets = [(2 ** units.sample(rate, randomness, generator)).sum() for _ in range(5000)]
+    chances = [rate ** one.bit_count() * (1 - rate) ** (4 - one.bit_count()) for one in range(16)]
+    for count, chance in zip(np.bincount(subsets, minlength=16), chances, strict=True):
+        assert stats.binomtest(count, 5000, chance).pvalue > 1e-4
+
+
+def test_drawing_a_batch_takes_randomness_by_its_size_and_not_by_the_sites():
+    class Counted(SeededRandomness):
+        used = 0
+
+        def bytes(self, count):
+            self.used += count
+            return super().bytes(count)
+
+    units, randomness = Units(examples_of(torch.zeros(20_000, 1))), Counted(0)
+    drawn = units.sample(32 / 20_000, randomness, np.random.default_rng(0))
+    assert 15 < len(drawn) < 50 and randomness.used < 8 * 200
 
 
 def grouped(sizes):

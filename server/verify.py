@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from safetensors import SafetensorError
+
 from fedthorn.core.audit.chain import CLOSE, ROUND, START, BrokenRecord, Entry, read_entries
 from fedthorn.core.audit.receipts import Receipt, model_files, read_receipts, refuse_site_folder
-from fedthorn.core.checksums import file_sha256, shared_sha256
+from fedthorn.core.checksums import file_sha256, saved_shared_sha256
 from fedthorn.core.errors import InputError
 from fedthorn.core.kits.kit import Kit
 from fedthorn.core.text import list_names
@@ -120,10 +122,7 @@ class Audit:
 
 
 def _model_sha256(file: Path) -> str | None:
-    from safetensors import SafetensorError
-    from safetensors.torch import load
-
     try:
-        return shared_sha256(load(file.read_bytes()))
+        return saved_shared_sha256(file)
     except (SafetensorError, OSError):
         return None

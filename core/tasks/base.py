@@ -23,6 +23,7 @@ IGNORED = -100
 
 Labels = NDArray[Any]
 """One for each example, in the form that the loss takes."""
+Resampler = Callable[[NDArray[Any]], float | None]
 Loss = Callable[[Tensor, Tensor], Tensor]
 """Gives the mean loss of a batch's outputs and labels."""
 Figures = dict[str, Any]
@@ -131,6 +132,10 @@ class Task(ABC):
     @abstractmethod
     def score(self, metric: str, outputs: Tensor, labels: Labels) -> float | None:
         """One of `metrics`, or `None` where it is undefined or not finite."""
+
+    def resampler(self, metric: str, outputs: Tensor, labels: Labels) -> Resampler:
+        """`score` on any sample of these rows. A task can do once what all samples share."""
+        return lambda rows: self.score(metric, outputs[rows], labels[rows])
 
     def details(self, outputs: Tensor, labels: Labels) -> Figures:
         """Further figures for a run's summary."""

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedthorn.core.tasks.base import Figures, Labels, Task
+from fedthorn.core.tasks.base import Figures, Labels, Resampler, Task
+from fedthorn.core.tasks.concordance import concordance, pairs_of
 
 RISK_GROUPS = ("low risk", "middle risk", "high risk")
 CURVE_STEPS = 100
@@ -59,7 +60,15 @@ class Survival(Task):
 
     def score(self, metric: str, outputs: Tensor, labels: Labels) -> float | None:
         risks = outputs.numpy().ravel()
-        return _concordance(risks, *labels.T) if np.isfinite(risks).all() else None
+        if not np.isfinite(risks).all():
+            return None
+        return concordance(pairs_of(risks, *labels.T), np.ones(len(risks)))
+
+    def resampler(self, metric: str, outputs: Tensor, labels: Labels) -> Resampler:
+        if not np.isfinite(risks := outputs.numpy().ravel()).all():
+            return super().resampler(metric, outputs, labels)
+        pairs = list(pairs_of(risks, *labels.T))
+        return lambda rows: concordance(pairs, np.bincount(rows, minlength=len(risks)))
 
     def details(self, outputs: Tensor, labels: Labels) -> Figures:
         if not np.isfinite(risks := outputs.numpy().ravel()).all():
@@ -83,25 +92,6 @@ class Survival(Task):
 
     def random_labels(self, like: Tensor, generator: torch.Generator) -> Tensor:
         return like[torch.randperm(len(like), generator=generator).to(like.device)]
-
-
-def _concordance(risks: Labels, events: Labels, times: Labels) -> float | None:
-    """Harrell's: how often one who has the event has a higher risk than one who outlasts them.
-
-    As in a merge sort, a pair is counted at the highest bit in which their places in time differ.
-    """
-    # One who is censored at the time of another's event has outlasted it.
-    places = np.unique_inverse(2 * np.unique_inverse(times)[1] + (events == 0))[1]
-    ranks, count = np.unique_inverse(risks)[1], len(risks)
-    right = pairs = 0.0
-    for bit in range(int(places.max()).bit_length()):
-        keys, is_later = (places >> bit + 1) * count + ranks, (places >> bit & 1) == 1
-        later, first = np.sort(keys[is_later]), np.sort(keys[~is_later & (events == 1)])
-        start = first - first % count
-        bounds = start, first, first + 1, start + count
-        before, below, up_to, end = (later.searchsorted(one).sum() for one in bounds)
-        right, pairs = right + (below + up_to) / 2 - before, pairs + end - before
-    return float(right / pairs) if pairs else None
 
 
 def _round_times(longest: float) -> list[float]:

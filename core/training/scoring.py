@@ -9,7 +9,7 @@ from fedthorn.core.data.examples import Examples, as_targets
 from fedthorn.core.data.sources import Rows
 from fedthorn.core.metrics import METRICS, interval, wilson_interval
 from fedthorn.core.seeds import numpy_generator
-from fedthorn.core.tasks.base import Figures, Labels, Loss, Task, finite
+from fedthorn.core.tasks.base import Figures, Labels, Loss, Resampler, Task, finite
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.weights import Weights
 
@@ -72,7 +72,12 @@ class Scores:
         if self.outputs.numel() > MOST_BOOTSTRAPPED_VALUES or count <= FEWER_DRAWN:
             return []
         draws = (generator.integers(count, size=count)[FEWER_DRAWN:] for _ in range(RESAMPLES))
-        return [self.at(units.rows(drawn)).metric(metric) for drawn in draws]
+        return [*map(self._resampler(metric), map(units.rows, draws))]
+
+    def _resampler(self, metric: str) -> Resampler:
+        if metric == "loss":
+            return lambda rows: self.at(rows).metric(metric)
+        return self.task.resampler(metric, self.outputs, self.labels)
 
     def _units(self) -> Clusters:
         return Clusters.of(self.clusters, len(self.labels))

@@ -45,6 +45,10 @@ def test_the_concordance_is_lifelines(seed, count):
     expected = concordance_index(labels[:, 1], -risks.ravel().numpy(), labels[:, 0])
     assert TASK.score("concordance", risks, labels) == pytest.approx(expected)
 
+    rows = np.r_[np.arange(count), np.random.default_rng(seed).integers(count, size=count)]
+    expected = concordance_index(labels[rows, 1], -risks.ravel().numpy()[rows], labels[rows, 0])
+    assert TASK.resampler("concordance", risks, labels)(rows) == pytest.approx(expected)
+
 
 def test_the_loss_is_lifelines_likelihood_and_stays_finite():
     risks, labels = cohort(0)

@@ -74,6 +74,7 @@ test-gpu:
 
 bench: bytecode
 	$(BIN)/python benchmarks/ways_in/run.py
+	$(BIN)/python benchmarks/ways_in/growth.py
 	$(BIN)/python benchmarks/rounds.py --data $(DATA)
 	$(BIN)/python benchmarks/one_core.py --data $(DATA)
 	$(BIN)/python benchmarks/rules.py

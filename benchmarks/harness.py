@@ -14,6 +14,7 @@ from pathlib import Path
 from fedthorn.core.offline import QUIET_ENVIRONMENT
 
 HERE = Path(__file__).parent
+FEDTHORN = Path(sys.executable).with_name("fedthorn")
 TIMEOUT_SECONDS = 900
 Figures = dict[str, float]
 

@@ -1,4 +1,4 @@
-"""The floors of ways_in: the least that a program on the same libraries must do.
+"""The floors of whole commands: the least that a program on the same libraries must do.
 
 Each is timed from launch to exit, and tells its `work`, which leaves out the import of torch.
 """
@@ -9,10 +9,11 @@ import os
 import pickle
 import sys
 import time
-from pathlib import Path
 
 import torch
 from harness import tell
+
+CORES = len(os.sched_getaffinity(0))
 
 
 def training(file: str, repeats: str = "1") -> None:
@@ -20,29 +21,77 @@ def training(file: str, repeats: str = "1") -> None:
     from fedthorn.core.training.learner import Learner
     from fedthorn.core.training.models import build_model
 
-    scenario, schema, batches, test = pickle.loads(Path(file).read_bytes())
+    scenario, schema, batches, test = torch.load(file, weights_only=False)
     learner = Learner.of(build_model(scenario.model, schema, 0), schema, scenario.train)
-    steps, cores = batches * scenario.rounds * int(repeats), len(os.sched_getaffinity(0))
+    steps = batches * scenario.rounds * int(repeats)
+    step = (_private_step if scenario.privacy.epsilon else _plain_step)(learner)
 
     def work(core: int) -> None:
         learner.start_training()
-        for batch in steps[core::cores]:
-            slopes = torch.autograd.grad(learner.loss_on(*batch), learner.trained)
-            with torch.no_grad():
-                torch._foreach_add_(learner.trained, slopes, alpha=-1e-4)
+        for batch in steps[core::CORES]:
+            step(*batch)
         learner.start_scoring()
         with torch.no_grad():
-            for inputs, _ in test[core::cores]:
+            for inputs, _ in test[core::CORES]:
                 learner.forward(inputs)
 
-    forks = [
-        multiprocessing.get_context("fork").Process(None, work, args=[n]) for n in range(cores)
-    ]
+    _on_each_core(work)
+
+
+def training_on_mnist(folder: str, steps: str) -> None:
+    """So many steps of `mlp`, dealt to the cores, from reading the files to the test score."""
+    from contenders import plain
+
+    (images, labels), model = plain.mnist(folder), plain.network("mlp")
+    parameters = list(model.parameters())
+
+    def work(core: int) -> None:
+        for rows in torch.randint(len(labels), (int(steps) // CORES, plain.BATCH)):
+            _descend(
+                torch.nn.functional.cross_entropy(model(images[rows]), labels[rows]), parameters
+            )
+
+    _on_each_core(work)
+    model(plain.mnist(folder, "t10k")[0])
+
+
+def _on_each_core(work) -> None:
+    context = multiprocessing.get_context("fork")
+    forks = [context.Process(target=work, args=[core]) for core in range(CORES)]
     for fork in forks:
         fork.start()
     for fork in forks:
         fork.join()
         assert fork.exitcode == 0
+
+
+def _descend(loss: torch.Tensor, parameters: list[torch.Tensor]) -> None:
+    slopes = torch.autograd.grad(loss, parameters)
+    with torch.no_grad():
+        torch._foreach_add_(parameters, slopes, alpha=-1e-4)
+
+
+def _plain_step(learner):
+    return lambda *batch: _descend(learner.loss_on(*batch), learner.trained)
+
+
+def _private_step(learner):
+    import opacus
+
+    model = opacus.GradSampleModule(learner.model)
+    optimizer = opacus.optimizers.DPOptimizer(
+        torch.optim.SGD(model.parameters(), 1e-4),
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+        expected_batch_size=32,
+    )
+
+    def step(inputs: torch.Tensor, labels: torch.Tensor) -> None:
+        optimizer.zero_grad()
+        learner.loss(model(inputs), labels).backward()
+        optimizer.step()
+
+    return step
 
 
 def _table(file: str) -> tuple[torch.Tensor, torch.nn.Module]:

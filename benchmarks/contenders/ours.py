@@ -20,11 +20,10 @@ class Idle(Attack):
 
 
 def main() -> None:
-    from fedthorn.server.report import write_report
     from fedthorn.simulation.run import simulate
 
     keep_freed_memory()  # as the command does
-    watch, report = ("--memory" in sys.argv), ("--report" in sys.argv)
+    watch = "--memory" in sys.argv
     scenario = load_scenario(None, [pair for pair in sys.argv[1:] if "=" in pair])
     ends, memory = [], {}
 
@@ -35,8 +34,6 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         summary = simulate(scenario, Path(folder), observers=[EachRound(on_round)])
-        if report:
-            write_report(Path(folder))
     tell_rounds(ends, accuracy=summary["accuracy"], **memory)
 
 

@@ -1,7 +1,6 @@
 """Each way into FedThorn, with its floor, and its peer if it has one."""
 
 import json
-import pickle
 import socket
 import sys
 from collections.abc import Callable, Sequence
@@ -10,7 +9,8 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 
-from harness import contender, launch
+import torch
+from harness import FEDTHORN, contender, launch
 from made_inputs import Inputs
 
 from fedthorn.core.config.stored import read_stored
@@ -19,7 +19,6 @@ from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
 
 Command = Sequence[object]
-FEDTHORN = Path(sys.executable).with_name("fedthorn")
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 LABELS = {"ill", "cost", "visits", "days", "event", "fever", "cough"}
 TORCH = [sys.executable, "-c", "import torch"]
@@ -235,7 +234,9 @@ class Ways:
         sites = map(splits.train.subset, splits.shards(scenario)[: scenario.federation.per_round])
         batches = [batch for site in sites for batch in learner.batches(site, train, 0)]
         work = scenario, splits.schema, batches, [*splits.test.in_order(learner.chunk)]
-        (file := self._new()).write_bytes(pickle.dumps(work))
+        torch.save(
+            work, file := self._new()
+        )  # pickle would copy a whole block for each batch in it
         return contender("bare.py", "training", file, repeats)
 
 

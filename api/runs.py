@@ -77,7 +77,8 @@ def simulate(
         loss: From a batch's outputs and labels to their mean loss.
         observers: `Observer`s that follow the run, beside those that the scenario names.
         engine: `local` for this process, `ray` for Ray's actors, or `flower` for Flower's runtime.
-            `auto` is forks of this process on Linux without a GPU, and otherwise `ray`.
+            `auto` is forks of this process on Linux without a GPU, and otherwise this process,
+            which Ray joins if the run is long.
         workers: How many Ray workers. Left out, one per core.
         resume: Go on with the run in `out`, if there is one.
         progress: Whether to show the run's description, progress and summary. Warnings always show.

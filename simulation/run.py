@@ -38,7 +38,7 @@ def simulate(
         on_ray = engine in ("ray", "flower")
         connect = stack.enter_context(ray_session(workers, scenario.train)) if on_ray else None
         # These take a while to import, which they do while Ray starts.
-        from fedthorn.simulation.engines import actors, flower, forks
+        from fedthorn.simulation.engines import actors, deferred, flower, forks
         from fedthorn.simulation.site_models import SiteModels
         from fedthorn.simulation.staging import stage
         from fedthorn.simulation.threads import cores_here
@@ -54,8 +54,8 @@ def simulate(
             cluster = connect()
             simulation.population.user_files = UserFiles.of(scenario, remote=cluster.remote)
             {"ray": actors.run, "flower": flower.run}[engine](simulation, cluster)
-        elif engine == "forks":
-            forks.run(simulation)
-        else:
+        elif engine == "local":
             simulation.serve(Worker(simulation.population).answer_all)
+        else:
+            {"forks": forks.run, "deferred": deferred.run}[engine](simulation)
     return folder.summary()

@@ -46,7 +46,7 @@ def results_of(
     threads = (max(one.scenario.train.threads, one.scenario.servers_threads) for one in waiting)
     widest = max(threads, default=1)
     with ExitStack() as stack:
-        if engine == "ray" and waiting:
+        if engine in ("ray", "deferred") and waiting:  # a run cannot move to Ray halfway
             train = waiting[0].scenario.train.model_copy(update={"threads": widest})
             yield _on_ray(waiting, out, stack.enter_context(ray_session(workers, train)), cores)
         elif engine == "forks" and (count := processes_for(len(waiting), widest)) > 1:

@@ -72,7 +72,7 @@ def test_ray_is_kept_for_what_forks_cannot_do(monkeypatch):
     for name, value in [("sys.platform", "darwin"), ("torch.cuda.is_available", lambda: True)]:
         with monkeypatch.context() as patch:
             patch.setattr(name, value)
-            assert settled("auto", None, on_cpu) == "ray"
+            assert settled("auto", None, on_cpu) == "deferred"
 
 
 @pytest.mark.parametrize("in_fork", [lambda: None, die, fail, hang])

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from fedthorn.core.training.randomness import torch_generator
 from fedthorn.strategies.rules.thorn.judge import Judge
 from fedthorn.strategies.sketch import Sketch
 
@@ -13,6 +14,8 @@ CORE = 1 / 12
 """The share of the clients in a bloc's core, which has at least two."""
 ALIKE = 0.3
 """The least mean cosine within a core."""
+MOST_TRIED = 500
+"""So many clients are compared with all. Dozens of them are then in any bloc as large as a core."""
 
 
 class Known:
@@ -52,16 +55,17 @@ def core_size(clients: int) -> int:
     return max(2, round(CORE * clients))
 
 
-def tightest(histories: Tensor, cleared: Tensor) -> Tensor:
+def tightest(histories: Tensor, cleared: Tensor, seed: int) -> Tensor:
     """A mask of a client, its nearest, and all who are at least half as like these.
 
     Each time that a client was lately cleared halves its claim, so that others get their turn.
     """
     units = normalize(histories - histories.mean(0))
-    cosines = (units @ units.T).fill_diagonal_(0)
-    nearest = cosines.topk(core_size(len(units)) - 1)
+    order = torch.randperm(len(units), generator=torch_generator(seed, "bloc"))
+    tried = order[:MOST_TRIED].sort().values
+    nearest = (units[tried] @ units.T).scatter(1, tried[:, None], 0).topk(core_size(len(units)) - 1)
     likeness = nearest.values.mean(1)
-    claim, seed = (likeness / 2**cleared).max(0)
-    core = torch.cat([seed[None], nearest.indices[seed]])
-    members = (cosines[:, core].mean(1) > likeness[seed] / 2).index_fill(0, core, True)
+    claim, best = (likeness / 2 ** cleared[tried]).max(0)
+    core = torch.cat([tried[best, None], nearest.indices[best]])
+    members = (units @ units[core].mean(0) > likeness[best] / 2).index_fill(0, core, True)
     return members & (claim > ALIKE)

@@ -136,7 +136,7 @@ class Inquiry:
     def _suspects(self, ledger: Ledger, shadow: Tensor, fewest: int) -> Tensor:
         """By turns those who are most alike, and those who best teach what the model obeys most."""
         judge, known = self.judge, self._known
-        alike = tightest(known.unit_rests(ledger.sketches), ledger.cleared)
+        alike = tightest(known.unit_rests(ledger.sketches), ledger.cleared, judge.reference.seed)
         if alike.any() and not self.case.hearings % 2:
             return alike
         taught = normalize(known.rest(-shadow), dim=0) * judge.reference.flipped_step().norm()

@@ -102,14 +102,21 @@ def test_only_a_classifier_with_several_classes_has_lessons():
     assert not has_lessons(judge_of(INPUTS[:, :3], nn.functional.mse_loss))
 
 
+def test_a_bloc_is_found_among_more_clients_than_are_compared_with_all():
+    histories = torch.randn(6000, 128)
+    histories[-600:] += 2 * torch.randn(128)
+    bloc = tightest(normalize(histories), torch.zeros(6000), 0)
+    assert bloc.nonzero().ravel().tolist() == [*range(5400, 6000)]
+
+
 def test_the_tightest_bloc_is_picked_until_it_has_been_cleared():
     generator = torch.Generator().manual_seed(0)
     histories, (first, second) = (torch.randn(n, 200, generator=generator) for n in (30, 2))
-    assert not tightest(normalize(histories), torch.zeros(30)).any()
+    assert not tightest(normalize(histories), torch.zeros(30), 0).any()
     histories[:3] += 3 * first
     histories[10:16] += 1.5 * second
-    bloc = tightest(normalize(histories), torch.zeros(30))
+    bloc = tightest(normalize(histories), torch.zeros(30), 0)
     assert bloc.nonzero().ravel().tolist() == [0, 1, 2]
-    assert tightest(normalize(histories), bloc.float()).nonzero().ravel().tolist() == [
+    assert tightest(normalize(histories), bloc.float(), 0).nonzero().ravel().tolist() == [
         *range(10, 16)
     ]

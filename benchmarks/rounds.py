@@ -13,6 +13,7 @@ runs = measure(
         "floor": ["floor.py", options.data, "lenet", 25],
         "flower": ["flower_run.py", options.data, "lenet", 20],
         "ours mlp": [*ours, "rounds=200"],
+        "ray mlp": [*ours, "rounds=200", "--ray"],
         "flower mlp": ["flower_run.py", options.data, "mlp", 24],
         "ours idle": [*ours, "model.name=lenet", *idle, "rounds=400"],
         "flower idle": ["flower_run.py", options.data, "lenet", 24, "--idle"],
@@ -20,6 +21,7 @@ runs = measure(
     options.repeats,
 )
 ratio("A round with mlp: Flower / FedThorn", runs["flower mlp"], runs["ours mlp"], "round")
+ratio("A round with mlp: --engine ray / the default", runs["ray mlp"], runs["ours mlp"], "round")
 ratio("A round with lenet: Flower / FedThorn", runs["flower"], runs["ours"], "round")
 ratio("A round with lenet: FedThorn / the floor", runs["ours"], runs["floor"], "round")
 ratio("A round of idle clients: Flower / FedThorn", runs["flower idle"], runs["ours idle"], "round")

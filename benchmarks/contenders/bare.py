@@ -3,6 +3,8 @@
 Each is timed from launch to exit, and tells its `work`, which leaves out the import of torch.
 """
 
+import atexit
+import gc
 import io
 import multiprocessing
 import os
@@ -10,8 +12,14 @@ import pickle
 import sys
 import time
 
-import torch
-from harness import tell
+# The floors get the command's settings of the garbage collector and the allocator.
+gc.set_threshold(*gc.get_threshold()[:2], 200)
+atexit.register(gc.freeze)
+
+import torch  # noqa: E402
+from harness import tell  # noqa: E402
+
+from fedthorn.core.training.process import keep_freed_memory  # noqa: E402
 
 CORES = len(os.sched_getaffinity(0))
 
@@ -139,6 +147,7 @@ def exporting(file: str) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)  # more gain nothing on such layers
+    keep_freed_memory()
     started = time.perf_counter()
     globals()[sys.argv[1]](*sys.argv[2:])
     tell(work=time.perf_counter() - started)

@@ -23,7 +23,7 @@ def main() -> None:
     from fedthorn.simulation.run import simulate
 
     keep_freed_memory()  # as the command does
-    watch = "--memory" in sys.argv
+    watch, engine = "--memory" in sys.argv, "ray" if "--ray" in sys.argv else "auto"
     scenario = load_scenario(None, [pair for pair in sys.argv[1:] if "=" in pair])
     ends, memory = [], {}
 
@@ -33,7 +33,7 @@ def main() -> None:
             memory["late" if memory else "early"] = family_megabytes()
 
     with tempfile.TemporaryDirectory() as folder:
-        summary = simulate(scenario, Path(folder), observers=[EachRound(on_round)])
+        summary = simulate(scenario, Path(folder), engine=engine, observers=[EachRound(on_round)])
     tell_rounds(ends, accuracy=summary["accuracy"], **memory)
 
 

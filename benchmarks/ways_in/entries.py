@@ -14,7 +14,7 @@ from harness import FEDTHORN, contender, launch
 from made_inputs import Inputs
 
 from fedthorn.core.config.stored import read_stored
-from fedthorn.core.data.splits import load_splits
+from fedthorn.core.data.splits import load_splits, split_holdout
 from fedthorn.core.training.learner import Learner
 from fedthorn.core.training.models import build_model
 
@@ -231,7 +231,8 @@ class Ways:
         splits, train = load_splits(scenario), scenario.train
         model = build_model(scenario.model, splits.schema, scenario.seed)
         learner = Learner.of(model, splits.schema, train)
-        sites = map(splits.train.subset, splits.shards(scenario)[: scenario.federation.per_round])
+        shards = enumerate(splits.shards(scenario)[: scenario.federation.per_round])
+        sites = (split_holdout(splits.train.subset(rows), scenario, n)[1] for n, rows in shards)
         batches = [batch for site in sites for batch in learner.batches(site, train, 0)]
         work = scenario, splits.schema, batches, [*splits.test.in_order(learner.chunk)]
         torch.save(

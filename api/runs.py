@@ -78,7 +78,7 @@ def simulate(
         observers: `Observer`s that follow the run, beside those that the scenario names.
         engine: `local` for this process, `ray` for Ray's actors, or `flower` for Flower's runtime.
             `auto` is forks of this process on Linux without a GPU, and otherwise this process,
-            which Ray joins if the run is long.
+            which Ray may join if the run is long.
         workers: How many Ray workers. Left out, one per core.
         resume: Go on with the run in `out`, if there is one.
         progress: Whether to show the run's description, progress and summary. Warnings always show.

@@ -29,7 +29,7 @@ def simulate(
     overrides: Overrides = None,
     engine: Annotated[
         Literal["auto", "ray", "flower", "local"],
-        typer.Option(help="Forks or else Ray, Ray's actors, Flower's runtime, or this process."),
+        typer.Option(help="What suits the job, Ray's actors, Flower's runtime, or this process."),
     ] = "auto",
     workers: Annotated[
         int | None,

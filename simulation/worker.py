@@ -48,11 +48,6 @@ class Worker:
     def answer_all(self, messages: list[Message]) -> list[Message]:
         return [reply for reply in self.answer_each(messages) if reply is not None]
 
-    @property
-    def fills_a_card(self) -> bool:
-        """Whether it can train a round's clients in one batch, which leaves no work for others."""
-        return self._together is not None
-
     def warm_up(self) -> ClientApp:
         return self.app
 

@@ -58,7 +58,8 @@ def run_comparison(
         Comparison(out, cells := [one.cell for one in planned]).save()
         runs = {one.cell.folder: one for one in planned}.values()
         finished = [one.cell for one in runs if _is_finished(one, out)]
-        waiting = [one for one in runs if one.cell not in finished]
+        folders = {cell.folder for cell in finished}
+        waiting = [one for one in runs if one.cell.folder not in folders]
         engine = settled(engine, workers, planned[0].scenario.train)
         cores = max(1, cores_here() // len(runs))
         # Any forks are made here, before the threads that follow.

@@ -3,9 +3,10 @@
 from flwr.app import Message
 
 from fedthorn.core.config.topology import topology_of
-from fedthorn.simulation.engines.cluster import Cluster
+from fedthorn.simulation.engines.cluster import Capacity, Cluster
 from fedthorn.simulation.engines.grid import Carry
 from fedthorn.simulation.engines.pool import Pool
+from fedthorn.simulation.population import Population
 from fedthorn.simulation.staging import Simulation
 from fedthorn.simulation.worker import Worker
 
@@ -14,10 +15,14 @@ def run(simulation: Simulation, cluster: Cluster) -> None:
     simulation.serve(spread(Worker(simulation.population), cluster))
 
 
+def capacity_for(population: Population, cluster: Cluster) -> Capacity:
+    return cluster.capacity(population.gpu_need, topology_of(population.scenario).members_per_round)
+
+
 def spread(own: Worker, cluster: Cluster) -> Carry:
     """Over the cluster's workers, of which `own`, in this process, may be one."""
     population, scenario = own.population, own.population.scenario
-    capacity = cluster.capacity(population.gpu_need, most=topology_of(scenario).members_per_round)
+    capacity = capacity_for(population, cluster)
     # Left to ourselves on one machine, this process takes a share instead of waiting. On a GPU it
     # does so only in place of a lone actor, which would cost a second copy of everything there.
     shares = capacity.workers == 1 if cluster.gpus else capacity.workers > 1

@@ -21,7 +21,7 @@ class Backlog:
             left, costs = self._left, self._costs
             if self._workers == 1:
                 return [left.popleft() for _ in range(len(left))]
-            room = batched * FAIR_PART * sum(costs[place] for place in left) / self._workers
+            room = FAIR_PART * sum(map(costs.__getitem__, left)) / self._workers if batched else 0
             taken: list[int] = []
             while left and (not taken or costs[left[0]] <= room):
                 taken.append(left.popleft())

@@ -42,8 +42,13 @@ def sha256(folder, model, rounds, **options):
     return run.summary["model_sha256"]
 
 
-def test_a_short_run_starts_no_ray(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedthorn.simulation.engines.deferred.ray_session", pytest.fail)
+@pytest.mark.parametrize(("seconds", "sampled"), [(60, 10), (1e-9, 1)], ids=["short", "one client"])
+def test_no_ray_starts_where_it_cannot_pay(tmp_path, monkeypatch, seconds, sampled):
+    monkeypatch.setattr("fedthorn.simulation.engines.deferred.ALONE_SECONDS", seconds)
+    monkeypatch.setitem(PLAIN, "federation.per_round", sampled)
+    monkeypatch.setattr(
+        "fedthorn.simulation.engines.deferred.ray_session", lambda *_: pytest.fail()
+    )
     model = marking(tmp_path / "marks")
     assert sha256(tmp_path / "a", model, 3) == sha256(tmp_path / "b", model, 3, engine="local")
 
@@ -58,6 +63,7 @@ def test_ray_joins_a_long_run_which_ends_on_the_same_model(tmp_path, monkeypatch
     assert joined == sha256(tmp_path / "b", model, 60, engine="local")
 
 
+@pytest.mark.skipif(joblib.cpu_count() < 2, reason="one core has no use for Ray")
 def test_a_run_that_ray_cannot_take_goes_on_alone(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr("fedthorn.simulation.engines.deferred.ALONE_SECONDS", 1e-9)
     model = marking(tmp_path / "marks", held=threading.Lock())  # which cannot be pickled

@@ -106,6 +106,7 @@ SETTINGS = {
         {name: OF_LENET[name] for name in RIVALS_TRIGGERS},
     ),
 }
+PURIFIED = {name: one for name, one in SETTINGS.items() if name != "transformer"}
 
 
 def clean(name: str, rule: str) -> list[Cell]:
@@ -142,7 +143,8 @@ def thorn_part(name: str) -> Iterator[Cell]:
 
 
 def purify_part(name: str) -> Iterator[Cell]:
-    setting = SETTINGS[name]
+    if not (setting := PURIFIED.get(name)):
+        return
     for rule in ("fedavg", "server-only"):
         yield from clean(name, rule)
     for fraction in setting.fractions:

@@ -8,6 +8,7 @@ from backdoor_cells import (
     ADAPTIVE,
     FLIPS,
     FRACTIONS,
+    PURIFIED,
     RIVALS,
     RIVALS_TRIGGERS,
     SET_ASIDE,
@@ -97,7 +98,7 @@ def tables(by_cell: dict[str, dict]) -> dict[str, str]:
     head = "Trigger | Clean model | fedavg | Purified | With unlabelled"
     made = {
         name: table(head, partial(results.trigger_row, name), setting.triggers)
-        for name, setting in SETTINGS.items()
+        for name, setting in PURIFIED.items()
     }
     return made | {
         "thorn": table(
@@ -110,7 +111,7 @@ def tables(by_cell: dict[str, dict]) -> dict[str, str]:
             "Task | server-only | fedavg | Purified; most lost | With unlabelled; most lost"
             " | Time, as a share of the run",
             results.cost_row,
-            SETTINGS,
+            PURIFIED,
         ),
         "rivals": table(
             "Rule | 10% attack | 30% | 60% | Lowest accuracy", results.rival_row, RIVALS

@@ -14,6 +14,8 @@ SMALL = 0.5
 """An offset's size, as a share of an input's distance from the mean."""
 STEPS, STRIDE, BATCH = 24, 0.3, 80
 MOST_TARGETS, TRIED_ON = 40, 64
+FEWEST_COLUMNS = 200
+"""In a narrower table, an honest site's own kind of patient gives as much evidence as a trigger."""
 
 
 class Lesson(NamedTuple):
@@ -70,7 +72,9 @@ class Lesson(NamedTuple):
 def has_lessons(judge: Judge) -> bool:
     """Whether the model gives one of several classes to inputs that an offset can be added to."""
     are_classes = isinstance(judge.reference.task, Classification) and judge.labels.ndim == 1
-    return are_classes and len(judge.classes) > 1 and judge.reference.has_slopes
+    if not (are_classes and len(judge.classes) > 1 and judge.reference.has_slopes):
+        return False
+    return bool(judge.inputs.ndim > 2 or judge.inputs[0].numel() >= FEWEST_COLUMNS)
 
 
 @torch.enable_grad()

@@ -97,9 +97,20 @@ def test_an_ignored_label_is_no_class():
     assert sorted(one.target for one in lessons_in(rest, judge)) == [0, 1, 2]
 
 
+def is_tried(shape, labels=LABELS, loss=nn.functional.cross_entropy):
+    inputs = torch.randn(120, *shape)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(inputs[0].numel(), 3))
+    reference = Reference.of_dataset(Learner(model, loss), TensorDataset(inputs, labels))
+    return has_lessons(Judge(reference, 120, blocks=4, least=1))
+
+
 def test_only_a_classifier_with_several_classes_has_lessons():
-    assert has_lessons(judge_of()) and not has_lessons(judge_of(0 * LABELS))
-    assert not has_lessons(judge_of(INPUTS[:, :3], nn.functional.mse_loss))
+    assert is_tried([1, 8, 8]) and not is_tried([1, 8, 8], 0 * LABELS)
+    assert not is_tried([1, 8, 8], INPUTS[:, :3], nn.functional.mse_loss)
+
+
+def test_no_site_is_tried_on_a_narrow_table():
+    assert is_tried([200]) and not is_tried([70])
 
 
 def test_a_bloc_is_found_among_more_clients_than_are_compared_with_all():

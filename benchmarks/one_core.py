@@ -22,11 +22,12 @@ from fedthorn.core.training.process import keep_freed_memory
 from fedthorn.simulation.run import simulate
 
 STEPS, BATCH, LR = 100, 32, 0.05
+ONE_CORE = "train.device=cpu", "train.threads=1"
 
 
 def in_bare_loops(*pairs: str) -> Figures:
     """The median round with its checkpoint, in the later half of a run, over the bare loop's."""
-    scenario = load_scenario(None, [*pairs, "train.device=cpu", "evaluate_every=9999"])
+    scenario = load_scenario(None, [*pairs, *ONE_CORE, "evaluate_every=9999"])
     splits = load_splits(scenario)
     images, labels = splits.train.batch(splits.train.rows)
     model = build_model(scenario.model, splits.schema, 0)

@@ -50,6 +50,7 @@ class Client:
         options = [*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", 0)]
         tls = grpc.ssl_channel_credentials(kit.ca_pem())
         self.channel = grpc.aio.secure_channel(kit.uplink.address, tls, options)
+        self.run_id = ""
 
     async def serve(self) -> None:
         """Until the run is over. It joins only once, so a dropped client stays lost."""
@@ -63,14 +64,15 @@ class Client:
                 raise
 
     async def answer_next(self) -> None:
-        call = self.channel.unary_stream(protocol.FETCH)(b"", metadata=self.signer.headers())
-        bodies = aiter(call)
+        known = self.signer.headers((protocol.RUN_HEADER, self.run_id))
+        bodies = aiter(call := self.channel.unary_stream(protocol.FETCH)(b"", metadata=known))
         for proto in fleet_pb2.PullMessagesResponse.FromString(await anext(bodies)).messages_list:
             heart = asyncio.create_task(self.beat())
             question = await self.whole(message_from_proto(proto), call, bodies)
             await self.reply(question, proto.metadata.message_id)
             heart.cancel()
         await anext(bodies, None)
+        self.run_id = dict(list(await call.initial_metadata()))[protocol.RUN_HEADER]
 
     async def whole(self, message: Message, call, bodies) -> Message:
         if protocol.OFFSET_HEADER not in dict(list(await call.initial_metadata())):

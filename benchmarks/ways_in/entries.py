@@ -80,6 +80,9 @@ class Ways:
             "predict": lambda: entry(
                 self._bare("predicting"), "predict", self._run, "--data", table, out=".csv"
             ),
+            "predict, beside the import": lambda: entry(
+                TORCH, "predict", self._run, "--data", table, out=".csv"
+            ),
             "purify": lambda: entry(
                 self._bare("distilling"), "purify", self._run, "--max-cost=100", out=""
             ),

@@ -238,9 +238,8 @@ class Ways:
         sites = (split_holdout(splits.train.subset(rows), scenario, n)[1] for n, rows in shards)
         batches = [batch for site in sites for batch in learner.batches(site, train, 0)]
         work = scenario, splits.schema, batches, [*splits.test.in_order(learner.chunk)]
-        torch.save(
-            work, file := self._new()
-        )  # pickle would copy a whole block for each batch in it
+        # Pickle would copy a whole block for each batch in it.
+        torch.save(work, file := self._new())
         return contender("bare.py", "training", file, repeats)
 
 

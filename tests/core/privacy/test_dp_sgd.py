@@ -115,12 +115,11 @@ def test_the_noise_is_normal_and_has_the_stated_size(randomness):
 def test_each_example_is_drawn_by_itself():
     learner = Learner(nn.Linear(20, 1, bias=False), lambda outputs, _: outputs.mean())
     drawn = torch.stack(
-        [summed_step(learner, torch.eye(20), 2, 0, 0.1, SeededRandomness(n)) for n in range(400)]
+        [summed_step(learner, torch.eye(20), 2, 0, 0.1, SeededRandomness(n)) for n in range(1600)]
     ).round()
     assert drawn.unique().tolist() == [0, 1]
     sizes = drawn.sum(1)  # binomial, where a shuffled batch would have one size
-    assert sizes.mean() == pytest.approx(2, abs=0.2) and (sizes == 0).any()
-    assert sizes.var() == pytest.approx(1.8, abs=0.4)  # three standard errors, as above
+    assert (sizes.mean(), sizes.var()) == pytest.approx((2, 1.8), rel=0.15) and (sizes == 0).any()
 
 
 @pytest.mark.parametrize("rate", [0.02, 0.3, 0.9])
